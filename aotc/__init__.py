@@ -1,0 +1,1 @@
+"""Ahead-of-time compiler and artifact cache for PyTorch models."""

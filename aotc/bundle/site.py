@@ -1,0 +1,25 @@
+"""Describes one attention cut of a decoder, for the kernels that serve it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Site:
+    """Causal attention in one layer on one rank.
+
+    Query head `h` reads KV head `h // (heads // kv_heads)`. The token at position `p` sees positions up to
+    `p`: with a `window`, the last `window` of them; with a `chunk`, those from `p // chunk * chunk`. A score
+    `s`, once scaled, becomes `softcap * tanh(s / softcap)`. With `sinks`, each head has one more logit, which
+    takes part in the softmax and has no value. Zero turns `window`, `chunk` and `softcap` off.
+    """
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    dtype: str
+    scale: float
+    window: int = 0
+    chunk: int = 0
+    softcap: float = 0.0
+    sinks: bool = False

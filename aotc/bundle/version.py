@@ -1,0 +1,3 @@
+"""The release of aotc that this is."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Turns traced programs into a bundle: transform, partition, compile, publish."""

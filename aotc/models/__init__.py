@@ -1,0 +1,1 @@
+"""Turns a model name into traced programs, one file for each family."""

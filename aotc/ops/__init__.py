@@ -1,0 +1,1 @@
+"""Cut ops: their schemas, and their implementations in plain torch."""

@@ -1,0 +1,1 @@
+"""Runs a bundle. Imports no Dynamo, Inductor, Triton or transformers."""
