@@ -1,0 +1,141 @@
+"""Reading a cache. Nothing here takes a lock or writes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from cache_store import disk, layout, limits, manifest
+from cache_store.errors import UPGRADE, Damaged, Invalid, NewerFormat, StoreError, TooNew
+from cache_store.manifest import Action, StoredBundle
+from cache_store.sealed import unseal
+
+if TYPE_CHECKING:
+    from cache_store.writer import Writer
+
+
+class Store:
+    """The cache in one folder, which need not exist yet."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = Path(root).absolute()
+
+    def is_cache(self) -> bool:
+        """Whether aotc has tagged this folder. Another program's CACHEDIR.TAG does not count."""
+        return _is_our_tag(self.root / layout.TAG) or _is_our_tag(self.root / layout.BUNDLES / layout.TAG)
+
+    def keys(self) -> list[str]:
+        """Every bundle's key in order, whole or not."""
+        try:
+            return [name for name in disk.names_in(self.root / layout.BUNDLES) if layout.is_hash(name)]
+        except OSError as error:
+            raise StoreError(
+                f"cannot read the cache {self.root}: {error.strerror}",
+                "check the folder's owner and permissions",
+            ) from error
+
+    def resolve(self, prefix: str) -> str:
+        """The one key that starts with `prefix`."""
+        typed, keys = prefix.strip().lower(), self.keys()
+        matches = [key for key in keys if typed and key.startswith(typed)]
+        if not matches:
+            raise StoreError(
+                f"no bundle in {self.root} has a key that starts with {prefix!r}",
+                "`aotc inspect` lists the keys",
+            )
+        if len(matches) > 1:
+            shown = ", ".join(key[: len(typed) + 8] for key in matches[:5])
+            raise StoreError(f"{len(matches)} keys start with {prefix!r}", f"type more of one: {shown}")
+        return matches[0]
+
+    def read(self, key: str) -> StoredBundle:
+        """A bundle's manifest, checked against its own checksum."""
+        return self.read_manifest(key)[0]
+
+    def read_manifest(self, key: str) -> tuple[StoredBundle, bytes]:
+        """As `read`, with the manifest's bytes."""
+        require_hash(key, "key")
+        with self._blaming(key, layout.manifest_name(key)) as path:
+            data = disk.read_small(path, limits.MANIFEST_BYTES)
+            return manifest.decode(key, data), data
+
+    def scan(self) -> tuple[list[StoredBundle], list[Damaged]]:
+        """Every manifest that can be read, and the reason for each that cannot."""
+        bundles, damaged = [], []
+        for key in self.keys():
+            try:
+                bundles.append(self.read(key))
+            except Damaged as error:
+                # A bundle that was removed after the listing is gone, not damaged.
+                if os.path.lexists(self.root / layout.bundle_folder(key)):
+                    damaged.append(error)
+        return bundles, damaged
+
+    def verify(self, key: str) -> list[Damaged]:
+        """Check every byte of a bundle."""
+        try:
+            bundle = self.read(key)
+        except Damaged as error:
+            return [error]
+        damaged = []
+        for name in bundle.files:
+            try:
+                self.open_file(bundle, name).close()
+            except Damaged as error:
+                damaged.append(error)
+        return damaged
+
+    def read_file(self, bundle: StoredBundle, name: str) -> bytes:
+        with self.open_file(bundle, name) as file:
+            return file.read()
+
+    def open_file(self, bundle: StoredBundle, name: str) -> BinaryIO:
+        """One of a bundle's files, at its start. The digest was checked on this very open file."""
+        with self._blaming(bundle.key, name) as path:
+            if name not in bundle.files:
+                raise Invalid("is not listed in its bundle's manifest")
+            file = disk.open_regular(path)
+            try:
+                disk.check_file(file, bundle.files[name])
+            except BaseException:
+                file.close()
+                raise
+            return file
+
+    def read_action(self, action: str) -> Action | None:
+        """What an action made, if its record is whole. Only a writer checks the object and holds it."""
+        require_hash(action, "action")
+        try:
+            record = unseal(disk.read_small(self.root / layout.action_name(action), limits.ACTION_BYTES))
+            return manifest.decode_action(record) if record.get("action") == action else None
+        except Invalid:
+            return None
+
+    def writer(self) -> AbstractContextManager["Writer"]:
+        """Create the cache if need be, and write to it."""
+        from cache_store.writer import open_writer
+
+        return open_writer(self)
+
+    @contextmanager
+    def _blaming(self, key: str, name: str) -> Iterator[Path]:
+        path = self.root / name
+        try:
+            yield path
+        except TooNew as problem:
+            raise NewerFormat(key, path, str(problem), UPGRADE) from None
+        except Invalid as problem:
+            raise Damaged(key, path, str(problem)) from None
+
+
+def require_hash(value: str, what: str) -> None:
+    if not layout.is_hash(value):
+        raise StoreError(f"{value!r} is not a valid {what}", "expected 64 hexadecimal digits")
+
+
+def _is_our_tag(path: Path) -> bool:
+    try:
+        return b"aotc cache" in disk.read_small(path, limits.KIB)
+    except Invalid:
+        return False
