@@ -1,0 +1,118 @@
+"""Opens a Hugging Face model, given as a folder or as a name on the hub."""
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from aotc.bundle.errors import Error, UsageError
+from aotc.bundle.hub import HubRepo, hub_repo
+from aotc.bundle.location import PathLike
+from aotc.bundle.textfile import read_json
+
+MAX_CONFIG_BYTES = 16 << 20
+MAX_CONFIG_DEPTH = 32
+MAX_JSON_BYTES = 128 << 20
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model's files. `name` is for display, and `spec` is what the user typed, for hints."""
+
+    name: str
+    spec: str
+    place: Path | HubRepo
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """The contents of config.json."""
+        path = self._need("config.json")
+        config = read_json(path, MAX_CONFIG_BYTES)
+        if not isinstance(config, dict) or not config:
+            raise Error(f"{path} is not a model's config", "it should be a JSON object with a model_type")
+        if _too_deep(config, MAX_CONFIG_DEPTH):
+            raise Error(f"{path} nests deeper than the limit of {MAX_CONFIG_DEPTH}", "copy it again")
+        return config
+
+    def find(self, filename: str) -> Path | None:
+        """The model's file of this name, fetched if need be, or None if it has none."""
+        if isinstance(self.place, HubRepo):
+            return self.place.find(filename)
+        return self.place / filename if (self.place / filename).is_file() else None
+
+    def json(self, filename: str) -> Any:
+        """The contents of a JSON file of the model's, or None if it has none."""
+        path = self.find(filename)
+        return read_json(path, MAX_JSON_BYTES) if path else None
+
+    def checkpoint(self) -> list[Path]:
+        """The safetensors files that hold the weights, fetched if need be."""
+        sharded = isinstance(self.place, HubRepo) and self.place.cached(_INDEX)
+        if not sharded and (whole := self.find(_WEIGHTS)):
+            return [whole]
+        if index := self.find(_INDEX):
+            return [self._need(name) for name in _shard_names(index)]
+        if isinstance(self.place, Path) and (loose := sorted(self.place.glob("*.safetensors"))):
+            return loose
+        raise self._no_weights()
+
+    def _need(self, filename: str) -> Path:
+        if path := self.find(filename):
+            return path
+        if isinstance(self.place, HubRepo) and self.place.unreachable and not self.place.lacks(filename):
+            raise self.place.not_cached(filename)
+        raise Error(f"{self.spec} has no {filename}", "name a whole model, as save_pretrained writes it")
+
+    def _no_weights(self) -> Error:
+        if any(map(self.place.has if isinstance(self.place, HubRepo) else self.find, _PICKLES)):
+            return Error(
+                f"{self.spec} has only .bin weights, which are pickles that aotc does not read",
+                "load it with transformers and call save_pretrained, which writes safetensors",
+            )
+        if isinstance(self.place, HubRepo) and self.place.unreachable:
+            return self.place.not_cached("the weights")
+        return Error(
+            f"{self.spec} has no safetensors weights",
+            "add model.safetensors, or give aotc.load a folder or a state dict as `weights`",
+        )
+
+
+def open_model(name: PathLike) -> ModelFiles:
+    """The model in this folder, else the one of this name on the hub. Nothing is read or fetched yet."""
+    spec = os.fspath(name)
+    if not spec.strip():
+        raise UsageError("the model's name is empty", "name a folder, or a hub model as org/name")
+    path = Path(os.path.abspath(os.path.expanduser(spec)))
+    folder = path.parent if path.name == "config.json" and os.path.isfile(path) else path
+    if os.path.isdir(folder):
+        return ModelFiles(folder.name, spec, folder)
+    if os.path.exists(path):
+        raise Error(f"{spec} is a file, not a model's folder", "name the folder that holds config.json")
+    repo = hub_repo(name.strip()) if isinstance(name, str) else None
+    if repo is None:
+        raise Error(
+            f"{spec} is neither a folder here nor the name of a Hugging Face model",
+            "name a folder that holds config.json, or a hub model as org/name",
+        )
+    return ModelFiles(repo.name if repo.revision == "main" else f"{repo.name}@{repo.revision}", spec, repo)
+
+
+def _shard_names(index: Path) -> list[str]:
+    contents = read_json(index, MAX_JSON_BYTES)
+    shards = contents.get("weight_map") if isinstance(contents, dict) else None
+    if not shards or not isinstance(shards, dict):
+        raise Error(f"{index} has no weight_map", "copy the model again")
+    for name in shards.values():
+        if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+            raise Error(f"{index} names {name!r}, which is not a file of the model", "copy the model again")
+    return sorted(set(shards.values()))
+
+
+def _too_deep(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_too_deep(item, depth - 1) for item in items)

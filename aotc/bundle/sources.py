@@ -1,0 +1,48 @@
+"""Digests the Python files that a trace read, and notices when they change. Nothing is imported."""
+
+import hashlib
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+
+def source_file(name: str) -> Path | None:
+    """The file that `import name` would run, if there is one."""
+    loaded = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    spec = None if loaded else _find_spec(name)
+    origin = loaded or (spec.origin if spec and spec.has_location else None)
+    return Path(origin) if origin and Path(origin).is_file() else None
+
+
+def source_digest(name: str) -> str | None:
+    """The SHA-256 of a module's file, with line ends as Python reads them."""
+    path = source_file(name)
+    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest() if path else None
+
+
+def digest_sources(names: Iterable[str]) -> dict[str, str]:
+    """The digest of each of these modules that has a file."""
+    return {name: digest for name in sorted(set(names)) if (digest := source_digest(name))}
+
+
+def changed_sources(sources: Mapping[str, str]) -> dict[str, str | None]:
+    """Today's digest of each module that is not as recorded: None where its file is not on this machine."""
+    return {name: now for name, then in sources.items() if (now := source_digest(name)) != then}
+
+
+def _find_spec(name: str) -> importlib.machinery.ModuleSpec | None:
+    parent, _, child = name.rpartition(".")
+    if not parent:
+        try:
+            return importlib.util.find_spec(name)
+        except (ImportError, ValueError):
+            return None
+    # importlib.util.find_spec would import the parents, and so would PathFinder for a namespace package.
+    package = _find_spec(parent)
+    for folder in (package.submodule_search_locations if package else None) or ():
+        finder = importlib.machinery.FileFinder(folder, (importlib.machinery.SourceFileLoader, [".py"]))
+        if spec := finder.find_spec(child):
+            return spec
+    return None
