@@ -1,0 +1,36 @@
+"""Defines aotc's own operators, so that a trace records each as one call.
+
+They have a shape function and no implementation: the runtime binds each by name when it loads a plan.
+`torch.library.custom_op` is avoided because it imports Dynamo on its first call.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+ATTENTION = "aotc.attention.default"
+ALL_REDUCE = "aotc.all_reduce.default"
+ALL_GATHER = "aotc.all_gather.default"
+
+
+@functools.cache
+def _library() -> torch.library.Library:
+    return torch.library.Library("aotc", "FRAGMENT")
+
+
+def define(schema: str, shape_function: Callable[..., Any]) -> None:
+    """Defines `aotc::<schema>`, unless it is defined already."""
+    name = schema.partition("(")[0]
+    if not hasattr(torch.ops.aotc, name):
+        _library().define(schema)
+        torch.library.register_fake(f"aotc::{name}", shape_function, lib=_library())
+
+
+def define_attention() -> None:
+    """Defines causal attention on a flat batch: `[tokens, heads, size]` in and out."""
+    define(
+        "attention(Tensor q, Tensor k, Tensor v, Tensor? sinks, int site) -> Tensor",
+        lambda q, k, v, sinks, site: q.new_empty((*q.shape[:2], v.shape[2])),
+    )

@@ -1,0 +1,126 @@
+"""Checks a call against a variant's contract. Compiled code checks nothing itself."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+
+from aotc.bundle.expr import Expr, evaluate, render, symbols
+from aotc.bundle.plan import Arg, Ref, TensorType, Tree, Variant
+from aotc.ops.containers import item_path, literal, open_container
+from aotc.ops.dispatch import dtype_name, find_dtype
+from aotc.runtime.steps import Values
+
+# Adds what it finds to the table, and returns what is wrong, if anything is.
+Matcher: TypeAlias = Callable[[Any, Values], str | None]
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Contract:
+    """What one variant accepts."""
+
+    def __init__(self, variant: Variant, device: torch.device) -> None:
+        self._types, self._device = variant.inputs, device
+        self._origins: dict[str, str] = {}
+        self._derived: list[tuple[str, str, int, Expr]] = []
+        self._matchers = {name: self._matcher(arg, name) for name, arg in variant.arguments.items()}
+        self._guards = variant.guards
+
+    def match(self, arguments: Mapping[str, Any], values: Values) -> str | None:
+        """Adds the call's tensors and sizes to `values`, or says why this variant cannot serve it."""
+        if arguments.keys() != self._matchers.keys():
+            return (
+                f"the call has the arguments ({', '.join(arguments)}), "
+                f"and was built with ({', '.join(self._matchers)})"
+            )
+        for name, matcher in self._matchers.items():
+            if problem := matcher(arguments[name], values):
+                return problem
+        for name, path, dim, size in self._derived:
+            got, expected = values[name].shape[dim], evaluate(size, values)
+            if got != expected:
+                return f"{path} has size {got} in dimension {dim}, and the other sizes call for {expected}"
+        for guard in self._guards:
+            if not evaluate(guard, values):
+                sizes = ", ".join(f"{s} is {values[s]} ({self._origins[s]})" for s in symbols(guard))
+                return f"it was built for {render(guard)}, and {sizes}"
+        return None
+
+    def _matcher(self, pattern: Arg, path: str) -> Matcher:
+        if isinstance(pattern, Ref):
+            return self._tensor_matcher(pattern.name, self._types[pattern.name], path)
+        if isinstance(pattern, Tree):
+            return self._tree_matcher(pattern, path)
+
+        def match(value: Any, values: Values) -> str | None:
+            if type(value) is type(pattern) and value == pattern:
+                return None
+            try:
+                if repr(literal(value)) == repr(pattern):
+                    return None
+            except TypeError:
+                pass
+            return f"{path} is {_show(value)}, and was built as {getattr(pattern, 'name', repr(pattern))}"
+
+        return match
+
+    def _tree_matcher(self, tree: Tree, path: str) -> Matcher:
+        keys = tree.keys or range(len(tree.items))
+        items = [self._matcher(i, item_path(path, key)) for i, key in zip(tree.items, keys, strict=True)]
+        # A script's classes are in `__main__` when it runs and in its own module when it is imported.
+        kind = tree.kind.rpartition(":")[2]
+
+        def match(value: Any, values: Values) -> str | None:
+            opened = open_container(value)
+            if opened is None or opened[0].rpartition(":")[2] != kind:
+                return f"{path} is {_show(value)}, and was built as a {kind}"
+            if opened[1] != tree.keys:
+                return f"{path} has the keys {list(opened[1])}, and was built with {list(tree.keys)}"
+            if len(opened[2]) != len(items):
+                return f"{path} has {len(opened[2])} items, and was built with {len(items)}"
+            for matcher, item in zip(items, opened[2], strict=True):
+                if problem := matcher(item, values):
+                    return problem
+            return None
+
+        return match
+
+    def _tensor_matcher(self, name: str, expected: TensorType, path: str) -> Matcher:
+        dtype, rank = find_dtype(expected.dtype), len(expected.shape)
+        device = torch.device("cpu") if expected.host else self._device
+        fixed, free = [], []
+        for dim, size in enumerate(expected.shape):
+            if isinstance(size, int):
+                fixed.append((dim, size))
+            elif isinstance(size, str) and size not in self._origins:
+                free.append((dim, size))
+                self._origins[size] = f"dimension {dim} of {path}"
+            else:
+                self._derived.append((name, path, dim, size))
+        built = f"[{', '.join(str(s) if isinstance(s, int) else 'any' for s in expected.shape)}]"
+
+        def match(value: Any, values: Values) -> str | None:
+            if type(value) not in _PLAIN or value.layout != torch.strided or value.is_nested:
+                return f"{path} is {_show(value)}, and was built as a plain tensor"
+            if value.dtype != dtype:
+                return f"{path} has dtype {dtype_name(value.dtype)}, and was built for {expected.dtype}"
+            if value.device != device:
+                return f"{path} is on {value.device}, and was built for {device}"
+            shape = value.shape
+            if len(shape) != rank or [dim for dim, size in fixed if shape[dim] != size]:
+                return f"{path} has shape {list(shape)}, and was built for {built}"
+            for dim, symbol in free:
+                values[symbol] = shape[dim]
+            values[name] = value
+            return None
+
+        return match
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        plain = type(value) in _PLAIN and value.layout == torch.strided and not value.is_nested
+        return "a tensor" if plain else f"a special tensor ({type(value).__name__}, {value.layout})"
+    if value is None or isinstance(value, bool | int | float | str | torch.dtype):
+        return repr(value)[:80]
+    return f"a {type(value).__name__}"

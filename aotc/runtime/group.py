@@ -1,0 +1,111 @@
+"""The ranks that run one bundle together, and the collectives between them."""
+
+import atexit
+import contextlib
+import datetime
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from aotc.bundle import errors
+from aotc.bundle.errors import Error
+
+T = TypeVar("T")
+# A rank that dies closes its sockets, which the others see at once. This bounds the wait for one that hangs.
+_TIMEOUT = datetime.timedelta(minutes=10)
+
+
+class Group:
+    """Every rank of the world. Agreements go over gloo; tensors go over NCCL where each rank has a GPU."""
+
+    def __init__(self) -> None:
+        self.rank = int(os.environ.get("RANK", "0"))
+        with self._reporting():
+            if dist.is_initialized():
+                self._control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+            else:
+                dist.init_process_group("gloo", timeout=_TIMEOUT)
+                atexit.register(_leave)
+                self._control = dist.group.WORLD
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._tensors = self._control
+        self.capturable = False
+
+    def use_device(self, device: torch.device) -> None:
+        """Switches to NCCL, unless ranks are on the CPU or share a card, which NCCL refuses."""
+        card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+        cards = self.exchange(card)
+        if None not in cards and len(set(cards)) == self.size:
+            self._tensors = dist.new_group(backend="nccl", timeout=_TIMEOUT)
+            self.capturable = True
+            # The first collective makes the communicator, which cannot happen inside a CUDA graph.
+            self.all_reduce(torch.zeros(1, device=device))
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's `value`, which must be JSON data."""
+        data = torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8)
+        sizes = self._gather(torch.tensor([len(data)]), self._control)
+        padded = torch.nn.functional.pad(data, (0, int(max(sizes)) - len(data)), value=ord(" "))
+        return [json.loads(bytes(part.tolist())) for part in self._gather(padded, self._control)]
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Runs `work`. If it fails on any rank, every rank raises that cause."""
+        try:
+            result = work()
+        except Exception as error:
+            known = isinstance(error, Error)
+            message = error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+            with contextlib.suppress(Error):
+                self.exchange([type(error).__name__ if known else "", message, getattr(error, "hint", None)])
+            raise
+        for rank, failure in enumerate(self.exchange(None)):
+            if failure:
+                kind, message, hint = failure
+                raise getattr(errors, kind, Error)(f"rank {rank} failed: {message}", hint)
+        return result
+
+    def broadcast_int(self, value: int) -> int:
+        """Rank 0's `value`."""
+        return self.exchange(value)[0]
+
+    def min_int(self, value: int) -> int:
+        """The least of the ranks' values."""
+        return min(self.exchange(value))
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum of the ranks' tensors, written over this one."""
+        with self._reporting():
+            dist.all_reduce(tensor, group=self._tensors)
+        return tensor
+
+    def all_gather(self, tensor: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+        """The ranks' tensors, joined along their last dimension, in which they have these sizes."""
+        padded = torch.nn.functional.pad(tensor, (0, max(sizes) - tensor.shape[-1]))
+        parts = self._gather(padded, self._tensors)
+        return torch.cat([part[..., :size] for part, size in zip(parts, sizes, strict=True)], -1)
+
+    def _gather(self, tensor: torch.Tensor, group: Any) -> list[torch.Tensor]:
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        with self._reporting():
+            dist.all_gather(parts, tensor, group=group)
+        return parts
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            cause = str(error).splitlines()[0]
+            raise Error(
+                f"rank {self.rank} cannot reach the other ranks: {cause}",
+                "look in the output of the rank that stopped first",
+            ) from error
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,137 @@
+"""Resolves a list of steps, once, into calls on a table of named values."""
+
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from aotc.bundle.errors import Error
+from aotc.bundle.expr import evaluate
+from aotc.bundle.plan import (
+    Arg,
+    Branch,
+    Call,
+    Const,
+    Op,
+    Ref,
+    Return,
+    Step,
+    Sym,
+    Tree,
+    leaves,
+    reads,
+    writes,
+)
+from aotc.ops.dispatch import constant, find_op
+from aotc.runtime.artifacts import Runner
+from aotc.runtime.trees import constructor
+
+Values: TypeAlias = dict[str, Any]
+Bound: TypeAlias = Callable[[Values], Any]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a plan's names stand for. `ops` takes precedence over torch's own operators."""
+
+    device: torch.device
+    ops: Mapping[str, Callable[..., Any]]
+    pieces: Mapping[str, Runner]
+
+
+def bind_steps(steps: Sequence[Step], scope: Scope, ready: Collection[str] = ()) -> Bound:
+    """A function that runs `steps` and gives the result of the last, freeing values after their last use.
+
+    `ready` names the tensors that are known to be laid out as a piece needs.
+    """
+    ready = {*ready, *[name for step in steps if isinstance(step, Call) for name in step.out]}
+    *body, end = [bind_step(step, scope, ready) for step in steps]
+    sequence = list(zip(body, last_uses(steps), strict=False))
+
+    def run(values: Values) -> Any:
+        for step, dead in sequence:
+            step(values)
+            for name in dead:
+                del values[name]
+        return end(values)
+
+    return run
+
+
+def last_uses(steps: Sequence[Step]) -> list[list[str]]:
+    """For each step, the results of these steps that nothing needs after it."""
+    last = {name: index for index, step in enumerate(steps) for name in (*reads(step), *writes(step))}
+    dead: list[list[str]] = [[] for _ in steps]
+    for step in steps:
+        for name in writes(step):
+            dead[last[name]].append(name)
+    return dead
+
+
+def bind_step(step: Step, scope: Scope, ready: Collection[str] = ()) -> Bound:
+    """A function that runs one step, reading and writing the table."""
+    if isinstance(step, Op):
+        return _bind_op(step, scope)
+    if isinstance(step, Call):
+        return _bind_call(step, scope, ready)
+    if isinstance(step, Return):
+        return bind_arg(step.value, scope.device)
+    assert isinstance(step, Branch)
+    then, otherwise = bind_steps(step.then, scope, ready), bind_steps(step.otherwise, scope, ready)
+    return lambda values: (then if evaluate(step.condition, values) else otherwise)(values)
+
+
+def bind_arg(arg: Arg, device: torch.device) -> Bound:
+    """A function that gives the value of `arg`."""
+    if isinstance(arg, Ref):
+        return operator.itemgetter(arg.name)
+    if isinstance(arg, Sym):
+        return lambda values: evaluate(arg.expr, values)
+    if isinstance(arg, Tree):
+        items, make = [bind_arg(item, device) for item in arg.items], constructor(arg)
+        return lambda values: make([item(values) for item in items])
+    if isinstance(arg, tuple) and any(isinstance(leaf, Ref | Sym | Const) for leaf in leaves(arg)):
+        items = [bind_arg(item, device) for item in arg]
+        return lambda values: [item(values) for item in items]
+    value = constant(arg, device) if isinstance(arg, Const) else arg
+    return lambda values: value
+
+
+def conform(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, or a copy of it if compiled code would misread its memory."""
+    if tensor.is_neg() or tensor.is_conj() or (tensor.is_cuda and tensor.data_ptr() % 16):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.contiguous()
+
+
+def _bind_op(op: Op, scope: Scope) -> Bound:
+    function = scope.ops.get(op.op) or find_op(op.op)
+    args = [bind_arg(arg, scope.device) for arg in op.args]
+    kwargs = [(name, bind_arg(arg, scope.device)) for name, arg in op.kwargs.items()]
+    out = op.out
+
+    def run(values: Values) -> None:
+        result = function(*[arg(values) for arg in args], **{name: arg(values) for name, arg in kwargs})
+        if op.unpack:
+            if len(result) != len(out):
+                raise Error(f"{op.op} gave {len(result)} results, and its trace gave {len(out)}")
+            values.update((name, item) for name, item in zip(out, result, strict=True) if name is not None)
+        elif out and out[0] is not None:
+            values[out[0]] = result
+
+    return run
+
+
+def _bind_call(call: Call, scope: Scope, ready: Collection[str]) -> Bound:
+    piece, names, out = scope.pieces[call.piece], call.args, call.out
+    loose = [index for index, name in enumerate(names) if name not in ready]
+
+    def run(values: Values) -> None:
+        tensors = [values[name] for name in names]
+        for index in loose:
+            tensors[index] = conform(tensors[index])
+        values.update(zip(out, piece(tensors), strict=True))
+
+    return run

@@ -1,0 +1,84 @@
+"""Reads a rank's slices of the weights and runs the setup steps on them."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+
+from aotc.bundle.errors import Error
+from aotc.bundle.plan import Program, Weight, reads, tensors_read, writes
+from aotc.ops.dispatch import find_dtype
+from aotc.runtime.checkpoint import Checkpoint
+from aotc.runtime.steps import Scope, Values, bind_step, conform
+
+# Gives the whole of a weight, on any device and in any dtype.
+Reader: TypeAlias = Callable[[Weight], torch.Tensor]
+
+
+def checkpoint_reader(checkpoint: Checkpoint, constants: Mapping[str, torch.Tensor]) -> Reader:
+    """Reads from `checkpoint`, and from the bundle's constants what it lacks."""
+
+    def read(weight: Weight) -> torch.Tensor:
+        tensor = checkpoint.find(weight)
+        if tensor is not None:
+            return tensor
+        if weight.stored:
+            return constants[weight.name]
+        raise Error(
+            f"{checkpoint.origin} has no tensor {weight.name}",
+            "check that the checkpoint is complete and belongs to this model",
+        )
+
+    return read
+
+
+def random_reader(device: torch.device, constants: Mapping[str, torch.Tensor]) -> Reader:
+    """Makes up weights for benchmarks: the same on every rank and in every process."""
+
+    def read(weight: Weight) -> torch.Tensor:
+        if weight.stored:
+            return constants[weight.name]
+        tensor = torch.zeros(weight.type.shape, dtype=find_dtype(weight.type.dtype), device=device)
+        if not tensor.is_floating_point():
+            return tensor
+        generator = torch.Generator(device).manual_seed(zlib.crc32(weight.name.encode()))
+        is_scale = tensor.dim() == 1 and not weight.name.endswith("bias")
+        return tensor.normal_(float(is_scale), 0.02, generator=generator)
+
+    return read
+
+
+def load_weights(
+    program: Program, read: Reader, device: torch.device, ops: Mapping[str, Callable[..., Any]]
+) -> Values:
+    """Every tensor that the program's steps read. A setup step's sources are freed as soon as it has run."""
+    needed = {name for variant in program.variants for step in variant.steps for name in reads(step)}
+    last_use = {name: step for step in program.setup for name in tensors_read(step)}
+    values: Values = {}
+
+    def fetch(name: str) -> None:
+        if name not in values:
+            values[name] = _place(read(program.weights[name]), program.weights[name], device)
+
+    for step in program.setup:
+        for name in tensors_read(step):
+            fetch(name)
+        bind_step(step, Scope(device, ops, {}))(values)
+        for name in writes(step):
+            values[name] = conform(values[name])
+        for name in tensors_read(step):
+            if last_use[name] is step and name not in needed:
+                del values[name]
+    for name in program.weights:
+        if name in needed:
+            fetch(name)
+    return values
+
+
+def _place(tensor: torch.Tensor, weight: Weight, device: torch.device) -> torch.Tensor:
+    for dim, start, stop in weight.slices:
+        tensor = tensor.narrow(dim, start, stop - start)
+    # A slice is copied, or it would keep the whole tensor alive.
+    place = "cpu" if weight.type.host else device
+    return conform(tensor.to(place, find_dtype(weight.type.dtype), copy=bool(weight.slices)))
