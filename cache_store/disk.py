@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from cache_store import limits
-from cache_store.errors import Invalid
+from cache_store.errors import Invalid, Missing
 from cache_store.manifest import FileEntry
 
 CHUNK = limits.MIB
@@ -21,7 +21,7 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
-        raise Invalid("is missing") from None
+        raise Missing from None
     except OSError as error:
         raise Invalid(f"cannot be read: {error.strerror}") from None
 
@@ -45,8 +45,14 @@ def read_small(path: Path, limit: int) -> bytes:
 
 
 def chunks(file: BinaryIO) -> Iterator[bytes]:
-    while chunk := file.read(CHUNK):
-        yield chunk
+    with _reading():
+        while chunk := file.read(CHUNK):
+            yield chunk
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    with open_regular(path) as file:
+        yield from chunks(file)
 
 
 def measure(content: Iterable[bytes]) -> FileEntry:

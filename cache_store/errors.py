@@ -36,6 +36,13 @@ class Invalid(Exception):
     """What is wrong with some bytes, as the end of a sentence. The caller knows whose they are."""
 
 
+class Missing(Invalid):
+    """There are no bytes."""
+
+    def __init__(self) -> None:
+        super().__init__("is missing")
+
+
 class TooNew(Invalid):
     """The bytes are in a later format."""
 

@@ -22,6 +22,10 @@ class Store:
         self.root = Path(root).absolute()
 
     def is_cache(self) -> bool:
+        """Whether aotc wrote here, or bundles were copied or unpacked here."""
+        return self.is_tagged() or bool(self.scan()[0])
+
+    def is_tagged(self) -> bool:
         """Whether aotc has tagged this folder. Another program's CACHEDIR.TAG does not count."""
         return _is_our_tag(self.root / layout.TAG) or _is_our_tag(self.root / layout.BUNDLES / layout.TAG)
 

@@ -27,7 +27,7 @@ def open_writer(store: Store) -> Iterator["Writer"]:
                 writer = Writer(store, folder)
                 writer.scratch.mkdir(parents=True)
                 stack.enter_context(staging.lock(folder / staging.ALIVE))
-                if not store.is_cache():
+                if not store.is_tagged():
                     writer.write_file(_tag_name(root), layout.TAG_TEXT)
         yield writer
 
@@ -51,6 +51,12 @@ class Writer:
 
     def add_object(self, data: bytes | Path, suffix: str) -> str:
         """Store a copy of `data` under its digest, replacing a damaged one. Returns its name."""
+        try:
+            return self._add_object(data, suffix)
+        except Invalid as problem:
+            raise StoreError(f"cannot store {data!s}, which {problem}") from None
+
+    def _add_object(self, data: bytes | Path, suffix: str) -> str:
         entry = disk.measure(_content(data))
         name = layout.object_name(entry.sha256, suffix)
         if not layout.OBJECT.fullmatch(name):
@@ -59,10 +65,7 @@ class Writer:
             limit = limits.describe(limits.OBJECT_BYTES)
             raise StoreError(f"an object of {entry.size} bytes is over the limit of {limit}")
         if self.find_object(name) is None:
-            try:
-                self.place(self.stage(disk.checked(_content(data), entry)), name)
-            except Invalid:
-                raise StoreError(f"{data!s} changed while it was being stored", "run it again") from None
+            self.place(self.stage(disk.checked(_content(data), entry)), name)
         return name
 
     def find_object(self, name: str) -> FileEntry | None:
@@ -164,9 +167,5 @@ class Writer:
         return self._folder / os.urandom(8).hex()
 
 
-def _content(data: bytes | Path) -> Iterator[bytes]:
-    if isinstance(data, Path):
-        with open(data, "rb") as file:
-            yield from disk.chunks(file)
-    else:
-        yield data
+def _content(data: bytes | Path) -> Iterable[bytes]:
+    return disk.read_chunks(data) if isinstance(data, Path) else [data]
