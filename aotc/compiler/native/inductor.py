@@ -1,0 +1,120 @@
+"""Runs Inductor up to the point where it would call the C++ compiler. Private torch calls live here."""
+
+import json
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.fx.experimental._config
+from torch._export.utils import _compiling_state_context
+from torch._inductor import codecache, config, cpu_vec_isa, inductor_prims
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+from torch._inductor.compile_fx import compile_fx_aot
+from torch._inductor.utils import ALIGN_BYTES
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from aotc.bundle.errors import BuildError
+from aotc.bundle.target import Target
+from aotc.compiler.native import prebuilt
+from aotc.compiler.native.cxx import Sources
+from aotc.compiler.native.graph import Traced, guards_of
+
+_VECTOR_SETS = {"x86-64-v3": "VecAVX2", "x86-64-v4": "VecAVX512", "aarch64": "VecNEON"}
+
+
+def configure(target: Target, tuned: bool) -> None:
+    """Sets this process up to generate code for `target`, and for nothing that it finds on this machine."""
+    torch.set_grad_enabled(False)
+    # Without this, torch assumes that no dynamic size is 1.
+    torch.fx.experimental._config.backed_size_oblivious = True
+
+    config.cpp.dynamic_threads = True
+    config.cpp.threads = 16  # only what Inductor plans for: it decides how many loops are split
+    config.cpp.vec_isa_ok = True
+    vector_sets = [getattr(cpu_vec_isa, _VECTOR_SETS[target.name])()] if is_vectorised(target) else []
+    cpu_vec_isa.valid_vec_isa_list = lambda: vector_sets
+    cpu_vec_isa.VecISA.check_build = lambda self, code: False
+
+    config.aot_inductor.embed_kernel_binary = True
+    config.coordinate_descent_tuning = tuned
+    config.shape_padding = False  # it times matmuls on the device, and copies weights on every call
+    config.size_asserts = False
+    # The runtime checks every call, and these checks take longer to compile than the rest of a wrapper.
+    CppWrapperCpu.generate_input_output_runtime_checks = lambda self: self.prefix.writeline(
+        "static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}"
+    )
+
+
+def is_vectorised(target: Target) -> bool:
+    """Whether Inductor has vector code for this CPU."""
+    return target.name in _VECTOR_SETS
+
+
+def one_row_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`linear`, as a multiply and a sum if `x` is one row: BLAS reads the weight at half the speed."""
+    if weight.dim() != 2 or not x.is_floating_point() or not statically_known_true(x.numel() == x.shape[-1]):
+        return torch.ops.aten.linear.default(x, weight, bias)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    # Stored first, or Inductor would work out `x` again for each row of the weight.
+    row = inductor_prims.force_stride_order(x.reshape(-1).to(wide), [1])
+    result = (weight.to(wide) * row).sum(-1)
+    if bias is not None:
+        result = result + bias
+    return result.to(x.dtype).reshape(*x.shape[:-1], weight.shape[0])
+
+
+def generate(traced: Traced) -> Sources:
+    """The C++, the constants and the GPU kernels for a graph."""
+    captured: list[tuple[str, dict[str, bytes]]] = []
+
+    def capture(graph: Any, wrapper: str, kernels: str, foreign_calls: str | None, **_: Any) -> str:
+        if foreign_calls:
+            raise _unsupported(foreign_calls)
+        blobs = {"_binary_constants_bin": _constants(graph), **_cubins(wrapper)}
+        captured.append((_without_interface(wrapper) + kernels, blobs))
+        return "unused.so"
+
+    codecache.CudaKernelParamCache.cache_clear()
+    with mock.patch.object(codecache.AotCodeCompiler, "compile", capture), _compiling_state_context():
+        compile_fx_aot(traced.module, traced.inputs)
+    [(code, blobs)] = captured
+    return Sources(code, blobs, guards_of(traced))
+
+
+def _without_interface(wrapper: str) -> str:
+    """`wrapper` less the part that `prebuilt` has compiled already."""
+    before, found, after = wrapper.partition(textwrap.dedent(prebuilt.interface_code()).strip())
+    if not found:
+        raise BuildError(
+            f"torch {torch.__version__} generates C++ of a form that aotc does not know",
+            "install torch 2.11 or 2.13, or build with -O0",
+        )
+    return before + after
+
+
+def _constants(graph: Any) -> bytes:
+    """Tensors that the graph holds, laid out as the wrapper reads them."""
+    tensors = [graph.get_original_value_of_constant(name) for name in graph.constants]
+    alignment = 1 if all(tensor.is_cuda for tensor in tensors) else ALIGN_BYTES
+    parts = [bytes(tensor.untyped_storage().cpu()) if tensor.numel() else b"" for tensor in tensors]
+    return b"".join(part + bytes(-len(part) % alignment) for part in parts)
+
+
+def _cubins(wrapper: str) -> dict[str, bytes]:
+    return {
+        f"__{name}": Path(kernel["cubin_path"]).read_bytes()
+        for name, kernel in codecache.CudaKernelParamCache.cache.items()
+        if re.search(rf"\b__{name}_start\b", wrapper)
+    }
+
+
+def _unsupported(foreign_calls: str) -> BuildError:
+    """The error for operators that a wrapper could call only through torch's dispatcher."""
+    names = sorted({call["node"]["target"] for call in json.loads(foreign_calls)["nodes"]})
+    return BuildError(
+        f"Inductor has no native code for {', '.join(names)}",
+        "list the operator under `cuts` in a recipe, or build with -O0",
+    )

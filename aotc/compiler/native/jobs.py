@@ -1,0 +1,88 @@
+"""What the pool is asked to compile, what it gives back, and the key under which the store remembers it."""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from aotc.bundle import codec
+from aotc.bundle.expr import Expr, symbols
+from aotc.bundle.plan import Piece
+from aotc.bundle.site import Site
+from aotc.bundle.target import Target
+from aotc.compiler.native import toolchain
+
+# The files of aotc whose text decides what an artifact holds.
+_SOURCES = ("compiler/native/*.py", "compiler/symbolic.py", "ops/dispatch.py", "bundle/expr.py")
+_KERNEL_SOURCES = ("compiler/kernels/*.py",)
+
+
+@dataclass(frozen=True)
+class PieceJob:
+    """A piece, with some or all of its symbols fixed by `sizes`. `label` names it to the user."""
+
+    piece: Piece
+    sizes: dict[str, int]
+    label: str
+
+
+@dataclass(frozen=True)
+class KernelJob:
+    """An entry of `aotc.compiler.kernels.KERNELS`, for one attention site."""
+
+    kernel: str
+    site: Site
+    label: str
+
+
+Job: TypeAlias = PieceJob | KernelJob
+
+
+@dataclass(frozen=True)
+class Built:
+    """An object in the store, which is right for every call that meets `guards`.
+
+    `requires` holds the oldest `glibc` and `libstdc++` that can load it.
+    """
+
+    file: str
+    guards: tuple[Expr, ...]
+    requires: dict[str, str]
+    reused: bool
+
+
+def is_tuned(target: Target, level: int) -> bool:
+    """Whether kernels are timed on the device. It is all that a level changes in an artifact."""
+    return level >= 3 and target.device == "cuda"
+
+
+def describe(job: Job) -> dict[str, Any]:
+    """`job` as JSON data, less everything that cannot change its artifact."""
+    if isinstance(job, KernelJob):
+        return {"kernel": job.kernel, "site": codec.dumps(job.site).decode()}
+    steps = tuple(replace(step, module="", reason="") for step in job.piece.steps)
+    piece = replace(job.piece, steps=steps, batch=(), artifacts=())
+    used = symbols(*[size for tensor in piece.inputs.values() for size in tensor.shape])
+    sizes = {name: size for name, size in job.sizes.items() if name in used}
+    return {"piece": codec.dumps(piece).decode(), "sizes": sizes}
+
+
+def action_key(job: Job, target: Target, level: int) -> str:
+    """The hash of everything that decides the artifact of `job`."""
+    inputs = {
+        "job": describe(job),
+        "target": target.name,
+        "tuned": is_tuned(target, level),
+        "toolchain": toolchain.versions(target),
+        "sources": _digest_files(_SOURCES + (_KERNEL_SOURCES if isinstance(job, KernelJob) else ())),
+    }
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+
+@functools.cache
+def _digest_files(patterns: tuple[str, ...]) -> str:
+    package = Path(__file__).parents[2]
+    paths = sorted(path for pattern in patterns for path in package.glob(pattern))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()

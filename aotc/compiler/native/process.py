@@ -1,0 +1,101 @@
+"""Starts, feeds and stops one worker process."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from aotc.bundle.target import Target
+from aotc.compiler.native import toolchain
+
+# All that a worker inherits: how to find Python, its packages and the compiler's own programs.
+_INHERITED = (
+    "PATH", "HOME", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONNOUSERSITE",
+    "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX",
+)  # fmt: skip
+
+
+class WorkerProcess:
+    """A worker that takes one JSON request a line and answers each with one line."""
+
+    def __init__(self, target: Target, tuned: bool, scratch: Path) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="worker-", dir=scratch)).absolute()
+        settings = {
+            "target": target.name,
+            "tuned": tuned,
+            "cuda_includes": [str(f) for f in toolchain.cuda_includes()] if target.device == "cuda" else [],
+            "temp": tempfile.gettempdir(),
+        }
+        with open(self.folder / "log", "wb") as log:
+            # In a session of its own, so that one signal stops the worker and the compilers that it runs.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "aotc.compiler.native.worker", json.dumps(settings)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=self.folder,
+                env=_environment(self.folder, tuned),
+                start_new_session=True,
+            )
+        assert self._process.stdin and self._process.stdout
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+
+    def fileno(self) -> int:
+        """What to wait on for the next reply."""
+        return self._replies.fileno()
+
+    def send(self, request: dict[str, Any]) -> None:
+        """Starts a job. If the worker has died, `receive` says so."""
+        with contextlib.suppress(BrokenPipeError):
+            self._requests.write(json.dumps(request).encode() + b"\n")
+            self._requests.flush()
+
+    def receive(self) -> dict[str, Any]:
+        """The reply to the last request, which has an `error` and a `hint` if the job failed."""
+        line = self._replies.readline()
+        if line.endswith(b"\n"):
+            return json.loads(line)
+        self.stop()
+        status = self._process.returncode
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        last_words = (self.folder / "log").read_text(errors="replace").strip().splitlines()[-5:]
+        hint = "if memory ran out, build with fewer --jobs" if status == -signal.SIGKILL else None
+        return {"error": "\n".join([f"the compiler's process {how}", *last_words]), "hint": hint}
+
+    def stop(self) -> None:
+        """Ends the worker and everything that it started."""
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        with contextlib.suppress(BrokenPipeError):
+            self._requests.close()
+        self._replies.close()
+
+
+def _environment(folder: Path, tuned: bool) -> dict[str, str]:
+    """A worker's variables. They are listed, not filtered, so that no setting of torch's slips through."""
+    inherited = (*_INHERITED, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if tuned else _INHERITED
+    packages = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    return {
+        # Hiding the GPU makes a machine that has one build what a machine without one builds.
+        **({} if tuned else {"CUDA_VISIBLE_DEVICES": ""}),
+        **{name: os.environ[name] for name in inherited if name in os.environ},
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), *packages]),
+        "PYTHONHASHSEED": "0",
+        "PYTHONUTF8": "1",
+        "LC_ALL": "C",
+        "USER": "aotc",  # torch asks for a name, which an arbitrary uid lacks
+        "CXX": toolchain.compiler() or "g++",
+        "TMPDIR": str(folder),
+        "OMP_NUM_THREADS": "1",
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TRITON_CACHE_DIR": str(folder / "triton"),
+        "TRITON_DISABLE_LINE_INFO": "1",  # it would put this machine's paths in the kernels
+    }
