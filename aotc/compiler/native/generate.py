@@ -1,7 +1,6 @@
 """Takes a job from its description to C++, inside a worker."""
 
 import contextlib
-import importlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,31 +25,44 @@ class Generator:
     def __init__(self, target: Target, tuned: bool, tuning_lock: Path) -> None:
         self._target, self._tuned, self._tuning_lock = target, tuned, tuning_lock
         self._device = torch.device("cuda", 0) if target.device == "cuda" else torch.device("cpu")
-        inductor.configure(target, tuned)
+        inductor.configure(target)
+        if target.device == "cuda" and not tuned:
+            from aotc.compiler.native import gpu
+
+            gpu.pretend(target)
 
     def generate(self, job: dict[str, Any]) -> Sources:
         """The code for a job in the form that `jobs.describe` gives."""
-        if "kernel" in job:
-            return self._kernel(job["kernel"], codec.loads(job["site"], Site))
-        return self._piece(codec.loads(job["piece"], Piece), job["sizes"])
+        with self._choosing_launches(is_piece="piece" in job):
+            if "piece" in job:
+                return inductor.generate(self._trace_piece(codec.loads(job["piece"], Piece), job["sizes"]))
+            return inductor.generate(self._trace_kernel(job["kernel"], codec.loads(job["site"], Site)))
 
-    def _piece(self, piece: Piece, sizes: dict[str, int]) -> Sources:
-        lowered = (
-            {"aten.linear.default": inductor.one_row_linear} if inductor.is_vectorised(self._target) else {}
-        )
+    def _choosing_launches(self, is_piece: bool) -> contextlib.AbstractContextManager[None]:
+        if self._target.device == "cpu":
+            return contextlib.nullcontext()
+        from aotc.compiler.native import gpu
+
+        if self._tuned:
+            gpu.require(self._target)
+        # Our own kernels are never timed: Inductor would run them on made-up block tables.
+        return gpu.timed(self._tuning_lock) if self._tuned and is_piece else gpu.untimed()
+
+    def _trace_piece(self, piece: Piece, sizes: dict[str, int]) -> graph.Traced:
+        vectorised = inductor.is_vectorised(self._target)
+        lowered = {"aten.linear.default": inductor.one_row_linear} if vectorised else {}
         *usual, smallest = _examples(graph.free_symbols(piece.inputs, sizes))
         for examples in usual:
             with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
-                traced = graph.trace_piece(piece, sizes, examples, self._device, lowered)
-                break
-        else:
-            traced = graph.trace_piece(piece, sizes, smallest, self._device, lowered)
-        return inductor.generate(traced)
+                return graph.trace_piece(piece, sizes, examples, self._device, lowered)
+        return graph.trace_piece(piece, sizes, smallest, self._device, lowered)
 
-    def _kernel(self, name: str, site: Site) -> Sources:
-        spec = importlib.import_module("aotc.compiler.kernels").KERNELS[name](site)
+    def _trace_kernel(self, name: str, site: Site) -> graph.Traced:
+        from aotc.compiler.kernels import KERNELS
+
+        spec = KERNELS[name](site)
         examples = next(_examples(graph.free_symbols(spec.inputs, {})))
-        return inductor.generate(graph.trace_launcher(spec.module, spec.inputs, examples, self._device))
+        return graph.trace_launcher(spec.module, spec.inputs, examples, self._device)
 
 
 def _examples(names: list[str]) -> Iterator[dict[str, int]]:

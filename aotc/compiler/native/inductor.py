@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 import torch.fx.experimental._config
 from torch._export.utils import _compiling_state_context
 from torch._inductor import codecache, config, cpu_vec_isa, inductor_prims
+from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.compile_fx import compile_fx_aot
 from torch._inductor.utils import ALIGN_BYTES
@@ -18,14 +20,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from aotc.bundle.errors import BuildError
 from aotc.bundle.target import Target
-from aotc.compiler.native import prebuilt
+from aotc.compiler.native import openmp, prebuilt
 from aotc.compiler.native.cxx import Sources
 from aotc.compiler.native.graph import Traced, guards_of
 
 _VECTOR_SETS = {"x86-64-v3": "VecAVX2", "x86-64-v4": "VecAVX512", "aarch64": "VecNEON"}
 
 
-def configure(target: Target, tuned: bool) -> None:
+def configure(target: Target) -> None:
     """Sets this process up to generate code for `target`, and for nothing that it finds on this machine."""
     torch.set_grad_enabled(False)
     # Without this, torch assumes that no dynamic size is 1.
@@ -33,19 +35,32 @@ def configure(target: Target, tuned: bool) -> None:
 
     config.cpp.dynamic_threads = True
     config.cpp.threads = 16  # only what Inductor plans for: it decides how many loops are split
+    _keep_small_loops_serial()
     config.cpp.vec_isa_ok = True
     vector_sets = [getattr(cpu_vec_isa, _VECTOR_SETS[target.name])()] if is_vectorised(target) else []
     cpu_vec_isa.valid_vec_isa_list = lambda: vector_sets
     cpu_vec_isa.VecISA.check_build = lambda self, code: False
 
     config.aot_inductor.embed_kernel_binary = True
-    config.coordinate_descent_tuning = tuned
     config.shape_padding = False  # it times matmuls on the device, and copies weights on every call
     config.size_asserts = False
     # The runtime checks every call, and these checks take longer to compile than the rest of a wrapper.
     CppWrapperCpu.generate_input_output_runtime_checks = lambda self: self.prefix.writeline(
         "static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}"
     )
+
+
+def _keep_small_loops_serial() -> None:
+    """With a dynamic thread count Inductor splits every loop, even one that is known to be tiny."""
+    decide = CppKernel.decide_parallel_depth
+
+    def decide_by_size(kernel: Any, *args: Any) -> Any:
+        with config.patch(
+            {"cpp.dynamic_threads": any(sympy.sympify(size).free_symbols for size in kernel.call_ranges)}
+        ):
+            return decide(kernel, *args)
+
+    CppKernel.decide_parallel_depth = decide_by_size
 
 
 def is_vectorised(target: Target) -> bool:
@@ -74,7 +89,7 @@ def generate(traced: Traced) -> Sources:
         if foreign_calls:
             raise _unsupported(foreign_calls)
         blobs = {"_binary_constants_bin": _constants(graph), **_cubins(wrapper)}
-        captured.append((_without_interface(wrapper) + kernels, blobs))
+        captured.append((_without_interface(wrapper) + openmp.catch_failed_checks(kernels), blobs))
         return "unused.so"
 
     codecache.CudaKernelParamCache.cache_clear()
