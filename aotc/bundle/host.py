@@ -44,6 +44,11 @@ def cpu() -> Target:
     return x86_level(set(flags.split()))
 
 
+def cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @functools.cache
 def gpus() -> tuple[Target, ...]:
     """The GPUs that the NVIDIA driver shows to this process, by index."""

@@ -1,5 +1,6 @@
 """Finds a Hugging Face model's files: in the local hub cache, and only failing that on the hub."""
 
+import contextlib
 import os
 import re
 import warnings
@@ -11,6 +12,7 @@ from aotc.bundle.location import user_cache
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _NAME = re.compile(rf"(?:https://huggingface\.co/)?((?:{_PART}/)?{_PART})/?(?:@([\w.+/-]+))?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_TIMEOUT_SECONDS = 30
 
 
 def hub_cache() -> Path:
@@ -56,27 +58,15 @@ class HubRepo:
 
     def find(self, filename: str) -> Path | None:
         """The file, fetched if need be. None if the model has none, or if the hub is out of reach."""
-        if path := self.cached(filename):
-            return path
-        if self.unreachable or self.lacks(filename):
-            return None
-        return self._fetch(filename)
+        return self.cached(filename) or (self._fetch(filename) if self._offered(filename) else None)
 
     def lacks(self, filename: str) -> bool:
         """Whether the hub has said that the model has no such file."""
-        marked = self._commit and os.path.exists(self._folder / ".no_exist" / self._commit / filename)
-        return bool(marked) or filename in self._absent
+        return filename in self._absent or os.path.exists(self._mark(filename))
 
     def has(self, filename: str) -> bool:
         """Whether the model is known to have this file, which is not fetched."""
-        if self.cached(filename) or self.unreachable:
-            return self.cached(filename) is not None
-        from huggingface_hub import file_exists
-
-        try:
-            return bool(file_exists(self.name, filename, revision=self._commit or self.revision))
-        except Exception:  # This only words another error, which the caller goes on to raise.
-            return False
+        return self.cached(filename) is not None or self._offered(filename)
 
     def not_cached(self, what: str) -> Error:
         """The error for something that is needed while the hub is out of reach."""
@@ -94,43 +84,77 @@ class HubRepo:
             return None
         return commit if _COMMIT.fullmatch(commit) else None
 
-    def _fetch(self, filename: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+    def _offered(self, filename: str) -> bool:
+        """Asks the hub, once. Left to itself, a download with no network retries for half a minute."""
+        if self.unreachable or self.lacks(filename):
+            return False
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-        revision = self._commit or self.revision
         try:
-            path = Path(hf_hub_download(self.name, filename, revision=revision, cache_dir=self._cache))
-        except errors.LocalEntryNotFoundError as error:
-            self._give_up(filename, error.__cause__ or error)
-            return None
-        except errors.EntryNotFoundError:
+            url = hf_hub_url(self.name, filename, revision=self._commit or self.revision)
+            get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
+        except Exception as error:  # The HTTP client, and so its errors, differ between releases.
+            self._note_refusal(filename, error)
+            return False
+        return True
+
+    def _note_refusal(self, filename: str, error: Exception) -> None:
+        from huggingface_hub import errors
+
+        # A mirror sends a bare status where the hub adds a code that says what is missing.
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        known = self.cached("config.json") is not None
+        if status == 404 and known and not isinstance(error, errors.RepositoryNotFoundError):
+            self._mark_absent(filename)
+        elif isinstance(error, errors.EntryNotFoundError):
             self._absent.add(filename)
-            return None
-        except errors.GatedRepoError as error:
+        elif status not in (401, 403, 404) or self._filled():
+            self._give_up(error)
+        elif isinstance(error, errors.GatedRepoError):
             raise Error(
                 f"{self.name} is a gated model, and this machine has no access to it",
                 f"accept its terms at https://huggingface.co/{self.name}, then set HF_TOKEN",
             ) from error
-        except errors.RevisionNotFoundError as error:
-            raise Error(f"{self.name} has no revision {revision!r}", "check what follows the @") from error
-        except errors.RepositoryNotFoundError as error:
+        elif isinstance(error, errors.RevisionNotFoundError):
             raise Error(
-                f"{self.name} is neither a folder here nor a model on the Hugging Face hub",
+                f"{self.name} has no revision {self.revision!r}", "check what follows the @"
+            ) from error
+        else:
+            raise Error(
+                f"{self.name} is neither a folder here nor a model that the Hugging Face hub will serve",
                 "check the spelling; for a private model, set HF_TOKEN",
             ) from error
-        except Exception as error:  # The HTTP client, and so its errors, differ between releases.
+
+    def _mark_absent(self, filename: str) -> None:
+        self._absent.add(filename)
+        with contextlib.suppress(OSError):  # The mark only saves later processes from asking.
+            self._mark(filename).parent.mkdir(parents=True, exist_ok=True)
+            self._mark(filename).touch()
+
+    def _mark(self, filename: str) -> Path:
+        return self._folder / ".no_exist" / str(self._commit) / filename
+
+    def _filled(self) -> bool:
+        return any(map(self.cached, ("model.safetensors", "model.safetensors.index.json")))
+
+    def _fetch(self, filename: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        revision = self._commit or self.revision
+        try:
+            path = Path(hf_hub_download(self.name, filename, revision=revision, cache_dir=self._cache))
+        except Exception as error:
             raise Error(
                 f"{filename} of {self.name} could not be fetched into {self._cache}: {_first_line(error)}",
-                "try again, point HF_HOME at a writable folder, or set HF_HUB_OFFLINE=1 to use what is cached",
+                "try again, point HF_HOME at a writable folder, or set HF_HUB_OFFLINE=1 to use the cache",
             ) from error
         self._commit = path.parents[len(Path(filename).parts) - 1].name
         return path
 
-    def _give_up(self, filename: str, cause: BaseException) -> None:
-        self.unreachable = f"the hub did not serve {filename} ({_first_line(cause)})"
+    def _give_up(self, cause: BaseException) -> None:
+        self.unreachable = f"the hub cannot be reached ({_first_line(cause)})"
         # With its weights there the cache was filled, and what it lacks the model is taken not to have.
-        filled = self.cached("model.safetensors") or self.cached("model.safetensors.index.json")
-        if self.cached("config.json") and not filled:
+        if self.cached("config.json") and not self._filled():
             warnings.warn(f"{self.unreachable}; going on with the cached files of {self.name}", stacklevel=2)
 
 

@@ -8,12 +8,12 @@ from typing import Any, Literal, get_args, get_origin
 
 from aotc.bundle import codec
 from aotc.bundle.config import significant
-from aotc.bundle.errors import CorruptArtifact
+from aotc.bundle.errors import CacheMiss, CorruptArtifact, Error
 from aotc.bundle.plan import Program
 from aotc.bundle.recipe import Recipe
 from aotc.bundle.target import Target
 from aotc.bundle.versions import build_versions
-from cache_store import Store, StoredBundle, StoreError
+from cache_store import NewerFormat, Store, StoredBundle, StoreError, Writer
 
 # The form of a manifest's contents and of plans. A reader refuses one that it does not know.
 PLAN_FORMAT = 1
@@ -70,6 +70,11 @@ class Manifest:
         return self.stored.digest
 
     @property
+    def artifacts(self) -> list[str]:
+        """The bundle's compiled files."""
+        return [name for name in self.stored.files if name.endswith(".so")]
+
+    @property
     def notes(self) -> tuple[str, ...]:
         """What the build wanted its user to know."""
         return tuple(map(str, self.report.get("notes", ())))
@@ -99,7 +104,7 @@ def program_files(program: Program) -> Iterator[str]:
 
 
 def publish_bundle(
-    writer: Any,
+    writer: Writer,
     identity: Identity,
     recipe: Recipe,
     target: Target,
@@ -135,7 +140,7 @@ def parse_manifest(stored: StoredBundle) -> Manifest:
     """The typed view of a stored bundle."""
     meta, subject = stored.meta, f"the manifest of bundle {stored.key[:12]}"
     if meta.get("format") != PLAN_FORMAT:
-        raise CorruptArtifact(
+        raise CacheMiss(
             f"{subject} has plan format {meta.get('format')!r}, and this aotc reads {PLAN_FORMAT}",
             "use the release of aotc that built it, or build again with this one",
         )
@@ -162,7 +167,19 @@ def read_manifest(store: Store, key: str) -> Manifest:
     try:
         return parse_manifest(store.read(key))
     except StoreError as error:
-        raise CorruptArtifact(error.message, error.hint or REPAIR) from error
+        raise _unreadable(error) from error
+
+
+def scan_manifests(store: Store) -> tuple[list[Manifest], list[Error]]:
+    """Every readable manifest, and for each other one a CorruptArtifact or, if too new, a CacheMiss."""
+    bundles, damaged = store.scan()
+    manifests, unreadable = [], [_unreadable(error) for error in damaged]
+    for stored in bundles:
+        try:
+            manifests.append(parse_manifest(stored))
+        except Error as error:
+            unreadable.append(error)
+    return manifests, unreadable
 
 
 def rank_programs(manifest: Manifest, rank: int) -> list[str]:
@@ -178,11 +195,15 @@ def read_program(store: Store, manifest: Manifest, rank: int, name: str) -> Prog
     try:
         program = codec.loads(store.read_file(manifest.stored, path), Program, path)
     except StoreError as error:
-        raise CorruptArtifact(error.message, error.hint or REPAIR) from error
+        raise _unreadable(error) from error
     for file in program_files(program):
         if file not in manifest.stored.files:
             raise CorruptArtifact(f"{path} needs {file}, which its manifest does not list", REPAIR)
     return program
+
+
+def _unreadable(error: StoreError) -> Error:
+    return (CacheMiss if isinstance(error, NewerFormat) else CorruptArtifact)(error.message, error.hint)
 
 
 def _typed(value: Any, kind: Any) -> Any:

@@ -55,6 +55,11 @@ def warn(text: str) -> None:
     click.echo(f"warning: {printable(text, lines=True)}", err=True)
 
 
+def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    """Stands in for `warnings.showwarning`, to leave out the file and the line of code."""
+    warn(str(message))
+
+
 def print_error(message: str, hint: str | None) -> None:
     """Prints a failure to stderr."""
     text = f"error: {message}\nhint: {hint}" if hint else f"error: {message}"
@@ -66,18 +71,19 @@ def _reported(verbose: bool) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             if not verbose:
-                warnings.showwarning = lambda message, *_, **__: warn(str(message))
+                warnings.showwarning = show_warning
             yield
     except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
         raise
     except (Exception, KeyboardInterrupt) as error:
         if verbose:
             traceback.print_exc()
-        print_error(*_describe(error))
+        print_error(*describe_failure(error))
         sys.exit(130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, UsageError) else 1)
 
 
-def _describe(error: BaseException) -> tuple[str, str | None]:
+def describe_failure(error: BaseException) -> tuple[str, str | None]:
+    """The sentence and the hint for any exception."""
     if isinstance(error, Error | StoreError):
         return error.message, error.hint
     if isinstance(error, KeyboardInterrupt):

@@ -1,0 +1,79 @@
+"""`aotc build`."""
+
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from aotc import api
+from aotc.cli.common import common_options, print_json
+from aotc.cli.options import MODEL_HELP, choice_options, describe_recipe, joined, several
+from aotc.cli.progress import show_progress
+from aotc.cli.text import plural, printable, size
+from cache_store import Store
+
+
+@click.command()
+@click.option("--model", metavar="X", multiple=True, callback=several, help=MODEL_HELP)
+@click.option(
+    "--target",
+    metavar="T",
+    multiple=True,
+    callback=joined,
+    help="x86-64-v2, -v3, -v4, aarch64, sm_NN, cpu or cuda. May be repeated. Default: this machine.",
+)
+@choice_options
+@click.option("-j", "--jobs", metavar="N", help="Compile this many artifacts at once.")
+@click.option("--shard", metavar="I/N", help="Do only share I of N of the builds, counting from 1.")
+@click.option("--dump", metavar="DIR", type=click.Path(file_okay=False), help="Write each piece's code here.")
+@click.option("--dry-run", is_flag=True, help="Trace and count, but compile and write nothing.")
+@common_options
+def build(store: Store, as_json: bool, **arguments: Any) -> None:
+    """Compile a model into the cache. Its config is enough."""
+    with show_progress() as progress:
+        result = api.build(cache_dir=store.root, progress=progress, **arguments)
+    dry_run = arguments["dry_run"]
+    if as_json:
+        builds = [_record(each) for each in result.builds]
+        print_json({**vars(result), "builds": builds, "cache_dir": str(store.root), "dry_run": dry_run})
+        return
+    for each in result.builds:
+        click.echo("\n".join(map(printable, _summary(each, dry_run))))
+    verb = "Checked" if dry_run else "Finished"
+    count = plural(len(result.builds), "bundle")
+    click.echo(printable(f"{verb} {count} in {result.seconds:.1f} s. Cache: {store.root}"))
+
+
+def _record(build: api.Build) -> dict[str, Any]:
+    outcome, manifest = build.outcome, build.outcome.manifest
+    return {
+        "model": build.model,
+        "target": build.target.name,
+        **asdict(build.recipe),
+        "key": manifest.key if manifest else None,
+        "digest": manifest.digest if manifest else None,
+        "present": build.present,
+        "pieces": None if build.present else outcome.pieces,
+        "distinct": None if build.present else outcome.distinct,
+        "compiled": outcome.compiled,
+        "reused": outcome.reused,
+        "notes": outcome.notes,
+    }
+
+
+def _summary(build: api.Build, dry_run: bool) -> list[str]:
+    outcome, manifest = build.outcome, build.outcome.manifest
+    state = "Up to date:" if build.present else "Would build" if dry_run else "Built"
+    lines = [f"{state} {build.model} for {build.target} ({describe_recipe(build.recipe)})"]
+    if not build.present:
+        lines.append(f"  pieces     {outcome.pieces}, of which {outcome.distinct} distinct")
+    counts = f"{outcome.compiled} {'to compile' if dry_run else 'compiled'}, {outcome.reused} reused"
+    lines.append(f"  artifacts  {counts if build.recipe.level else 'none at -O0'}")
+    if manifest:
+        lines += [
+            f"  size       {size(manifest.stored.bytes)}",
+            f"  key        {manifest.key}",
+            f"  digest     {manifest.digest}",
+        ]
+    notes = dict.fromkeys([*outcome.notes, *(manifest.notes if manifest else ())])
+    return lines + [f"  note       {note}" for note in notes]

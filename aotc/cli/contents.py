@@ -1,0 +1,88 @@
+"""Sums up a program for `aotc inspect`: each distinct piece and cut once, with the modules it came from."""
+
+import itertools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from aotc.bundle.expr import render
+from aotc.bundle.manifest import Manifest
+from aotc.bundle.plan import Call, Op, Program, Variant, walk
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """Numbers with their runs joined, as in `0-3,7`."""
+    runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    spans = [[number for _, number in run] for _, run in runs]
+    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+
+
+def group_modules(names: Iterable[str]) -> list[str]:
+    """Module names with those that differ only in their first index joined: `layers.{0-29}.mlp`."""
+    groups: dict[tuple[str, str], set[int]] = {}
+    for name in filter(None, names):
+        if index := _INDEX.search(name):
+            groups.setdefault((name[: index.start()], name[index.end() :]), set()).add(int(index[0]))
+        else:
+            groups.setdefault((name, ""), set())
+    return [
+        f"{head}{{{ranges(found)}}}{tail}" if len(found) > 1 else f"{head}{ranges(found)}{tail}"
+        for (head, tail), found in groups.items()
+    ]
+
+
+def program_contents(manifest: Manifest, program: Program) -> dict[str, Any]:
+    """A program as JSON data. `calls` and `count` are those of the variant that has the most."""
+    calls: dict[str, list[tuple[int, Call]]] = {}
+    cuts: dict[tuple[str, str], list[tuple[int, Op]]] = {}
+    for number, variant in enumerate(program.variants):
+        for step in walk(variant.steps):
+            if isinstance(step, Call):
+                calls.setdefault(step.piece, []).append((number, step))
+            elif isinstance(step, Op):
+                cuts.setdefault((step.op, step.reason), []).append((number, step))
+    files = manifest.stored.files
+    return {
+        "weights": len(program.weights),
+        "setup_steps": len(program.setup),
+        "variants": [_contract(variant) for variant in program.variants],
+        "pieces": [
+            {
+                "piece": name,
+                "ops": len(program.pieces[name].steps),
+                "calls": _most(uses),
+                "modules": group_modules(module for _, call in uses for module in call.modules),
+                "artifacts": [
+                    {"file": artifact.file, "sizes": artifact.sizes, "bytes": files[artifact.file].size}
+                    for artifact in program.pieces[name].artifacts
+                ],
+            }
+            for name, uses in calls.items()
+        ],
+        "cuts": [
+            {
+                "op": op,
+                "count": _most(uses),
+                "reason": reason,
+                "modules": group_modules(s.module for _, s in uses),
+            }
+            for (op, reason), uses in cuts.items()
+        ],
+        "kernels": [
+            {"kernel": name, "file": file, "bytes": files[file].size}
+            for name, file in program.kernels.items()
+        ],
+    }
+
+
+def _most(uses: list[tuple[int, Any]]) -> int:
+    return max(len(list(group)) for _, group in itertools.groupby(uses, lambda use: use[0]))
+
+
+def _contract(variant: Variant) -> str:
+    inputs = ", ".join(
+        f"{name} {kind.dtype}[{', '.join(map(render, kind.shape))}]" for name, kind in variant.inputs.items()
+    )
+    return f"{inputs} where {' and '.join(map(render, variant.guards))}" if variant.guards else inputs

@@ -1,0 +1,130 @@
+"""`aotc explain`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from aotc.bundle import host
+from aotc.bundle.config import ABSENT
+from aotc.bundle.errors import CacheMiss, Error
+from aotc.bundle.lookup import Difference, Lookup, look_up, pretrained_identity
+from aotc.bundle.manifest import Manifest
+from aotc.bundle.miss import build_command, failure, show
+from aotc.bundle.source import open_model
+from aotc.bundle.wanted import list_builds, load_request, local_hardware
+from aotc.bundle.world import world_size
+from aotc.cli.common import common_options, print_json
+from aotc.cli.options import MODEL_HELP, choice_options, describe_recipe, joined, pin_options, several
+from aotc.cli.text import plural, printable, table
+from cache_store import Store
+
+_NEAR_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class _Answer:
+    lookup: Lookup
+    error: Error | None
+
+    @property
+    def taken(self) -> Manifest | None:
+        return None if self.error else self.lookup.matches[0]
+
+
+@click.command()
+@click.option("--model", metavar="X", multiple=True, callback=several, help=MODEL_HELP)
+@click.option(
+    "--target",
+    metavar="T",
+    multiple=True,
+    callback=joined,
+    help="Answer for this hardware, not this machine.",
+)
+@choice_options
+@pin_options
+@common_options
+def explain(
+    store: Store,
+    as_json: bool,
+    recipe: str | None,
+    device: str | None,
+    key: str | None,
+    digest: str | None,
+    **flags: Any,
+) -> None:
+    """Show which bundle a load would take, or why none serves.
+
+    Exits 1 on a miss. Given several models or targets, or a recipe that lists them, it checks each.
+    """
+    answers = []
+    for choices in list_builds(flags, recipe):
+        files = open_model(choices["model"])
+        hardware = (
+            (host.resolve_target(choices["target"]),) if "target" in choices else local_hardware(device)
+        )
+        request = load_request(pretrained_identity(files), choices, hardware, world_size(), key, digest)
+        lookup = look_up(store, request)
+        error = failure(store, lookup, build_command(store, request, files.spec, recipe))
+        # A gate must not pass a bundle that the load would go on to refuse.
+        if error is None and (damage := store.verify(lookup.matches[0].key)):
+            error = Error(damage[0].message, damage[0].hint)
+        answers.append(_Answer(lookup, error))
+    errors = [answer.error for answer in answers if answer.error]
+    if as_json:
+        keys = [answer.taken.key for answer in answers if answer.taken]
+        lookups = list(map(_record, answers))
+        print_json({"cache_dir": str(store.root), "hit": not errors, "keys": keys, "lookups": lookups})
+    else:
+        click.echo("\n\n".join("\n".join(_lines(answer)) for answer in answers))
+    if errors:
+        count = f"{len(errors)} of {len(answers)} lookups failed; the first: " if len(answers) > 1 else ""
+        raise CacheMiss(count + errors[0].message, errors[0].hint)
+
+
+def _record(answer: _Answer) -> dict[str, Any]:
+    request, taken = answer.lookup.request, answer.taken
+    return {
+        "model": request.identity.name,
+        "hardware": [target.name for target in request.hardware],
+        "ranks": request.ranks,
+        "hit": taken is not None,
+        "key": taken.key if taken else None,
+        "digest": taken.digest if taken else None,
+        "error": answer.error.message if answer.error else None,
+        "hint": answer.error.hint if answer.error else None,
+        "matches": [match.key for match in answer.lookup.matches],
+        "refused": [
+            {"key": manifest.key, "differences": list(map(_difference, found))}
+            for manifest, found in answer.lookup.refused
+        ],
+    }
+
+
+def _difference(difference: Difference) -> dict[str, Any]:
+    return {name: value for name, value in vars(difference).items() if value is not ABSENT}
+
+
+def _lines(answer: _Answer) -> Iterator[str]:
+    lookup, request = answer.lookup, answer.lookup.request
+    place = f"{' or '.join(map(str, request.hardware))}, {plural(request.ranks, 'rank')}"
+    yield printable(f"{'Hit' if answer.taken else 'Miss'}: {request.identity.name} on {place}")
+    for match in lookup.matches[:_NEAR_SHOWN]:
+        yield _title("takes" if match is answer.taken else "could take", match)
+        if match is answer.taken:
+            yield f"    digest {match.digest}"
+    if answer.taken:
+        return
+    for manifest, found in lookup.refused[:_NEAR_SHOWN]:
+        yield _title("refuses", manifest)
+        rows = [(each.field, show(each.built), show(each.wanted)) for each in found]
+        yield table(("FIELD", "BUILT", "HERE"), rows, indent="    ")
+    if len(lookup.refused) > _NEAR_SHOWN:
+        yield f"  and {len(lookup.refused) - _NEAR_SHOWN} more, which --json lists"
+    yield from (printable(f"  cannot read: {error.message}") for error in lookup.unreadable)
+
+
+def _title(verb: str, manifest: Manifest) -> str:
+    what = f"{manifest.identity.name} for {manifest.target} ({describe_recipe(manifest.recipe)})"
+    return printable(f"  {verb} {manifest.key[:12]}: {what}")

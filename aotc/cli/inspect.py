@@ -1,0 +1,162 @@
+"""`aotc inspect`."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from aotc.bundle.errors import Error
+from aotc.bundle.location import open_store
+from aotc.bundle.manifest import Manifest, rank_programs, read_manifest, read_program, scan_manifests
+from aotc.cli.common import common_options, print_json, warn
+from aotc.cli.contents import program_contents, ranges
+from aotc.cli.options import describe_recipe
+from aotc.cli.text import plural, printable, size, table
+from cache_store import Store
+
+_MODULES_SHOWN = 6
+
+
+@click.command()
+@click.argument("what", metavar="[cache|DIR|KEY]", required=False)
+@common_options
+def inspect(store: Store, as_json: bool, what: str | None) -> None:
+    """List the cache's bundles, or show one's pieces and cuts.
+
+    `cache` is the folder ./cache if that is an aotc cache and --cache-dir is not given.
+    """
+    named = open_store(what)
+    if what == "cache" and click.get_current_context().params["cache_dir"]:
+        _show_cache(store, as_json)
+    elif what and named.is_cache():
+        _show_cache(named, as_json)
+    elif not what or what == "cache":
+        _show_cache(store, as_json)
+    elif re.fullmatch(r"[0-9a-fA-F]+", what.strip()):
+        _show_bundle(store, read_manifest(store, store.resolve(what)), as_json)
+    elif os.path.isdir(named.root):
+        raise Error(f"{named.root} is not an aotc cache", "name the folder that was given to --cache-dir")
+    else:
+        raise Error(f"{what} is neither a folder nor a key", "`aotc inspect` lists the keys")
+
+
+def _record(manifest: Manifest) -> dict[str, Any]:
+    return {
+        "key": manifest.key,
+        "digest": manifest.digest,
+        "model": manifest.identity.name,
+        "target": manifest.target.name,
+        **asdict(manifest.recipe),
+        "task": manifest.task,
+        "artifacts": len(manifest.artifacts),
+        "bytes": manifest.stored.bytes,
+        "versions": manifest.versions,
+        "requires": manifest.requires,
+        "notes": manifest.notes,
+    }
+
+
+def _show_cache(store: Store, as_json: bool) -> None:
+    manifests, unreadable = scan_manifests(store)
+    manifests.sort(key=lambda each: (each.identity.name, each.target.name, each.recipe.ranks))
+    # Bundles share objects, so their sizes add up to more than this.
+    total = sum({name: file.size for each in manifests for name, file in each.stored.files.items()}.values())
+    for error in unreadable:
+        warn(error.message)
+    if as_json:
+        listing = {"cache_dir": str(store.root), "bundles": list(map(_record, manifests)), "bytes": total}
+        print_json({**listing, "unreadable": [error.message for error in unreadable]})
+        return
+    click.echo(printable(f"Cache: {store.root}"))
+    if not manifests:
+        click.echo("No bundles. `aotc build --model X` makes one.")
+        return
+    header = ("KEY", "MODEL", "TARGET", "DTYPE", "TP", "PP", "LEVEL", "BATCH SIZES", "TORCH", "SIZE")
+    click.echo(table(header, map(_row, manifests)))
+    click.echo(f"{plural(len(manifests), 'bundle')}, {size(total)}. `aotc inspect KEY` shows one.")
+
+
+def _row(manifest: Manifest) -> tuple[object, ...]:
+    recipe = manifest.recipe
+    return (
+        manifest.key[:12],
+        manifest.identity.name,
+        manifest.target,
+        f"{recipe.dtype}+{recipe.quantize}" if recipe.quantize else recipe.dtype,
+        recipe.tp,
+        recipe.pp,
+        f"O{recipe.level}",
+        ",".join(map(str, recipe.batch_sizes)),
+        manifest.versions.get("torch", ""),
+        size(manifest.stored.bytes),
+    )
+
+
+def _show_bundle(store: Store, manifest: Manifest, as_json: bool) -> None:
+    ranks = [
+        {
+            name: program_contents(manifest, read_program(store, manifest, rank, name))
+            for name in rank_programs(manifest, rank)
+        }
+        for rank in range(manifest.recipe.ranks)
+    ]
+    if as_json:
+        details = [{"rank": rank, "programs": programs} for rank, programs in enumerate(ranks)]
+        print_json({"cache_dir": str(store.root), "bundles": [{**_record(manifest), "ranks": details}]})
+        return
+    click.echo(table((), _facts(store, manifest)))
+    alike: dict[tuple[str, str], list[int]] = {}
+    for rank, programs in enumerate(ranks):
+        for name, contents in programs.items():
+            alike.setdefault((name, "\n".join(_program_lines(contents))), []).append(rank)
+    for (name, text), numbers in alike.items():
+        click.echo(f"\nRank{'s' * (len(numbers) > 1)} {ranges(numbers)}, program {printable(name)}\n{text}")
+
+
+def _facts(store: Store, manifest: Manifest) -> Iterator[tuple[str, object]]:
+    yield "model", f"{manifest.identity.name} ({manifest.task})"
+    yield "cache", store.root
+    yield "key", manifest.key
+    yield "digest", manifest.digest
+    yield "target", manifest.target
+    yield "recipe", describe_recipe(manifest.recipe)
+    yield "built with", ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
+    if manifest.requires:
+        yield "needs", ", ".join(f"{name} {version} or later" for name, version in manifest.requires.items())
+    yield "size", f"{size(manifest.stored.bytes)}, {plural(len(manifest.artifacts), 'artifact')}"
+    yield from (("note", note) for note in manifest.notes)
+
+
+def _program_lines(contents: dict[str, Any]) -> Iterator[str]:
+    yield f"  {plural(contents['weights'], 'weight')}, {plural(contents['setup_steps'], 'setup step')}"
+    yield from (f"  takes {printable(contract)}" for contract in contents["variants"])
+    for piece in contents["pieces"]:
+        yield f"  piece {piece['piece'][:12]}: {plural(piece['ops'], 'op')}, {plural(piece['calls'], 'call')}"
+        rows = _module_rows(piece["modules"])
+        rows += [
+            ("artifact", f"{_sizes(each['sizes'])}, {size(each['bytes'])}") for each in piece["artifacts"]
+        ]
+        yield from _indented(rows)
+    for cut in contents["cuts"]:
+        yield f"  cut {printable(cut['op'])}: {plural(cut['count'], 'call')}"
+        yield from _indented([("reason", cut["reason"])] * bool(cut["reason"]) + _module_rows(cut["modules"]))
+    yield from (
+        f"  kernel {printable(each['kernel'])}: {size(each['bytes'])}" for each in contents["kernels"]
+    )
+
+
+def _indented(rows: list[tuple[str, str]]) -> Iterator[str]:
+    return (f"    {label:<9} {printable(text)}" for label, text in rows)
+
+
+def _module_rows(modules: list[str]) -> list[tuple[str, str]]:
+    hidden = len(modules) - _MODULES_SHOWN
+    shown = [*modules[:_MODULES_SHOWN], f"and {hidden} more, which --json lists"] if hidden > 1 else modules
+    return [("" if number else "modules", module) for number, module in enumerate(shown)]
+
+
+def _sizes(sizes: dict[str, int]) -> str:
+    return " ".join(f"{symbol}={value}" for symbol, value in sizes.items()) or "dynamic"

@@ -1,0 +1,64 @@
+"""The flags that several commands share: a build's choices, and what narrows a lookup."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from aotc.bundle.recipe import Recipe
+
+Command = Callable[..., None]
+
+# Values are left as text: flags, keywords and recipes are all checked in aotc.bundle.choices.
+_CHOICES = [
+    click.option("--tp", metavar="N", help="Tensor-parallel ranks."),
+    click.option("--pp", metavar="N", help="Pipeline stages."),
+    click.option("--batch-sizes", metavar="1,2,4,8", help="Sizes that get code of their own."),
+    click.option("--dtype", metavar="D", help="float32, bfloat16 or float16."),
+    click.option(
+        "-O",
+        "--level",
+        metavar="0..3",
+        help="0: traced only. 1: dynamic code. 2 (default): also each batch size. 3: also autotuned.",
+    ),
+    click.option("--task", metavar="T", help="What the model does. Default: read from its config."),
+    click.option("--attention", metavar="B", help="The attention backend."),
+    click.option("--quantize", metavar="Q", help="int8, fp8 or none."),
+    click.option("--lora-rank", metavar="R", help="The highest rank of LoRA adapter to make room for."),
+    click.option("--recipe", metavar="NAME|FILE", help="A YAML file of choices. Flags override it."),
+]
+MODEL_HELP = "A Hugging Face name, or a folder that holds config.json."
+
+
+def choice_options(command: Command) -> Command:
+    """Adds a build's choices but for its model and target, and --recipe."""
+    for option in reversed(_CHOICES):
+        command = option(command)
+    return command
+
+
+def several(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> Any:
+    """A click callback for a flag that may be repeated: None if it was not given."""
+    return values or None
+
+
+def joined(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> Any:
+    """A click callback for a flag that may be repeated or hold a list, as `--target a,b --target c` does."""
+    return ",".join(values) if values else None
+
+
+def pin_options(command: Command) -> Command:
+    """Adds --device, --key and --digest."""
+    command = click.option("--digest", metavar="SHA256", help="Take only this manifest digest.")(command)
+    command = click.option("--key", metavar="KEY", help="Take only this bundle.")(command)
+    return click.option("--device", metavar="D", help="cpu, cuda or cuda:N. Default: the best.")(command)
+
+
+def describe_recipe(recipe: Recipe) -> str:
+    """A recipe in one line, less the choices that are off."""
+    parts = [recipe.dtype, f"-O{recipe.level}", f"batch sizes {','.join(map(str, recipe.batch_sizes))}"]
+    parts += [f"{name} {getattr(recipe, name)}" for name in ("tp", "pp") if getattr(recipe, name) > 1]
+    for name in ("quantize", "attention", "lora_rank", "cuts", "no_cuts", "compilable", "eager"):
+        if value := getattr(recipe, name):
+            parts.append(f"{name} {','.join(value) if isinstance(value, tuple) else value}")
+    return ", ".join(parts)
