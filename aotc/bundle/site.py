@@ -1,6 +1,12 @@
 """Describes one attention cut of a decoder, for the kernels that serve it."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import astuple, dataclass
+
+# What the compiled kernels and the runtime that feeds them agree on.
+KERNEL_PAGE = 64  # tokens in a page of the KV store
+KERNEL_TILE = 64  # most query tokens in one tile of a prefill
+KERNEL_SPLITS = 32  # most blocks that share one sequence's context in a decode step
 
 
 @dataclass(frozen=True)
@@ -23,3 +29,10 @@ class Site:
     chunk: int = 0
     softcap: float = 0.0
     sinks: bool = False
+
+
+def kernel_name(kernel: str, site: Site) -> str:
+    """The key in `Program.kernels` of this kernel as compiled for this site."""
+    # As floats, so that a softcap of 50 and one of 50.0 are one site by name, as they are by equality.
+    fields = [value if isinstance(value, str) else float(value) for value in astuple(site)]
+    return f"{kernel}-{hashlib.sha256(repr(fields).encode()).hexdigest()[:12]}"

@@ -1,0 +1,1 @@
+"""Serves a decoder: a paged KV store, continuous batching, sampling and CUDA graphs."""

@@ -1,0 +1,86 @@
+"""Runs a decoder's program with the chosen attention backend at its cuts."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from aotc.bundle.site import KERNEL_PAGE, Site
+from aotc.runtime.decoder.attention import UserAttention, bind_user_attention, find_attention
+from aotc.runtime.decoder.device import open_device
+from aotc.runtime.decoder.kernel_attention import KernelAttention
+from aotc.runtime.decoder.kv_store import KVStore, pages_for
+from aotc.runtime.decoder.layout import Attend, Layout, Span
+from aotc.runtime.decoder.torch_attention import TorchAttention
+
+if TYPE_CHECKING:
+    from aotc.runtime.rank import Rank
+
+_TORCH_PAGE = 16
+
+
+class _Cut:
+    """What the executor calls. It is apart from `Backbone` so that the two form no reference cycle."""
+
+    attend: Attend | None = None
+
+    def __call__(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, site: int
+    ) -> torch.Tensor:
+        assert self.attend is not None
+        return self.attend(q, k, v, sinks, site)
+
+
+class Backbone:
+    """One forward pass at a time, from token ids to logits."""
+
+    def __init__(self, rank: "Rank", attention: str | UserAttention) -> None:
+        program = rank.program("backbone")
+        backend = find_attention(attention)
+        self.sites: Sequence[Site] = program.meta["sites"]
+        self.vocab_size: int = program.meta["vocab_size"]
+        self.device = open_device(rank.device)
+        self.has_user_attention = callable(backend)
+        self.kernels: KernelAttention | None = None
+        self.bind: Callable[[Layout], Attend]
+        if callable(backend):
+            self.bind = partial(bind_user_attention, backend, self.sites)
+        elif backend == "paged" and program.kernels:
+            self.bind = self.kernels = KernelAttention(self.sites, program.kernels, rank.artifact)
+        else:
+            self.bind = partial(TorchAttention, self.sites)
+        self.page_size = _TORCH_PAGE if self.kernels is None else KERNEL_PAGE
+        self._cut = _Cut()
+        self._executor = rank.executor("backbone", {"aotc.attention.default": self._cut})
+
+    def run(
+        self, token_ids: torch.Tensor, positions: torch.Tensor, logits_at: torch.Tensor, attend: Attend
+    ) -> torch.Tensor:
+        """The logits of the rows `logits_at`. Nothing is checked."""
+        self._cut.attend = attend
+        try:
+            return self._executor.run(token_ids, positions, logits_at)
+        finally:
+            self._cut.attend = None
+
+    def lay_out_whole(self, positions: torch.Tensor, lengths: Sequence[int]) -> Layout:
+        """The layout of whole sequences, in a store of their own that no running generation shares."""
+        counts = [pages_for(length, self.page_size) for length in lengths]
+        store = KVStore(
+            self.sites,
+            self.device,
+            pages=sum(counts),
+            page_size=self.page_size,
+            seats=len(lengths),
+            max_length=max(lengths),
+            scratch=True,
+        )
+        spans = []
+        row, page = 0, 1
+        for seat, (length, count) in enumerate(zip(lengths, counts, strict=True), 1):
+            spans.append(Span(row, length, 0, seat, np.arange(page, page + count)))
+            store.assign(seat, spans[-1].pages)
+            row, page = row + length, page + count
+        return Layout(positions, spans, store)

@@ -1,0 +1,149 @@
+"""What the decoder needs of the CPU or a GPU: memory, copies that do not wait, and graph capture."""
+
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import torch
+
+# torch allows one capture at a time in a process.
+_CAPTURING = threading.Lock()
+
+
+class Cpu:
+    """The host, where work is done by the time that a call returns."""
+
+    max_sequences = 64
+    step_tokens = 512
+    can_capture = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.torch = device
+
+    def spare_bytes(self) -> int:
+        """What a KV store takes by default. Only the pages in use are ever touched."""
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+
+    @contextmanager
+    def in_order(self) -> Iterator[None]:
+        """Orders the work done inside after that of earlier uses, from whichever thread."""
+        yield
+
+    def stage(self, array: np.ndarray) -> torch.Tensor:
+        """`array` as a host tensor that the device can read without blocking the host."""
+        return torch.from_numpy(array)
+
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        """`array` on the device."""
+        return self.stage(array).to(self.torch, non_blocking=True)
+
+    def write(self, target: torch.Tensor, array: np.ndarray) -> None:
+        """Copies `array` into `target`."""
+        target.copy_(self.stage(array), non_blocking=True)
+
+    def read(self, tensor: torch.Tensor) -> Callable[[], list[int]]:
+        """Starts to read `tensor` as it is now. The result waits for the values."""
+        values = tensor.tolist()
+        return lambda: values
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        """Runs `step` once, records it, and returns what replays it."""
+        raise NotImplementedError("only a GPU captures graphs")
+
+
+class Gpu(Cpu):
+    """A CUDA device. Only `read`'s result waits for it."""
+
+    max_sequences = 512
+    step_tokens = 4096
+    can_capture = True
+
+    def __init__(self, device: torch.device) -> None:
+        index = torch.cuda.current_device() if device.index is None else device.index
+        super().__init__(torch.device("cuda", index))
+        self._stream = torch.cuda.default_stream(self.torch)
+        self._first_graph: torch.cuda.CUDAGraph | None = None
+
+    def spare_bytes(self) -> int:
+        free, _ = torch.cuda.mem_get_info(self.torch)
+        cached = torch.cuda.memory_reserved(self.torch) - torch.cuda.memory_allocated(self.torch)
+        # The rest is for activations, graphs and other models.
+        return int(0.6 * (free + cached))
+
+    @contextmanager
+    def in_order(self) -> Iterator[None]:
+        with torch.cuda.device(self.torch), torch.cuda.stream(self._stream):
+            yield
+
+    def stage(self, array: np.ndarray) -> torch.Tensor:
+        # torch does not reuse a pinned block until the copies from it are done.
+        return torch.from_numpy(array).pin_memory()
+
+    def read(self, tensor: torch.Tensor) -> Callable[[], list[int]]:
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        host.copy_(tensor, non_blocking=True)
+        copied = torch.cuda.current_stream(self.torch).record_event()
+
+        def wait() -> list[int]:
+            copied.synchronize()
+            return host.tolist()
+
+        return wait
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # A pool lives only as long as a graph that uses it, so the first one is kept.
+        pool = None if self._first_graph is None else self._first_graph.pool()
+        with _CAPTURING, _side_stream(self.torch):
+            # Loading kernels and making cuBLAS workspaces cannot be captured.
+            step()
+            torch.cuda.current_stream(self.torch).synchronize()
+            # Not `torch.cuda.graph`, which empties the allocator's cache each time.
+            with _collector_paused():
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                try:
+                    step()
+                finally:
+                    graph.capture_end()
+        if self._first_graph is None:
+            self._first_graph = graph
+        return graph.replay
+
+
+def open_device(device: torch.device) -> Cpu:
+    """The object that serves `device`."""
+    return Gpu(device) if device.type == "cuda" else Cpu(device)
+
+
+@cache
+def _capture_stream(device: torch.device) -> "torch.cuda.Stream":
+    # One for the process, because cuBLAS keeps a workspace for each stream that it has seen.
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _side_stream(device: torch.device) -> Iterator[None]:
+    """Leaves the default stream, which cannot be captured, and keeps the order of work."""
+    main, side = torch.cuda.current_stream(device), _capture_stream(device)
+    side.wait_stream(main)
+    try:
+        with torch.cuda.stream(side):
+            yield
+    finally:
+        main.wait_stream(side)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Holds off the cycle collector: freeing some other graph during a capture would void it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,111 @@
+"""The generation loop, which every caller of one model shares."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from aotc.runtime.decoder.backbone import Backbone
+from aotc.runtime.decoder.graphs import Graphs, graph_sizes
+from aotc.runtime.decoder.kv_store import KVStore
+from aotc.runtime.decoder.runner import Runner
+from aotc.runtime.decoder.scheduler import Request, Scheduler, Seated
+
+if TYPE_CHECKING:
+    from aotc.runtime.rank import Rank
+
+
+class Engine:
+    """Steps all requests together, whoever made them. The caller holds the model's lock, but for `abandon`.
+
+    There is no thread of its own: whoever waits for a token runs the next step. So a stream that nobody reads
+    is carried to its end by other calls, and cannot keep its pages from them.
+    """
+
+    def __init__(self, rank: "Rank", backbone: Backbone, pages: int, max_length: int) -> None:
+        device = self._device = backbone.device
+        self._group = rank.group
+        self._stats = rank.stats
+        seats = min(device.max_sequences, pages)
+        with torch.inference_mode(), device.in_order():
+            store = KVStore(
+                backbone.sites,
+                device,
+                pages=pages,
+                page_size=backbone.page_size,
+                seats=seats,
+                max_length=max_length,
+            )
+            self._runner = Runner(backbone, store)
+        self.capacity = pages * backbone.page_size
+        self._graphs = None
+        recipe = rank.manifest.recipe
+        capturable = device.can_capture and (rank.group is None or rank.group.capturable)
+        if capturable and backbone.kernels is not None and recipe.level >= 2:
+            self._graphs = Graphs(
+                self._runner.decode, device, graph_sizes(recipe.batch_sizes, seats), rank.stats
+            )
+        self._requests: list[Request] = []
+        self._launched: deque[tuple[list[Seated], Callable[[], list[int]]]] = deque()
+        self._start_again()
+
+    def capture_graphs(self) -> None:
+        """Captures every graph that generation can use."""
+        if self._graphs is not None:
+            with torch.inference_mode(), self._device.in_order():
+                self._graphs.capture_all()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queues `requests` behind those that are there."""
+        unfinished = [request for request in self._requests if not request.finished]
+        if self._group is not None:
+            for request in unfinished:
+                request.cancelled = bool(self._group.min_int(int(request.abandoned)))
+        self._requests = [*unfinished, *requests]
+        self._scheduler.waiting.extend(requests)
+
+    def abandon(self, requests: Sequence[Request]) -> None:
+        """Gives up on `requests`. It takes no lock, because a dropped stream calls it from a finalizer."""
+        for request in requests:
+            request.abandoned = True
+            # Ranks may collect a stream at different times, so they agree on it in the next `submit`.
+            if self._group is None:
+                request.cancelled = True
+
+    def advance(self) -> None:
+        """Launches a step if there is one, and hands out the tokens that are due."""
+        if self._interrupted:
+            self._start_again()
+        self._interrupted = True
+        step = self._scheduler.next_step()
+        ahead = 0
+        if step is not None:
+            with torch.inference_mode(), self._device.in_order():
+                self._launched.append((step.takers, self._runner.launch(step, self._graphs)))
+            self._stats.count("steps")
+            # With graphs, a step is read once the next is launched, so the device never waits for the host.
+            # The last prompt's is read now: its first token should not wait for a capture.
+            last_prompt = bool(step.chunks) and not self._scheduler.waiting
+            ahead = int(self._graphs is not None and not last_prompt)
+        while len(self._launched) > ahead:
+            takers, wait = self._launched.popleft()
+            latest = wait()
+            for seated in takers:
+                # A step launched ahead may have run past an end token.
+                if not seated.request.finished:
+                    seated.request.output.append(latest[seated.seat])
+        self._interrupted = False
+
+    def _start_again(self) -> None:
+        """Forgets all but the requests' tokens: an error or Ctrl-C may have left a step half done."""
+        store = self._runner.store
+        self._launched.clear()
+        self._scheduler = Scheduler(
+            pages=store.pages,
+            page_size=store.page_size,
+            seats=store.seats,
+            step_tokens=self._device.step_tokens,
+        )
+        self._scheduler.waiting.extend(self._requests)
+        self._interrupted = False

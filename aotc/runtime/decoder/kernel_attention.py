@@ -1,0 +1,98 @@
+"""Attention over the KV store with the bundle's compiled Triton kernels."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from aotc.bundle.site import KERNEL_SPLITS, KERNEL_TILE, Site, kernel_name
+from aotc.runtime.decoder.kv_store import KVStore
+from aotc.runtime.decoder.layout import Attend, Layout
+
+_BLOCKS_TO_FILL = 512  # a few for each multiprocessor of a large GPU
+
+Kernel = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+
+
+class KernelAttention:
+    """Makes each step's attention cut from the kernels in `files`, which `artifact` opens."""
+
+    def __init__(
+        self, sites: Sequence[Site], files: Mapping[str, str], artifact: Callable[[str], Kernel]
+    ) -> None:
+        self._sites = sites
+        self._files = files
+        self._artifact = artifact
+        self._opened: dict[tuple[str, int], Kernel] = {}
+
+    def __call__(self, layout: Layout) -> Attend:
+        store, count = layout.store, layout.decodes
+        assert store is not None
+        if not count:
+            return self._prefill(layout, store)
+        seats = store.device.upload(np.array([span.seat for span in layout.spans[:count]]))
+        decode = self.decode(store, seats, layout.positions[:count])
+        if count == len(layout.spans):
+            return decode
+        prefill = self._prefill(layout, store)
+
+        def attend(
+            q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
+        ) -> torch.Tensor:
+            out = prefill(q, k, v, sinks, number)
+            out[:count] = decode(q[:count], k[:count], v[:count], sinks, number)
+            return out
+
+        return attend
+
+    def decode(self, store: KVStore, seats: torch.Tensor, positions: torch.Tensor) -> Attend:
+        """The cut for one new token in each of `seats`. It never waits, so it can be captured."""
+        count = len(seats)
+        scratch: dict[Site, list[torch.Tensor]] = {}
+        for site in set(self._sites):
+            splits = min(_BLOCKS_TO_FILL // (count * site.kv_heads), KERNEL_SPLITS)
+            shapes = [(count, site.heads, splits, site.value_dim), (count, site.heads, splits)]
+            if splits > 1:
+                scratch[site] = [
+                    torch.empty(shape, dtype=torch.float32, device=seats.device) for shape in shapes
+                ]
+
+        def attend(
+            q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
+        ) -> torch.Tensor:
+            parts = scratch.get(self._sites[number], [])
+            inputs = [q, k, v, *store.layers[number], store.table, seats, positions, *parts]
+            return self._run("split_decode" if parts else "decode", number, inputs, sinks)
+
+        return attend
+
+    def _prefill(self, layout: Layout, store: KVStore) -> Attend:
+        """The cut for the spans that are not decodes. It leaves the other rows of its result unwritten."""
+        tiles = [
+            (span.row + start, min(KERNEL_TILE, span.length - start), span.cached + start, span.seat)
+            for span in layout.spans[layout.decodes :]
+            for start in range(0, span.length, KERNEL_TILE)
+        ]
+        # Those with the most context start first, so that none is left running alone at the end.
+        tiles.sort(key=lambda tile: -tile[2])
+        uploaded = store.device.upload(np.array(tiles, dtype=np.int32))
+
+        def attend(
+            q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
+        ) -> torch.Tensor:
+            return self._run(
+                "prefill", number, [q, k, v, *store.layers[number], store.table, uploaded], sinks
+            )
+
+        return attend
+
+    def _run(
+        self, name: str, number: int, inputs: list[torch.Tensor], sinks: torch.Tensor | None
+    ) -> torch.Tensor:
+        kernel = self._opened.get((name, number))
+        if kernel is None:
+            file = self._files[kernel_name(name, self._sites[number])]
+            kernel = self._opened[name, number] = self._artifact(file)
+        if sinks is not None:
+            inputs.append(sinks.to(inputs[0].dtype))
+        return kernel(inputs)[0]

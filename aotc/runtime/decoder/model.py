@@ -1,0 +1,331 @@
+"""The decoder that `aotc.load` returns."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from aotc.bundle.errors import InputMismatch, UsageError
+from aotc.runtime.decoder import inputs
+from aotc.runtime.decoder.attention import UserAttention
+from aotc.runtime.decoder.backbone import Backbone
+from aotc.runtime.decoder.capacity import Limit, check_positive, context_limit, store_pages
+from aotc.runtime.decoder.engine import Engine
+from aotc.runtime.decoder.fair_lock import FairLock
+from aotc.runtime.decoder.layout import Layout
+from aotc.runtime.decoder.sampling import Mode, Sampling, check_sampling, is_integer, noise_key
+from aotc.runtime.decoder.scheduler import Request
+from aotc.runtime.outputs import Output
+from aotc.runtime.text import Tokenizer, end_tokens
+
+if TYPE_CHECKING:
+    from aotc.runtime.rank import Rank
+
+DEFAULT_NEW_TOKENS = 128
+
+
+class Decoder:
+    """A compiled language model. Threads may share it; ranks must all make the same calls in order."""
+
+    def __init__(
+        self,
+        rank: "Rank",
+        *,
+        max_model_len: int | None = None,
+        kv_cache_bytes: int | None = None,
+        attention: str | UserAttention | None = None,
+    ) -> None:
+        check_positive("kv_cache_bytes", kv_cache_bytes)
+        self._limit = context_limit(rank.program("backbone").meta, max_model_len)
+        if attention is None:
+            attention = rank.manifest.recipe.attention or "paged"
+        self._rank = rank
+        self._backbone = Backbone(rank, attention)
+        self._end_tokens = end_tokens(rank.files)
+        self._lock = FairLock()
+        # The store is made on first use: a caller of `step` alone never needs it.
+        self._engine: Engine | None = None
+        self._pages = None
+        if kv_cache_bytes is not None:
+            self._pages = store_pages(self._backbone, rank.group, self._limit.tokens, kv_cache_bytes)
+        self.stats = rank.stats
+        self.manifest = rank.manifest
+        self.device = rank.device
+        self.sites = self._backbone.sites
+        self.vocab_size = self._backbone.vocab_size
+        self.max_model_len = self._limit.tokens
+
+    def generate(
+        self,
+        prompts: Any,
+        max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        ignore_eos: bool = False,
+        chat: bool = False,
+    ) -> Any:
+        """What follows one prompt, or each of a list: new ids for ids, and text for text or messages."""
+        sampling = check_sampling(temperature, top_k, top_p, seed)
+        prompts, single = inputs.split_prompts(prompts)
+        engine, requests = self._prepare(prompts, max_new_tokens, sampling, seed, ignore_eos, chat)
+        try:
+            self._lock.run(lambda: engine.submit(requests))
+            for request in requests:
+                self._wait(engine, request, request.limit)
+        finally:
+            engine.abandon(requests)
+        self._warn_if_cut_short(requests, max_new_tokens)
+        results = [
+            self.decode(request.output) if _is_text(prompt) else list(request.output)
+            for prompt, request in zip(prompts, requests, strict=True)
+        ]
+        return results[0] if single else results
+
+    def stream(
+        self,
+        prompt: Any,
+        max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        ignore_eos: bool = False,
+        chat: bool = False,
+    ) -> Iterator[Any]:
+        """Yields what follows one prompt as it is made: ids for ids, and text for text or messages."""
+        sampling = check_sampling(temperature, top_k, top_p, seed)
+        prompts, _ = inputs.split_prompts(prompt)
+        if len(prompts) != 1:
+            raise InputMismatch(f"stream takes one prompt, not {len(prompts)}", "use generate for several")
+        engine, (request,) = self._prepare(prompts, max_new_tokens, sampling, seed, ignore_eos, chat)
+        ids = self._follow(engine, request, max_new_tokens)
+        return self.text_stream(ids) if _is_text(prompts[0]) else ids
+
+    def __call__(
+        self,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        position_ids: Any = None,
+        *,
+        logits_to_keep: int = 0,
+        **others: Any,
+    ) -> Any:
+        """The eager model's `logits`, `[batch, length, vocabulary]`, with zeros where the mask is 0."""
+        inputs.check_other_arguments(others)
+        if not is_integer(logits_to_keep) or logits_to_keep < 0:
+            raise InputMismatch(
+                f"logits_to_keep must be a whole number from 0 up, not {logits_to_keep!r}",
+                "pass how many of the last positions you want, or use step to pick rows",
+            )
+        flat = inputs.flatten(input_ids, attention_mask, position_ids, self.sites)
+        inputs.check_token_ids(flat.token_ids, "input_ids", self.vocab_size)
+        inputs.check_length(max(flat.lengths), "input_ids", self._limit)
+        inputs.check_positions(flat.positions, "position_ids", self._limit)
+
+        wanted = flat.kept[:, -logits_to_keep:]
+        rows = (flat.kept.cumsum().reshape(flat.kept.shape) - 1)[:, -logits_to_keep:][wanted]
+        logits = self._forward(flat.token_ids, flat.positions, rows, flat.lengths)
+        if not wanted.all():
+            padded = logits.new_zeros(wanted.size, logits.shape[1])
+            logits = padded.index_copy_(0, self._backbone.device.upload(np.flatnonzero(wanted)), logits)
+        logits = logits.view(*wanted.shape, -1)
+        return (logits,) if others.get("return_dict") is False else Output(logits=logits)
+
+    def step(self, token_ids: Any, positions: Any, logits_at: Any) -> torch.Tensor:
+        """One forward pass on a flat batch: the logits of the rows `logits_at`.
+
+        Nothing is kept between calls, so a sequence can only be continued by an attention backend that has a
+        KV cache of its own.
+        """
+        ids = inputs.integers(token_ids, "token_ids", 1)
+        where = inputs.integers(positions, "positions", 1)
+        rows = (
+            np.zeros(0, dtype=np.int64)
+            if inputs.is_empty(logits_at)
+            else inputs.integers(logits_at, "logits_at", 1)
+        )
+        if len(where) != len(ids):
+            raise InputMismatch(
+                f"there are {len(ids)} token_ids but {len(where)} positions",
+                "pass one position for each token",
+            )
+        inputs.check_token_ids(ids, "token_ids", self.vocab_size)
+        inputs.check_positions(where, "positions", self._limit)
+        inputs.check_below(
+            rows, len(ids), "logits_at", "the rows of the batch", "pass indices into token_ids"
+        )
+        lengths = inputs.whole_lengths(where)
+        if lengths is None and not self._backbone.has_user_attention:
+            raise InputMismatch(
+                "positions must count up from 0 for each sequence, because step keeps no keys or values",
+                "use generate, or load with attention= a backend that has its own KV cache",
+            )
+        return self._forward(ids, where, rows, lengths)
+
+    def warmup(self) -> None:
+        """Opens every artifact, makes the KV store, captures every graph and runs the model once."""
+        self._rank.open_all()
+        engine = self._lock.run(self._start_engine)
+        self._lock.run(engine.capture_graphs)
+        room = min(self.max_model_len, engine.capacity)
+        if room >= 4:
+            self.generate([0, 0], 2, ignore_eos=True)
+
+    def encode(self, text: Any, chat: bool = False) -> list[int]:
+        """The token ids of a string or of messages. With `chat`, a string is one message from the user."""
+        if inputs.is_chat(text):
+            return self._tokenizer.encode_chat(text)
+        if not isinstance(text, str):
+            raise InputMismatch(
+                f"cannot encode a {type(text).__name__}", "pass a string or a list of messages"
+            )
+        return (
+            self._tokenizer.encode_chat([{"role": "user", "content": text}])
+            if chat
+            else self._tokenizer.encode(text)
+        )
+
+    def decode(self, ids: Any) -> str:
+        """The text of `ids`, without special tokens."""
+        if inputs.is_empty(ids):
+            return ""
+        array = inputs.integers(ids, "ids", 1)
+        inputs.check_token_ids(array, "ids", self.vocab_size)
+        return self._tokenizer.decode(array.tolist())
+
+    def text_stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """Yields the text of `ids` as they come, never splitting a character."""
+        return self._tokenizer.decode_stream(ids)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._rank.files)
+
+    def _start_engine(self) -> Engine:
+        if self._engine is None:
+            pages = self._pages or store_pages(self._backbone, self._rank.group, self.max_model_len, None)
+            self._engine = Engine(self._rank, self._backbone, pages, self.max_model_len)
+        return self._engine
+
+    def _prepare(
+        self,
+        prompts: list[Any],
+        max_new_tokens: int,
+        sampling: Sampling,
+        seed: int | None,
+        ignore_eos: bool,
+        chat: bool,
+    ) -> tuple[Engine, list[Request]]:
+        """Checks every prompt before any of them runs."""
+        if not is_integer(max_new_tokens) or max_new_tokens < 0:
+            raise UsageError(
+                f"max_new_tokens must be a whole number from 0 up, not {max_new_tokens!r}",
+                "correct max_new_tokens, or leave it out",
+            )
+        self._refuse_autocast()
+        engine = self._engine or self._lock.run(self._start_engine)
+        limit = self._limit
+        if engine.capacity < limit.tokens:
+            limit = Limit(engine.capacity, "that is all the KV store holds: raise kv_cache_bytes")
+        ends = frozenset() if ignore_eos else self._end_tokens
+        # With no seed each prompt gets its own, so that equal prompts give different samples.
+        fresh = self._fresh_seed() if seed is None and sampling.mode is not Mode.GREEDY else 0
+        requests = []
+        for index, prompt in enumerate(prompts):
+            ids = self._prompt_ids(
+                prompt, "the prompt" if len(prompts) == 1 else f"prompt {index}", limit, chat
+            )
+            key = noise_key(fresh + index if seed is None else int(seed), ids)
+            requests.append(
+                Request(ids, min(int(max_new_tokens), limit.tokens - len(ids)), ends, sampling, key)
+            )
+        return engine, requests
+
+    def _prompt_ids(self, prompt: Any, name: str, limit: Limit, chat: bool) -> np.ndarray:
+        if isinstance(prompt, str) and not prompt:
+            raise InputMismatch(f"{name} is empty", "pass some text")
+        ids = inputs.integers(self.encode(prompt, chat) if _is_text(prompt) else prompt, name, 1)
+        if chat and not _is_text(prompt):
+            raise UsageError("chat=True needs text, but the prompt is token ids", "pass a string or messages")
+        inputs.check_length(len(ids), name, limit)
+        inputs.check_token_ids(ids, name, self.vocab_size)
+        return ids
+
+    def _fresh_seed(self) -> int:
+        """From torch's generator, so that `torch.manual_seed` fixes it, and the same on every rank."""
+        seed = int(torch.randint(1 << 62, (), device="cpu"))
+        group = self._rank.group
+        return seed if group is None else self._lock.run(lambda: group.broadcast_int(seed))
+
+    def _wait(self, engine: Engine, request: Request, count: int) -> None:
+        """Runs steps until `request` has `count` tokens or is finished. Other threads' steps count too."""
+
+        def pending() -> bool:
+            return len(request.output) < count and not request.finished
+
+        def advance() -> None:
+            if pending():
+                engine.advance()
+
+        while pending():
+            self._lock.run(advance)
+
+    def _follow(self, engine: Engine, request: Request, max_new_tokens: int) -> Iterator[int]:
+        try:
+            self._lock.run(lambda: engine.submit([request]))
+            for index in range(request.limit):
+                self._wait(engine, request, index + 1)
+                if index == len(request.output):
+                    break
+                yield request.output[index]
+        finally:
+            engine.abandon([request])
+        self._warn_if_cut_short([request], max_new_tokens)
+
+    def _warn_if_cut_short(self, requests: list[Request], max_new_tokens: int) -> None:
+        for request in requests:
+            if request.limit < max_new_tokens and request.end_tokens.isdisjoint(request.output[-1:]):
+                length = len(request.prompt) + request.limit
+                cause = (
+                    "the context length" if length == self.max_model_len else "all that the KV store holds"
+                )
+                message = f"generation stopped after {request.limit} new tokens: {length} tokens is {cause}"
+                warnings.warn(message, stacklevel=3)
+                return
+
+    def _refuse_autocast(self) -> None:
+        if torch.is_autocast_enabled(self.device.type):
+            raise InputMismatch(
+                "autocast is on, but a bundle runs in the dtype that it was built for",
+                "call the model outside torch.autocast",
+            )
+
+    def _forward(
+        self, token_ids: np.ndarray, positions: np.ndarray, rows: np.ndarray, lengths: list[int] | None
+    ) -> torch.Tensor:
+        """One pass on the caller's stream, apart from any generation."""
+        self._refuse_autocast()
+        backbone = self._backbone
+        upload = backbone.device.upload
+
+        def run() -> torch.Tensor:
+            where = upload(positions)
+            layout = Layout(where) if lengths is None else backbone.lay_out_whole(where, lengths)
+            # The program needs at least one row of logits.
+            at = upload(rows if len(rows) else np.zeros(1, dtype=np.int64))
+            return backbone.run(upload(token_ids), where, at, backbone.bind(layout))[: len(rows)]
+
+        # Not inference mode, whose results the caller could not change in place.
+        with torch.no_grad():
+            return self._lock.run(run)
+
+
+def _is_text(prompt: Any) -> bool:
+    return isinstance(prompt, str) or inputs.is_chat(prompt)

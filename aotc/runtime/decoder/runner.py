@@ -1,0 +1,53 @@
+"""Launches the scheduler's steps on the device."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from aotc.runtime.decoder.backbone import Backbone
+from aotc.runtime.decoder.graphs import Graphs
+from aotc.runtime.decoder.kv_store import KVStore
+from aotc.runtime.decoder.layout import Layout, row_indices
+from aotc.runtime.decoder.sampling import Mode, Sampler
+from aotc.runtime.decoder.scheduler import Step
+
+
+class Runner:
+    """Owns what generation keeps on the device. Each seat's latest token stays there for its next step."""
+
+    def __init__(self, backbone: Backbone, store: KVStore) -> None:
+        self.store = store
+        self._backbone = backbone
+        self._sampler = Sampler(store.device, store.seats, backbone.vocab_size)
+        self._latest = torch.zeros(store.seats + 1, dtype=torch.int64, device=store.device.torch)
+
+    def launch(self, step: Step, graphs: Graphs | None) -> Callable[[], list[int]]:
+        """Starts `step`. The result waits for it and gives the latest token of each seat."""
+        for seated in step.admitted:
+            self.store.assign(seated.seat, seated.pages)
+            self._sampler.assign(seated.seat, seated.request.sampling, seated.request.key)
+        if step.chunks or graphs is None or not graphs.replay(step.spans, step.mode):
+            self._run(step)
+        return self.store.device.read(self._latest)
+
+    def decode(self, seats: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, mode: Mode) -> None:
+        """One token for each of `seats`, with no help from the host: the step that a graph captures."""
+        assert self._backbone.kernels is not None
+        attend = self._backbone.kernels.decode(self.store, seats, positions)
+        logits = self._backbone.run(self._latest.index_select(0, seats), positions, rows, attend)
+        self._latest.index_copy_(0, seats, self._sampler.choose(logits, seats, positions, mode))
+
+    def _run(self, step: Step) -> None:
+        upload = self.store.device.upload
+        seats = upload(np.array([span.seat for span in step.spans]))
+        positions = upload(row_indices(step.spans))
+        last_rows = upload(np.array([span.row + span.length - 1 for span in step.spans]))
+        token_ids = self._latest.index_select(0, seats[: step.decodes])
+        if step.chunks:
+            token_ids = torch.cat([token_ids, upload(np.concatenate(step.chunks))])
+        attend = self._backbone.bind(Layout(positions, step.spans, self.store, step.decodes))
+        logits = self._backbone.run(token_ids, positions, last_rows, attend)
+        # A chunk in the middle of a prompt gets a token too, which nothing reads.
+        chosen = self._sampler.choose(logits, seats, positions.index_select(0, last_rows), step.mode)
+        self._latest.index_copy_(0, seats, chosen)

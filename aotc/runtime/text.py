@@ -1,0 +1,223 @@
+"""Turns text and chats into token ids and back, as transformers does, without importing it."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from aotc.bundle.errors import InputMismatch, UsageError
+
+if TYPE_CHECKING:
+    from aotc.bundle.source import ModelFiles
+
+# What `clean_up_tokenization_spaces` replaces, in transformers' order.
+_TIDY = {
+    " .": ".",
+    " ?": "?",
+    " !": "!",
+    " ,": ",",
+    " ' ": "'",
+    " n't": "n't",
+    " 'm": "'m",
+    " 's": "'s",
+    " 've": "'ve",
+    " 're": "'re",
+}
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def end_tokens(files: "ModelFiles | None") -> frozenset[int]:
+    """The ids that end a generation: those of generation_config.json, else those of config.json."""
+    if files is None:
+        return frozenset()
+    for config in (files.json("generation_config.json"), files.config, files.config.get("text_config")):
+        found = (config or {}).get("eos_token_id")
+        if found is None:
+            continue
+        ids = found if isinstance(found, list) else [found]
+        if not all(isinstance(token, int) for token in ids):
+            raise UsageError(
+                f"the eos_token_id of {files.name} is {found!r}, not a token id or a list of them",
+                "correct it in generation_config.json or config.json",
+            )
+        return frozenset(ids)
+    return frozenset()
+
+
+class Tokenizer:
+    """A model's tokenizer.json, with the special tokens and the chat template of its other files."""
+
+    def __init__(self, files: "ModelFiles | None") -> None:
+        path = files.find("tokenizer.json") if files else None
+        if files is None or path is None:
+            raise UsageError(
+                f"{files.name if files else 'this model'} has no tokenizer.json, so it cannot use text",
+                "pass token ids, or save the tokenizer beside config.json with save_pretrained",
+            )
+        import tokenizers
+
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise UsageError(f"cannot read {path}: {error}", "download or save the tokenizer again") from None
+        # Saved along with a tokenizer that was last used with them, but off in transformers unless asked for.
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._files = files
+        self._config = files.json("tokenizer_config.json") or {}
+        if "added_tokens_decoder" not in self._config:
+            self._config = {**self._config, **(files.json("special_tokens_map.json") or {})}
+        self._special = {
+            name: _content(value)
+            for name, value in self._config.items()
+            if name.endswith("_token") and isinstance(value, str | dict)
+        }
+        self._add_missing_tokens()
+        is_bpe = isinstance(self._tokenizer.model, tokenizers.models.BPE)
+        self._tidy = bool(self._config.get("clean_up_tokenization_spaces")) and not is_bpe
+
+    def _add_missing_tokens(self) -> None:
+        """Adds the tokens that only the config names, in transformers' order, which fixes their ids."""
+        from tokenizers import AddedToken
+
+        listed = sorted(self._config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+        tokens = [
+            AddedToken(token["content"], **{flag: token[flag] for flag in _TOKEN_FLAGS if flag in token})
+            for _, token in listed
+        ]
+        extra = (
+            self._config.get("extra_special_tokens") or self._config.get("additional_special_tokens") or []
+        )
+        names = [
+            *self._special.values(),
+            *map(_content, extra.values() if isinstance(extra, dict) else extra),
+        ]
+        tokens += [AddedToken(name, special=True) for name in names]
+        present = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
+        if missing := [token for token in tokens if token.content not in present]:
+            self._tokenizer.add_tokens(missing)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputMismatch(
+                f"the text is not valid Unicode at character {error.start}", "decode it as UTF-8 first"
+            ) from None
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The ids of `messages` in the chat template, up to where the assistant's answer starts."""
+        if not all(isinstance(message, Mapping) and "role" in message for message in messages):
+            raise InputMismatch(
+                "a chat message has no role", 'pass messages such as {"role": "user", "content": "Hello"}'
+            )
+        template = self._template
+        try:
+            # A template comes from the model's author, so it gets plain data, not the caller's objects.
+            given = [
+                {key: value for key, value in message.items() if value is not None} for message in messages
+            ]
+            plain = json.loads(json.dumps(given, default=lambda value: f"<{type(value).__name__}>"))
+            text = template.render(
+                messages=plain, tools=None, documents=None, add_generation_prompt=True, **self._special
+            )
+        except Exception as error:  # a template can raise anything that Python can
+            raise InputMismatch(
+                f"the chat template of {self._files.name} refused these messages: {error}",
+                "check the roles, their order, and that each message has content",
+            ) from None
+        return self.encode(text, add_special_tokens=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, without special tokens."""
+        text = self._tokenizer.decode(ids, skip_special_tokens=True)
+        if self._tidy:
+            for spaced, joined in _TIDY.items():
+                text = text.replace(spaced, joined)
+        return text
+
+    def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """Yields parts of the text as `ids` come. Joined, they are what `decode` gives."""
+        window: list[int] = []
+        given = 0  # tokens at the start of the window, whose text is out already
+        shown = ""
+        for token in ids:
+            window.append(int(token))
+            text = self.decode(window)
+            # A character may be spread over several tokens, and tidying may yet take a space away.
+            unsettled = text.endswith("\ufffd") or (
+                self._tidy and text.endswith((" ", "'", " n", "'v", "'r"))
+            )
+            if len(text) > len(shown) and not unsettled:
+                yield text[len(shown) :]
+                # A token's text depends on what precedes it, so the last part stays as context.
+                window = window[given:]
+                given, shown = len(window), self.decode(window)
+        if rest := self.decode(window)[len(shown) :]:
+            yield rest
+
+    @cached_property
+    def _template(self) -> Any:
+        path = self._files.find("chat_template.jinja")
+        source = path.read_text(encoding="utf-8-sig") if path else self._config.get("chat_template")
+        if isinstance(source, list):
+            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+        if not source:
+            raise UsageError(
+                f"{self._files.name} has no chat template",
+                "pass plain text without chat, or use an instruct model",
+            )
+        return _compile_template(source, self._files.name)
+
+
+def _content(token: str | Mapping[str, Any]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _compile_template(source: str, model: str) -> Any:
+    """`source` in a sandbox that has what transformers offers to templates."""
+    import jinja2
+    from jinja2.ext import Extension, loopcontrols
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class Generation(Extension):
+        """`{% generation %}` marks the assistant's words for training, and renders as its body."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def tojson(
+        value: Any,
+        ensure_ascii: bool = False,
+        indent: Any = None,
+        separators: Any = None,
+        sort_keys: bool = False,
+    ) -> str:
+        # Jinja's own filter escapes for HTML.
+        return json.dumps(
+            value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+        )
+
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols]
+    )
+    sandbox.filters["tojson"] = tojson
+    sandbox.globals.update(
+        raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
+    )
+    try:
+        return sandbox.from_string(source)
+    except jinja2.TemplateError as error:
+        raise UsageError(
+            f"the chat template of {model} is not valid: {error}",
+            "correct it, or pass plain text without chat",
+        ) from None

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+
+from aotc.runtime.decoder.device import Cpu
+from aotc.runtime.decoder.model import Decoder
+from aotc.runtime.decoder.sampling import Mode, Sampler, Sampling, noise_key
+from tests.support.toy_decoder import ToyRank, prompt
+
+PROBABILITIES = torch.tensor([0.1, 0.4, 0.02, 0.25, 0.0, 0.15, 0.08])
+DRAWS = 40_000
+
+
+def draw(sampling, mode, probabilities=PROBABILITIES):
+    sampler = Sampler(Cpu(torch.device("cpu")), 1, len(probabilities))
+    sampler.assign(1, sampling, noise_key(5, np.arange(3)))
+    seats = torch.ones(DRAWS, dtype=torch.int64)
+    return sampler.choose(probabilities.log().expand(DRAWS, -1), seats, torch.arange(DRAWS), mode)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "kept"),
+    [
+        (Sampling(1.0), range(7)),
+        (Sampling(0.5), range(7)),
+        (Sampling(2.0, top_k=3), [1, 3, 5]),
+        (Sampling(1.0, top_k=1000), range(7)),
+        (Sampling(1.0, top_p=0.7), [1, 3, 5]),
+        (Sampling(1.0, top_k=3, top_p=0.7), [1, 3]),
+        (Sampling(1.0, top_p=1e-9), [1]),
+    ],
+)
+def test_tokens_are_drawn_with_their_probabilities(sampling, kept):
+    expected = torch.zeros(7)
+    expected[list(kept)] = PROBABILITIES[list(kept)] ** (1 / sampling.temperature)
+    expected /= expected.sum()
+    seen = draw(sampling, sampling.mode).bincount(minlength=7) / DRAWS
+    assert ((seen - expected).abs() <= 4 * (expected * (1 - expected) / DRAWS).sqrt()).all()
+
+
+def test_draws_at_neighbouring_positions_are_independent():
+    tokens = draw(Sampling(1.0), Mode.RANDOM, torch.full((16,), 1 / 16))
+    pairs = (tokens[:-1] * 16 + tokens[1:]).bincount(minlength=256)
+    chi_square = ((pairs - DRAWS / 256) ** 2 / (DRAWS / 256)).sum()
+    assert abs(chi_square - 255) < 4 * (2 * 255) ** 0.5
+
+
+def test_a_row_is_unaffected_by_the_mode_that_other_rows_need():
+    assert (draw(Sampling(), Mode.FILTERED) == 1).all()
+    assert torch.equal(draw(Sampling(1.0), Mode.RANDOM), draw(Sampling(1.0), Mode.FILTERED))
+
+
+def test_a_seed_fixes_the_tokens_and_without_one_they_differ(toy):
+    model = Decoder(ToyRank(toy))
+
+    def sample(prompts, **options):
+        return model.generate(prompts, 12, temperature=3.0, **options)
+
+    assert sample(prompt(4), seed=1) == sample([prompt(7), prompt(4)], seed=1)[1] != sample(prompt(4), seed=2)
+    samples = [*sample([prompt(4)] * 2), sample(prompt(4))]
+    assert len(set(map(tuple, samples))) == 3
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0, "top_k": 5}, {"temperature": 1e-300}, {"top_k": 1}])
+def test_sampling_with_no_room_for_chance_is_greedy(toy, options):
+    assert Decoder(ToyRank(toy)).generate(prompt(4), 8, **options) == toy.greedy(prompt(4), 8)
