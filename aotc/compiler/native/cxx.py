@@ -13,6 +13,7 @@ from pathlib import Path
 from aotc.bundle.errors import BuildError
 from aotc.bundle.expr import Expr
 from aotc.bundle.target import Target
+from aotc.bundle.versions import numbers, torch_build
 from aotc.compiler.native import toolchain
 
 # The files in the folder that `prebuilt` fills.
@@ -67,8 +68,7 @@ class Compiler:
 def compiler_for(target: Target, cuda_includes: list[str]) -> Compiler:
     """The compiler for `target`, whatever the instruction set of this machine."""
     torch = toolchain.torch_folder()
-    release = tuple(int(part) for part in re.findall(r"\d+", toolchain.torch_build("__version__") or "")[:2])
-    flags = [*_FLAGS, "-std=c++20" if release >= (2, 12) else "-std=c++17"]
+    flags = [*_FLAGS, "-std=c++20" if numbers(torch_build().version) >= (2, 12) else "-std=c++17"]
     if target.device == "cuda":
         # The host's side only launches kernels, so it is built for any CPU of this family.
         flags += ["-DUSE_CUDA", "-march=armv8-a" if platform.machine() == "aarch64" else "-march=x86-64"]
@@ -108,7 +108,7 @@ def requirements(file: Path) -> dict[str, str]:
     for library, prefix in (("glibc", b"GLIBC"), ("libstdc++", b"GLIBCXX")):
         versions = re.findall(rb"(?<=\0)%s_(\d+(?:\.\d+)+)(?=\0)" % prefix, data)
         if versions:
-            found[library] = max(versions, key=lambda text: [int(n) for n in text.split(b".")]).decode()
+            found[library] = max(map(bytes.decode, versions), key=numbers)
     return found
 
 

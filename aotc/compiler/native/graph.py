@@ -58,7 +58,7 @@ def trace_piece(
     """Traces `piece` with `sizes` fixed and other symbols free. `replacements` stand in for operators."""
     shape_env = ShapeEnv(duck_shape=False, specialize_zero_one=False)
     values: dict[str, Any] = dict(sizes)
-    names = {}
+    names: dict[sympy.Symbol, Any] = {}
     for name, example in examples.items():
         source = ConstantSource(f"size_{len(names)}")
         symbol = shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)

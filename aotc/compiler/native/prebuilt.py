@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from aotc.bundle.versions import torch_build
 from aotc.compiler.native import toolchain
 from aotc.compiler.native.cxx import HEADER, INTERFACE, Compiler
 
@@ -40,7 +41,7 @@ def folder_for(compiler: Compiler, temp: Path) -> Path:
     if not _make_private(root):
         root = Path("headers").absolute()  # the worker's own, which lasts for one build
     version = toolchain.compiler_version(compiler.path), os.stat(compiler.path).st_mtime_ns
-    inputs = (compiler, version, toolchain.torch_build("git_version"), _source_files(compiler))
+    inputs = (compiler, version, torch_build(), _source_files(compiler))
     folder = root / hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     os.utime(folder)

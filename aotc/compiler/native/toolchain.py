@@ -13,6 +13,7 @@ from pathlib import Path
 
 from aotc.bundle.errors import BuildError
 from aotc.bundle.target import Target
+from aotc.bundle.versions import package_version, torch_build
 
 _INSTALL_COMPILER = "install g++ 11 or later (apt install g++, or dnf install gcc-c++), or build with -O0"
 _CUDA_HEADERS = ("cuda.h", "cuda_runtime.h", "crt/host_config.h", "nv/target")
@@ -27,8 +28,9 @@ def compiler() -> str | None:
 @functools.cache
 def compiler_version(path: str) -> str | None:
     """The compiler's own words for its version, without the name that it was run by."""
+    english = {**os.environ, "LC_ALL": "C"}
     try:
-        result = subprocess.run([path, "--version"], capture_output=True, check=True, env=_plain_locale())
+        result = subprocess.run([path, "--version"], capture_output=True, check=True, env=english)
     except (OSError, subprocess.CalledProcessError):
         return None
     first_line = result.stdout.decode(errors="replace").partition("\n")[0]
@@ -43,16 +45,9 @@ def torch_folder() -> Path:
     return Path(spec.origin).parent
 
 
-def torch_build(field: str) -> str | None:
-    """A field of `torch.version`, such as `__version__` or `cuda`."""
-    text = (torch_folder() / "version.py").read_text()
-    found = re.search(rf"^{field}\b[^=\n]*= ['\"](.+)['\"]", text, re.MULTILINE)
-    return found and found[1]
-
-
 def cuda_includes() -> list[Path]:
     """Folders that together hold the CUDA headers of torch's major version; none if some are missing."""
-    major = int((torch_build("cuda") or "0").split(".")[0])
+    major = int((torch_build().cuda or "0").split(".")[0])
     nvcc = shutil.which("nvcc")
     homes = [os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda", "/usr"]
     wheels = sorted(torch_folder().parent.glob("nvidia/cu[0-9d]*/include"))
@@ -68,14 +63,14 @@ def versions(target: Target) -> dict[str, str | None]:
     """The version of each tool that shapes an artifact for `target`."""
     path = compiler()
     found = {
-        "torch": torch_build("__version__"),
-        "torch commit": torch_build("git_version"),
+        "torch": torch_build().version,
+        "cuda": torch_build().cuda,
         "compiler": path and compiler_version(path),
         "machine": platform.machine(),
         "libc": " ".join(platform.libc_ver()),
     }
     if target.device == "cuda":
-        found["triton"] = _installed("triton")
+        found["triton"] = package_version("triton")
     return found
 
 
@@ -110,12 +105,12 @@ def _compiler_problems() -> list[tuple[str, str]]:
 
 
 def _cuda_problems(target: Target) -> list[tuple[str, str]]:
-    version, cuda = torch_build("__version__") or "", torch_build("cuda")
+    version, cuda = torch_build().version, torch_build().cuda
     if cuda is None:
         fix = f"pip install --force-reinstall torch=={version.partition('+')[0]} (PyPI's has CUDA)"
         return [(f"code for {target.name} needs a CUDA build of torch, and torch {version} is not one", fix)]
     found = []
-    triton, wanted = _installed("triton"), _triton_wanted()
+    triton, wanted = package_version("triton"), _triton_wanted()
     fix = f"pip install triton=={wanted}" if wanted else "pip install triton"
     if triton is None:
         found.append(("Triton is not installed", fix))
@@ -132,19 +127,7 @@ def _cuda_major(header: Path) -> int | None:
     return int(found[1]) // 1000 if found else None
 
 
-@functools.cache
-def _installed(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _triton_wanted() -> str | None:
     requirements = "\n".join(importlib.metadata.requires("torch") or ())
     found = re.search(r"^triton\W+([\d.]+)", requirements, re.MULTILINE)
     return found and found[1]
-
-
-def _plain_locale() -> dict[str, str]:
-    return {**os.environ, "LC_ALL": "C"}

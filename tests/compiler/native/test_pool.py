@@ -1,0 +1,152 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from aotc.bundle import host
+from aotc.bundle.errors import BuildError
+from aotc.bundle.events import BuildOptions
+from aotc.compiler.native import pool as pool_module
+from aotc.compiler.native.cxx import compiler_for
+from aotc.compiler.native.jobs import PieceJob, action_key
+from aotc.compiler.native.pool import Pool
+from aotc.compiler.native.process import WorkerProcess
+from cache_store import Store
+from tests.support.pieces import layer
+
+pytestmark = pytest.mark.compiled
+
+TARGET = host.cpu()
+JOBS = [PieceJob(layer(), {"n": n}, f"size {n}") for n in range(1, 7)]
+PARENT = """
+import sys, time, pathlib
+from aotc.bundle import events, host
+from aotc.compiler.native.pool import Pool
+from cache_store import Store
+with Store(pathlib.Path(sys.argv[1])).writer() as writer:
+    with Pool(host.cpu(), 2, writer, events.BuildOptions()) as pool:
+        pool.warm()
+        print("torch" in sys.modules, flush=True)
+        time.sleep(600)
+"""
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Replaces workers with ones that answer at once, and lists the sizes that they were asked for."""
+    sizes = []
+
+    class InstantWorker:
+        def __init__(self, target, tuned, scratch):
+            self.file, (self.ready, self.signal) = scratch / str(id(self)), os.pipe()
+
+        def fileno(self):
+            return self.ready
+
+        def send(self, request):
+            sizes.append(request["job"]["sizes"]["n"])
+            self.file.write_text(str(request["job"]["sizes"]))
+            os.write(self.signal, b".")
+
+        def receive(self):
+            os.read(self.ready, 1)
+            return {"file": str(self.file), "info": {"guards": [["ge", "m", 1]], "requires": {}}}
+
+        def stop(self):
+            os.close(self.ready)
+            os.close(self.signal)
+
+    monkeypatch.setattr(pool_module, "WorkerProcess", InstantWorker)
+    return sizes
+
+
+def start_build(store, results):
+    def build():
+        with store.writer() as writer, Pool(TARGET, 2, writer, BuildOptions(jobs=2)) as pool:
+            results.append(pool.compile(JOBS))
+
+    thread = threading.Thread(target=build, daemon=True)
+    thread.start()
+    return thread
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def processes_in(folder):
+    """The live processes whose working folder is under `folder`."""
+    found = []
+    for link in Path("/proc").glob("[0-9]*/cwd"):
+        try:
+            if os.readlink(link).startswith(str(folder)):
+                found.append(int(link.parent.name))
+        except OSError:
+            continue
+    return found
+
+
+def test_builds_at_once_compile_each_artifact_once(compiled, tmp_path):
+    results = []
+    for thread in [start_build(Store(tmp_path), results) for _ in range(4)]:
+        thread.join()
+    assert sorted(compiled) == [1, 2, 3, 4, 5, 6]
+    assert len(results) == 4 and sum(not built.reused for result in results for built in result) == 6
+    for result in results:
+        assert [(tmp_path / built.file).read_text() for built in result] == [str(job.sizes) for job in JOBS]
+        assert result[0].guards == (("ge", "m", 1),)
+
+
+def test_other_jobs_go_on_while_another_build_holds_one(compiled, tmp_path):
+    store, results = Store(tmp_path), []
+    with store.writer() as other, other.lock_action(action_key(JOBS[0], TARGET, 2)):
+        thread = start_build(store, results)
+        wait_until(lambda: len(compiled) == 5)
+        assert 1 not in compiled
+    thread.join()
+    assert compiled[-1] == 1 and len(results[0]) == 6
+
+
+def test_a_dead_worker_is_an_error_that_names_the_job(monkeypatch, tmp_path):
+    monkeypatch.setattr(WorkerProcess, "send", lambda self, request: self._process.kill())
+    with Store(tmp_path).writer() as writer, Pool(TARGET, 2, writer, BuildOptions()) as pool:
+        with pytest.raises(BuildError, match=r"size 1 did not compile.*killed by signal 9"):
+            pool.compile(JOBS)
+        with writer.lock_action(action_key(JOBS[0], TARGET, 2), blocking=False) as free:
+            assert free
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_workers_end_with_their_parent(tmp_path, how):
+    command, root = [sys.executable, "-c", PARENT, tmp_path], Path(__file__).parents[3]
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
+        try:
+            assert parent.stdout.readline() == b"False\n", "the pool imported torch"
+            assert processes_in(tmp_path)
+            parent.send_signal(how)
+            wait_until(lambda: not processes_in(tmp_path))
+        finally:
+            parent.kill()
+
+
+def test_with_no_compiler_warming_is_quiet_and_compiling_names_the_fix(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with Store(tmp_path).writer() as writer, Pool(TARGET, 2, writer, BuildOptions()) as pool:
+        pool.warm()
+        with pytest.raises(BuildError, match=r"(?s)no-such-compiler.*install g\+\+"):
+            pool.compile(JOBS)
+
+
+def test_a_compilers_error_is_cut_down_to_the_telling_lines(tmp_path):
+    (tmp_path / "bad.cpp").write_text("int f() {\n  return missing;\n}\n")
+    with pytest.raises(BuildError, match=r"bad\.cpp:2.*error.*missing") as caught:
+        compiler_for(TARGET, []).run(["-c", "bad.cpp"], tmp_path)
+    assert len(caught.value.message.splitlines()) == 2
