@@ -1,0 +1,161 @@
+"""Takes a traced model to a published bundle: partition, compile, publish."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import safetensors.torch
+
+from aotc.bundle.events import BuildOptions, Outcome
+from aotc.bundle.expr import evaluate, symbols
+from aotc.bundle.manifest import Identity, publish_bundle
+from aotc.bundle.plan import Artifact, Call, Piece, Program, Variant, walk
+from aotc.bundle.recipe import Recipe
+from aotc.bundle.site import Site, kernel_name
+from aotc.bundle.target import Target
+from aotc.bundle.versions import numbers
+from aotc.compiler.dump import dump_piece, dump_program
+from aotc.compiler.graph import Graph
+from aotc.compiler.native.jobs import Built, KernelJob, PieceJob
+from aotc.compiler.native.pool import Pool, is_cached
+from aotc.compiler.partition import partition
+from cache_store import Store
+
+
+@dataclass(frozen=True)
+class TracedProgram:
+    """A program before the partition: a graph for each variant, and the GPU kernels that its cuts need."""
+
+    graphs: list[Graph]
+    meta: dict[str, Any] = field(default_factory=dict)
+    kernels: tuple[tuple[str, Site], ...] = ()
+
+
+@dataclass(frozen=True)
+class TracedModel:
+    """Every rank's programs, by name. `report` goes into the manifest, for people to read."""
+
+    identity: Identity
+    task: str
+    ranks: list[dict[str, TracedProgram]]
+    report: dict[str, Any]
+
+
+def build_bundle(
+    trace: Callable[[], TracedModel], recipe: Recipe, target: Target, store: Store, options: BuildOptions
+) -> Outcome:
+    """Traces, while the compile workers start, and publishes the bundle unless this is a dry run."""
+    with contextlib.ExitStack() as stack:
+        writer = None if options.dry_run else stack.enter_context(store.writer())
+        pool = None
+        if writer and recipe.level:
+            pool = stack.enter_context(Pool(target, recipe.level, writer, options))
+            pool.warm()
+        model = trace()
+        ranks = [{name: _partition(traced, recipe) for name, traced in rank.items()} for rank in model.ranks]
+        programs = [program for rank in ranks for program in rank.values()]
+        jobs = _jobs(model, programs, recipe, target) if recipe.level else {}
+        if options.dump:
+            _dump(ranks, options)
+        calls = [call for program in programs for variant in program.variants for call in _calls(variant)]
+        outcome = Outcome(None, len(calls), len({c.piece for c in calls}), 0, 0, tuple(model.report["notes"]))
+        if writer is None:
+            reused = sum(is_cached(job, target, recipe.level, store) for job in jobs.values())
+            return replace(outcome, compiled=len(jobs) - reused, reused=reused)
+
+        built = dict(zip(jobs, pool.compile(list(jobs.values())), strict=True)) if pool else {}
+        ranks = [
+            {name: _complete(program, traced[name], jobs, built, writer) for name, program in rank.items()}
+            for rank, traced in zip(ranks, model.ranks, strict=True)
+        ]
+        requires = _newest([item.requires for item in built.values()])
+        manifest = publish_bundle(
+            writer, model.identity, recipe, target, model.task, ranks, requires, model.report
+        )
+        reused = sum(item.reused for item in built.values())
+        return replace(outcome, manifest=manifest, compiled=len(jobs) - reused, reused=reused)
+
+
+def _partition(traced: TracedProgram, recipe: Recipe) -> Program:
+    pieces: dict[str, Piece] = {}
+    variants = tuple(partition(graph, recipe, pieces) for graph in traced.graphs)
+    weights = {name: weight for graph in traced.graphs for name, weight in graph.weights.items()}
+    setup = {op.out: op for graph in traced.graphs for op in graph.setup}
+    return Program(variants, weights, tuple(setup.values()), pieces, meta=traced.meta)
+
+
+def _calls(variant: Variant) -> Iterator[Call]:
+    return (step for step in walk(variant.steps) if isinstance(step, Call))
+
+
+def _label(call: Call) -> str:
+    """Names a piece by its hash and the first and last modules in it."""
+    if len(call.modules) < 2:
+        return " ".join((call.piece[:8], *call.modules))
+    first, last = call.modules[0], call.modules[-1]
+    shared = os.path.commonprefix([first.split("."), last.split(".")])  # type: ignore[type-var]
+    return f"{call.piece[:8]} {first} to {'.'.join(last.split('.')[len(shared) :])}"
+
+
+def _jobs(model: TracedModel, programs: list[Program], recipe: Recipe, target: Target) -> dict[Any, Any]:
+    """What to compile, keyed by a piece's hash and its fixed sizes, or by a kernel's name."""
+    jobs: dict[Any, Any] = {}
+    for program in programs:
+        for variant in program.variants:
+            sizes = [size for size in recipe.batch_sizes if recipe.level > 1 and _admits(variant, size)]
+            for call in _calls(variant):
+                piece, label = program.pieces[call.piece], _label(call)
+                for size in sizes if piece.batch else ():
+                    job = PieceJob(piece, dict.fromkeys(piece.batch, size), f"{label}, batch {size}")
+                    jobs.setdefault((call.piece, *job.sizes.items()), job)
+                jobs.setdefault((call.piece,), PieceJob(piece, {}, f"{label}, dynamic"))
+    if target.device == "cuda":
+        for kernel, site in (k for rank in model.ranks for traced in rank.values() for k in traced.kernels):
+            jobs.setdefault(kernel_name(kernel, site), KernelJob(kernel, site, f"{kernel} kernel"))
+    return jobs
+
+
+def _admits(variant: Variant, size: int) -> bool:
+    sizes = dict.fromkeys(variant.batch, size)
+    return all(evaluate(guard, sizes) for guard in variant.guards if sizes.keys() >= set(symbols(guard)))
+
+
+def _complete(
+    program: Program, traced: TracedProgram, jobs: dict[Any, Any], built: dict[Any, Built], writer: Any
+) -> Program:
+    """`program` with the files that it needs: artifacts, kernels and constants."""
+    pieces = {}
+    for name, piece in program.pieces.items():
+        keys = sorted((key for key in built if key[0] == name), key=len, reverse=True)
+        artifacts = tuple(Artifact(built[key].file, jobs[key].sizes, built[key].guards) for key in keys)
+        pieces[name] = replace(piece, artifacts=artifacts)
+    names = [kernel_name(kernel, site) for kernel, site in traced.kernels]
+    stored = {weight.name for weight in program.weights.values() if weight.stored}
+    constants = {
+        name: tensor.detach().cpu().contiguous().clone()
+        for graph in traced.graphs
+        for name, tensor in graph.constants.items()
+        if name in stored
+    }
+    return replace(
+        program,
+        pieces=pieces,
+        kernels={name: built[name].file for name in names if name in built},
+        constants=writer.add_object(safetensors.torch.save(constants), ".safetensors") if constants else None,
+    )
+
+
+def _newest(requirements: list[dict[str, str]]) -> dict[str, str]:
+    pairs = [pair for requires in requirements for pair in requires.items()]
+    return dict(sorted(pairs, key=lambda pair: (pair[0], numbers(pair[1]))))
+
+
+def _dump(ranks: list[dict[str, Program]], options: Any) -> None:
+    for number, rank in enumerate(ranks):
+        for name, program in rank.items():
+            dump_program(options.dump, f"rank_{number}.{name}", program)
+            calls = [call for variant in program.variants for call in _calls(variant)]
+            for call in {call.piece: call for call in reversed(calls)}.values():
+                dump_piece(options.dump, _label(call), program.pieces[call.piece])

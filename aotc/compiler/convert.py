@@ -1,0 +1,205 @@
+"""Rewrites an exported program as a `Graph` of plan steps."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from aotc.bundle.expr import FUNCTIONS, Expr, symbols
+from aotc.bundle.plan import Arg, Const, Op, Ref, Return, Sym, TensorType, Weight, tensors_read
+from aotc.compiler.dynamo import TraceError
+from aotc.compiler.graph import Graph
+from aotc.compiler.symbolic import from_sympy
+from aotc.ops.containers import literal
+from aotc.ops.dispatch import dtype_name
+
+_SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
+_NOTES = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"}
+_SIZE = "aten.sym_size.int"
+
+
+def convert(program: Any, names: Sequence[str], device: torch.device, prefix: str = "") -> Graph:
+    """The graph of `program`, whose inputs get these names and whose result is a tuple of its outputs.
+
+    `device` is the one that stands for the target. `prefix` is dropped from module and weight names.
+    """
+    return _Converter(device, prefix).run(program, names)
+
+
+class _Converter:
+    def __init__(self, device: torch.device, prefix: str) -> None:
+        self._device, self._prefix = device, prefix
+        self._graph = Graph({}, {}, [], {}, {})
+        self._symbols: dict[Any, str] = {}
+        self._sizes: set[str] = set()
+        self._memory: dict[str, StorageWeakRef] = {}
+        self._shape_env: Any = None
+        self._scalars = 0
+
+    def run(self, program: Any, names: Sequence[str]) -> Graph:
+        graph, unused = self._graph, iter(names)
+        state = program.state_dict | program.constants
+        placeholders = program.graph.find_nodes(op="placeholder")
+        operands = []
+        for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
+            if spec.kind == InputKind.USER_INPUT:
+                operands.append(self._input(next(unused), node.meta["val"]))
+            else:
+                operands.append(self._weight(spec, node.meta["val"], state[spec.target]))
+        self._sizes = set(self._symbols.values())
+        graph.steps.append(Return(self._inline(program.graph_module, operands)))
+        graph.guards = self._guards()
+        return graph
+
+    def _input(self, name: str, value: torch.Tensor) -> Ref:
+        for size in value.shape:
+            if isinstance(size, torch.SymInt):
+                self._shape_env = size.node.shape_env
+                if size.node.expr.is_Symbol:
+                    self._symbols.setdefault(size.node.expr, f"s{len(self._symbols)}")
+        self._graph.arguments[name] = Ref(name)
+        self._graph.inputs[name] = self._declare(name, value)
+        return Ref(name)
+
+    def _weight(self, spec: Any, fake: Any, value: Any) -> Ref:
+        if not isinstance(value, torch.Tensor):
+            raise TraceError(f"{spec.target} is a {type(value).__name__}, which a plan cannot hold")
+        name = spec.target.removeprefix(self._prefix)
+        saved = spec.kind == InputKind.PARAMETER or (spec.kind == InputKind.BUFFER and spec.persistent)
+        stored = spec.kind != InputKind.PARAMETER
+        type = self._declare(f"@{name}", fake)
+        self._graph.weights[f"@{name}"] = Weight(name, type, (name,) if saved else (), stored=stored)
+        if stored:
+            self._graph.constants[name] = value
+        return Ref(f"@{name}")
+
+    def _guards(self) -> tuple[Expr, ...]:
+        if self._shape_env is None:
+            return ()
+        guards: list[Expr] = []
+        for symbol, name in self._symbols.items():
+            if name in self._sizes:
+                bounds = self._shape_env.var_to_range[symbol]
+                guards.append(("ge", name, int(bounds.lower)))
+                if bounds.upper < 2**62:
+                    guards.append(("le", name, int(bounds.upper)))
+        for guard in self._shape_env.guards:
+            guards.append(from_sympy(self._shape_env.simplify(guard.expr), self._symbols))
+        return tuple(guard for guard in dict.fromkeys(guards) if guard is not True)
+
+    def _inline(self, module: Any, operands: Sequence[Any]) -> Any:
+        values: dict[Any, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = getattr(module, node.target)
+            elif node.op != "placeholder":
+                args, kwargs = self._arg(node.args, values), self._arg(node.kwargs, values)
+                if node.op == "output":
+                    return args[0]
+                values[node] = self._call(node, args, kwargs)
+        raise AssertionError("an fx graph ends with its output")
+
+    def _arg(self, value: Any, values: dict[Any, Any]) -> Any:
+        if isinstance(value, torch.fx.Node):
+            return values[value]
+        if isinstance(value, tuple | list):
+            return tuple(self._arg(item, values) for item in value)
+        if isinstance(value, dict):
+            return {key: self._arg(item, values) for key, item in value.items()}
+        if isinstance(value, torch.device):
+            return Const("device", "host" if self._on_host(value) else "target")
+        try:
+            return literal(value)
+        except TypeError as error:
+            raise TraceError(f"an operator is given a {type(value).__name__}") from error
+
+    def _call(self, node: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        target, value = node.target, node.meta.get("val")
+        name = getattr(target, "__name__", str(target))
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if name == "wrap_with_set_grad_enabled":
+            return self._inline(args[1], args[2:])
+        if name == "wrap_with_autocast" and not args[2]:
+            return self._inline(args[4], args[5:])
+        if isinstance(target, torch._ops.OpOverload):
+            if name.partition(".")[0] in _NOTES:
+                return None
+            if str(target) == _SIZE:
+                return _scalar(self._graph.shape(args[0])[args[1]])
+            if str(target) == "aten.sym_numel.default":
+                return _scalar(self._expr(value))
+            return self._op(node, args, kwargs)
+        if isinstance(value, _SCALARS):
+            return self._arithmetic(name, args, value)
+        what = "turns autocast on" if name == "wrap_with_autocast" else f"calls {name}, which is no operator"
+        raise TraceError(f"it {what}")
+
+    def _arithmetic(self, name: str, args: Any, value: Any) -> Arg:
+        parts = [arg.expr if isinstance(arg, Sym) else arg for arg in args]
+        function = {"trunc": "int"}.get(name) or name.strip("_").removeprefix("sym_").replace("ite", "if")
+        # Values read from data keep Python's own order of operations, which sympy would change.
+        plain = function in FUNCTIONS and all(isinstance(arg, bool | int | float | Sym) for arg in args)
+        if plain and not self._sizes.issuperset(symbols(*parts)):
+            return Sym((function, *parts))
+        return _scalar(self._expr(value))
+
+    def _op(self, node: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        value = node.meta.get("val")
+        stack = list(node.meta.get("nn_module_stack", {}).values())
+        module = f"{stack[-1][0]}.".removeprefix(self._prefix).rstrip(".") if stack else ""
+        unpack = isinstance(value, tuple | list)
+        results = list(value) if unpack else [] if value is None else [value]
+        out: list[str | None] = []
+        reads_of_sizes: list[Op] = []
+        for result in results:
+            if isinstance(result, torch.Tensor):
+                out.append(f"t{len(self._memory)}")
+                reads_of_sizes += self._read_new_sizes(f"t{len(self._memory)}", result, module)
+                self._declare(f"t{len(self._memory)}", result)
+            else:
+                out.append(None if result is None else self._new_scalar(result))
+        reason = "its result's size depends on data" if reads_of_sizes else ""
+        op = Op(str(node.target), args, tuple(out), kwargs, unpack, module, reason)
+        for name in filter(None, out):
+            for operand in tensors_read(op):
+                if self._memory.get(name) == self._memory[operand]:
+                    self._graph.bases[name] = operand
+        self._graph.steps += [op, *reads_of_sizes]
+        handles = tuple(name and (Ref(name) if name in self._memory else Sym(name)) for name in out)
+        return handles if unpack else handles[0] if handles else None
+
+    def _read_new_sizes(self, name: str, tensor: torch.Tensor, module: str) -> list[Op]:
+        steps = []
+        for dim, size in enumerate(tensor.shape):
+            if isinstance(size, torch.SymInt) and not size.node.expr.free_symbols <= self._symbols.keys():
+                steps.append(Op(_SIZE, (Ref(name), dim), (self._new_scalar(size),), module=module))
+        return steps
+
+    def _new_scalar(self, value: Any) -> str:
+        name = f"u{self._scalars}"
+        self._scalars += 1
+        if hasattr(value, "node") and value.node.expr.free_symbols - self._symbols.keys():
+            self._symbols[value.node.expr] = name
+        return name
+
+    def _declare(self, name: str, tensor: torch.Tensor) -> TensorType:
+        if tensor.layout != torch.strided:
+            raise TraceError(f"it uses a tensor with the layout {tensor.layout}")
+        shape = tuple(self._expr(size) for size in tensor.shape)
+        self._graph.types[name] = TensorType(shape, dtype_name(tensor.dtype), self._on_host(tensor.device))
+        self._memory[name] = StorageWeakRef(tensor.untyped_storage())
+        return self._graph.types[name]
+
+    def _expr(self, value: Any) -> Expr:
+        return from_sympy(value.node.expr, self._symbols) if hasattr(value, "node") else value
+
+    def _on_host(self, device: torch.device) -> bool:
+        return device.type != self._device.type
+
+
+def _scalar(expr: Expr) -> Arg:
+    return Sym(expr) if isinstance(expr, str | tuple) else expr

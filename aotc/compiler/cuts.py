@@ -1,0 +1,106 @@
+"""Decides which ops stay outside compiled code, and says why."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from aotc.bundle.expr import symbols
+from aotc.bundle.plan import Branch, Const, Op, Ref, Step, Sym, TensorType, symbols_read, tensors_read, writes
+from aotc.bundle.recipe import Recipe
+from aotc.compiler.graph import Graph
+from aotc.compiler.operators import base_name, is_random
+from aotc.ops.library import ALL_GATHER, ALL_REDUCE, ATTENTION
+
+HOST_READ = "reads a value on the host"
+HOST_VALUE = "takes a value that was read on the host"
+DATA_SIZE = "its result's size depends on data"
+ON_HOST = "works on a CPU tensor"
+IN_PLACE = "changes or views a tensor that is changed in place"
+VIEW = "only makes a view"
+SIZE = "passes a size to a piece"
+# A cut for one of these reasons may move past ops that it does not depend on, to share a gap with another.
+MOVABLE = {HOST_READ, HOST_VALUE, DATA_SIZE, ON_HOST, IN_PLACE}
+
+_REASONS = {
+    ATTENTION: "attention",
+    ALL_REDUCE: "collective",
+    ALL_GATHER: "collective",
+    "aten.scaled_dot_product_attention.default": "attention",
+}
+_ARITHMETIC = {"aten.add.Tensor", "aten.sub.Tensor", "aten.mul.Tensor", "aten.div.Tensor"}
+
+
+def mark_cuts(graph: Graph, recipe: Recipe) -> None:
+    """Gives a `reason` to each op that is a cut by its own nature or by the recipe."""
+    graph.steps = _mark(graph, graph.steps, recipe)
+
+
+def names_op(name: str, op: Op) -> bool:
+    """Whether a recipe's `name`, such as `relu`, `aten::relu` or `torch.ops.aten.relu.default`, means `op`."""
+    name = name.replace("::", ".").removeprefix("torch.ops.")
+    for prefix in ("torch.nn.functional.", "F.", "torch."):
+        name = name.removeprefix(prefix)
+    return name in (op.op, op.op.rpartition(".")[0], op.op.split(".")[1])
+
+
+def _mark(graph: Graph, steps: Sequence[Step], recipe: Recipe) -> list[Step]:
+    sizes = set(symbols(*[size for type in graph.inputs.values() for size in type.shape]))
+    marked: list[Step] = []
+    for step in steps:
+        if isinstance(step, Branch):
+            sides = [tuple(_mark(graph, side, recipe)) for side in (step.then, step.otherwise)]
+            marked.append(Branch(step.condition, *sides))
+        elif isinstance(step, Op):
+            reason = step.reason or _reason(graph, step, recipe)
+            data = set(symbols_read(step)) - sizes
+            if not reason and data and step.op in _ARITHMETIC and _takes_operand(graph, step):
+                marked += _with_tensor_operand(graph, step)
+            elif not reason and data and (step.op in _ARITHMETIC or data - _sizes_of(graph, step)):
+                marked.append(replace(step, reason=HOST_VALUE))
+            else:
+                marked.append(replace(step, reason=reason))
+        else:
+            marked.append(step)
+    return marked
+
+
+def _reason(graph: Graph, op: Op, recipe: Recipe) -> str:
+    if any(name not in graph.types for name in writes(op)) or base_name(op).startswith("_assert"):
+        return HOST_READ
+    if any(names_op(name, op) for name in recipe.cuts):
+        return "named in the recipe"
+    if op.op in _REASONS and (op.op.startswith("aotc.") or not any(names_op(n, op) for n in recipe.no_cuts)):
+        return _REASONS[op.op]
+    if not op.op.startswith(("aten.", "prims.")):
+        return "custom op"
+    if is_random(op):
+        return "draws random numbers"
+    return ON_HOST if any(graph.types[name].host for name in (*tensors_read(op), *writes(op))) else ""
+
+
+def _sizes_of(graph: Graph, op: Op) -> set[str]:
+    return set(symbols(*[size for name in (*tensors_read(op), *writes(op)) for size in graph.shape(name)]))
+
+
+def _takes_operand(graph: Graph, op: Any) -> bool:
+    if op.kwargs or len(op.args) != 2 or not isinstance(op.args[0], Ref) or not isinstance(op.args[1], Sym):
+        return False
+    return graph.types[op.args[0].name] == graph.types[op.out[0]] and "float" in graph.types[op.out[0]].dtype
+
+
+def _with_tensor_operand(graph: Graph, op: Any) -> list[Op]:
+    """`op` with its scalar passed as a tensor, so that neither compiled code nor a CUDA graph bakes it in."""
+    steps: list[Op] = []
+    (x, scalar), type = op.args, graph.types[op.out[0]]
+    # Eager does half-precision arithmetic in float32, and does not round the scalar first.
+    wide = replace(type, dtype="float64" if type.dtype == "float64" else "float32")
+    options = {"dtype": Const("dtype", wide.dtype), "device": Const("device", "target")}
+    operand = graph.emit(
+        steps, "aten.scalar_tensor.default", (scalar,), TensorType((), wide.dtype), kwargs=options
+    )
+    steps[0] = replace(steps[0], reason=HOST_VALUE, module=op.module)
+    if wide == type:
+        return [*steps, replace(op, args=(x, operand))]
+    x = graph.emit(steps, "aten.to.dtype", (x, options["dtype"]), wide, module=op.module)
+    result = graph.emit(steps, op.op, (x, operand), wide, module=op.module)
+    return [*steps, Op("aten.to.dtype", (result, Const("dtype", type.dtype)), op.out, module=op.module)]

@@ -1,0 +1,151 @@
+"""Finds a graph's linear layers, and splits or joins them along their outputs."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+from aotc.bundle.plan import Op, Ref, Step, TensorType, tensors_read, writes
+from aotc.compiler.graph import Graph, resized
+from aotc.compiler.operators import named_arguments
+from aotc.compiler.simplify import RESHAPE, SLICE, shape_arg
+
+LINEAR = "aten.linear.default"
+_ADDMM = "aten.addmm.default"
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`x` times a weight, plus a bias. A `transposed` weight is `[in, out]`, as gpt2 keeps it."""
+
+    x: str
+    weight: str
+    bias: str | None
+    out: str
+    transposed: bool
+    module: str
+
+    def op(self) -> Op:
+        """The step that computes it."""
+        x, weight, bias = Ref(self.x), Ref(self.weight), Ref(self.bias) if self.bias else None
+        if not self.transposed:
+            return Op(LINEAR, (x, weight, bias), (self.out,), module=self.module)
+        if bias is None:
+            return Op("aten.mm.default", (x, weight), (self.out,), module=self.module)
+        return Op(_ADDMM, (bias, x, weight), (self.out,), module=self.module)
+
+    def columns(self, graph: Graph, start: int, stop: int) -> "Linear":
+        """This layer with only some of its outputs."""
+        weight = graph.slice_weight(self.weight, int(self.transposed), start, stop).name
+        return replace(
+            self, weight=weight, bias=self.bias and graph.slice_weight(self.bias, 0, start, stop).name
+        )
+
+    def rows(self, graph: Graph, start: int, stop: int) -> "Linear":
+        """This layer with only some of its inputs, and no bias."""
+        weight = graph.slice_weight(self.weight, int(not self.transposed), start, stop).name
+        return replace(self, weight=weight, bias=None)
+
+
+def as_linear(graph: Graph, step: Step) -> Linear | None:
+    """`step` as a linear layer, if it is one whose weight and bias come straight from the checkpoint."""
+    if not isinstance(step, Op) or step.op not in (LINEAR, _ADDMM, "aten.mm.default") or step.kwargs:
+        return None
+    refs: list[Any] = [*step.args, None]
+    bias, x, weight = refs[:3] if step.op == _ADDMM else (refs[2], *refs[:2])
+    if weight.name not in graph.weights or len(graph.shape(weight)) != 2:
+        return None
+    out = writes(step)[0]
+    if bias and (bias.name not in graph.weights or graph.shape(bias) != graph.shape(out)[-1:]):
+        return None
+    return Linear(x.name, weight.name, bias and bias.name, out, step.op != LINEAR, step.module)
+
+
+def split_fused(graph: Graph) -> None:
+    """Makes separate layers of one whose result is only ever used in slices, such as a fused q, k and v."""
+    users, changes = graph.users(), {}
+    for step in graph.steps:
+        linear = as_linear(graph, step)
+        if linear is None:
+            continue
+        whole, width = linear.out, graph.shape(linear.out)[-1]
+        while len(users[whole]) == 1 and _is(users[whole][0], RESHAPE):
+            whole = writes(users[whole][0])[0]
+        spans = [_last_dim_span(graph, user) for user in users[whole]]
+        if graph.shape(whole)[-1] != width or len(spans) < 2 or None in spans:
+            continue
+        for user, span in zip(users[whole], filter(None, spans), strict=True):
+            name = writes(user)[0]
+            part = graph.new_name(resized(graph.types[linear.out], -1, span[1] - span[0]))
+            changes[name] = [
+                replace(linear.columns(graph, *span), out=part).op(),
+                Op(RESHAPE, (Ref(part), shape_arg(graph.types[name])), (name,), module=linear.module),
+            ]
+            graph.bases[name] = part
+    replace_steps(graph, changes)
+
+
+def join_linears(graph: Graph) -> None:
+    """Makes one layer of those that read the same input, and makes every weight `[out, in]`, at load."""
+    users, groups = graph.users(), defaultdict(list)
+    for step in graph.steps:
+        if linear := as_linear(graph, step):
+            # A weight that is used elsewhere too, as a tied one is, would be held twice.
+            alone = linear.out if len(users[linear.weight]) > 1 else None
+            groups[linear.x, linear.bias is None, alone].append(linear)
+    changes: dict[str, list[Op]] = {}
+    for (x, _, alone), group in groups.items():
+        if alone:
+            continue
+        weight = _joined(graph, [_upright(graph, linear) for linear in group])
+        bias = _joined(graph, [linear.bias for linear in group]) if group[0].bias else None
+        if len(group) == 1:
+            changes[group[0].out] = [Linear(x, weight, bias, group[0].out, False, group[0].module).op()]
+            continue
+        out, start = graph.new_name(resized(graph.types[group[0].out], -1, graph.shape(weight)[0])), 0
+        for linear in group:
+            stop = start + graph.shape(linear.out)[-1]
+            changes[linear.out] = [
+                Op(SLICE, (Ref(out), -1, start, stop), (linear.out,), module=linear.module)
+            ]
+            graph.bases[linear.out], start = out, stop
+        changes[group[0].out].insert(0, Linear(x, weight, bias, out, False, group[0].module).op())
+    replace_steps(graph, changes)
+
+
+def replace_steps(graph: Graph, changes: dict[str, list[Op]]) -> None:
+    """Puts other ops in the place of those whose first result is a key of `changes`."""
+    graph.steps = [new for step in graph.steps for new in changes.get(next(iter(writes(step)), ""), [step])]
+    graph.prune()
+
+
+def _is(step: Step, op: str) -> bool:
+    return isinstance(step, Op) and step.op == op
+
+
+def _last_dim_span(graph: Graph, step: Any) -> tuple[int, int] | None:
+    if not _is(step, SLICE):
+        return None
+    given, shape = named_arguments(step), graph.shape(tensors_read(step)[0])
+    plain = all(given[bound] is None or isinstance(given[bound], int) for bound in ("start", "end"))
+    if not plain or given["step"] != 1 or given["dim"] % len(shape) != len(shape) - 1:
+        return None
+    start, stop, _ = slice(given["start"], given["end"]).indices(shape[-1])
+    return start, stop
+
+
+def _upright(graph: Graph, linear: Linear) -> str:
+    if not linear.transposed:
+        return linear.weight
+    type = graph.types[linear.weight]
+    return _at_load(graph, "aten.t.default", Ref(linear.weight), replace(type, shape=type.shape[::-1]))
+
+
+def _joined(graph: Graph, names: list[str]) -> str:
+    if len(names) == 1:
+        return names[0]
+    type = resized(graph.types[names[0]], 0, sum(graph.shape(name)[0] for name in names))
+    return _at_load(graph, "aten.cat.default", tuple(Ref(name) for name in names), type)
+
+
+def _at_load(graph: Graph, op: str, operand: Any, type: TensorType) -> str:
+    return graph.emit(graph.setup, op, (operand,), type).name

@@ -1,0 +1,152 @@
+"""The decoder family: one program, `backbone`, from a flat batch of tokens to logits."""
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from aotc.bundle.errors import BuildError
+from aotc.bundle.expr import evaluate, render, symbols
+from aotc.bundle.plan import Op, Return
+from aotc.bundle.recipe import Recipe
+from aotc.bundle.site import Site
+from aotc.compiler.build import TracedProgram
+from aotc.compiler.convert import convert
+from aotc.compiler.dynamo import export
+from aotc.compiler.graph import Graph
+from aotc.compiler.kernels import KERNELS
+from aotc.compiler.linears import join_linears
+from aotc.compiler.rows import mixing_op
+from aotc.compiler.shard import local_sites, shard
+from aotc.compiler.simplify import simplify
+from aotc.models.causal_attention import IMPLEMENTATION, Survey, use_cut
+from aotc.models.family import FamilyTrace
+from aotc.models.spellings import name_sources
+from aotc.models.weightless import instantiate
+from aotc.ops.library import ATTENTION
+
+_INPUTS = ("token_ids", "positions", "logits_at")
+_DEFAULT_LENGTH = 2048
+
+
+class _Step(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.root = model
+
+    def forward(self, token_ids: Any, positions: Any, logits_at: Any) -> Any:
+        # The model's own forward, because some scale or cap their logits there. The mask of ones stops it
+        # from looking for packed sequences in the positions.
+        output = self.root(
+            input_ids=token_ids[None],
+            position_ids=positions[None],
+            attention_mask=torch.ones_like(token_ids)[None],
+            logits_to_keep=logits_at,
+            use_cache=False,
+            return_dict=True,
+        )
+        return output.logits[0]
+
+
+def trace_decoder(config: Any, recipe: Recipe) -> FamilyTrace:
+    """Each rank's `backbone`, from one trace."""
+    use_cut()
+    model = instantiate(AutoModelForCausalLM, config, recipe.dtype, attn_implementation=IMPLEMENTATION)
+    length, limit_reason = _context_length(model)
+    example = (torch.zeros(7, dtype=torch.long), torch.arange(7), torch.arange(3))
+    sites = _survey(_Step(model), example, length)
+    use_cut()
+    exported = export(_Step(model), example, [[0]] * 3)
+    graph = convert(exported.program, _INPUTS, torch.device("cpu"), prefix="root.")
+    name_sources(model, [graph])
+    simplify(graph)
+    _as_flat_batch(graph, sites)
+
+    vocab_size = model.get_input_embeddings().weight.shape[0]
+    graphs, whole = shard(graph, recipe.tp, vocab_size) if recipe.tp > 1 else ([graph], [])
+    notes = [f"the context is limited to {length} tokens: {limit_reason}"] if limit_reason else []
+    if whole:
+        notes.append(
+            f"{len(whole)} linear layers cannot be split and run whole on each rank, such as {whole[0]}"
+        )
+    meta = {
+        "vocab_size": vocab_size,
+        "max_model_len": length,
+        "limit_reason": limit_reason,
+        "hidden_size": model.get_input_embeddings().weight.shape[1],
+    }
+    return FamilyTrace([{"backbone": _program(own, sites, meta)} for own in graphs], exported.code, notes)
+
+
+def _program(graph: Graph, sites: list[Site], meta: dict[str, Any]) -> TracedProgram:
+    join_linears(graph)
+    own = local_sites(graph, sites)
+    return TracedProgram(
+        [graph], meta | {"sites": own}, tuple(itertools.product(KERNELS, dict.fromkeys(own)))
+    )
+
+
+def _context_length(model: Any) -> tuple[int, str | None]:
+    """The longest sequence that is served. RoPE that changes past some length is fixed at its first form.
+
+    It would otherwise read the greatest position in the batch, so that one request changed another.
+    """
+    config = model.config.get_text_config()
+    length, reason = getattr(config, "max_position_embeddings", None) or _DEFAULT_LENGTH, None
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", {})
+        for layer, kind in (kinds if isinstance(kinds, dict) else {None: kinds}).items():
+            if kind == "longrope":
+                parameters = module.config.rope_parameters
+                limit = (parameters[layer] if layer else parameters)["original_max_position_embeddings"]
+                if limit < length:
+                    length, reason = limit, "past that, longrope changes the encoding of every earlier token"
+            if kind == "longrope" or "dynamic" in kind:
+                module.rope_type = module.rope_type | {layer: "default"} if layer else "default"
+    return length, reason
+
+
+def _survey(step: _Step, example: tuple[torch.Tensor, ...], length: int) -> list[Site]:
+    survey = Survey(length)
+    survey.install()
+    try:
+        with torch.no_grad():
+            step(*example)
+    except BuildError:
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise BuildError(
+            f"it does not run on a flat batch without weights ({type(error).__name__}: {cause})"
+        ) from error
+    if not survey.sites:
+        raise BuildError("its attention does not go through transformers' attention interface")
+    return survey.sites
+
+
+def _as_flat_batch(graph: Graph, sites: list[Site]) -> None:
+    """Numbers the attention cuts, and checks that the graph serves any number of unrelated tokens."""
+    numbers = itertools.count()
+    for index, step in enumerate(graph.steps):
+        if isinstance(step, Op) and step.op == ATTENTION:
+            graph.steps[index] = replace(step, args=(*step.args[:4], next(numbers)))
+        elif isinstance(step, Return) and isinstance(step.value, tuple):
+            graph.steps[index] = Return(step.value[0])
+            logits = step.value[0]
+    if next(numbers) != len(sites):
+        raise BuildError("its trace and its eager run call attention a different number of times")
+    tokens, positions, wanted = (graph.shape(name)[0] for name in _INPUTS)
+    graph.batch = tuple(symbols(tokens, wanted))
+    if op := mixing_op(graph, symbols(tokens, positions, wanted), "logits_at"):
+        raise BuildError(f"{op.op} in {op.module or 'its forward'} mixes tokens outside attention")
+    if len(graph.batch) != 2 or not isinstance(positions, str):
+        raise BuildError("its trace holds for only some numbers of tokens")
+    if graph.shape(logits)[0] != wanted:
+        raise BuildError("its forward does not take logits_to_keep")
+    # Dynamo assumes two tokens or more. As tokens are independent, what holds for two holds for one.
+    for guard, count in itertools.product(graph.guards, (2, 3, 64, 1 << 14)):
+        if not evaluate(guard, dict.fromkeys(symbols(guard), count)):
+            raise BuildError(f"its trace holds only where {render(guard)}, for a number of tokens")
+    graph.guards = tuple(("ge", name, 1) for name in graph.batch)

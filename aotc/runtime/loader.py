@@ -1,0 +1,91 @@
+"""Loads a bundle on this rank, in step with the other ranks, as the model that its task calls for."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed
+
+from aotc.bundle.errors import CacheMiss, Error, UsageError
+from aotc.bundle.manifest import Manifest
+from aotc.bundle.source import ModelFiles, open_model
+from aotc.bundle.world import world_size
+from aotc.runtime.checkpoint import Checkpoint
+from aotc.runtime.decoder.model import Decoder
+from aotc.runtime.group import Group
+from aotc.runtime.rank import Rank
+from cache_store import Store
+
+
+def load_bundle(
+    find: Callable[[], Manifest],
+    store: Store,
+    files: ModelFiles | None,
+    *,
+    device: Any = None,
+    weights: Any = None,
+    **options: Any,
+) -> Any:
+    """The model that the bundle from `find` serves. If one rank cannot load it, every rank raises."""
+    group = Group() if world_size() > 1 or torch.distributed.is_initialized() else None
+
+    def open_rank() -> Rank:
+        manifest, size = find(), group.size if group else 1
+        if manifest.recipe.ranks != size:
+            raise Error(
+                f"bundle {manifest.key[:12]} has {manifest.recipe.ranks} ranks, and the world size is {size}",
+                f"start it with torchrun --nproc-per-node {manifest.recipe.ranks}",
+            )
+        place = pick_device(manifest, device)
+        return Rank(store, manifest, place, lambda: _checkpoint(weights, files), files, group)
+
+    rank = group.together(open_rank) if group else open_rank()
+    if group:
+        _check_same_bundle(group, rank.manifest)
+        group.use_device(rank.device)
+    return Decoder(rank, **options)
+
+
+def pick_device(manifest: Manifest, asked: Any) -> torch.device:
+    """The device that was asked for, else this rank's card, else the CPU, as the bundle's target says."""
+    if manifest.target.device == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise CacheMiss(
+            f"bundle {manifest.key[:12]} is for {manifest.target}, and torch sees no GPU", "run aotc doctor"
+        )
+    index = torch.device(asked).index if asked is not None else None
+    count, local_rank = torch.cuda.device_count(), os.environ.get("LOCAL_RANK", "")
+    if index is None and local_rank.isdecimal():
+        index = int(local_rank) % count
+        torch.cuda.set_device(index)
+    if index is not None and index >= count:
+        raise UsageError(f"there is no device cuda:{index}; this machine has {count}")
+    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+
+def _checkpoint(weights: Any, files: ModelFiles | None) -> Checkpoint | None:
+    if isinstance(weights, Mapping):
+        return Checkpoint.from_tensors(weights, "the state dict")
+    if weights == "random":
+        return None
+    if isinstance(weights, str | os.PathLike):
+        if Path(weights).is_file():
+            return Checkpoint.from_files([Path(weights)], str(weights))
+        files = open_model(weights)
+    elif weights is not None:
+        raise UsageError(f'weights is a {type(weights).__name__}, not a folder, a state dict or "random"')
+    if files is None:
+        return Checkpoint.from_tensors({}, "a load with no weights")
+    return Checkpoint.from_files(files.checkpoint(), files.spec)
+
+
+def _check_same_bundle(group: Group, manifest: Manifest) -> None:
+    keys = group.exchange(manifest.key[:12])
+    if len(set(keys)) > 1:
+        held = ", ".join(f"rank {rank} has {key}" for rank, key in enumerate(keys))
+        raise Error(
+            f"the ranks hold different bundles: {held}", "give every rank the same cache, or pass key="
+        )
