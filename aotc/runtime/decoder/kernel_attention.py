@@ -9,7 +9,7 @@ from aotc.bundle.site import KERNEL_SPLITS, KERNEL_TILE, Site, kernel_name
 from aotc.runtime.decoder.kv_store import KVStore
 from aotc.runtime.decoder.layout import Attend, Layout
 
-_BLOCKS_TO_FILL = 512  # a few for each multiprocessor of a large GPU
+_BLOCKS_TO_FILL = 384  # about as many as a large GPU runs at once
 
 Kernel = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 

@@ -1,0 +1,67 @@
+"""Runs the Triton kernels on the CPU, in Triton's interpreter."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import torch
+
+from aotc.bundle.site import kernel_name
+from aotc.compiler.kernels import KERNELS
+
+
+@contextlib.contextmanager
+def interpreting():
+    """What TRITON_INTERPRET=1 does, for a process that may have imported Triton already."""
+    import triton.language
+    from triton.runtime import interpreter
+    from triton.runtime.jit import JITFunction
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        # Triton 3.6 calls int() on a 1-D array for a loop's bounds, which numpy 2.4 refuses.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    with (
+        mock.patch.object(JITFunction, "run", lambda self, *a, **k: _interpreted(self.fn).run(*a, **k)),
+        mock.patch.object(
+            JITFunction, "__call__", lambda self, *a, **k: _interpreted(self.fn).rewrite()(*a, **k)
+        ),
+        mock.patch.object(interpreter, "_patch_lang_tensor", patch_index_too),
+    ):
+        # Triton's library functions reach its builtins by another name than kernels do.
+        patched = interpreter._patch_lang(triton.language.zeros.fn)
+        try:
+            yield
+        finally:
+            patched.restore()
+
+
+@functools.cache
+def _interpreted(function):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    return InterpretedFunction(function)
+
+
+def interpreted_kernels(sites):
+    """Stand-ins for the artifacts of `sites`, by kernel name. They check what compiled code takes on trust."""
+    return {
+        kernel_name(name, site): _launcher(make(site)) for site in sites for name, make in KERNELS.items()
+    }
+
+
+def _launcher(spec):
+    def run(tensors):
+        sizes = {}
+        for tensor, (name, wanted) in zip(tensors, spec.inputs.items(), strict=True):
+            assert tensor.dtype == getattr(torch, wanted.dtype), name
+            assert tensor.is_contiguous() and tensor.numel() and tensor.data_ptr() % 16 == 0, name
+            for size, symbol in zip(tensor.shape, wanted.shape, strict=True):
+                assert size == (sizes.setdefault(symbol, size) if isinstance(symbol, str) else symbol), name
+        with interpreting():
+            return list(spec.module(*tensors))
+
+    return run
