@@ -1,0 +1,194 @@
+import hashlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from aotc import Error
+from aotc.bundle.source import open_model
+from cache_store import Store
+from tests.support.bundles import CONFIG, aotc_command, model_folder, publish
+
+COMMIT = "a" * 40
+CONFIG_ONLY = {"config.json": json.dumps(CONFIG).encode()}
+REPOS = {
+    "org/tiny": {**CONFIG_ONLY, "model.safetensors": b"weights"},
+    "org/old": {**CONFIG_ONLY, "pytorch_model.bin": b"pickle"},
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Answers for REPOS as the hub does, except that a missing file gets a mirror's bare 404."""
+
+    def do_HEAD(self):
+        repo, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        if name:
+            self.server.requests.append((self.command, name))
+        body = REPOS.get(repo, {}).get(name, b"")
+        if repo not in REPOS:
+            status, headers = 401, {"X-Error-Code": "GatedRepo" if repo == "org/gated" else "RepoNotFound"}
+        elif revision not in ("main", COMMIT):
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+        elif not body:
+            status, headers = 404, {}
+        else:
+            status, headers = 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        self.send_response(status)
+        for header in {**headers, "Content-Length": str(len(body))}.items():
+            self.send_header(*header)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+def point_at(monkeypatch, port):
+    template = f"http://127.0.0.1:{port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{port}")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        point_at(monkeypatch, server.server_port)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def cut_network(monkeypatch):
+    with socket.socket() as refuser:  # Bound but not listening.
+        refuser.bind(("127.0.0.1", 0))
+        yield lambda: point_at(monkeypatch, refuser.getsockname()[1])
+
+
+def test_a_build_fetches_only_the_config_to_look_up(hub, tmp_path):
+    publish(Store(tmp_path / "cache"))
+    result = aotc_command(
+        "build", "--model", "org/tiny", "--target", "cpu", "--cache-dir", tmp_path / "cache"
+    )
+    assert "Up to date" in result.stdout
+    assert {name for _, name in hub.requests} == {"config.json"}
+
+
+def test_the_hub_is_asked_once_for_what_a_model_has_and_lacks(hub):
+    for _ in range(2):
+        hub.requests.clear()
+        files = open_model("org/tiny")
+        assert (files.config, files.json("generation_config.json")) == (CONFIG, None)
+        assert [path.read_bytes() for path in files.checkpoint()] == [b"weights"]
+    assert hub.requests == []
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_filled_hub_cache_needs_no_network(hub, cut_network):
+    assert open_model("org/tiny").config
+    weights = open_model("org/tiny").checkpoint()
+    cut_network()
+    files = open_model("org/tiny")
+    assert (files.config, files.find("chat_template.jinja"), files.checkpoint()) == (CONFIG, None, weights)
+
+
+def test_offline_with_a_read_only_hub_cache_and_no_home_writes_and_imports_nothing(hub, tmp_path):
+    files = open_model("org/tiny")
+    assert files.config and files.checkpoint()
+    before = {path: path.lstat().st_mtime_ns for path in tmp_path.rglob("*")}
+    for path in filter(Path.is_dir, before):
+        path.chmod(0o555)
+    code = (
+        "import sys; from aotc.bundle.source import open_model; files = open_model('org/tiny');"
+        "print(files.config['model_type'], files.find('absent.json'), files.checkpoint()[0].name,"
+        "'huggingface_hub' in sys.modules)"
+    )
+    env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2])}
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=env, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.stdout.split() == ["llama", "None", "model.safetensors", "False"], result.stderr
+    assert {path: path.lstat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "hint"),
+    [
+        ("org/tyni", "neither a folder here nor a model", "spelling"),
+        ("org/gated", "gated", "HF_TOKEN"),
+        ("org/tiny@v9", "no revision 'v9'", "@"),
+        ("org/old", "only .bin weights", "save_pretrained"),
+        ("../no/such folder", "neither a folder here", "config.json"),
+    ],
+)
+def test_hub_trouble_gets_one_sentence_and_a_hint(hub, name, cause, hint):
+    with pytest.raises(Error) as caught:
+        files = open_model(name)
+        assert files.config and files.checkpoint()
+    assert cause in caught.value.message and "\n" not in caught.value.message
+    assert hint in caught.value.hint
+    assert ("GET", "pytorch_model.bin") not in hub.requests
+
+
+def test_a_model_that_is_not_cached_says_why_the_hub_was_no_help(hub, cut_network, monkeypatch):
+    cut_network()
+    result = aotc_command("build", "--model", "org/tiny")
+    assert (result.exit_code, result.stderr.count("\n")) == (1, 2)
+    assert "the hub cannot be reached" in result.stderr
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "HF_HUB_OFFLINE is set" in aotc_command("build", "--model", "org/tiny").stderr
+
+
+def test_a_folder_lists_the_shards_that_its_index_names(tmp_path):
+    index = {"weight_map": {"a": "2.safetensors", "b": "1.safetensors", "c": "1.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    for name in ("1.safetensors", "stale.safetensors"):
+        (tmp_path / name).touch()
+    with pytest.raises(Error, match=r"has no 2\.safetensors"):
+        open_model(tmp_path).checkpoint()
+    (tmp_path / "2.safetensors").touch()
+    assert [path.name for path in open_model(tmp_path).checkpoint()] == ["1.safetensors", "2.safetensors"]
+
+
+def test_an_index_cannot_name_a_file_outside_the_model(tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../other.safetensors"}}')
+    with pytest.raises(Error, match="not a file of the model"):
+        open_model(tmp_path).checkpoint()
+
+
+def test_a_folder_may_be_named_by_its_config(tmp_path):
+    folder = model_folder(tmp_path / "tiny")
+    for name in (folder / "config.json", f"{folder}{os.sep}"):
+        assert (open_model(name).name, open_model(name).config) == ("tiny", CONFIG)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{\r\n"a": 1,\r\n"b" 2}', "line 3"),
+        ("", "line 1"),
+        ("[1]", "not a model's config"),
+        ('{"a":' * 40 + "1" + "}" * 40, "limit of 32"),
+        ("[" * 100_000, "nested too deeply"),
+    ],
+    ids=["syntax", "empty", "list", "deep", "deeper"],
+)
+def test_a_broken_config_is_named(tmp_path, text, words):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(Error, match=rf"config\.json.*{words}"):
+        assert open_model(tmp_path).config
