@@ -47,7 +47,7 @@ def _interpreted(function):
 
 
 def interpreted_kernels(sites):
-    """Stand-ins for the artifacts of `sites`, by kernel name. They check what compiled code takes on trust."""
+    """Stand-ins for the artifacts of `sites`, by kernel name. They check what compiled code trusts."""
     return {
         kernel_name(name, site): _launcher(make(site)) for site in sites for name, make in KERNELS.items()
     }

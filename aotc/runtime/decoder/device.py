@@ -4,7 +4,7 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
 import numpy as np
@@ -27,6 +27,10 @@ class Cpu:
     def spare_bytes(self) -> int:
         """What a KV store takes by default. Only the pages in use are ever touched."""
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+
+    def selected(self) -> AbstractContextManager[object]:
+        """Makes this the calling thread's device."""
+        return nullcontext()
 
     @contextmanager
     def in_order(self) -> Iterator[None]:
@@ -74,9 +78,12 @@ class Gpu(Cpu):
         # The rest is for activations, graphs and other models.
         return int(0.6 * (free + cached))
 
+    def selected(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.torch)
+
     @contextmanager
     def in_order(self) -> Iterator[None]:
-        with torch.cuda.device(self.torch), torch.cuda.stream(self._stream):
+        with self.selected(), torch.cuda.stream(self._stream):
             yield
 
     def stage(self, array: np.ndarray) -> torch.Tensor:

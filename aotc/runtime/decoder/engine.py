@@ -47,6 +47,7 @@ class Engine:
                 self._runner.decode, device, graph_sizes(recipe.batch_sizes, seats), rank.stats
             )
         self._requests: list[Request] = []
+        self._interrupted = False
         self._launched: deque[tuple[list[Seated], Callable[[], list[int]]]] = deque()
         self._start_again()
 

@@ -1,6 +1,5 @@
 """The decoder that `aotc.load` returns."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,14 +11,14 @@ from aotc.bundle.errors import InputMismatch, UsageError
 from aotc.runtime.decoder import inputs
 from aotc.runtime.decoder.attention import UserAttention
 from aotc.runtime.decoder.backbone import Backbone
-from aotc.runtime.decoder.capacity import Limit, check_positive, context_limit, store_pages
-from aotc.runtime.decoder.engine import Engine
+from aotc.runtime.decoder.capacity import Limit, check_positive, context_limit
 from aotc.runtime.decoder.fair_lock import FairLock
+from aotc.runtime.decoder.generation import Generation
 from aotc.runtime.decoder.layout import Layout
-from aotc.runtime.decoder.sampling import Mode, Sampling, check_sampling, is_integer, noise_key
+from aotc.runtime.decoder.sampling import Sampling, check_sampling, is_integer
 from aotc.runtime.decoder.scheduler import Request
 from aotc.runtime.outputs import Output
-from aotc.runtime.text import Tokenizer, end_tokens
+from aotc.runtime.text import Tokenizer
 
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
@@ -44,13 +43,8 @@ class Decoder:
             attention = rank.manifest.recipe.attention or "paged"
         self._rank = rank
         self._backbone = Backbone(rank, attention)
-        self._end_tokens = end_tokens(rank.files)
         self._lock = FairLock()
-        # The store is made on first use: a caller of `step` alone never needs it.
-        self._engine: Engine | None = None
-        self._pages = None
-        if kv_cache_bytes is not None:
-            self._pages = store_pages(self._backbone, rank.group, self._limit.tokens, kv_cache_bytes)
+        self._generation = Generation(rank, self._backbone, self._lock, self._limit, kv_cache_bytes)
         self.stats = rank.stats
         self.manifest = rank.manifest
         self.device = rank.device
@@ -73,14 +67,8 @@ class Decoder:
         """What follows one prompt, or each of a list: new ids for ids, and text for text or messages."""
         sampling = check_sampling(temperature, top_k, top_p, seed)
         prompts, single = inputs.split_prompts(prompts)
-        engine, requests = self._prepare(prompts, max_new_tokens, sampling, seed, ignore_eos, chat)
-        try:
-            self._lock.run(lambda: engine.submit(requests))
-            for request in requests:
-                self._wait(engine, request, request.limit)
-        finally:
-            engine.abandon(requests)
-        self._warn_if_cut_short(requests, max_new_tokens)
+        requests = self._prepare(prompts, max_new_tokens, sampling, seed, ignore_eos, chat)
+        self._generation.complete(requests, max_new_tokens)
         results = [
             self.decode(request.output) if _is_text(prompt) else list(request.output)
             for prompt, request in zip(prompts, requests, strict=True)
@@ -104,8 +92,8 @@ class Decoder:
         prompts, _ = inputs.split_prompts(prompt)
         if len(prompts) != 1:
             raise InputMismatch(f"stream takes one prompt, not {len(prompts)}", "use generate for several")
-        engine, (request,) = self._prepare(prompts, max_new_tokens, sampling, seed, ignore_eos, chat)
-        ids = self._follow(engine, request, max_new_tokens)
+        (request,) = self._prepare(prompts, max_new_tokens, sampling, seed, ignore_eos, chat)
+        ids = self._generation.follow(request, max_new_tokens)
         return self.text_stream(ids) if _is_text(prompts[0]) else ids
 
     def __call__(
@@ -172,10 +160,8 @@ class Decoder:
     def warmup(self) -> None:
         """Opens every artifact, makes the KV store, captures every graph and runs the model once."""
         self._rank.open_all()
-        engine = self._lock.run(self._start_engine)
-        self._lock.run(engine.capture_graphs)
-        room = min(self.max_model_len, engine.capacity)
-        if room >= 4:
+        self._generation.capture_graphs()
+        if self._generation.limit().tokens >= 4:
             self.generate([0, 0], 2, ignore_eos=True)
 
     def encode(self, text: Any, chat: bool = False) -> list[int]:
@@ -208,12 +194,6 @@ class Decoder:
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self._rank.files)
 
-    def _start_engine(self) -> Engine:
-        if self._engine is None:
-            pages = self._pages or store_pages(self._backbone, self._rank.group, self.max_model_len, None)
-            self._engine = Engine(self._rank, self._backbone, pages, self.max_model_len)
-        return self._engine
-
     def _prepare(
         self,
         prompts: list[Any],
@@ -222,7 +202,7 @@ class Decoder:
         seed: int | None,
         ignore_eos: bool,
         chat: bool,
-    ) -> tuple[Engine, list[Request]]:
+    ) -> list[Request]:
         """Checks every prompt before any of them runs."""
         if not is_integer(max_new_tokens) or max_new_tokens < 0:
             raise UsageError(
@@ -230,23 +210,12 @@ class Decoder:
                 "correct max_new_tokens, or leave it out",
             )
         self._refuse_autocast()
-        engine = self._engine or self._lock.run(self._start_engine)
-        limit = self._limit
-        if engine.capacity < limit.tokens:
-            limit = Limit(engine.capacity, "that is all the KV store holds: raise kv_cache_bytes")
-        ends = frozenset() if ignore_eos else self._end_tokens
-        # With no seed each prompt gets its own, so that equal prompts give different samples.
-        fresh = self._fresh_seed() if seed is None and sampling.mode is not Mode.GREEDY else 0
-        requests = []
-        for index, prompt in enumerate(prompts):
-            ids = self._prompt_ids(
-                prompt, "the prompt" if len(prompts) == 1 else f"prompt {index}", limit, chat
-            )
-            key = noise_key(fresh + index if seed is None else int(seed), ids)
-            requests.append(
-                Request(ids, min(int(max_new_tokens), limit.tokens - len(ids)), ends, sampling, key)
-            )
-        return engine, requests
+        limit = self._generation.limit()
+        ids = [
+            self._prompt_ids(prompt, "the prompt" if len(prompts) == 1 else f"prompt {index}", limit, chat)
+            for index, prompt in enumerate(prompts)
+        ]
+        return self._generation.requests(ids, int(max_new_tokens), sampling, seed, ignore_eos)
 
     def _prompt_ids(self, prompt: Any, name: str, limit: Limit, chat: bool) -> np.ndarray:
         if isinstance(prompt, str) and not prompt:
@@ -257,48 +226,6 @@ class Decoder:
         inputs.check_length(len(ids), name, limit)
         inputs.check_token_ids(ids, name, self.vocab_size)
         return ids
-
-    def _fresh_seed(self) -> int:
-        """From torch's generator, so that `torch.manual_seed` fixes it, and the same on every rank."""
-        seed = int(torch.randint(1 << 62, (), device="cpu"))
-        group = self._rank.group
-        return seed if group is None else self._lock.run(lambda: group.broadcast_int(seed))
-
-    def _wait(self, engine: Engine, request: Request, count: int) -> None:
-        """Runs steps until `request` has `count` tokens or is finished. Other threads' steps count too."""
-
-        def pending() -> bool:
-            return len(request.output) < count and not request.finished
-
-        def advance() -> None:
-            if pending():
-                engine.advance()
-
-        while pending():
-            self._lock.run(advance)
-
-    def _follow(self, engine: Engine, request: Request, max_new_tokens: int) -> Iterator[int]:
-        try:
-            self._lock.run(lambda: engine.submit([request]))
-            for index in range(request.limit):
-                self._wait(engine, request, index + 1)
-                if index == len(request.output):
-                    break
-                yield request.output[index]
-        finally:
-            engine.abandon([request])
-        self._warn_if_cut_short([request], max_new_tokens)
-
-    def _warn_if_cut_short(self, requests: list[Request], max_new_tokens: int) -> None:
-        for request in requests:
-            if request.limit < max_new_tokens and request.end_tokens.isdisjoint(request.output[-1:]):
-                length = len(request.prompt) + request.limit
-                cause = (
-                    "the context length" if length == self.max_model_len else "all that the KV store holds"
-                )
-                message = f"generation stopped after {request.limit} new tokens: {length} tokens is {cause}"
-                warnings.warn(message, stacklevel=3)
-                return
 
     def _refuse_autocast(self) -> None:
         if torch.is_autocast_enabled(self.device.type):
@@ -323,7 +250,7 @@ class Decoder:
             return backbone.run(upload(token_ids), where, at, backbone.bind(layout))[: len(rows)]
 
         # Not inference mode, whose results the caller could not change in place.
-        with torch.no_grad():
+        with torch.no_grad(), backbone.device.selected():
             return self._lock.run(run)
 
 

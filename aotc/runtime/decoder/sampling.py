@@ -15,6 +15,7 @@ from aotc.runtime.decoder.device import Cpu
 
 # Odd multipliers that mix well, as signed 32-bit numbers: MurmurHash3's two, and the golden ratio.
 _MIX_A, _MIX_B, _GOLDEN = -2048144789, -1028477387, -1640531527
+_ROWS_AT_ONCE = 64  # bounds the memory that sorting a large vocabulary takes
 
 
 class Mode(IntEnum):
@@ -101,9 +102,14 @@ class Sampler:
         self, logits: torch.Tensor, seats: torch.Tensor, positions: torch.Tensor, mode: Mode
     ) -> torch.Tensor:
         """The next token for each row of `logits`."""
-        best = logits.argmax(-1)
         if mode is Mode.GREEDY:
-            return best
+            return logits.argmax(-1)
+        blocks = [slice(row, row + _ROWS_AT_ONCE) for row in range(0, len(logits), _ROWS_AT_ONCE)]
+        return torch.cat([self._draw(logits[rows], seats[rows], positions[rows], mode) for rows in blocks])
+
+    def _draw(
+        self, logits: torch.Tensor, seats: torch.Tensor, positions: torch.Tensor, mode: Mode
+    ) -> torch.Tensor:
         temperature, top_k, top_p, *key = self._settings.index_select(0, seats).split(1, dim=1)
         scores = logits.float()
         scores = (scores - scores.amax(-1, keepdim=True)).div_(temperature.float().clamp(min=1e-20))
@@ -111,7 +117,7 @@ class Sampler:
             scores.masked_fill_(scores < _lowest_kept(scores, top_k.long(), top_p), -torch.inf)
         # Gumbel-max. Unlike a search of cumulative sums, it rarely notices how a batch rounded the logits.
         drawn = scores.add_(self._gumbel(key[0].int(), key[1].int(), positions.int()[:, None])).argmax(-1)
-        return torch.where(temperature[:, 0] > 0, drawn, best)
+        return torch.where(temperature[:, 0] > 0, drawn, logits.argmax(-1))
 
     def _gumbel(self, first: torch.Tensor, second: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """Noise for each row and token, from a hash of the key, the position and the token."""

@@ -1,0 +1,207 @@
+"""The graph runner's logic on the CPU, with interpreted kernels and a stand-in for capture."""
+
+import gc
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from aotc.bundle.site import KERNEL_PAGE, Site
+from aotc.runtime.decoder import backbone, graphs, kernel_attention
+from aotc.runtime.decoder.device import Cpu
+from aotc.runtime.decoder.model import Decoder
+from tests.support.interpreted_kernels import interpreted_kernels
+from tests.support.toy_decoder import Toy, ToyRank, prompt, token_bytes
+
+pytest.importorskip("triton")
+
+SITE = Site(heads=2, kv_heads=1, head_dim=8, value_dim=8, dtype="float32", scale=0.5)
+
+
+class Recording(TorchDispatchMode):
+    """Like a CUDA graph, replays the operators that it saw on the same memory, and none of the Python."""
+
+    active = None
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op.name() not in ("aten::_local_scalar_dense", "aten::lift_fresh"), "the host is in the graph"
+        kwargs = kwargs or {}
+        if op.is_view:
+            result = op(*args, **kwargs)
+            first = result[0] if isinstance(result, list | tuple) else result
+            if first.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr():
+                return result
+        elif op._schema.is_mutable:
+            self.calls.append((lambda: op(*args, **kwargs), None))
+            return args[0]
+        else:
+            result = op(*args, **kwargs)
+        self.calls.append((lambda: op(*args, **kwargs), result))
+        return result
+
+    def replay(self):
+        for call, kept in self.calls:
+            made = call()
+            if kept is not None:
+                for target, source in zip(
+                    *(x if isinstance(x, tuple) else (x,) for x in (kept, made)), strict=True
+                ):
+                    target.copy_(source)
+
+
+def recordable(kernel):
+    def run(tensors):
+        if Recording.active is None:
+            return kernel(tensors)
+        out = torch.zeros_like(tensors[0])
+        Recording.active.calls.append((lambda: kernel(tensors)[0], out))
+        return [out]
+
+    return run
+
+
+class Capturing(Cpu):
+    max_sequences = 4
+    step_tokens = 16
+    can_capture = True
+
+    def __init__(self, device):
+        super().__init__(device)
+        self.events = []
+
+    def read(self, tensor):
+        wait, events = super().read(tensor), self.events
+        events.append("launch")
+        return lambda: events.append("wait") or wait()
+
+    def capture(self, step):
+        step()
+        with Recording() as recording, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Recording, "active", recording)
+            step()
+        return recording.replay
+
+
+@pytest.fixture(scope="module")
+def toy():
+    return Toy([SITE])
+
+
+@pytest.fixture
+def load(toy, monkeypatch):
+    monkeypatch.setattr(backbone, "open_device", Capturing)
+    monkeypatch.setattr(kernel_attention, "_BLOCKS_TO_FILL", 2)
+
+    def load(pages=8, attention=None, **options):
+        kernels = {name: recordable(kernel) for name, kernel in interpreted_kernels(toy.sites).items()}
+        rank = ToyRank(toy, kernels=kernels, **options)
+        return Decoder(rank, kv_cache_bytes=pages * KERNEL_PAGE * token_bytes(toy), attention=attention), rank
+
+    return load
+
+
+def test_a_graph_is_captured_once_and_then_runs_without_the_host(toy, load):
+    model, rank = load()
+    assert model.generate(prompt(5), 6) == toy.greedy(prompt(5), 6)
+    assert (rank.counts["graph_captures"], rank.counts["graph_replays"], rank.counts["graph_uploads"]) == (
+        1,
+        5,
+        1,
+    )
+    assert model.generate(prompt(6), 3) == toy.greedy(prompt(6), 3)
+    assert rank.counts["graph_captures"] == 1
+
+
+def test_each_decode_step_is_launched_before_the_last_is_read(load):
+    model, _ = load()
+    model.generate(prompt(5), 4)
+    assert " ".join(model._backbone.device.events) == "launch wait launch launch wait launch wait wait"
+
+
+def test_padding_rows_and_captures_leave_running_sequences_alone(toy, load):
+    prompts = [prompt(length) for length in (3, 60, 1, 9, 4)]
+    ends = [toy.greedy(prompts[0], 3)[-1], toy.greedy(prompts[3], 5)[-1]]
+    model, rank = load(pages=4, end_tokens=ends)
+    expected = [toy.greedy(ids, 8, ends) for ids in prompts]
+    assert len({len(tokens) for tokens in expected}) > 2
+    assert model.generate(prompts, 8) == expected
+    assert rank.counts["graph_captures"] > 1
+
+
+def test_sampling_inside_a_graph_gives_the_tokens_of_the_plain_path(toy, load):
+    model, rank = load()
+    prompts = [prompt(2), prompt(3), prompt(4)]
+    for options in ({"temperature": 2.0}, {"temperature": 2.0, "top_k": 30, "top_p": 0.9}):
+        expected = Decoder(ToyRank(toy), attention="sdpa").generate(prompts, 4, seed=1, **options)
+        assert model.generate(prompts, 4, seed=1, **options) == expected
+    assert rank.counts["graph_replays"] == 6
+
+
+def test_a_step_in_flight_for_a_dropped_stream_does_not_reach_the_next_in_its_seat(toy, load):
+    model, _ = load(pages=1)
+    stream = model.stream(prompt(4), 20)
+    assert [next(stream), next(stream)] == toy.greedy(prompt(4), 2)
+    del stream
+    assert model.generate(prompt(5), 4) == toy.greedy(prompt(5), 4)
+
+
+def test_ctrl_c_just_after_a_replay_loses_no_token(toy, load, monkeypatch):
+    model, _ = load()
+    stream = model.stream(prompt(4), 7)
+    start = [next(stream), next(stream)]
+
+    def interrupt(self, tensor):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Capturing, "read", interrupt)
+        model.generate(prompt(2), 3)
+    assert [*start, *stream] == toy.greedy(prompt(4), 7)
+
+
+def test_warmup_captures_every_graph_up_to_the_cap(toy, load, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 4)
+    model, rank = load()
+    model.warmup()
+    assert (rank.counts["open_all"], rank.counts["graph_captures"]) == (1, 4)
+    assert model.generate(prompt(3), 3, top_k=1) == toy.greedy(prompt(3), 3)
+    assert (rank.counts["graph_captures"], rank.counts["steps_past_graph_cap"]) == (4, 2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"level": 1}, {"attention": "sdpa"}, {"group": SimpleNamespace(capturable=False, min_int=lambda v: v)}],
+)
+def test_some_setups_run_without_graphs(toy, load, options):
+    model, rank = load(**options)
+    assert model.generate(prompt(3), 3) == toy.greedy(prompt(3), 3)
+    assert rank.counts["graph_captures"] == 0
+
+
+def test_logits_come_from_the_prefill_kernel(toy, load):
+    logits = load()[0]([prompt(70), prompt(70, 1)], [[1] * 70, [1] * 5 + [0] * 65]).logits
+    torch.testing.assert_close(logits[0], toy.logits(prompt(70)), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(logits[1, :5], toy.logits(prompt(70, 1)[:5]), atol=1e-4, rtol=1e-4)
+
+
+def test_graphs_keep_no_dropped_model_alive(load):
+    gc.disable()
+    try:
+        model, _ = load()
+        model.generate(prompt(3), 2)
+        runner = weakref.ref(model._generation._engine._runner)
+        del model
+        assert runner() is None
+    finally:
+        gc.enable()
+
+
+def test_sizes_are_those_listed_and_then_buckets():
+    assert graphs.graph_sizes([8, 1, 3, 999], 100) == [1, 3, 8, 16, 32, 48, 64, 96, 100]
+    assert graphs.graph_sizes([], 3) == [1, 2, 3]

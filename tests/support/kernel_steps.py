@@ -1,0 +1,63 @@
+"""Judges the attention kernels, interpreted or compiled, against plain attention over several steps."""
+
+import numpy as np
+import torch
+
+from aotc.bundle.site import KERNEL_PAGE
+from aotc.runtime.decoder import kernel_attention
+from aotc.runtime.decoder.device import open_device
+from aotc.runtime.decoder.kv_store import KVStore
+from aotc.runtime.decoder.layout import Layout, Span, row_indices
+from tests.support.toy_decoder import plain_attention
+
+TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+
+# Each step is how many decodes it has, then the sequence and the number of tokens of each span.
+STEPS = [
+    (0, [(0, 3), (1, 60)]),
+    (1, [(0, 1), (1, 67), (2, 1)]),
+    (3, [(0, 1), (1, 1), (2, 1)]),
+    (1, [(1, 1), (2, 2)]),
+    (1, [(1, 1)]),
+]
+PAGES = [np.array([4]), np.array([5, 1, 3]), np.array([2])]
+
+
+def check_steps(site, kernels, device, steps=STEPS, pages=PAGES):
+    """Runs `steps` through the runtime's own use of the kernels, on a store full of NaN."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape):
+        return torch.randn(*shape, generator=generator).to(device, getattr(torch, site.dtype))
+
+    longest = max(map(len, pages)) * KERNEL_PAGE
+    sizes = [(site.heads, site.head_dim), (site.kv_heads, site.head_dim), (site.kv_heads, site.value_dim)]
+    sequences = [[random(len(own) * KERNEL_PAGE, *size) for size in sizes] for own in pages]
+    sinks = random(site.heads) * 3 if site.sinks else None
+    expected = [plain_attention(*sequence, sinks, site) for sequence in sequences]
+    store = KVStore(
+        [site],
+        open_device(torch.device(device)),
+        pages=int(max(map(max, pages))),
+        page_size=KERNEL_PAGE,
+        seats=len(pages),
+        max_length=longest,
+    )
+    for kept in store.layers[0]:
+        kept.fill_(torch.nan)
+    for number, own in enumerate(pages):
+        store.assign(number + 1, own)
+    bind = kernel_attention.KernelAttention([site], {name: name for name in kernels}, kernels.get)
+
+    fed = [0] * len(pages)
+    for decodes, parts in steps:
+        spans, pieces = [], []
+        for number, length in parts:
+            spans.append(Span(sum(s.length for s in spans), length, fed[number], number + 1, pages[number]))
+            pieces.append([x[fed[number] :][:length] for x in (*sequences[number], expected[number])])
+            fed[number] += length
+        q, k, v, wanted = map(torch.cat, zip(*pieces, strict=True))
+        layout = Layout(store.device.upload(row_indices(spans)), spans, store, decodes)
+        tolerance = TOLERANCE[site.dtype]
+        torch.testing.assert_close(bind(layout)(q, k, v, sinks, 0), wanted, atol=tolerance, rtol=tolerance)
+    assert int(store.layers[0][0][:, :, -1].isfinite().all(-1).sum()) == sum(fed)
