@@ -44,10 +44,36 @@ def layer(hidden=48, inner=80, dtype="float32"):
         op("transpose.int", "by_head", "%heads", 0, 1),
         op("index.Tensor", "picked", "%sum", (None, "%at")),
         op("arange.default", "count", Sym(("mul", 2, "m")), device=Const("device", "target")),
+        op("reshape.default", "split_heads", "%value", (1, Sym("n"), -1, 8)),
+        op("transpose.int", "head_major", "%split_heads", 1, 2),
+        op("flip.default", "rotated", "%head_major", (3,)),
+        op("add.Tensor", "turned", "%head_major", "%rotated"),
+        op("select.int", "unbatched", "%turned", 0, 0),
+        op("transpose.int", "keys", "%unbatched", 0, 1),
         op("view.default", "flat", "%x", (-1,)),
     )
     inputs["at"] = TensorType(("m",), "int64")
-    return Piece(inputs, steps, ("by_head", "picked", "count", "flat"), batch=("n", "m"))
+    return Piece(inputs, steps, ("by_head", "picked", "count", "keys", "flat"), batch=("n", "m"))
+
+
+def encoder():
+    """Operators for which torch picks a layout by size: a convolution, batched matmuls and attention."""
+    shapes = {"image": ("m", 3, "n", 4), "filters": (16, 3, 1, 4), "weight": (16, 16)}
+    steps = (
+        op("conv2d.default", "patches", "%image", "%filters"),
+        op("flatten.using_ints", "channels", "%patches", 2),
+        op("transpose.int", "tokens", "%channels", 1, 2),
+        op("linear.default", "projected", "%tokens", "%weight"),
+        op("reshape.default", "heads", "%projected", (Sym("m"), Sym("n"), 2, 8)),
+        op("transpose.int", "q", "%heads", 1, 2),
+        op("transpose.int", "k", "%q", 2, 3),
+        op("matmul.default", "scores", "%q", "%k"),
+        op("matmul.default", "mixed", "%scores", "%q"),
+        op("scaled_dot_product_attention.default", "attended", "%q", "%q", "%mixed"),
+        op("transpose.int", "by_token", "%attended", 1, 2),
+        op("flatten.using_ints", "joined", "%by_token", 2),
+    )
+    return Piece({name: TensorType(shape, "float32") for name, shape in shapes.items()}, steps, ("joined",))
 
 
 def random_inputs(piece, sizes, device="cpu"):

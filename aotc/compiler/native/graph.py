@@ -8,7 +8,6 @@ from typing import Any
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch._prims_common import is_contiguous_for_memory_format_or_false
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -16,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from aotc.bundle.expr import FUNCTIONS, Expr, evaluate, symbols
 from aotc.bundle.plan import Const, Piece, Ref, Sym, TensorType, map_leaves
+from aotc.compiler.native.any_size import contiguous
 from aotc.compiler.symbolic import from_sympy
 from aotc.ops.dispatch import constant, find_dtype, find_op
 
@@ -65,8 +65,6 @@ def trace_piece(
         shape_env.constrain_symbol_range(symbol, 1, math.inf)
         values[name] = shape_env.create_symintnode(symbol, hint=example, source=source)
         names[symbol] = name
-
-    replacements = {"aten.contiguous.default": _contiguous, **replacements}
 
     def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return _run_steps(piece, sizes, tensors, device, replacements)
@@ -166,18 +164,9 @@ def _run_steps(
     return tuple(
         output.clone(memory_format=torch.contiguous_format)
         if StorageWeakRef(output.untyped_storage()) in held
-        else _contiguous(output)
+        else contiguous(output)
         for output in [values[name] for name in piece.outputs]
     )
-
-
-def _contiguous(
-    x: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format
-) -> torch.Tensor:
-    """Copies unless no size needs it. torch's own asks whether a size is 1, which would become a guard."""
-    if is_contiguous_for_memory_format_or_false(x, memory_format=memory_format):
-        return x
-    return x.clone(memory_format=memory_format)
 
 
 def _with_flat_inputs(module: torch.fx.GraphModule) -> torch.fx.GraphModule:

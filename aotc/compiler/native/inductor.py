@@ -9,7 +9,6 @@ from unittest import mock
 
 import sympy
 import torch
-import torch.fx.experimental._config
 from torch._export.utils import _compiling_state_context
 from torch._inductor import codecache, config, cpu_vec_isa, inductor_prims
 from torch._inductor.codegen.cpp import CppKernel
@@ -20,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from aotc.bundle.errors import BuildError
 from aotc.bundle.target import Target
-from aotc.compiler.native import openmp, prebuilt
+from aotc.compiler.native import any_size, openmp, prebuilt
 from aotc.compiler.native.cxx import Sources
 from aotc.compiler.native.graph import Traced, guards_of
 
@@ -30,8 +29,7 @@ _VECTOR_SETS = {"x86-64-v3": "VecAVX2", "x86-64-v4": "VecAVX512", "aarch64": "Ve
 def configure(target: Target) -> None:
     """Sets this process up to generate code for `target`, and for nothing that it finds on this machine."""
     torch.set_grad_enabled(False)
-    # Without this, torch assumes that no dynamic size is 1.
-    torch.fx.experimental._config.backed_size_oblivious = True
+    any_size.install()
 
     config.cpp.dynamic_threads = True
     config.cpp.threads = 16  # only what Inductor plans for: it decides how many loops are split

@@ -18,7 +18,7 @@ from aotc.compiler.native.pool import Pool, is_cached
 from aotc.compiler.native.toolchain import torch_folder
 from aotc.runtime.artifacts import open_artifact
 from cache_store import Store
-from tests.support.pieces import layer, op, random_inputs, run_eagerly
+from tests.support.pieces import encoder, layer, op, random_inputs, run_eagerly
 
 pytestmark = pytest.mark.compiled
 
@@ -34,6 +34,7 @@ POSITIONS = Piece(
 JOBS = {
     "dynamic": PieceJob(layer(HIDDEN, INNER), {}, "layers.0 to ../norm, dynamic"),
     "one row": PieceJob(layer(HIDDEN, INNER), {"n": 1, "m": 1}, "one row"),
+    "encoder": PieceJob(encoder(), {}, "encoder"),
     "positions": PieceJob(POSITIONS, {}, "positions"),
 }
 
@@ -68,9 +69,10 @@ def check(build, name, sizes):
     assert not storages & {result.untyped_storage().data_ptr() for result in results}
 
 
-@pytest.mark.parametrize(("n", "m"), [(1, 1), (5, 1), (1, 3), (2, 2), (333, 7)])
-def test_dynamic_code_matches_eager_at_every_size(build, n, m):
-    check(build, "dynamic", {"n": n, "m": m})
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (5, 1), (1, 3), (2, 2), (133, 17)])
+@pytest.mark.parametrize("name", ["dynamic", "encoder"])
+def test_dynamic_code_matches_eager_at_every_size(build, name, n, m):
+    check(build, name, {"n": n, "m": m})
 
 
 @pytest.mark.parametrize("threads", [1, 3, 20])
@@ -116,7 +118,7 @@ def test_artifacts_and_their_copies_load_side_by_side(build, tmp_path):
     x, table = random_inputs(POSITIONS, {"n": 3})
     for run in same:
         torch.testing.assert_close(run([x, table]), [x + table[:3]])
-    assert len(other(random_inputs(JOBS["dynamic"].piece, {"n": 2, "m": 1}))) == 4
+    assert len(other(random_inputs(JOBS["dynamic"].piece, {"n": 2, "m": 1}))) == 5
 
 
 @pytest.mark.skipif(TARGET != V3, reason="needs an x86 CPU with AVX2")
