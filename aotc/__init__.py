@@ -8,6 +8,7 @@ from aotc.bundle.version import __version__
 
 if TYPE_CHECKING:
     from aotc.api import BuildResult, build, load
+    from aotc.runtime.decoder.attention import register_attention
 
 __all__ = [
     "BuildError",
@@ -20,10 +21,16 @@ __all__ = [
     "__version__",
     "build",
     "load",
+    "register_attention",
 ]
 
 # Imported on first use, so that `import aotc` costs nothing.
-_HOMES = {"BuildResult": "aotc.api", "build": "aotc.api", "load": "aotc.api"}
+_HOMES = {
+    "BuildResult": "aotc.api",
+    "build": "aotc.api",
+    "load": "aotc.api",
+    "register_attention": "aotc.runtime.decoder.attention",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,13 +2,13 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from aotc.bundle import host
-from aotc.bundle.choices import Choices, resolve_recipe, take_shard, whole_number
+from aotc.bundle.choices import ATTENTION_BACKENDS, Choices, resolve_recipe, take_shard, whole_number
 from aotc.bundle.errors import BuildError, CacheMiss, CorruptArtifact
 from aotc.bundle.events import SILENT, BuildOptions, Outcome, Progress
 from aotc.bundle.location import PathLike, open_store
@@ -73,6 +73,10 @@ def build(
     if shard is not None and not (listed := take_shard(listed, shard)):
         progress.warn(f"shard {shard} has nothing to build, as there are fewer builds than shards")
     planned = _resolve(listed)
+    for name in sorted({each["attention"] for each in listed if "attention" in each} - {*ATTENTION_BACKENDS}):
+        progress.warn(
+            f"attention {name} is not {' or '.join(ATTENTION_BACKENDS)}, so register it before loading"
+        )
     builds = []
     for number, (files, resolved, target) in enumerate(planned, 1):
         options = BuildOptions(jobs, Path(os.path.expanduser(dump)) if dump else None, dry_run, progress)
@@ -102,16 +106,19 @@ def load(
     weights: Any = None,
     max_model_len: int | None = None,
     kv_cache_bytes: int | None = None,
+    attention: str | Callable[..., Any] | None = None,
     recipe: PathLike | None = None,
     **choices: Any,
 ) -> Any:
     """The model, running from the best bundle that this machine can take. Nothing is traced or compiled.
 
     `device`, `key` and any of `build`'s choices narrow the lookup, and `digest` pins a manifest. `weights` is
-    a folder, a state dict or `"random"`, in place of the model's own. Raises CacheMiss if no bundle serves.
+    a folder, a state dict or `"random"`, in place of the model's own. `attention` is a backend's name or a
+    function, in place of the bundle's. Raises CacheMiss if no bundle serves.
     """
     store = open_store(cache_dir)
-    wanted = one_build({"model": model, **choices}, recipe)
+    backend = None if callable(attention) else attention
+    wanted = one_build({"model": model, "attention": backend, **choices}, recipe)
     files = open_model(wanted["model"])
 
     def find() -> Manifest:
@@ -134,7 +141,7 @@ def load(
             weights=weights,
             max_model_len=max_model_len,
             kv_cache_bytes=kv_cache_bytes,
-            attention=wanted.get("attention"),
+            attention=attention if callable(attention) else wanted.get("attention"),
         )
 
 

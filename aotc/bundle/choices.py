@@ -23,6 +23,8 @@ MAX_LORA_RANK = 4096
 # Several values of one of these mean a build for each. The first varies slowest.
 AXES = ("model", "target", "dtype", "quantize", "tp", "pp")
 
+ATTENTION_BACKENDS = ("paged", "sdpa")
+
 _DTYPES = {
     "float32": "float32", "fp32": "float32", "bfloat16": "bfloat16", "bf16": "bfloat16",
     "float16": "float16", "fp16": "float16",
@@ -143,6 +145,12 @@ def _model(name: str, value: Any) -> Any:
     return value
 
 
+def _attention(name: str, value: Any) -> str:
+    # Any other word is left as typed, for a backend that the user registers before loading.
+    word = _word(name, value)
+    return word if word in ATTENTION_BACKENDS else value.strip()
+
+
 def _word(name: str, value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z][\w.-]{0,63}", value.strip(), re.ASCII):
         raise UsageError(f"{name} cannot be {value!r:.80}", "give one word")
@@ -181,7 +189,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "batch_sizes": _batch_sizes,
     "level": _level,
     "task": _word,
-    "attention": _word,
+    "attention": _attention,
     "quantize": _one_of({"int8": "int8", "fp8": "fp8", "none": None}),
     "lora_rank": _number(0, MAX_LORA_RANK),
     "cuts": _names,

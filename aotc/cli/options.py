@@ -22,7 +22,7 @@ _CHOICES = [
         help="0: traced only. 1: dynamic code. 2 (default): also each batch size. 3: also autotuned.",
     ),
     click.option("--task", metavar="T", help="What the model does. Default: read from its config."),
-    click.option("--attention", metavar="B", help="The attention backend."),
+    click.option("--attention", metavar="B", help="paged (default), sdpa, or a backend that you register."),
     click.option("--quantize", metavar="Q", help="int8, fp8 or none."),
     click.option("--lora-rank", metavar="R", help="The highest rank of LoRA adapter to make room for."),
     click.option("--recipe", metavar="NAME|FILE", help="A YAML file of choices. Flags override it."),

@@ -125,6 +125,24 @@ def test_a_wrong_choice_exits_2_with_one_sentence_and_a_hint(store, model, flags
     assert not store.root.exists()
 
 
+def test_an_attention_backend_that_is_not_built_in_gets_a_warning(store, model, compiler):
+    assert "warning" not in aotc_command("build", "--model", model, "--attention", "SDPA").stderr
+    assert "warning: attention Mine" in aotc_command("build", "--model", model, "--attention", "Mine").stderr
+    assert [recipe.attention for recipe, _, _ in compiler.builds] == ["sdpa", "Mine"]
+
+
+def test_load_misses_with_the_build_command_or_the_world_size(store, model):
+    publish(store, tp=2)
+    with pytest.raises(aotc.CacheMiss, match="hint: aotc build --model"):
+        aotc.load(model, attention=print)
+    with pytest.raises(aotc.CacheMiss, match="tp times pp is 2, but the world size is 1"):
+        aotc.load(model, tp=2)
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(aotc, name) for name in aotc.__all__)
+
+
 def test_a_misspelt_keyword_gets_the_nearest_name(model):
     with pytest.raises(aotc.UsageError, match="did you mean batch_sizes"):
         aotc.build(model, batchsizes=[1])
