@@ -41,7 +41,8 @@ def install() -> None:
     aten.contiguous.default.py_impl(composite)(contiguous)
 
     # These only choose a memory layout, and the one that suits the example size works for the others.
-    torch._C._select_conv_backend = _unguarded(torch._C._select_conv_backend)
+    for name in ("_select_conv_backend", "_conv_determine_backend_memory_format"):
+        setattr(torch._C, name, _unguarded(getattr(torch._C, name)))
     ir.argsort_sym = _unguarded(ir.argsort_sym)
     ir.Layout.is_stride_ordered = _unguarded(ir.Layout.is_stride_ordered)
     as_view = _unguarded(ir.ExternKernel.convert_to_reinterpret_view)

@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from aotc.bundle.errors import BuildError
 from aotc.bundle.target import Target
-from aotc.compiler.native import any_size, openmp, prebuilt
+from aotc.compiler.native import any_size, openmp, prebuilt, strides
 from aotc.compiler.native.cxx import Sources
 from aotc.compiler.native.graph import Traced, guards_of
 
@@ -30,6 +30,7 @@ def configure(target: Target) -> None:
     """Sets this process up to generate code for `target`, and for nothing that it finds on this machine."""
     torch.set_grad_enabled(False)
     any_size.install()
+    strides.install()
 
     config.cpp.dynamic_threads = True
     config.cpp.threads = 16  # only what Inductor plans for: it decides how many loops are split
@@ -42,6 +43,7 @@ def configure(target: Target) -> None:
     config.aot_inductor.embed_kernel_binary = True
     config.shape_padding = False  # it times matmuls on the device, and copies weights on every call
     config.size_asserts = False
+    _share_no_size_arrays()
     # The runtime checks every call, and these checks take longer to compile than the rest of a wrapper.
     CppWrapperCpu.generate_input_output_runtime_checks = lambda self: self.prefix.writeline(
         "static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}"
@@ -59,6 +61,17 @@ def _keep_small_loops_serial() -> None:
             return decide(kernel, *args)
 
     CppKernel.decide_parallel_depth = decide_by_size
+
+
+def _share_no_size_arrays() -> None:
+    """Inductor shares a wrapper's arrays by the address of a temporary, so its code differs from run to run."""
+    declare = CppWrapperCpu.codegen_int_array_var
+
+    def declare_anew(wrapper: Any, *args: Any, **kwargs: Any) -> str:
+        wrapper.codegen_int_array_var_cache.clear()
+        return declare(wrapper, *args, **kwargs)
+
+    CppWrapperCpu.codegen_int_array_var = declare_anew
 
 
 def is_vectorised(target: Target) -> bool:
@@ -87,7 +100,7 @@ def generate(traced: Traced) -> Sources:
         if foreign_calls:
             raise _unsupported(foreign_calls)
         blobs = {"_binary_constants_bin": _constants(graph), **_cubins(wrapper)}
-        captured.append((_without_interface(wrapper) + openmp.catch_failed_checks(kernels), blobs))
+        captured.append((_replace_interface(wrapper) + openmp.catch_failed_checks(kernels), blobs))
         return "unused.so"
 
     codecache.CudaKernelParamCache.cache_clear()
@@ -97,15 +110,15 @@ def generate(traced: Traced) -> Sources:
     return Sources(code, blobs, guards_of(traced))
 
 
-def _without_interface(wrapper: str) -> str:
-    """`wrapper` less the part that `prebuilt` has compiled already."""
+def _replace_interface(wrapper: str) -> str:
+    """`wrapper` with our own functions in place of the part that `prebuilt` has compiled already."""
     before, found, after = wrapper.partition(textwrap.dedent(prebuilt.interface_code()).strip())
     if not found:
         raise BuildError(
             f"torch {torch.__version__} generates C++ of a form that aotc does not know",
             "install torch 2.11 or 2.13, or build with -O0",
         )
-    return before + after
+    return before + strides.CODE + after
 
 
 def _constants(graph: Any) -> bytes:
