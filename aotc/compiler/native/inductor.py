@@ -64,7 +64,7 @@ def _keep_small_loops_serial() -> None:
 
 
 def _share_no_size_arrays() -> None:
-    """Inductor shares a wrapper's arrays by the address of a temporary, so its code differs from run to run."""
+    """Inductor shares a wrapper's arrays by the address of a temporary, so its code differs each run."""
     declare = CppWrapperCpu.codegen_int_array_var
 
     def declare_anew(wrapper: Any, *args: Any, **kwargs: Any) -> str:

@@ -15,7 +15,7 @@ inline void expect_strides(torch::aot_inductor::RAIIAtenTensorHandle& tensor, st
     AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_dim(tensor, &rank));
     AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_numel(tensor, &numel));
     if (numel <= 1) return;
-    if (rank != int64_t(expected.size())) throw std::runtime_error("an operator's result has an unexpected rank");
+    if (rank != int64_t(expected.size())) throw std::runtime_error("a result has an unexpected rank");
     const int64_t *sizes = tensor.sizes(), *strides = tensor.strides();
     bool differs = false;
     for (int64_t d = 0; d < rank; d++) differs |= sizes[d] > 1 && strides[d] != expected[d];
