@@ -3,11 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from aotc.bundle.errors import BuildError, CacheMiss, CorruptArtifact, Error, InputMismatch, UsageError
+from aotc.bundle.errors import (
+    BuildError,
+    CacheMiss,
+    CorruptArtifact,
+    Error,
+    FallbackWarning,
+    InputMismatch,
+    UsageError,
+)
 from aotc.bundle.version import __version__
 
 if TYPE_CHECKING:
-    from aotc.api import BuildResult, build, load
+    from aotc.api import BuildResult, attach, build, detach, load, stats
+    from aotc.bundle.marks import compilable, eager, register, unregister
     from aotc.runtime.decoder.attention import register_attention
 
 __all__ = [
@@ -16,19 +25,26 @@ __all__ = [
     "CacheMiss",
     "CorruptArtifact",
     "Error",
+    "FallbackWarning",
     "InputMismatch",
     "UsageError",
     "__version__",
+    "attach",
     "build",
+    "compilable",
+    "detach",
+    "eager",
     "load",
+    "register",
     "register_attention",
+    "stats",
+    "unregister",
 ]
 
 # Imported on first use, so that `import aotc` costs nothing.
 _HOMES = {
-    "BuildResult": "aotc.api",
-    "build": "aotc.api",
-    "load": "aotc.api",
+    **dict.fromkeys(("BuildResult", "attach", "build", "detach", "load", "stats"), "aotc.api"),
+    **dict.fromkeys(("compilable", "eager", "register", "unregister"), "aotc.bundle.marks"),
     "register_attention": "aotc.runtime.decoder.attention",
 }
 

@@ -31,3 +31,7 @@ class CorruptArtifact(Error):
 
 class BuildError(Error):
     """A model that could not be traced or compiled, or could not be served correctly."""
+
+
+class FallbackWarning(UserWarning):
+    """A call, or a part of one, did not run compiled code."""

@@ -1,6 +1,6 @@
 """Compares what a caller wants with the manifests in a cache, and takes the best bundle that serves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -34,7 +34,8 @@ class Request:
     """What a load or a build needs of a bundle.
 
     `identity` is in its recorded form. `hardware` is what the code must run on, the preferred device first.
-    A `building` request accepts only what building now would make. `key` is a key or its prefix.
+    A `building` request accepts only what building now would make. `key` is a key or its prefix. `compare`
+    says how a live module differs from what a bundle was traced from, which only the module can tell.
     """
 
     identity: Identity
@@ -44,6 +45,7 @@ class Request:
     building: bool = False
     key: str | None = None
     digest: str | None = None
+    compare: Callable[[Identity], Iterable[Difference]] | None = None
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def is_for_model(stored: StoredBundle, files: ModelFiles) -> bool:
 def differences(manifest: Manifest, request: Request) -> list[Difference]:
     """Every reason why this bundle does not serve this request. None means that it does."""
     found = [
-        *_model_differences(manifest.identity, request.identity),
+        *_model_differences(manifest.identity, request.identity, request.compare),
         *_choice_differences(manifest, request),
         *(_build_differences if request.building else _machine_differences)(manifest, request),
     ]
@@ -117,7 +119,8 @@ def look_up(store: Store, request: Request) -> Lookup:
 def _related(built: Identity, wanted: Identity) -> bool:
     if built.kind != wanted.kind:
         return False
-    same_type = "model_type" in wanted.given and built.given.get("model_type") == wanted.given["model_type"]
+    field = "class" if wanted.kind == "module" else "model_type"
+    same_type = field in wanted.given and built.given.get(field) == wanted.given[field]
     return same_type or built.name == wanted.name or built.given == wanted.given
 
 
@@ -125,9 +128,11 @@ def _built(manifest: Manifest, choice: str) -> Any:
     return manifest.task if choice == "task" else getattr(manifest.recipe, choice)
 
 
-def _model_differences(built: Identity, wanted: Identity) -> Iterator[Difference]:
+def _model_differences(built: Identity, wanted: Identity, compare: Any = None) -> Iterator[Difference]:
     if built.kind != wanted.kind:
         yield Difference("kind", built.kind, wanted.kind)
+    elif compare:
+        yield from compare(built)
     elif built.kind == "transformers":
         for name, then, now in config_changes(built.given, built.saved, wanted.given):
             yield Difference(f"config.{name}", then, now)
@@ -183,6 +188,7 @@ def _merit(manifest: Manifest, request: Request) -> tuple[Any, ...]:
         numbers(manifest.versions.get("aotc", "")),
         numbers(manifest.versions.get("transformers", "")),
         manifest.target.name,  # Those that match are one GPU, or x86 levels, which sort by name.
+        len(manifest.identity.given.get("asked", {}).get("calls", ())),
         recipe.level,
         len(recipe.batch_sizes),
         -recipe.lora_rank,

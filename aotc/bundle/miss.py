@@ -26,6 +26,8 @@ def show(value: Any) -> str:
 
 def build_command(store: Store, request: Request, model: str, recipe: str | None = None) -> str:
     """The shell command that builds what `request` asks for."""
+    if not model:
+        return f"call aotc.build(module, example_inputs, cache_dir={str(store.root)!r})"
     words = ["aotc", "build", "--model", model, *(["--recipe", recipe] if recipe else [])]
     choices = {"tp": request.ranks, **request.choices}
     for name in _FLAGS:
@@ -64,13 +66,14 @@ def _cause(store: Store, lookup: Lookup) -> str:
     causes = [error.message for error in lookup.unreadable[:1]]
     if lookup.refused:
         manifest, found = lookup.refused[0]
-        listed = [_phrase(difference) for difference in found[:_SHOWN]]
+        listed = [phrase(difference) for difference in found[:_SHOWN]]
         listed += [f"{len(found) - _SHOWN} more that aotc explain lists"] if len(found) > _SHOWN else []
         causes.append(f"the nearest, {manifest.key[:12]}, differs in {', '.join(listed)}")
     return "; ".join(causes) or ("it holds only other models" if store.keys() else "the cache is empty")
 
 
-def _phrase(difference: Difference) -> str:
+def phrase(difference: Difference) -> str:
+    """One difference, with both values."""
     return f"{difference.field} (built {show(difference.built)}, here {show(difference.wanted)})"
 
 

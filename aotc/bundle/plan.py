@@ -62,7 +62,8 @@ class Op:
     """Calls a torch operator, such as `aten.linear.default`.
 
     `out` names each result, with `None` for one that nothing uses. `unpack` says that the operator returns
-    a sequence. `module` is where the op came from, and `reason` is why it is a cut, if it is one.
+    a sequence. `module` is where the op came from, and `reason` is why it is a cut, if it is one. A
+    `replayable` step may be part of a CUDA graph: neither its sizes nor its work depend on the host.
     """
 
     op: str
@@ -72,6 +73,7 @@ class Op:
     unpack: bool = False
     module: str = ""
     reason: str = ""
+    replayable: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Call:
     args: tuple[str, ...]
     out: tuple[str, ...]
     modules: tuple[str, ...] = ()
+    replayable: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
+from aotc.api.subjects import name_model
 from aotc.bundle import host
 from aotc.bundle.config import ABSENT
 from aotc.bundle.errors import CacheMiss, Error
-from aotc.bundle.lookup import Difference, Lookup, look_up, pretrained_identity
+from aotc.bundle.lookup import Difference, Lookup, look_up
 from aotc.bundle.manifest import Manifest
 from aotc.bundle.miss import build_command, failure, show
-from aotc.bundle.source import open_model
 from aotc.bundle.wanted import list_builds, load_request, local_hardware
 from aotc.bundle.world import world_size
 from aotc.cli.common import common_options, print_json
@@ -60,13 +60,13 @@ def explain(
     """
     answers = []
     for choices in list_builds(flags, recipe):
-        files = open_model(choices["model"])
+        model = name_model(choices["model"], may_be_absent=True)
         hardware = (
             (host.resolve_target(choices["target"]),) if "target" in choices else local_hardware(device)
         )
-        request = load_request(pretrained_identity(files), choices, hardware, world_size(), key, digest)
+        request = model.refine(load_request(model.identity(), choices, hardware, world_size(), key, digest))
         lookup = look_up(store, request)
-        error = failure(store, lookup, build_command(store, request, files.spec, recipe))
+        error = failure(store, lookup, build_command(store, request, model.spec, recipe))
         # A gate must not pass a bundle that the load would go on to refuse.
         if error is None and (damage := store.verify(lookup.matches[0].key)):
             error = Error(damage[0].message, damage[0].hint)

@@ -14,10 +14,10 @@ from aotc.compiler.operators import base_name, is_pointwise, named_arguments
 
 # These work along the dimensions in their `dim` argument, and treat every other index on its own.
 _ALONG = {
-    "slice", "narrow", "cat", "concat", "softmax", "_softmax", "log_softmax", "cumsum", "flip", "roll", "sort",
-    "argsort", "topk", "gather", "scatter", "scatter_add", "glu", "repeat_interleave", "mean", "sum", "amax",
-    "amin", "max", "min", "argmax", "var", "std", "linalg_vector_norm", "logsumexp", "any", "all", "select",
-    "unbind", "slice_scatter",
+    "slice", "narrow", "cat", "concat", "softmax", "_softmax", "log_softmax", "cumsum", "flip", "roll",
+    "sort", "argsort", "topk", "gather", "scatter", "scatter_add", "glu", "repeat_interleave", "mean", "sum",
+    "amax", "amin", "max", "min", "argmax", "var", "std", "linalg_vector_norm", "logsumexp", "any", "all",
+    "select", "unbind", "slice_scatter",
 }  # fmt: skip
 # A size that no model has, to stand for each symbol where shapes are compared.
 _UNLIKELY = 1_000_003

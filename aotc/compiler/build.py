@@ -1,7 +1,8 @@
 """Takes a traced model to a published bundle: partition, compile, publish."""
 
 import contextlib
-import os
+import itertools
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -95,7 +96,7 @@ def _label(call: Call) -> str:
     if len(call.modules) < 2:
         return " ".join((call.piece[:8], *call.modules))
     first, last = call.modules[0], call.modules[-1]
-    shared = os.path.commonprefix([first.split("."), last.split(".")])  # type: ignore[type-var]
+    shared = list(itertools.takewhile(bool, map(operator.eq, first.split("."), last.split("."))))
     return f"{call.piece[:8]} {first} to {'.'.join(last.split('.')[len(shared) :])}"
 
 

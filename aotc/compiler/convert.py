@@ -8,25 +8,35 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from aotc.bundle.errors import BuildError
 from aotc.bundle.expr import FUNCTIONS, Expr, symbols
-from aotc.bundle.plan import Arg, Const, Op, Ref, Return, Sym, TensorType, Weight, tensors_read
+from aotc.bundle.plan import Arg, Const, Op, Ref, Return, Sym, TensorType, Weight, leaves, tensors_read
+from aotc.compiler.cuts import DATA_SIZE
 from aotc.compiler.dynamo import TraceError
 from aotc.compiler.graph import Graph
+from aotc.compiler.operators import named_arguments
 from aotc.compiler.symbolic import from_sympy
 from aotc.ops.containers import literal
 from aotc.ops.dispatch import dtype_name
+from aotc.ops.facts import tensor_digest
+from aotc.ops.library import BRANCH
 
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
 _NOTES = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"}
 _SIZE = "aten.sym_size.int"
 
 
-def convert(program: Any, names: Sequence[str], device: torch.device, prefix: str = "") -> Graph:
+def convert(program: Any, names: Sequence[str], device: torch.device, prefix: str) -> Graph:
     """The graph of `program`, whose inputs get these names and whose result is a tuple of its outputs.
 
     `device` is the one that stands for the target. `prefix` is dropped from module and weight names.
     """
-    return _Converter(device, prefix).run(program, names)
+    try:
+        return _Converter(device, prefix).run(program, names)
+    except TraceError:
+        raise
+    except BuildError as error:
+        raise TraceError(error.message) from error
 
 
 class _Converter:
@@ -38,6 +48,7 @@ class _Converter:
         self._memory: dict[str, StorageWeakRef] = {}
         self._shape_env: Any = None
         self._scalars = 0
+        self._sides = ""
 
     def run(self, program: Any, names: Sequence[str]) -> Graph:
         graph, unused = self._graph, iter(names)
@@ -68,10 +79,13 @@ class _Converter:
         if not isinstance(value, torch.Tensor):
             raise TraceError(f"{spec.target} is a {type(value).__name__}, which a plan cannot hold")
         name = spec.target.removeprefix(self._prefix)
+        if spec.kind == InputKind.CONSTANT_TENSOR and not spec.target.startswith(self._prefix):
+            # Export numbers these afresh in each trace, and several traces make one program.
+            name = f"constant-{dtype_name(value.dtype)}{list(value.shape)}-{tensor_digest(value)}"
         saved = spec.kind == InputKind.PARAMETER or (spec.kind == InputKind.BUFFER and spec.persistent)
         stored = spec.kind != InputKind.PARAMETER
-        type = self._declare(f"@{name}", fake)
-        self._graph.weights[f"@{name}"] = Weight(name, type, (name,) if saved else (), stored=stored)
+        whole = self._declare(f"@{name}", fake)
+        self._graph.weights[f"@{name}"] = Weight(name, whole, (name,) if saved else (), stored=stored)
         if stored:
             self._graph.constants[name] = value
         return Ref(f"@{name}")
@@ -149,28 +163,43 @@ class _Converter:
 
     def _op(self, node: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         value = node.meta.get("val")
-        stack = list(node.meta.get("nn_module_stack", {}).values())
-        module = f"{stack[-1][0]}.".removeprefix(self._prefix).rstrip(".") if stack else ""
+        paths = [f"{path}." for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        inside = [path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)]
+        module = inside[-1].rstrip(".") if inside else ""
         unpack = isinstance(value, tuple | list)
         results = list(value) if unpack else [] if value is None else [value]
         out: list[str | None] = []
         reads_of_sizes: list[Op] = []
         for result in results:
             if isinstance(result, torch.Tensor):
-                out.append(f"t{len(self._memory)}")
-                reads_of_sizes += self._read_new_sizes(f"t{len(self._memory)}", result, module)
-                self._declare(f"t{len(self._memory)}", result)
+                # Paths agree on names up to a branch, and share none after it.
+                tensor = f"t{len(self._memory)}{self._sides}"
+                out.append(tensor)
+                reads_of_sizes += self._read_new_sizes(tensor, result, module)
+                self._declare(tensor, result)
             else:
                 out.append(None if result is None else self._new_scalar(result))
-        reason = "its result's size depends on data" if reads_of_sizes else ""
+        reason = DATA_SIZE if reads_of_sizes else ""
         op = Op(str(node.target), args, tuple(out), kwargs, unpack, module, reason)
         for name in filter(None, out):
             for operand in tensors_read(op):
                 if self._memory.get(name) == self._memory[operand]:
                     self._graph.bases[name] = operand
+        if op.op == BRANCH:
+            self._sides += "y" if args[1] else "n"
+        if op.op.startswith("aten.squeeze"):
+            self._check_squeeze(op)
         self._graph.steps += [op, *reads_of_sizes]
         handles = tuple(name and (Ref(name) if name in self._memory else Sym(name)) for name in out)
         return handles if unpack else handles[0] if handles else None
+
+    def _check_squeeze(self, op: Op) -> None:
+        shape, dims = self._graph.shape(op.args[0]), named_arguments(op).get("dim")
+        chosen = (
+            shape if dims is None else [shape[dim] for dim in leaves(dims) if shape and isinstance(dim, int)]
+        )
+        if not self._sizes.issuperset(symbols(*chosen)):
+            raise TraceError("it squeezes a dimension whose size depends on data, so its rank does too")
 
     def _read_new_sizes(self, name: str, tensor: torch.Tensor, module: str) -> list[Op]:
         steps = []

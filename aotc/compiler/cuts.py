@@ -9,17 +9,22 @@ from aotc.bundle.plan import Branch, Const, Op, Ref, Step, Sym, TensorType, symb
 from aotc.bundle.recipe import Recipe
 from aotc.compiler.graph import Graph
 from aotc.compiler.operators import base_name, is_random
-from aotc.ops.library import ALL_GATHER, ALL_REDUCE, ATTENTION
+from aotc.compiler.simplify import shape_arg
+from aotc.ops.library import ALL_GATHER, ALL_REDUCE, ATTENTION, EXPECT
 
 HOST_READ = "reads a value on the host"
 HOST_VALUE = "takes a value that was read on the host"
 DATA_SIZE = "its result's size depends on data"
 ON_HOST = "works on a CPU tensor"
 IN_PLACE = "changes or views a tensor that is changed in place"
+INDEX = "indexes or divides by data, which compiled code would not check"
+CUSTOM = "custom op"
 VIEW = "only makes a view"
 SIZE = "passes a size to a piece"
 # A cut for one of these reasons may move past ops that it does not depend on, to share a gap with another.
-MOVABLE = {HOST_READ, HOST_VALUE, DATA_SIZE, ON_HOST, IN_PLACE}
+MOVABLE = {HOST_READ, HOST_VALUE, DATA_SIZE, ON_HOST, IN_PLACE, INDEX}
+# A cut for one of these reasons does nothing on the host but launch kernels.
+REPLAYABLE = {"attention", INDEX, VIEW, SIZE}
 
 _REASONS = {
     ATTENTION: "attention",
@@ -27,6 +32,11 @@ _REASONS = {
     ALL_GATHER: "collective",
     "aten.scaled_dot_product_attention.default": "attention",
 }
+_UNCHECKED = {
+    "embedding", "index", "index_select", "gather", "take", "take_along_dim", "scatter", "scatter_add",
+    "scatter_reduce", "index_put", "index_add", "index_copy", "index_fill", "one_hot", "nll_loss",
+    "nll_loss_nd", "cross_entropy_loss", "embedding_bag", "floor_divide", "remainder", "fmod", "div",
+}  # fmt: skip
 _ARITHMETIC = {"aten.add.Tensor", "aten.sub.Tensor", "aten.mul.Tensor", "aten.div.Tensor"}
 
 
@@ -36,7 +46,7 @@ def mark_cuts(graph: Graph, recipe: Recipe) -> None:
 
 
 def names_op(name: str, op: Op) -> bool:
-    """Whether a recipe's `name`, such as `relu`, `aten::relu` or `torch.ops.aten.relu.default`, means `op`."""
+    """Whether a recipe's `name`, such as `relu`, `aten::relu` or `aten.relu.default`, means `op`."""
     name = name.replace("::", ".").removeprefix("torch.ops.")
     for prefix in ("torch.nn.functional.", "F.", "torch."):
         name = name.removeprefix(prefix)
@@ -59,6 +69,8 @@ def _mark(graph: Graph, steps: Sequence[Step], recipe: Recipe) -> list[Step]:
                 marked.append(replace(step, reason=HOST_VALUE))
             else:
                 marked.append(replace(step, reason=reason))
+            if reason == CUSTOM:
+                marked += _expectations(graph, step)
         else:
             marked.append(step)
     return marked
@@ -72,10 +84,29 @@ def _reason(graph: Graph, op: Op, recipe: Recipe) -> str:
     if op.op in _REASONS and (op.op.startswith("aotc.") or not any(names_op(n, op) for n in recipe.no_cuts)):
         return _REASONS[op.op]
     if not op.op.startswith(("aten.", "prims.")):
-        return "custom op"
+        return CUSTOM
+    if not graph.checked and _may_be_out_of_range(graph, op):
+        return INDEX
     if is_random(op):
         return "draws random numbers"
     return ON_HOST if any(graph.types[name].host for name in (*tensors_read(op), *writes(op))) else ""
+
+
+def _may_be_out_of_range(graph: Graph, op: Op) -> bool:
+    """Whether a tensor of integers could make `op` read out of bounds, or divide by zero."""
+    name = base_name(op).rstrip("_")
+    if name not in _UNCHECKED:
+        return False
+    operands = tensors_read(op)[name != "one_hot" :]
+    return any(graph.types[operand].dtype.startswith(("int", "uint")) for operand in operands)
+
+
+def _expectations(graph: Graph, op: Op) -> list[Op]:
+    """Checks of a custom op's results against its fake implementation, which the next piece trusts."""
+    if graph.checked or op.op.startswith("aotc."):
+        return []
+    types = {name: graph.types[name] for name in writes(op) if name in graph.types}
+    return [Op(EXPECT, (Ref(n), shape_arg(t), t.dtype, op.op), (), reason=CUSTOM) for n, t in types.items()]
 
 
 def _sizes_of(graph: Graph, op: Op) -> set[str]:

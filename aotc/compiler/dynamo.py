@@ -4,25 +4,35 @@ This and `convert` hold the tracer's calls into private torch APIs.
 """
 
 import contextlib
+import io
+import logging
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._dynamo.exc import TorchRuntimeError
 from torch._dynamo.output_graph import OutputGraph
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from aotc.bundle.errors import BuildError
 
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
+
 
 class TraceError(BuildError):
-    """Code that could not be traced. `where` is the file and line, if they are known."""
+    """Code that could not be traced. `where` is the file and line, if they are known.
 
-    def __init__(self, reason: str, where: str = "") -> None:
+    `is_model_error` says that the code would have raised if it had been run, so the tracer is not the cause.
+    """
+
+    def __init__(self, reason: str, where: str = "", is_model_error: bool = False) -> None:
         super().__init__(f"{where}: {reason}" if where else reason)
-        self.reason, self.where = reason, where
+        self.reason, self.where, self.is_model_error = reason, where, is_model_error
 
 
 @dataclass
@@ -32,6 +42,8 @@ class Export:
     program: Any = None
     code: list[Any] = field(default_factory=list)
     guards: list[Any] = field(default_factory=list)
+    scope: dict[str, Any] = field(default_factory=dict)
+    effects: list[str] = field(default_factory=list)
 
 
 def export(
@@ -43,11 +55,12 @@ def export(
         shapes[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
     result = Export()
     try:
-        with torch.no_grad(), _watching(result), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with torch.no_grad(), quietly(), _watching(result):
             result.program = torch.export.export(module, tuple(tensors), dynamic_shapes=shapes, strict=True)
     except Exception as error:
         raise _trace_error(error) from error
+    if result.effects:
+        raise TraceError(result.effects[0])
     return result
 
 
@@ -65,21 +78,66 @@ def fake_parameters(module: torch.nn.Module) -> None:
 
 
 @contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hides the tracebacks and graphs that torch prints when code does not trace. The error says enough."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+@contextlib.contextmanager
 def _watching(result: Export) -> Iterator[None]:
     compile_subgraph = OutputGraph.compile_subgraph
 
-    def watched(graph: Any, *args: Any, **kwargs: Any) -> Any:
+    def watched(graph: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         result.code = list(graph.tracing_context.traced_code)
-        result.guards = list(graph.guards)
-        return compile_subgraph(graph, *args, **kwargs)
+        result.guards, result.scope = list(graph.guards), dict(graph.global_scope)
+        result.effects = list(_dropped_effects(graph, tx))
+        return compile_subgraph(graph, tx, *args, **kwargs)
 
     with mock.patch.object(OutputGraph, "compile_subgraph", watched):
         yield
 
 
+def _dropped_effects(graph: Any, tx: Any) -> Iterator[str]:
+    """What the code does besides computing its result. An export drops all that, with at most a warning."""
+    if graph.random_calls:
+        yield "it calls Python's random"
+    if any(getattr(function, "value", None) is print for function, _ in tx.debug_locals):
+        yield "it calls print"
+    for variable in graph.side_effects._get_modified_vars():
+        name = variable.source.name if variable.source else ""
+        # transformers keeps its output collector in a global, and puts it back.
+        if not name or name.startswith("G['__import_transformers") or name.endswith("_buffers_set"):
+            continue
+        if name.endswith("._buffers") and _same_tensors(variable):
+            continue
+        changed = list(graph.side_effects.store_attr_mutations.get(variable, ()))
+        words = re.findall(r"\w+", name)
+        what = "a buffer" if name.endswith("._buffers") else (changed or words)[-1]
+        yield f"it changes Python state ({what})"
+
+
+def _same_tensors(buffers: Any) -> bool:
+    """Whether each buffer is still the same tensor, as it is after `self.total += x`."""
+
+    def fakes(items: Any) -> list[int]:
+        return [id(v.as_proxy().node.meta["example_value"]) if v.is_tensor() else 0 for v in items.values()]
+
+    return fakes(buffers.items) == fakes(buffers.original_items)
+
+
 def _trace_error(error: Exception) -> TraceError:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     explanation = next((line for line in lines if line.startswith("Explanation:")), lines[0])
-    frames = getattr(error, "real_stack", None)
+    frames = [f for f in getattr(error, "real_stack", None) or () if not f.filename.startswith(_LIBRARIES)]
     where = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return TraceError(explanation.removeprefix("Explanation:").strip()[:300].rstrip("."), where)
+    reason = re.sub(r" at 0x[0-9a-f]+", "", explanation.removeprefix("Explanation:").strip())[:300].rstrip(
+        "."
+    )
+    fails_eagerly = isinstance(error, TorchRuntimeError | AssertionError) or lines[0] == "Observed exception"
+    return TraceError(reason, where, fails_eagerly)

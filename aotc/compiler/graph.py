@@ -33,7 +33,8 @@ class Graph:
     """One variant before it is cut into pieces.
 
     `types` covers every tensor. `bases` says which tensor each view, or result of an in-place op, shares its
-    memory with. `constants` holds the values of stored weights, by the weight's own name.
+    memory with. `constants` holds the values of stored weights, by the weight's own name. `checked` says that
+    the runtime makes sure of every index before a call, as it does of a decoder's token ids.
     """
 
     arguments: dict[str, Arg]
@@ -46,6 +47,7 @@ class Graph:
     bases: dict[str, str] = field(default_factory=dict)
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
     setup: list[Op] = field(default_factory=list)
+    checked: bool = False
 
     def copy(self) -> "Graph":
         """A graph that can be edited without changing this one."""

@@ -97,7 +97,7 @@ def join_linears(graph: Graph) -> None:
         if alone:
             continue
         weight = _joined(graph, [_upright(graph, linear) for linear in group])
-        bias = _joined(graph, [linear.bias for linear in group]) if group[0].bias else None
+        bias = _joined(graph, [linear.bias for linear in group if linear.bias]) if group[0].bias else None
         if len(group) == 1:
             changes[group[0].out] = [Linear(x, weight, bias, group[0].out, False, group[0].module).op()]
             continue

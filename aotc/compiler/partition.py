@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from aotc.bundle import codec
-from aotc.bundle.expr import substitute, symbols
+from aotc.bundle.expr import Expr, substitute, symbols
 from aotc.bundle.plan import (
     Branch,
     Call,
@@ -24,7 +24,7 @@ from aotc.bundle.plan import (
     writes,
 )
 from aotc.bundle.recipe import Recipe
-from aotc.compiler.cuts import IN_PLACE, SIZE, VIEW, mark_cuts
+from aotc.compiler.cuts import IN_PLACE, REPLAYABLE, SIZE, VIEW, mark_cuts
 from aotc.compiler.graph import Graph
 from aotc.compiler.operators import mutated
 from aotc.compiler.schedule import pin_mutations, runs
@@ -54,7 +54,15 @@ def _partition(graph: Graph, steps: Sequence[Step], pieces: dict[str, Piece]) ->
         else:
             result.append(_call(graph, run, needed, pieces))
         needed.update(name for op in run for name in reads(op))
-    return (*[step for run in reversed(result) for step in run], end)
+    return (*[_with_replayable(graph, step) for run in reversed(result) for step in run], end)
+
+
+def _with_replayable(graph: Graph, step: Op | Call) -> Step:
+    known = set(symbols(*[size for type in graph.inputs.values() for size in type.shape]))
+    types = [graph.types.get(name) for name in (*tensors_read(step), *writes(step))]
+    steady = all(type and not type.host and known.issuperset(symbols(*type.shape)) for type in types)
+    allowed = isinstance(step, Call) or step.reason in REPLAYABLE
+    return replace(step, replayable=allowed and steady and known.issuperset(symbols_read(step)))
 
 
 def _any_layout(op: Op) -> Any:
@@ -74,7 +82,8 @@ def _call(graph: Graph, ops: list[Op], needed: set[str], pieces: dict[str, Piece
     sizes = list(dict.fromkeys(symbols(*dims) + [name for op in ops for name in symbols_read(op)]))
     # Compiled code learns sizes only from its inputs, so an empty tensor carries any that none of them has.
     steps: list[Any] = []
-    for size in [size for size in sizes if size not in dims] or [0] * (not args):
+    unseen: list[Expr] = [size for size in sizes if size not in dims]
+    for size in unseen if unseen or args else [1]:
         options = {"dtype": Const("dtype", "uint8"), "device": Const("device", "target")}
         shape, type = (Sym(size), 0), TensorType((size, 0), "uint8")
         args.append(

@@ -184,16 +184,14 @@ def _apply(
         start, stop = span(name, block.splits[name])
         graph.types[name] = resized(whole.types[name], block.splits[name][0], stop - start)
         op = makers[name]
-        if linear := as_linear(graph, op):
+        if linear := as_linear(whole, op):
             op = linear.columns(graph, start, stop).op()
         elif base_name(op) in ("reshape", "expand"):
             op = replace(op, args=(op.args[0], shape_arg(graph.types[name])))
         parts = {
             w: graph.slice_weight(w, s[0], *span(w, s)) for w, s in operands.items() if w in graph.weights
         }
-        changes[name] = [
-            map_args(op, lambda a, parts=parts: parts.get(a.name, a) if isinstance(a, Ref) else a)
-        ]
+        changes[name] = [_reading(op, parts)]
     last = block.last
     partial = graph.new_name(graph.types[last.out])
     steps = [replace(last.rows(graph, *span(last.x, block.splits[last.x])), out=partial).op()]
@@ -203,6 +201,10 @@ def _apply(
     else:
         steps.append(Op(ALL_REDUCE, (Ref(partial),), (last.out,), module=last.module))
     return changes | {last.out: steps}
+
+
+def _reading(op: Op, others: dict[str, Ref]) -> Op:
+    return map_args(op, lambda arg: others.get(arg.name, arg) if isinstance(arg, Ref) else arg)
 
 
 def _is_vocabulary(graph: Graph, op: Any, vocab_size: int, ranks: int) -> bool:

@@ -1,4 +1,4 @@
-"""Rewrites a graph into fewer kinds of op, so that later passes have fewer cases and equal pieces look equal."""
+"""Rewrites a graph into fewer kinds of op, so that passes have fewer cases and equal pieces look equal."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,14 +12,25 @@ from aotc.compiler.operators import base_name, is_idle_dropout, mutated, named_a
 RESHAPE = "aten.reshape.default"
 SLICE = "aten.slice.Tensor"
 _RESHAPES = {
-    "view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze",
+    "view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze",
+    "unsqueeze",
 }  # fmt: skip
-_IDENTITIES = {"alias", "detach", "contiguous", "clone", "to", "type_as", "lift_fresh_copy", "expand"}
+_IDENTITIES = {
+    "alias",
+    "detach",
+    "contiguous",
+    "clone",
+    "to",
+    "type_as",
+    "lift_fresh_copy",
+    "expand",
+    "slice",
+}
 _SPLITS = {"split", "split_with_sizes", "chunk"}
 
 
 def simplify(graph: Graph) -> None:
-    """Removes in-place ops where nothing can tell, and dead ops. Then, if none is left, normalises the rest."""
+    """Removes dead ops, and in-place ops where nothing can tell. If none is left, normalises the rest."""
     graph.steps = _out_of_place(graph, graph.steps)
     graph.prune()
     if not any(mutated(op) for op in graph.ops()):

@@ -14,13 +14,12 @@ from aotc.bundle.recipe import Recipe
 from aotc.bundle.site import Site
 from aotc.compiler.build import TracedProgram
 from aotc.compiler.convert import convert
-from aotc.compiler.dynamo import export
+from aotc.compiler.dynamo import export, quietly
 from aotc.compiler.graph import Graph
 from aotc.compiler.kernels import KERNELS
-from aotc.compiler.linears import join_linears
 from aotc.compiler.rows import mixing_op
-from aotc.compiler.shard import local_sites, shard
 from aotc.compiler.simplify import simplify
+from aotc.compiler.transform import RankGraph, transform
 from aotc.models.causal_attention import IMPLEMENTATION, Survey, use_cut
 from aotc.models.family import FamilyTrace
 from aotc.models.spellings import name_sources
@@ -65,27 +64,20 @@ def trace_decoder(config: Any, recipe: Recipe) -> FamilyTrace:
     _as_flat_batch(graph, sites)
 
     vocab_size = model.get_input_embeddings().weight.shape[0]
-    graphs, whole = shard(graph, recipe.tp, vocab_size) if recipe.tp > 1 else ([graph], [])
-    notes = [f"the context is limited to {length} tokens: {limit_reason}"] if limit_reason else []
-    if whole:
-        notes.append(
-            f"{len(whole)} linear layers cannot be split and run whole on each rank, such as {whole[0]}"
-        )
+    ranks, notes = transform(graph, sites, vocab_size, recipe)
+    notes += [f"the context is limited to {length} tokens: {limit_reason}"] if limit_reason else []
     meta = {
         "vocab_size": vocab_size,
         "max_model_len": length,
         "limit_reason": limit_reason,
         "hidden_size": model.get_input_embeddings().weight.shape[1],
     }
-    return FamilyTrace([{"backbone": _program(own, sites, meta)} for own in graphs], exported.code, notes)
+    return FamilyTrace([{"backbone": _program(rank, meta)} for rank in ranks], exported.code, notes)
 
 
-def _program(graph: Graph, sites: list[Site], meta: dict[str, Any]) -> TracedProgram:
-    join_linears(graph)
-    own = local_sites(graph, sites)
-    return TracedProgram(
-        [graph], meta | {"sites": own}, tuple(itertools.product(KERNELS, dict.fromkeys(own)))
-    )
+def _program(rank: RankGraph, meta: dict[str, Any]) -> TracedProgram:
+    kernels = (*itertools.product(KERNELS, dict.fromkeys(rank.sites)), *rank.kernels)
+    return TracedProgram([rank.graph], meta | rank.meta | {"sites": rank.sites}, kernels)
 
 
 def _context_length(model: Any) -> tuple[int, str | None]:
@@ -112,7 +104,7 @@ def _survey(step: _Step, example: tuple[torch.Tensor, ...], length: int) -> list
     survey = Survey(length)
     survey.install()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), quietly():
             step(*example)
     except BuildError:
         raise
@@ -149,4 +141,5 @@ def _as_flat_batch(graph: Graph, sites: list[Site]) -> None:
     for guard, count in itertools.product(graph.guards, (2, 3, 64, 1 << 14)):
         if not evaluate(guard, dict.fromkeys(symbols(guard), count)):
             raise BuildError(f"its trace holds only where {render(guard)}, for a number of tokens")
+    graph.checked = True
     graph.guards = tuple(("ge", name, 1) for name in graph.batch)

@@ -30,7 +30,7 @@ def _trace(files: ModelFiles, recipe: Recipe, options: BuildOptions) -> TracedMo
     config, saved = read_config(files)
     task = recipe.task or _task(config)
     try:
-        if task != "generate" or recipe.pp > 1 or recipe.quantize or recipe.lora_rank:
+        if task != "generate":
             raise BuildError("only plain decoders are built from a config")
         traced = trace_decoder(config, recipe)
     except BuildError as error:

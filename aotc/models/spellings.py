@@ -43,11 +43,10 @@ def _spellings(model: Any, state: dict[str, torch.Tensor]) -> dict[str, list[Sou
     renamed = {id(tensor): key for key, tensor in saved.items()}
     result: dict[str, list[Source]] = {}
     for name, blank in blanks.items():
+        # Where saving changes a weight's values, its own name is safe to read only if saving renames it too.
+        keys = [] if name in saved else [name]
         if id(blank) in renamed:
             keys = [renamed[id(blank)], name]
-        else:
-            # Saving changes its values. Under its own name it is safe to read only if saving renames it too.
-            keys = [] if name in saved else [name]
         keys += [key.replace(new, old) for key in keys for new, old in _OLD_NAMES.items()]
         result[name] = [spelling for key in keys for spelling in _prefixed(key, model.base_model_prefix)]
     return result

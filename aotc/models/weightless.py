@@ -51,9 +51,9 @@ def instantiate(auto_class: Any, config: Any, dtype: str, **options: Any) -> Any
         register(module, name, parameter)
 
     # Buffers such as `inv_freq` are in no checkpoint, so only the parameters may go without values.
-    with mock.patch.object(torch.nn.Module, "register_parameter", register_on_meta):
-        with _refusing(f"transformers cannot make a {config.model_type} model for aotc"):
-            model = auto_class.from_config(copy.deepcopy(config), dtype=find_dtype(dtype), **options)
+    on_meta = mock.patch.object(torch.nn.Module, "register_parameter", register_on_meta)
+    with on_meta, _refusing(f"transformers cannot make a {config.model_type} model for aotc"):
+        model = auto_class.from_config(copy.deepcopy(config), dtype=find_dtype(dtype), **options)
     fake_parameters(model)
     return model.eval()
 

@@ -2,17 +2,25 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from aotc.bundle.plan import Arg, Const, Tree
 from aotc.ops.dispatch import as_const
 
 
+def class_kind(cls: type) -> str:
+    """What a `Tree` calls this class."""
+    return cls.__name__ if cls in (tuple, list, dict) else f"{cls.__module__}:{cls.__qualname__}"
+
+
 def open_container(value: Any) -> tuple[str, tuple[Any, ...], tuple[Any, ...]] | None:
     """The kind, keys and items of a container that a `Tree` can describe, else `None`."""
     cls = type(value)
-    kind = cls.__name__ if cls in (tuple, list, dict) else f"{cls.__module__}:{cls.__qualname__}"
+    kind = class_kind(cls)
     if isinstance(value, dict):
         return kind, tuple(value), tuple(value.values())
     if isinstance(value, tuple | list):
@@ -52,3 +60,53 @@ def describe(value: Any, leaf: Callable[[Any, str], Arg], path: str = "") -> Arg
 def item_path(path: str, key: str | int) -> str:
     """How a message names one item of the container at `path`."""
     return f"{path}[{key!r}]"
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """A copy of the containers in `value`, with `change` applied to each tensor. The rest is shared."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    opened = open_container(value)
+    if opened is None or isinstance(value, torch.Size):
+        return value
+    return container_maker(type(value), opened[1])([map_tensors(item, change) for item in opened[2]])
+
+
+def container_maker(cls: Any, keys: tuple[Any, ...]) -> Callable[[list[Any]], Any]:
+    """A function from the items of a container of this class, with these keys, to the container."""
+    if issubclass(cls, tuple | list):
+        return (lambda items: cls(*items)) if hasattr(cls, "_fields") else cls
+    if issubclass(cls, dict):
+        by_keyword = dataclasses.is_dataclass(cls)
+        return lambda items: (
+            cls(**dict(zip(keys, items, strict=True))) if by_keyword else cls(zip(keys, items, strict=True))
+        )
+
+    def fill(items: list[Any]) -> Any:
+        # The items have been through __post_init__ already, and must not go through it twice.
+        instance = object.__new__(cls)
+        for key, item in zip(keys, items, strict=True):
+            object.__setattr__(instance, key, item)
+        return instance
+
+    return fill
+
+
+def find_class(tree: Tree) -> type | None:
+    """The class of a container, if this process has it. Nothing is imported."""
+    if tree.kind in ("tuple", "list", "dict"):
+        return {"tuple": tuple, "list": list, "dict": dict}[tree.kind]
+    module, _, name = tree.kind.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if isinstance(found, type):
+        return found
+    # It may be local to a function, or in a script that is now imported and was then run.
+    classes = [cls for base in (object, tuple) for cls in base.__subclasses__()]
+    fields = (
+        (cls, getattr(cls, "__dataclass_fields__", None) or getattr(cls, "_fields", ()))
+        for cls in classes
+        if cls.__qualname__ == name
+    )
+    return next((cls for cls, keys in reversed(list(fields)) if tuple(keys) == tree.keys), None)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 ATTENTION = "aotc.attention.default"
+BRANCH = "aotc.branch.default"
+EXPECT = "aotc.expect.default"
 ALL_REDUCE = "aotc.all_reduce.default"
 ALL_GATHER = "aotc.all_gather.default"
 

@@ -1,50 +1,70 @@
 """Runs a program: picks the variant whose contract a call meets, and runs its steps."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from aotc.bundle.errors import InputMismatch
-from aotc.bundle.plan import Program, Variant
+from aotc.bundle.expr import Expr, evaluate
+from aotc.bundle.plan import Program
 from aotc.runtime.artifacts import Runner
 from aotc.runtime.contract import Contract
 from aotc.runtime.pieces import PieceRunner
+from aotc.runtime.replay import Replayer
 from aotc.runtime.stats import Stats
-from aotc.runtime.steps import Bound, Scope, Values, bind_steps
+from aotc.runtime.steps import Bound, Scope, Values, bind_steps, conform
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the executors of one rank share. `sizes` are the batch sizes that have code of their own."""
+
+    device: torch.device
+    artifact: Callable[[str], Runner]
+    stats: Stats
+    sizes: Collection[int]
 
 
 @dataclass(frozen=True)
 class _Choice:
-    variant: Variant
     contract: Contract
+    leading: Expr
     run: Bound
+    replay: Bound | None
 
 
 class Executor:
-    """A program with its steps resolved. `weights` holds its weights once set up, laid out for pieces."""
+    """A program with its steps resolved. With a `replayer`, calls of a listed size run as CUDA graphs."""
 
     def __init__(
         self,
         program: Program,
         weights: Values,
-        device: torch.device,
-        artifact: Callable[[str], Runner],
         ops: Mapping[str, Callable[..., Any]],
-        stats: Stats,
+        setting: Setting,
+        replayer: Replayer | None = None,
     ) -> None:
-        self.weights, self._stats = weights, stats
-        pieces = {name: PieceRunner(piece, device, artifact, stats) for name, piece in program.pieces.items()}
+        self.weights, self._setting, self._replayer = weights, setting, replayer
+        device = setting.device
+        pieces = {
+            n: PieceRunner(p, device, setting.artifact, setting.stats) for n, p in program.pieces.items()
+        }
         scope = Scope(device, ops, pieces)
+        replaying = replayer and replace(scope, replay=partial(replayer.bind, weights.keys()))
+        ready = [name for name, tensor in weights.items() if conform(tensor) is tensor]
         self._choices = [
-            _Choice(variant, Contract(variant, device), bind_steps(variant.steps, scope, weights))
+            _Choice(
+                Contract(variant, device),
+                next((type.shape[0] for type in variant.inputs.values() if type.shape), 1),
+                bind_steps(variant.steps, scope, ready),
+                bind_steps(variant.steps, replaying, ready) if replaying else None,
+            )
             for variant in program.variants
         ]
         self._parameters = tuple(program.variants[0].arguments)
-        self._sizes = {
-            size for piece in program.pieces.values() for a in piece.artifacts for size in a.sizes.values()
-        }
 
     def run(self, *args: Any) -> Any:
         """The program's result for arguments in the order of its parameters."""
@@ -57,9 +77,13 @@ class Executor:
             values: Values = {}
             problem = choice.contract.match(arguments, values)
             if problem is None:
-                size = values[choice.variant.batch[0]] if choice.variant.batch else 1
-                self._stats.served(str(size) if size in self._sizes else "dynamic")
+                size = evaluate(choice.leading, values)
+                listed = size in self._setting.sizes
+                self._setting.stats.served(str(size) if listed else "dynamic")
                 values.update(self.weights)
+                # A graph's buffers are shared, so only one stream may use them.
+                if listed and choice.replay and self._replayer and self._replayer.gpu.on_default_stream():
+                    return choice.replay(values)
                 return choice.run(values)
             refusals.append((len(values), problem))
         # The variant that matched most of the call has the most telling objection.

@@ -16,6 +16,7 @@ from aotc.runtime.checkpoint import Checkpoint
 from aotc.runtime.decoder.model import Decoder
 from aotc.runtime.group import Group
 from aotc.runtime.rank import Rank
+from aotc.runtime.standalone import Standalone
 from cache_store import Store
 
 
@@ -46,6 +47,18 @@ def load_bundle(
         _check_same_bundle(group, rank.manifest)
         group.use_device(rank.device)
     return Decoder(rank, **options)
+
+
+def load_module(store: Store, manifest: Manifest, device: Any, weights: Any) -> Standalone:
+    """A module that traced whole, on these weights."""
+    if manifest.programs != ("forward",):
+        raise UsageError(
+            f"only parts of {manifest.identity.name} are compiled, so it cannot run without its source",
+            "make the module, load its weights, and call aotc.attach",
+        )
+    return Standalone(
+        Rank(store, manifest, pick_device(manifest, device), lambda: _checkpoint(weights, None))
+    )
 
 
 def pick_device(manifest: Manifest, asked: Any) -> torch.device:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import safetensors.torch
@@ -9,13 +10,16 @@ import torch
 
 from aotc.bundle.errors import CorruptArtifact
 from aotc.bundle.manifest import REPAIR, Manifest, program_files, rank_programs, read_program
-from aotc.bundle.plan import Program
+from aotc.bundle.plan import Op, Program, walk
 from aotc.bundle.source import ModelFiles
+from aotc.ops.dispatch import find_op
 from aotc.ops.library import ALL_GATHER, ALL_REDUCE
 from aotc.runtime.artifacts import HeldArtifact, Runner
 from aotc.runtime.checkpoint import Checkpoint
-from aotc.runtime.executor import Executor
+from aotc.runtime.device import Gpu
+from aotc.runtime.executor import Executor, Setting
 from aotc.runtime.group import Group
+from aotc.runtime.replay import Replayer
 from aotc.runtime.stats import Stats
 from aotc.runtime.weights import checkpoint_reader, load_weights, random_reader
 from cache_store import Store, StoreError
@@ -36,9 +40,10 @@ class Rank:
         checkpoint: Callable[[], Checkpoint | None],
         files: ModelFiles | None = None,
         group: Group | None = None,
+        stats: Stats | None = None,
     ) -> None:
         self.manifest, self.device, self.files, self.group = manifest, device, files, group
-        self.stats = Stats()
+        self.stats = stats or Stats()
         self._checkpoint = checkpoint
         number = group.rank if group else 0
         self._programs = {
@@ -78,8 +83,11 @@ class Rank:
         for artifact in self._artifacts.values():
             artifact.open()
 
-    def executor(self, name: str, ops: Mapping[str, Callable[..., Any]]) -> Executor:
-        """Reads a program's weights and resolves its steps. `ops` implements its cuts, by operator name."""
+    def executor(self, name: str, ops: Mapping[str, Callable[..., Any]], replay: bool = False) -> Executor:
+        """Reads a program's weights and resolves its steps. `ops` implements its cuts, by operator name.
+
+        With `replay`, the executor makes its own CUDA graphs.
+        """
         program, group = self._programs[name], self.group
 
         def load() -> dict[str, Any]:
@@ -93,5 +101,29 @@ class Rank:
                 return load_weights(program, read, self.device, ops)
 
         weights = group.together(load) if group else load()
-        collectives = {ALL_REDUCE: group.all_reduce, ALL_GATHER: group.all_gather} if group else {}
-        return Executor(program, weights, self.device, self.artifact, {**collectives, **ops}, self.stats)
+        return self.bind(name, weights, ops, replay)
+
+    def bind(
+        self, name: str, weights: dict[str, Any], ops: Mapping[str, Callable[..., Any]], replay: bool
+    ) -> Executor:
+        """Resolves a program's steps, on weights that are ready."""
+        group, recipe = self.group, self.manifest.recipe
+        collectives: dict[str, Any] = (
+            {ALL_REDUCE: group.all_reduce, ALL_GATHER: group.all_gather} if group else {}
+        )
+        setting = Setting(
+            self.device, self.artifact, self.stats, recipe.batch_sizes if recipe.level > 1 else ()
+        )
+        replayer = self._replayer if replay and setting.sizes and self.device.type == "cuda" else None
+        return Executor(self._programs[name], weights, {**collectives, **ops}, setting, replayer)
+
+    def check_operators(self, name: str) -> None:
+        """Raises if a program calls a custom op that this process has not registered."""
+        for variant in self._programs[name].variants:
+            for step in walk(variant.steps):
+                if isinstance(step, Op) and not step.op.startswith("aotc."):
+                    find_op(step.op)
+
+    @cached_property
+    def _replayer(self) -> Replayer:
+        return Replayer(Gpu(self.device), self.stats)

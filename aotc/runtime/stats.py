@@ -5,9 +5,9 @@ import warnings
 from collections import Counter
 from typing import Any
 
+from aotc.bundle.errors import FallbackWarning
 
-class FallbackWarning(UserWarning):
-    """A call, or a part of one, did not run compiled code."""
+_MOST_REASONS = 64
 
 
 class Stats:
@@ -18,6 +18,7 @@ class Stats:
         self._counts = Counter({"graph_captures": 0, "graph_replays": 0})
         self._calls: Counter[str] = Counter()
         self._fallbacks: Counter[str] = Counter()
+        self._warned: set[str] = set()
 
     def count(self, name: str, n: int = 1) -> None:
         """Adds `n` to the counter called `name`."""
@@ -32,10 +33,19 @@ class Stats:
     def fell_back(self, reason: str) -> None:
         """Counts a fallback to eager, and warns the first time for each reason."""
         with self._lock:
+            # A reason may quote a size, and there is no end to those.
+            if reason not in self._fallbacks and len(self._fallbacks) >= _MOST_REASONS:
+                reason = "other reasons, past those listed"
             self._fallbacks[reason] += 1
-            first = self._fallbacks[reason] == 1
+        self.warn_once(reason)
+
+    def warn_once(self, reason: str) -> None:
+        """Warns that calls run eagerly for this reason, unless it has been said."""
+        with self._lock:
+            first = reason not in self._warned
+            self._warned.add(reason)
         if first:
-            warnings.warn(f"aotc is running eagerly: {reason}", FallbackWarning, stacklevel=3)
+            warnings.warn(f"aotc is running eagerly: {reason}", FallbackWarning, stacklevel=4)
 
     def snapshot(self) -> dict[str, Any]:
         """Every counter, as plain data."""

@@ -1,8 +1,9 @@
 """Resolves a list of steps, once, into calls on a table of named values."""
 
+import itertools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -24,9 +25,11 @@ from aotc.bundle.plan import (
     reads,
     writes,
 )
-from aotc.ops.dispatch import constant, find_op
+from aotc.ops.containers import container_maker, find_class
+from aotc.ops.dispatch import constant, dtype_name, find_op
+from aotc.ops.library import EXPECT
 from aotc.runtime.artifacts import Runner
-from aotc.runtime.trees import constructor
+from aotc.runtime.outputs import Output
 
 Values: TypeAlias = dict[str, Any]
 Bound: TypeAlias = Callable[[Values], Any]
@@ -34,11 +37,15 @@ Bound: TypeAlias = Callable[[Values], Any]
 
 @dataclass(frozen=True)
 class Scope:
-    """What a plan's names stand for. `ops` takes precedence over torch's own operators."""
+    """What a plan's names stand for. `ops` takes precedence over torch's own operators.
+
+    `replay`, if given, turns a stretch of replayable steps and the function that runs them into one step.
+    """
 
     device: torch.device
     ops: Mapping[str, Callable[..., Any]]
     pieces: Mapping[str, Runner]
+    replay: Callable[[Sequence[Step], Bound], Bound] | None = None
 
 
 def bind_steps(steps: Sequence[Step], scope: Scope, ready: Collection[str] = ()) -> Bound:
@@ -47,8 +54,19 @@ def bind_steps(steps: Sequence[Step], scope: Scope, ready: Collection[str] = ())
     `ready` names the tensors that are known to be laid out as a piece needs.
     """
     ready = {*ready, *[name for step in steps if isinstance(step, Call) for name in step.out]}
-    *body, end = [bind_step(step, scope, ready) for step in steps]
-    sequence = list(zip(body, last_uses(steps), strict=False))
+    sequence, end = [], bind_step(steps[-1], scope, ready)
+    lives = zip(steps[:-1], last_uses(steps), strict=False)
+    for replayable, group in itertools.groupby(lives, lambda life: getattr(life[0], "replayable", False)):
+        stretch = list(group)
+        if replayable and scope.replay and any(isinstance(step, Call) for step, _ in stretch):
+            made = [name for step, _ in stretch for name in writes(step)]
+            gone = [name for _, dead in stretch for name in dead]
+            kept = tuple(Ref(name) for name in made if name not in gone)
+            inner = (*[step for step, _ in stretch], Return(kept))
+            direct = bind_steps(inner, replace(scope, replay=None), ready)
+            sequence.append((scope.replay(inner, direct), [name for name in gone if name not in made]))
+        else:
+            sequence += [(bind_step(step, scope, ready), dead) for step, dead in stretch]
 
     def run(values: Values) -> Any:
         for step, dead in sequence:
@@ -90,7 +108,8 @@ def bind_arg(arg: Arg, device: torch.device) -> Bound:
     if isinstance(arg, Sym):
         return lambda values: evaluate(arg.expr, values)
     if isinstance(arg, Tree):
-        items, make = [bind_arg(item, device) for item in arg.items], constructor(arg)
+        items = [bind_arg(item, device) for item in arg.items]
+        make = container_maker(find_class(arg) or (Output if arg.keys else tuple), arg.keys)
         return lambda values: make([item(values) for item in items])
     if isinstance(arg, tuple) and any(isinstance(leaf, Ref | Sym | Const) for leaf in leaves(arg)):
         items = [bind_arg(item, device) for item in arg]
@@ -106,8 +125,17 @@ def conform(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous()
 
 
+def _expect(tensor: torch.Tensor, shape: Sequence[int], dtype: str, maker: str) -> None:
+    if (tuple(tensor.shape), dtype_name(tensor.dtype)) != (tuple(shape), dtype):
+        raise Error(
+            f"{maker} returned {dtype_name(tensor.dtype)}{list(tensor.shape)}, "
+            f"and its fake implementation said {dtype}{list(shape)}",
+            "correct its register_fake function and build again",
+        )
+
+
 def _bind_op(op: Op, scope: Scope) -> Bound:
-    function = scope.ops.get(op.op) or find_op(op.op)
+    function: Any = _expect if op.op == EXPECT else scope.ops.get(op.op) or find_op(op.op)
     args = [bind_arg(arg, scope.device) for arg in op.args]
     kwargs = [(name, bind_arg(arg, scope.device)) for name, arg in op.kwargs.items()]
     out = op.out

@@ -35,14 +35,14 @@ def tiny_config(kind, **changes):
     return transformers.AutoConfig.for_model(kind, **{k: v for k, v in settings.items() if v is not None})
 
 
-def save_tiny(folder, kind, seed=0, **changes):
+def save_tiny(folder, kind, seed=0, noise=0.15, **changes):
     """Saves a model whose every weight matters, biases and norms too, and returns it."""
     torch.manual_seed(seed)
     config = tiny_config(kind, **changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter) * 0.15)
+            parameter.add_(torch.randn_like(parameter) * noise)
     model.save_pretrained(folder)
     return model
 

@@ -5,9 +5,9 @@ import torch
 
 from aotc.bundle.site import KERNEL_PAGE
 from aotc.runtime.decoder import kernel_attention
-from aotc.runtime.decoder.device import open_device
 from aotc.runtime.decoder.kv_store import KVStore
 from aotc.runtime.decoder.layout import Layout, Span, row_indices
+from aotc.runtime.device import open_device
 from tests.support.toy_decoder import plain_attention
 
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}

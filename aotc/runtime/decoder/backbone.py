@@ -9,11 +9,11 @@ import torch
 
 from aotc.bundle.site import KERNEL_PAGE, Site
 from aotc.runtime.decoder.attention import UserAttention, bind_user_attention, find_attention
-from aotc.runtime.decoder.device import open_device
 from aotc.runtime.decoder.kernel_attention import KernelAttention
 from aotc.runtime.decoder.kv_store import KVStore, pages_for
 from aotc.runtime.decoder.layout import Attend, Layout, Span
 from aotc.runtime.decoder.torch_attention import TorchAttention
+from aotc.runtime.device import open_device
 
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank

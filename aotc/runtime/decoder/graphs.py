@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 import torch
 
-from aotc.runtime.decoder.device import Cpu
 from aotc.runtime.decoder.layout import Span
 from aotc.runtime.decoder.sampling import Mode
+from aotc.runtime.device import Cpu
 
 if TYPE_CHECKING:
     from aotc.runtime.stats import Stats

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from aotc.bundle.site import Site
-from aotc.runtime.decoder.device import Cpu
+from aotc.runtime.device import Cpu
 
 # No sequence gets seat 0 or page 0, and a new table is all zeros, so padding rows write where none reads.
 SPARE = 0

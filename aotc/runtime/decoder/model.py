@@ -17,6 +17,7 @@ from aotc.runtime.decoder.generation import Generation
 from aotc.runtime.decoder.layout import Layout
 from aotc.runtime.decoder.sampling import Sampling, check_sampling, is_integer
 from aotc.runtime.decoder.scheduler import Request
+from aotc.runtime.inference import refuse_autocast
 from aotc.runtime.outputs import Output
 from aotc.runtime.text import Tokenizer
 
@@ -209,7 +210,7 @@ class Decoder:
                 f"max_new_tokens must be a whole number from 0 up, not {max_new_tokens!r}",
                 "correct max_new_tokens, or leave it out",
             )
-        self._refuse_autocast()
+        refuse_autocast(self.device)
         limit = self._generation.limit()
         ids = [
             self._prompt_ids(prompt, "the prompt" if len(prompts) == 1 else f"prompt {index}", limit, chat)
@@ -227,18 +228,11 @@ class Decoder:
         inputs.check_token_ids(ids, name, self.vocab_size)
         return ids
 
-    def _refuse_autocast(self) -> None:
-        if torch.is_autocast_enabled(self.device.type):
-            raise InputMismatch(
-                "autocast is on, but a bundle runs in the dtype that it was built for",
-                "call the model outside torch.autocast",
-            )
-
     def _forward(
         self, token_ids: np.ndarray, positions: np.ndarray, rows: np.ndarray, lengths: list[int] | None
     ) -> torch.Tensor:
         """One pass on the caller's stream, apart from any generation."""
-        self._refuse_autocast()
+        refuse_autocast(self.device)
         backbone = self._backbone
         upload = backbone.device.upload
 

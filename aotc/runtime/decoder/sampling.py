@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from aotc.bundle.errors import UsageError
-from aotc.runtime.decoder.device import Cpu
+from aotc.runtime.device import Cpu
 
 # Odd multipliers that mix well, as signed 32-bit numbers: MurmurHash3's two, and the golden ratio.
 _MIX_A, _MIX_B, _GOLDEN = -2048144789, -1028477387, -1640531527

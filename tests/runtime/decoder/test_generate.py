@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from aotc.bundle.errors import InputMismatch, UsageError
 from aotc.runtime.decoder import torch_attention
-from aotc.runtime.decoder.device import Cpu
 from aotc.runtime.decoder.model import Decoder
+from aotc.runtime.device import Cpu
 from tests.support.toy_decoder import CONTEXT, VOCAB, ToyRank, prompt, token_bytes
 
 

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from aotc.bundle.site import KERNEL_PAGE, Site
 from aotc.runtime.decoder import backbone, graphs, kernel_attention
-from aotc.runtime.decoder.device import Cpu
 from aotc.runtime.decoder.model import Decoder
+from aotc.runtime.device import Cpu
 from tests.support.interpreted_kernels import interpreted_kernels
 from tests.support.toy_decoder import Toy, ToyRank, prompt, token_bytes
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from aotc.runtime.decoder.device import Cpu
 from aotc.runtime.decoder.model import Decoder
 from aotc.runtime.decoder.sampling import Mode, Sampler, Sampling, noise_key
+from aotc.runtime.device import Cpu
 from tests.support.toy_decoder import ToyRank, prompt
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.02, 0.25, 0.0, 0.15, 0.08])

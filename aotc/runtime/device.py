@@ -1,4 +1,4 @@
-"""What the decoder needs of the CPU or a GPU: memory, copies that do not wait, and graph capture."""
+"""What the runtime needs of the CPU or a GPU: memory, copies that do not wait, and graph capture."""
 
 import gc
 import os
@@ -80,6 +80,10 @@ class Gpu(Cpu):
 
     def selected(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.torch)
+
+    def on_default_stream(self) -> bool:
+        """Whether this thread's work goes to the default stream. The public call takes ten times as long."""
+        return torch._C._cuda_getCurrentRawStream(self.torch.index) == 0
 
     @contextmanager
     def in_order(self) -> Iterator[None]:

@@ -1,0 +1,128 @@
+"""`build`: look in the cache, then call the compiler."""
+
+import os
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from aotc.api.subjects import Model, is_live, live_model, name_model
+from aotc.bundle import host
+from aotc.bundle.choices import ATTENTION_BACKENDS, Choices, take_shard, whole_number
+from aotc.bundle.errors import BuildError, UsageError
+from aotc.bundle.events import SILENT, BuildOptions, Outcome, Progress
+from aotc.bundle.location import PathLike, open_store
+from aotc.bundle.lookup import build_request, look_up
+from aotc.bundle.recipe import Recipe
+from aotc.bundle.target import Target
+from aotc.bundle.wanted import list_builds, store_errors
+from cache_store import Store
+
+# Each worker holds a torch and a C++ compiler, and a container often sees more cores than it may use.
+_DEFAULT_JOBS_LIMIT = 8
+
+
+@dataclass(frozen=True)
+class Build:
+    """One bundle of a call to `build`. One that was `present` was not traced, so has no count of pieces."""
+
+    model: str
+    recipe: Recipe
+    target: Target
+    outcome: Outcome
+    present: bool
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    """What `build` did: a key and a manifest digest for each bundle, and counts of artifacts."""
+
+    keys: list[str]
+    digests: list[str]
+    compiled: int
+    reused: int
+    seconds: float
+    builds: list[Build]
+
+
+def build(
+    model: Any = None,
+    example_inputs: Any = None,
+    *,
+    dynamic: dict[str, Any] | None = None,
+    recipe: PathLike | None = None,
+    cache_dir: PathLike | None = None,
+    jobs: int | None = None,
+    shard: str | tuple[int, int] | None = None,
+    dump: PathLike | None = None,
+    dry_run: bool = False,
+    progress: Progress = SILENT,
+    **choices: Any,
+) -> BuildResult:
+    """Compiles a model into the cache, unless its bundle is already there and whole.
+
+    `model` is a name, a list of names, or a module or marked function. The last two take `example_inputs`: a
+    tuple, a dict, or a list of such calls. `dynamic` lists the dimensions of an argument that may vary.
+
+    `choices` are the flags of `aotc build`: `target`, `dtype`, `tp`, `pp`, `batch_sizes`, `level`, `task`,
+    `attention`, `quantize` and `lora_rank`. They override the recipe's. Several models, targets, dtypes or
+    rank counts give a bundle each.
+    """
+    started = time.monotonic()
+    store = open_store(cache_dir)
+    jobs = min(host.cores(), _DEFAULT_JOBS_LIMIT) if jobs is None else whole_number("jobs", jobs, 1, 1024)
+    given: dict[str, Model] = {}
+    if is_live(model):
+        if example_inputs is None:
+            raise UsageError("a module is built from example calls", "pass example_inputs=(x,)")
+        live = live_model(model, example_inputs, dynamic)
+        model, given = live.name, {live.name: live}
+    elif example_inputs is not None or dynamic is not None:
+        raise UsageError("example_inputs and dynamic are for a module, not a name", "leave them out")
+    listed = list_builds({"model": model, **choices}, recipe)
+    if shard is not None and not (listed := take_shard(listed, shard)):
+        progress.warn(f"shard {shard} has nothing to build, as there are fewer builds than shards")
+    planned = _resolve(listed, given)
+    for name in sorted({each["attention"] for each in listed if "attention" in each} - {*ATTENTION_BACKENDS}):
+        progress.warn(
+            f"attention {name} is not {' or '.join(ATTENTION_BACKENDS)}, so register it before loading"
+        )
+    builds = []
+    for number, (each, resolved, target) in enumerate(planned, 1):
+        options = BuildOptions(jobs, Path(os.path.expanduser(dump)) if dump else None, dry_run, progress)
+        if len(planned) > 1:
+            progress.stage(f"build {number} of {len(planned)}: {each.name} for {target}")
+            options = replace(options, dump=options.dump and options.dump / f"{number}-{target}")
+        with store_errors(BuildError):
+            builds.append(_build_one(each, resolved, target, store, options))
+    manifests = [each.outcome.manifest for each in builds if each.outcome.manifest]
+    return BuildResult(
+        keys=[manifest.key for manifest in manifests],
+        digests=[manifest.digest for manifest in manifests],
+        compiled=sum(each.outcome.compiled for each in builds),
+        reused=sum(each.outcome.reused for each in builds),
+        seconds=time.monotonic() - started,
+        builds=builds,
+    )
+
+
+def _resolve(listed: list[Choices], given: dict[str, Model]) -> list[tuple[Model, Recipe, Target]]:
+    """Every build's model, recipe and target, so that a mistake in the last shows before the first runs."""
+    names = dict.fromkeys(choices["model"] for choices in listed)
+    models = {name: given.get(name) or name_model(name) for name in names}
+    planned: list[Any] = [
+        (models[choices["model"]], *models[choices["model"]].resolve(choices)) for choices in listed
+    ]
+    return list(dict.fromkeys(planned))
+
+
+def _build_one(model: Model, recipe: Recipe, target: Target, store: Store, options: BuildOptions) -> Build:
+    with model.pristine():
+        # A dump is written while tracing, so asking for one is asking to trace again.
+        request = model.refine(build_request(model.identity(), recipe, target))
+        for manifest in [] if options.dump else look_up(store, request).matches:
+            if not (damage := store.verify(manifest.key)):
+                outcome = Outcome(manifest, 0, 0, 0, len(manifest.artifacts), manifest.notes)
+                return Build(model.name, recipe, target, outcome, present=True)
+            options.progress.stage(f"bundle {manifest.key[:12]} needs repair: {damage[0].message}")
+        return Build(model.name, recipe, target, model.build(recipe, target, store, options), present=False)

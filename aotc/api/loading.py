@@ -1,0 +1,71 @@
+"""`load`: look in the cache, then call the runtime."""
+
+from collections.abc import Callable
+from typing import Any
+
+from aotc.api.attaching import attach_bundle
+from aotc.api.subjects import Absent, Own, Pretrained, is_live, live_model, name_model
+from aotc.bundle.errors import CacheMiss, CorruptArtifact, UsageError
+from aotc.bundle.location import PathLike, open_store
+from aotc.bundle.manifest import Manifest, read_manifest
+from aotc.bundle.wanted import find_bundle, load_request, local_hardware, one_build, store_errors
+from aotc.bundle.world import world_size
+
+
+def load(
+    model: Any = None,
+    *,
+    cache_dir: PathLike | None = None,
+    device: Any = None,
+    key: str | None = None,
+    digest: str | None = None,
+    weights: Any = None,
+    max_model_len: int | None = None,
+    kv_cache_bytes: int | None = None,
+    attention: str | Callable[..., Any] | None = None,
+    recipe: PathLike | None = None,
+    **choices: Any,
+) -> Any:
+    """The model, running from the best bundle that this machine can take. Nothing is traced or compiled.
+
+    `device`, `key` and any of `build`'s choices narrow the lookup, and `digest` pins a manifest. `weights` is
+    a folder, a state dict or `"random"`, in place of the model's own. `attention` is a backend's name or a
+    function, in place of the bundle's. Raises CacheMiss if no bundle serves.
+
+    A module that traced whole needs no source: give its `weights`, and its name or only its `key`.
+    """
+    store = open_store(cache_dir)
+    subject: Pretrained | Own | Absent | None = live_model(model) if is_live(model) else None
+    if model is None and key is not None:
+        with store_errors(CacheMiss):
+            subject = Absent.of(read_manifest(store, store.resolve(key)))
+    backend = None if callable(attention) else attention
+    wanted = one_build({"model": subject.name if subject else model, "attention": backend, **choices}, recipe)
+    named = subject or name_model(wanted["model"], may_be_absent=True)
+    if isinstance(named, Own):
+        device = device or named.subject.device
+
+    def find() -> Manifest:
+        hardware = local_hardware(device, wanted.get("target"))
+        request = named.refine(load_request(named.identity(), wanted, hardware, world_size(), key, digest))
+        if request.ranks != world_size():
+            raise CacheMiss(
+                f"tp times pp is {request.ranks}, but the world size is {world_size()}",
+                f"start the ranks with torchrun --nproc-per-node {request.ranks}",
+            )
+        return find_bundle(store, request, named.spec, recipe)
+
+    from aotc.runtime.loader import load_bundle, load_module
+
+    with store_errors(CorruptArtifact):
+        if isinstance(named, Pretrained):
+            options = {"max_model_len": max_model_len, "kv_cache_bytes": kv_cache_bytes}
+            options["attention"] = attention if callable(attention) else wanted.get("attention")  # type: ignore[assignment]
+            return load_bundle(find, store, named.files, device=device, weights=weights, **options)
+        if max_model_len or kv_cache_bytes or attention:
+            raise UsageError("max_model_len, kv_cache_bytes and attention are for decoders", "leave them out")
+        with named.pristine():
+            manifest = find()
+        if isinstance(named, Own) and weights is None:
+            return attach_bundle(named, store, manifest)
+        return load_module(store, manifest, device, weights)

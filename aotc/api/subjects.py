@@ -1,0 +1,148 @@
+"""The kinds of model that a caller can name, behind the few operations that builds and lookups need."""
+
+import contextlib
+import os
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from aotc.bundle import host
+from aotc.bundle.choices import Choices, resolve_recipe
+from aotc.bundle.errors import BuildError, UsageError
+from aotc.bundle.events import BuildOptions, Outcome
+from aotc.bundle.factory import as_factory
+from aotc.bundle.lookup import Difference, Request, pretrained_identity
+from aotc.bundle.manifest import Identity, Manifest
+from aotc.bundle.recipe import Recipe
+from aotc.bundle.source import ModelFiles, open_model
+from aotc.bundle.target import Target
+from cache_store import Store
+
+if TYPE_CHECKING:
+    from aotc.ops.subject import Subject
+
+
+@dataclass(frozen=True, eq=False)
+class Named:
+    """`name` is for display. `spec` is what the user typed, for hints, and is empty for a live module."""
+
+    name: str
+    spec: str
+
+    def refine(self, request: Request) -> Request:
+        """`request`, with this kind's way of comparing a bundle with the model."""
+        return request
+
+    def pristine(self) -> contextlib.AbstractContextManager[None]:
+        """Puts the model as its author wrote it, for a lookup or a trace."""
+        return contextlib.nullcontext()
+
+
+@dataclass(frozen=True, eq=False)
+class Pretrained(Named):
+    """A Hugging Face model, known by its config."""
+
+    files: ModelFiles
+
+    def identity(self) -> Identity:
+        return pretrained_identity(self.files)
+
+    def resolve(self, choices: Choices) -> tuple[Recipe, Target]:
+        target = host.resolve_target(choices.get("target"))
+        return resolve_recipe(choices, target, self.files.config), target
+
+    def build(self, recipe: Recipe, target: Target, store: Store, options: BuildOptions) -> Outcome:
+        from aotc.models.pretrained import build_pretrained
+
+        return build_pretrained(self.files, recipe, target, store, options)
+
+
+@dataclass(frozen=True, eq=False)
+class Own(Named):
+    """A live module or marked function. `model` is the object that the user calls."""
+
+    model: Any
+    subject: "Subject"
+
+    def identity(self) -> Identity:
+        return self.subject.identity()
+
+    def refine(self, request: Request) -> Request:
+        return replace(request, compare=lambda built: self.subject.differences(built, request.building))
+
+    def pristine(self) -> contextlib.AbstractContextManager[None]:
+        from aotc.runtime.attach import detached
+
+        return detached(self.model)
+
+    def resolve(self, choices: Choices) -> tuple[Recipe, Target]:
+        target = host.resolve_target(choices.get("target", self.subject.device.type))
+        recipe = resolve_recipe({"dtype": self.subject.dtype, **choices}, target, {})
+        if recipe.dtype != self.subject.dtype:
+            raise UsageError(
+                f"{self.name} is {self.subject.dtype}, and a module is built as it is, not as {recipe.dtype}",
+                f"convert it and its examples with .to(torch.{recipe.dtype}) first",
+            )
+        if recipe.ranks > 1 or recipe.quantize or recipe.lora_rank or recipe.task or recipe.attention:
+            raise UsageError(
+                "tp, pp, task, attention, quantize and lora_rank are for Hugging Face models given by name",
+                "leave them out",
+            )
+        if (training := self.subject.training()) is not None:
+            raise BuildError(f"{training or self.name} is in training mode", "call .eval() first")
+        return recipe, target
+
+    def build(self, recipe: Recipe, target: Target, store: Store, options: BuildOptions) -> Outcome:
+        from aotc.models.module import build_module
+
+        return build_module(self.subject, recipe, target, store, options)
+
+
+@dataclass(frozen=True, eq=False)
+class Absent(Named):
+    """A module whose source is not on this machine, known only by the name that it was built under."""
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Absent":
+        """The module of this bundle."""
+        if manifest.identity.kind != "module":
+            raise UsageError(
+                f"bundle {manifest.key[:12]} is of a Hugging Face model, which a load must name",
+                f"pass the model as well, such as {manifest.identity.name!r}",
+            )
+        return cls(manifest.identity.name, "")
+
+    def identity(self) -> Identity:
+        return Identity("module", self.name, {}, {}, {})
+
+    def refine(self, request: Request) -> Request:
+        def compare(built: Identity) -> list[Difference]:
+            return [] if built.name == self.name else [Difference("name", built.name, self.name)]
+
+        return replace(request, compare=compare)
+
+
+Model: TypeAlias = Pretrained | Own
+
+
+def is_live(model: Any) -> bool:
+    """Whether `model` is an object to call, and not a name or a list of names."""
+    return callable(model) and not isinstance(model, str | os.PathLike)
+
+
+def live_model(model: Any, examples: Any = None, dynamic: Any = None, spec: str = "", name: str = "") -> Own:
+    """A module or marked function, with its example calls if it is to be built."""
+    from aotc.ops.subject import make_subject
+
+    subject = make_subject(model, examples, dynamic, name)
+    return Own(subject.name, spec, model, subject)
+
+
+def name_model(name: Any, may_be_absent: bool = False) -> Any:
+    """The model that a hub name, a folder or `file.py:func` names."""
+    factory = as_factory(name)
+    if factory is None:
+        files = open_model(name)
+        return Pretrained(files.name, files.spec, files)
+    if may_be_absent and not factory.exists():
+        return Absent(factory.name, factory.spec)
+    return live_model(*factory.call(), spec=factory.spec, name=factory.name)

@@ -1,0 +1,205 @@
+"""Traces one call of a module or function, whatever containers hold its arguments and results."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from aotc.bundle.plan import Arg, Branch, Const, Ref, Return, Step, Tree
+from aotc.compiler.branches import each_path, merge_paths
+from aotc.compiler.convert import convert
+from aotc.compiler.dynamo import Export, TraceError, export
+from aotc.compiler.graph import Graph
+from aotc.ops.containers import class_kind, container_maker, describe, find_class, literal
+from aotc.ops.dispatch import constant
+from aotc.ops.signature import Signature
+
+_OPEN = "\0open"
+
+
+@dataclass(frozen=True)
+class Example:
+    """A call: a pattern for each argument, the tensors that the patterns name, and their dynamic dimensions.
+
+    `positional` and `keywords` are the arguments that were passed, and how. The rest took their defaults.
+    """
+
+    arguments: dict[str, Arg]
+    positional: tuple[str, ...]
+    keywords: tuple[str, ...]
+    tensors: dict[str, torch.Tensor]
+    paths: dict[str, str]
+    dynamic: dict[str, frozenset[int]]
+
+    @property
+    def form(self) -> str:
+        """Equal for calls that differ only in their tensors' sizes."""
+        return repr((self.arguments, [(t.dtype, t.dim(), t.device.type) for t in self.tensors.values()]))
+
+    def resized(self, shapes: Mapping[str, Sequence[int]]) -> "Example":
+        """This call with blank tensors of other shapes. A trace never reads their values."""
+        return replace(self, tensors={name: t.new_empty(shapes[name]) for name, t in self.tensors.items()})
+
+
+def make_example(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Example:
+    """A call, with the first dimension of each tensor dynamic."""
+    tensors: dict[str, torch.Tensor] = {}
+    paths: dict[str, str] = {}
+
+    def leaf(value: Any, path: str) -> Arg:
+        if not isinstance(value, torch.Tensor):
+            try:
+                return literal(value)
+            except TypeError:
+                raise TraceError(f"its argument {path} is a {type(value).__name__}") from None
+        if value.layout != torch.strided or value.is_nested:
+            raise TraceError(f"its argument {path} is not a dense tensor")
+        name = f"x{len(tensors)}"
+        tensors[name], paths[name] = torch.empty(value.shape, dtype=value.dtype, device=value.device), path
+        return Ref(name)
+
+    bound, positional = signature.bind(args, kwargs), tuple(signature.names(len(args)))
+    order = [
+        name for name in dict.fromkeys((*signature.positional, *positional, *sorted(bound))) if name in bound
+    ]
+    try:
+        arguments = {name: describe(bound[name], leaf, name) for name in order}
+    except TypeError as error:
+        raise TraceError(str(error)) from error
+    dynamic = {name: frozenset(range(min(tensor.dim(), 1))) for name, tensor in tensors.items()}
+    return Example(arguments, positional, tuple(kwargs), tensors, paths, dynamic)
+
+
+def trace_call(root: Any, example: Example, device: torch.device) -> tuple[Graph, list[Export]]:
+    """The graph of one call, with both sides of each branch on data, and what Dynamo saw on each path."""
+    names, tensors = list(example.tensors), list(example.tensors.values())
+    dynamic, equal = [set(example.dynamic[name]) for name in names], list[tuple[int, int, int, int]]()
+    while True:
+        call = _Call(root, example, tuple(equal))
+        with _plain_attention():
+            exports = each_path(lambda call=call: export(call, tensors, list(map(sorted, dynamic))))  # type: ignore[misc]
+        graphs = [convert(each.program, names, device, prefix="root.") for each in exports]
+        # One side may fix a size or find two equal. Every side must then be traced knowing that.
+        if all(graph.inputs == graphs[0].inputs for graph in graphs) or not _learn(graphs, dynamic, equal):
+            break
+    if any(graph.inputs != graphs[0].inputs for graph in graphs):
+        raise TraceError("the two sides of a branch on data need different sizes of input")
+    graph = merge_paths(graphs)
+    graph.arguments, graph.steps = example.arguments, list(_with_results(graph.steps))
+    leading = (type.shape[0] for type in graph.inputs.values() if type.shape)
+    graph.batch = tuple(size for size in list(leading)[:1] if isinstance(size, str))
+    return graph, exports
+
+
+def _learn(graphs: list[Graph], dynamic: list[set[int]], equal: list[tuple[int, int, int, int]]) -> bool:
+    before = (sum(map(len, dynamic)), len(equal))
+    for graph in graphs:
+        first: dict[Any, tuple[int, int]] = {}
+        for index, type in enumerate(graph.inputs.values()):
+            for dim, size in enumerate(type.shape):
+                pair = (*first.setdefault(size, (index, dim)), index, dim)
+                if isinstance(size, int):
+                    dynamic[index].discard(dim)
+                elif pair[:2] != pair[2:] and pair not in equal:
+                    equal.append(pair)
+    return before != (sum(map(len, dynamic)), len(equal))
+
+
+class _Call(torch.nn.Module):
+    """Takes and returns flat tuples, which is all that `torch.export` can be relied on to keep."""
+
+    def __init__(self, root: Any, example: Example, equal: tuple[tuple[int, int, int, int], ...]) -> None:
+        super().__init__()
+        self.root, self.equal = root, equal
+        names = list(example.tensors)
+        self.positional = [_builder(example.arguments[name], names) for name in example.positional]
+        self.keywords = {name: _builder(example.arguments[name], names) for name in example.keywords}
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        for one, one_dim, other, other_dim in self.equal:
+            torch._check(tensors[one].shape[one_dim] == tensors[other].shape[other_dim])
+        args = [build(tensors) for build in self.positional]
+        kwargs = {name: build(tensors) for name, build in self.keywords.items()}
+        before = _flatten((args, kwargs))
+        # The forward and not the call: the module's own hooks still run around the compiled code.
+        result = (self.root.forward if isinstance(self.root, torch.nn.Module) else self.root)(*args, **kwargs)
+        after = _flatten((args, kwargs))
+        if len(before) != len(after) or not all(_same(a, b) for a, b in zip(before, after, strict=True)):
+            raise TraceError("it changes a list, dict or dataclass that it is given")
+        return tuple(_flatten(result))
+
+
+def _same(one: Any, other: Any) -> bool:
+    return one is other if isinstance(one, torch.Tensor) or isinstance(other, torch.Tensor) else one == other
+
+
+def _builder(pattern: Arg, names: list[str]) -> Callable[[Sequence[torch.Tensor]], Any]:
+    if isinstance(pattern, Ref):
+        index = names.index(pattern.name)
+        return lambda tensors: tensors[index]
+    if isinstance(pattern, Tree):
+        items, cls = [_builder(item, names) for item in pattern.items], find_class(pattern)
+        if cls is None:
+            raise TraceError(f"its argument's class {pattern.kind} cannot be found by name")
+        make = container_maker(cls, pattern.keys)
+        return lambda tensors: make([item(tensors) for item in items])
+    value = constant(pattern, torch.device("cpu")) if isinstance(pattern, Const) else pattern
+    return lambda tensors: value
+
+
+@torch.compiler.assume_constant_result
+def _class_facts(cls: type) -> tuple[str, ...]:
+    fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    return (class_kind(cls), *getattr(cls, "_fields", fields))
+
+
+def _flatten(value: Any) -> list[Any]:
+    """`value` as tensors and constants. A container is `_OPEN`, its kind, two counts, keys and items."""
+    if value is None or isinstance(
+        value, (torch.Tensor, bool, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)
+    ):
+        return [value]
+    kind, *keys = _class_facts(type(value))
+    if isinstance(value, dict):
+        keys, items = list(value.keys()), list(value.values())
+    elif isinstance(value, (tuple, list)):
+        items = list(value)
+    elif keys:
+        items = [getattr(value, key) for key in keys]
+    else:
+        return [_OPEN, kind, -1, 0]
+    return [_OPEN, kind, len(items), len(keys), *keys, *[token for item in items for token in _flatten(item)]]
+
+
+def _with_results(steps: Sequence[Step]) -> tuple[Step, ...]:
+    end: Any = steps[-1]
+    if isinstance(end, Branch):
+        return (*steps[:-1], Branch(end.condition, _with_results(end.then), _with_results(end.otherwise)))
+    return (*steps[:-1], Return(_unflatten(iter(end.value))))
+
+
+def _unflatten(tokens: Iterator[Any]) -> Arg:
+    token = next(tokens)
+    if token != _OPEN:
+        return token
+    kind, count, key_count = next(tokens), next(tokens), next(tokens)
+    if count < 0:
+        raise TraceError(
+            f"it returns a {kind.rpartition(':')[2]}, which holds more than tensors and constants"
+        )
+    keys = tuple([next(tokens) for _ in range(key_count)])
+    return Tree(kind, tuple([_unflatten(tokens) for _ in range(count)]), keys)
+
+
+@contextlib.contextmanager
+def _plain_attention() -> Iterator[None]:
+    """torch.nn's transformer layers would otherwise trace as one opaque operator."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)

@@ -1,0 +1,118 @@
+"""Builds a module or function of the user's own."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from aotc.bundle.errors import BuildError, UsageError
+from aotc.bundle.events import BuildOptions, Outcome
+from aotc.bundle.manifest import Identity
+from aotc.bundle.recipe import Recipe
+from aotc.bundle.sources import digest_sources
+from aotc.bundle.target import Target
+from aotc.compiler.build import TracedModel, TracedProgram, build_bundle
+from aotc.compiler.calls import Example, make_example
+from aotc.compiler.dynamo import TraceError
+from aotc.compiler.graph import Graph
+from aotc.compiler.simplify import simplify
+from aotc.models.recording import Invocation
+from aotc.models.search import Left, Part, Search
+from aotc.models.traced_files import traced_modules
+from aotc.ops.containers import describe, literal
+from aotc.ops.signature import Signature, forward_of
+from aotc.ops.subject import Subject
+from cache_store import Store
+
+
+def build_module(
+    subject: Subject, recipe: Recipe, target: Target, store: Store, options: BuildOptions
+) -> Outcome:
+    """Builds the bundle of one module, recipe and target."""
+    return build_bundle(lambda: _trace(subject, recipe, options), recipe, target, store, options)
+
+
+def _trace(subject: Subject, recipe: Recipe, options: BuildOptions) -> TracedModel:
+    examples = [_example(subject, call) for call in subject.calls]
+    search = Search(subject.root, subject.calls, examples, recipe, subject.device, options.progress)
+    search.run()
+    if not search.parts:
+        causes = "; ".join(_left_lines(search.left)[:3]) or "none of its marked parts was called"
+        raise BuildError(
+            f"no part of {subject.name} can be compiled: {causes}",
+            "move the code that does not trace into a parent module, or mark what does with @aotc.compilable",
+        )
+    programs = {"forward" if p.places == [""] else f"part_{i}": p for i, p in enumerate(search.parts)}
+    given = subject.description() | {
+        "parts": {n: {"at": p.places, "facts": p.facts} for n, p in programs.items()}
+    }
+    code = [code for part in search.parts for export in part.variants.exports for code in export.code]
+    identity = Identity("module", subject.name, given, {}, digest_sources(traced_modules(code)))
+    share = _compiled_share(subject.root, search.parts)
+    for line in _left_lines(search.left):
+        options.progress.warn(line)
+    notes = [f"{share:.1%} of the parameters are compiled", *_left_lines(search.left)]
+    left = [{"place": each.place, "where": _short(each.where), "reason": each.reason} for each in search.left]
+    report = {"notes": notes, "compiled_share": share, "left_in_python": left}
+    return TracedModel(
+        identity, "module", [{name: _program(part) for name, part in programs.items()}], report
+    )
+
+
+def _example(subject: Subject, call: Invocation) -> Example | TraceError:
+    try:
+        example = make_example(subject.signature, *call)
+    except TraceError as error:
+        return error
+    dynamic = dict(example.dynamic)
+    for name, path in example.paths.items():
+        dims = subject.dynamic.get(path, subject.dynamic.get(path.partition("[")[0]))
+        rank = example.tensors[name].dim()
+        if dims is not None and any(not -rank <= dim < rank for dim in dims):
+            raise UsageError(f"dynamic lists {dims} for {path}, which has {rank} dimensions", "count from 0")
+        if dims is not None:
+            dynamic[name] = frozenset(dim % rank for dim in dims)
+    return replace(example, dynamic=dynamic)
+
+
+def _program(part: Part) -> TracedProgram:
+    for graph in part.variants.graphs:
+        simplify(graph)
+        _leave_saved_buffers_out(graph)
+    signature = Signature.of(forward_of(part.target))
+    defaults = {
+        name: describe(value, lambda item, _: literal(item)) for name, value in signature.defaults.items()
+    }
+    return TracedProgram(part.variants.graphs, {"positional": signature.positional, "defaults": defaults})
+
+
+def _leave_saved_buffers_out(graph: Graph) -> None:
+    """They are learned, like parameters, so a bundle must neither hold them nor fall back on old values."""
+    graph.weights = {name: replace(w, stored=w.stored and not w.sources) for name, w in graph.weights.items()}
+
+
+def _compiled_share(root: Any, parts: Sequence[Part]) -> float:
+    if not isinstance(root, torch.nn.Module):
+        return 1.0
+    places = [place for part in parts for place in part.places if ":" not in place]
+    compiled = {parameter for place in places for parameter in root.get_submodule(place).parameters()}
+    total = sum(parameter.numel() for parameter in root.parameters())
+    return sum(parameter.numel() for parameter in compiled) / total if total else 1.0
+
+
+def _left_lines(left: Sequence[Left]) -> list[str]:
+    """One line for each cause, however many layers it holds for."""
+    places: dict[tuple[str, str], list[str]] = {}
+    for each in left:
+        places.setdefault((_short(each.where), each.reason), []).append(each.place)
+    return [
+        f"{first}{f' and {len(more)} more' if more else ''} left in Python: {where}: {reason}"
+        for (where, reason), (first, *more) in places.items()
+    ]
+
+
+def _short(where: str) -> str:
+    """A manifest holds no path, so a place is a file's name and a line."""
+    return Path(where).name

@@ -1,0 +1,149 @@
+"""Puts compiled programs in the place of the forwards of a live module, and takes them out again."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from aotc.bundle.errors import CacheMiss, InputMismatch
+from aotc.bundle.marks import STAND_INS
+from aotc.ops.facts import ABSENT, Watch
+from aotc.ops.signature import Signature, forward_of
+from aotc.ops.subject import find_place
+from aotc.runtime.inference import needing_gradient, refuse_autocast, refuse_backward, refuse_gradient
+from aotc.runtime.live import LiveProgram
+from aotc.runtime.rank import Rank
+from aotc.runtime.stats import Stats
+
+
+class Attachment:
+    """What is attached to one model: a module, or a marked function.
+
+    With no `rank`, nothing matched, and every call falls back for the reason `miss`. With `strict`, a call
+    that cannot be served raises. `rebuild`, if given, gets each call of the model that fell back.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        rank: Rank | None,
+        stats: Stats,
+        *,
+        strict: bool = True,
+        miss: str = "",
+        rebuild: Callable[[tuple[Any, ...], dict[str, Any]], None] | None = None,
+    ) -> None:
+        self.stats, self.strict, self.rank, self.miss, self.rebuild = stats, strict, rank, miss, rebuild
+        self.stale = False
+        self.functions: dict[Any, Callable[..., Any]] = {}
+        root = model if isinstance(model, torch.nn.Module) else model.__wrapped__
+        programs = {}
+        for name, part in rank.manifest.identity.given["parts"].items() if rank else ():
+            assert rank is not None
+            rank.check_operators(name)
+            for place in part["at"]:
+                target = find_place(root, place, Watch())
+                programs[target] = LiveProgram(rank, name, target, place, part["facts"])
+        self._forwards = {model: Forward(self, root, programs.pop(root, None), is_root=True)}
+        for target, program in programs.items():
+            holder = self._forwards if isinstance(target, torch.nn.Module) else self.functions
+            holder[target] = Forward(self, target, program, is_root=False)
+
+    def install(self) -> None:
+        """Makes calls go to the compiled programs."""
+        for owner, forward in self._forwards.items():
+            vars(owner)["forward"] = forward
+
+    def remove(self) -> None:
+        """Gives every module the forward that it had."""
+        for owner, forward in self._forwards.items():
+            if vars(owner).get("forward") is forward:
+                del vars(owner)["forward"]
+                if forward.displaced is not ABSENT:
+                    vars(owner)["forward"] = forward.displaced
+
+
+class Forward:
+    """Stands in for one forward or marked function. The model's own has one even if it is not compiled."""
+
+    def __init__(
+        self, attachment: Attachment, target: Any, program: LiveProgram | None, is_root: bool
+    ) -> None:
+        self.attachment, self._target, self._program, self.is_root = attachment, target, program, is_root
+        self.displaced = vars(target).get("forward", ABSENT)
+        # transformers reads the signature of a model's forward.
+        self.__wrapped__ = forward_of(target)
+        self._signature = Signature.of(self.__wrapped__)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        attachment = self.attachment
+        if self._program is None and attachment.rank is not None:
+            return self._run_python(args, kwargs)
+        try:
+            if self._program is None or attachment.rank is None:
+                raise CacheMiss(attachment.miss)
+            arguments = self._signature.bind(args, kwargs)
+            refuse_autocast(attachment.rank.device)
+            if not torch.is_grad_enabled():
+                return self._program.executor().call(arguments)
+            if self.is_root:
+                refuse_gradient(arguments)
+            with torch.no_grad():
+                result = self._program.executor().call(arguments)
+            return refuse_backward(result, [*self._program.weights, *needing_gradient(arguments)])
+        except (CacheMiss, InputMismatch) as error:
+            if attachment.strict:
+                raise
+            attachment.stats.fell_back(error.message)
+            attachment.stale = True
+        return self._run_python(args, kwargs)
+
+    def _run_python(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        attachment = self.attachment
+        if not self.is_root:
+            return self._eager()(*args, **kwargs)
+        if attachment.strict:
+            refuse_gradient(self._signature.bind(args, kwargs))
+        token = STAND_INS.set(attachment.functions)
+        try:
+            result = self._eager()(*args, **kwargs)
+        finally:
+            STAND_INS.reset(token)
+        if attachment.stale and attachment.rebuild:
+            attachment.stale = False
+            attachment.rebuild(args, kwargs)
+        return result
+
+    def _eager(self) -> Callable[..., Any]:
+        if self.displaced is ABSENT and isinstance(self._target, torch.nn.Module):
+            return types.MethodType(type(self._target).forward, self._target)
+        return self.__wrapped__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of an attached module is a plain module."""
+        if self.displaced is ABSENT:
+            return functools.partial, (type(self._target).forward, self._target)
+        return functools.partial, (self.displaced,)
+
+
+def attachments(model: Any) -> list[Attachment]:
+    """What is attached to `model` or to any module in it."""
+    owners = model.modules() if isinstance(model, torch.nn.Module) else [model]
+    forwards = [getattr(owner, "__dict__", {}).get("forward") for owner in owners]
+    return list(dict.fromkeys(forward.attachment for forward in forwards if isinstance(forward, Forward)))
+
+
+@contextlib.contextmanager
+def detached(model: Any) -> Iterator[None]:
+    """Takes out whatever is attached to `model` for a while."""
+    found = attachments(model)
+    for attachment in found:
+        attachment.remove()
+    try:
+        yield
+    finally:
+        for attachment in found:
+            attachment.install()

@@ -1,0 +1,75 @@
+"""Checkpoints as they are really saved."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import aotc
+from tests.support.decoders import PROMPTS, greedy, save_tiny
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tied")
+    eager = save_tiny(root / "model", "qwen2")
+    aotc.build(root / "model", cache_dir=root / "cache", level=0, target="cpu")
+    return eager, lambda weights: aotc.load(root / "model", cache_dir=root / "cache", weights=weights)
+
+
+def tokens(model):
+    return model.generate(PROMPTS[0], 6, ignore_eos=True)
+
+
+def test_shards_in_another_dtype_load(built, tmp_path):
+    other = save_tiny(tmp_path / "float32", "qwen2", seed=1)
+    with torch.no_grad():
+        for parameter in other.parameters():
+            parameter.copy_(parameter.half())
+    expected = greedy(other, PROMPTS[0], 6)
+    other.half().save_pretrained(tmp_path / "shards", max_shard_size="20KB")
+    assert len(list((tmp_path / "shards").glob("*.safetensors"))) > 2
+    assert tokens(built[1](tmp_path / "shards")) == expected != greedy(built[0], PROMPTS[0], 6)
+
+
+@pytest.mark.parametrize("left_out", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_a_tied_weight_is_found_under_either_name(left_out, built):
+    eager, load = built
+    state = {name: tensor for name, tensor in eager.state_dict().items() if name != left_out}
+    assert tokens(load(state)) == greedy(eager, PROMPTS[0], 6)
+
+
+def test_names_without_the_base_models_prefix_load(built):
+    eager, load = built
+    assert tokens(load(eager.model.state_dict())) == greedy(eager, PROMPTS[0], 6)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({UP: None}, f"has no tensor {UP}"),
+        ({UP: torch.zeros(3, 48)}, rf"{UP} .* has shape \[3, 48\], and the model needs \[70, 48\]"),
+        ({UP: torch.zeros(70, 48, dtype=torch.int8)}, f"{UP} .* is quantized to int8"),
+        ({"lm_head.weight": torch.zeros(101, 48)}, "differ .* and the model ties them"),
+    ],
+)
+def test_a_bad_tensor_is_named(change, message, built, tmp_path):
+    state = {name: t.clone() for name, t in (built[0].state_dict() | change).items() if t is not None}
+    save_file(state, tmp_path / "model.safetensors")
+    with pytest.raises(aotc.Error, match=message):
+        built[1](tmp_path)
+
+
+def test_a_truncated_checkpoint_is_named(built, tmp_path):
+    built[0].save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(aotc.Error, match=r"model\.safetensors cannot be read"):
+        built[1](tmp_path)
+
+
+def test_random_weights_are_the_same_each_time(built):
+    ids = torch.tensor(PROMPTS[:1])
+    first, second = (built[1]("random")(input_ids=ids).logits for _ in range(2))
+    assert torch.equal(first, second) and first.std() > 0
