@@ -96,7 +96,6 @@ def pretend(target: Target) -> None:
         kernel._run = _answering(None)
 
     triton.compiler.CompiledKernel._init_handles = load_nothing
-    config.use_static_cuda_launcher = False
     config.joint_graph_constant_folding = False  # it runs operators on the device
 
 
@@ -122,7 +121,7 @@ def timed(lock: Path) -> Iterator[None]:
             torch.cuda.empty_cache()
 
     with (
-        config.patch(coordinate_descent_tuning=True),
+        config.patch(coordinate_descent_tuning=True, use_static_cuda_launcher=False),
         mock.patch.object(PythonWrapperCodegen, "generate_and_run_autotune_block", tune_alone),
     ):
         yield
@@ -144,7 +143,7 @@ def untimed() -> Iterator[None]:
         kernel.save_gpu_kernel(0, kernel.launchers[0])
 
     with (
-        config.patch(dynamic_scale_rblock=False),
+        config.patch(dynamic_scale_rblock=False, use_static_cuda_launcher=False),
         mock.patch.object(PythonWrapperCodegen, "generate_and_run_autotune_block", define_kernels),
         mock.patch.object(CachingAutotuner, "precompile", compile_one),
     ):

@@ -1,6 +1,7 @@
 """The worker process: reads jobs from its standard input and compiles each to a shared object."""
 
 import contextlib
+import gc
 import json
 import os
 import queue
@@ -32,8 +33,11 @@ def main() -> None:
     threading.Thread(target=_prebuild, args=(compiler, shared), daemon=True).start()
 
     # Imported only now, so that the threads above run during the seconds that it takes.
+    gc.disable()  # importing torch makes no garbage worth the scans
     from aotc.compiler.native.generate import Generator
 
+    gc.freeze()
+    gc.enable()
     generator = Generator(target, settings["tuned"], shared.parent / "tuning.lock")
     while True:
         request = json.loads(requests.get())
