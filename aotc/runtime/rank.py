@@ -66,6 +66,11 @@ class Rank:
                 path = (store.root / file).absolute()
                 self._artifacts[file] = HeldArtifact(path, os.dup(opened.fileno()), self.device)
 
+    @property
+    def capturable(self) -> bool:
+        """Whether this rank's steps may be captured in a CUDA graph."""
+        return self.group is None or self.group.capturable
+
     def program(self, name: str) -> Program:
         """The plan of one of this rank's programs."""
         return self._programs[name]
