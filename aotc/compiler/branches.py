@@ -63,15 +63,24 @@ def _tree(paths: list[list[Step]]) -> tuple[Step, ...]:
     ]
     if marks == [None]:
         return tuple(paths[0])
-    shared = paths[0][: marks[0]]
+    if None in marks:
+        raise TraceError("its branches on data differ from one trace to the next")
+    heads = [path[:mark] for path, mark in zip(paths, marks, strict=True)]
+    # What one side assumes of a value is asserted where the value is read. It belongs on that side alone.
+    shared = [s for s in heads[0] if not _is_assertion(s) or all(s in head for head in heads)]
     sides: dict[Any, list[list[Step]]] = {True: [], False: []}
-    for path, mark in zip(paths, marks, strict=True):
-        if mark is None or path[:mark] != shared:
+    for path, head in zip(paths, heads, strict=True):
+        own = [step for step in head if _is_assertion(step) and step not in shared]
+        if [s for s in head if not _is_assertion(s)] != [s for s in shared if not _is_assertion(s)]:
             raise TraceError("the two sides of a branch on data assume different things of what precedes it")
-        marker: Any = path[mark]
-        sides[marker.args[1]].append(path[mark + 1 :])
+        marker: Any = path[len(head)]
+        sides[marker.args[1]].append([*own, *path[len(head) + 1 :]])
     condition = marker.args[0].expr if isinstance(marker.args[0], Sym) else marker.args[0]
     return (*shared, Branch(condition, _tree(sides[True]), _tree(sides[False])))
+
+
+def _is_assertion(step: Step) -> bool:
+    return isinstance(step, Op) and step.op == "aten._assert_scalar.default"
 
 
 @contextlib.contextmanager

@@ -162,7 +162,8 @@ def _flatten(value: Any) -> list[Any]:
         value, (torch.Tensor, bool, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)
     ):
         return [value]
-    kind, *keys = _class_facts(type(value))
+    # Dynamo cannot return a constant result itself, only a string that it has made.
+    kind, *keys = [f"{fact} "[:-1] for fact in _class_facts(type(value))]
     if isinstance(value, dict):
         keys, items = list(value.keys()), list(value.values())
     elif isinstance(value, (tuple, list)):

@@ -23,6 +23,9 @@ from aotc.ops.library import BRANCH
 
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
 _NOTES = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"}
+_CLONE = "aten.clone.default"
+# `torch.tensor([...])` in a forward copies a constant, though its fake result shares the constant's memory.
+_RENAMED = {"aten.lift_fresh_copy.default": _CLONE}
 _SIZE = "aten.sym_size.int"
 
 
@@ -142,6 +145,8 @@ class _Converter:
         if isinstance(target, torch._ops.OpOverload):
             if name.partition(".")[0] in _NOTES:
                 return None
+            if name == "detach_.default":
+                return args[0]
             if str(target) == _SIZE:
                 return _scalar(self._graph.shape(args[0])[args[1]])
             if str(target) == "aten.sym_numel.default":
@@ -180,10 +185,12 @@ class _Converter:
             else:
                 out.append(None if result is None else self._new_scalar(result))
         reason = DATA_SIZE if reads_of_sizes else ""
-        op = Op(str(node.target), args, tuple(out), kwargs, unpack, module, reason)
+        op = Op(
+            _RENAMED.get(str(node.target), str(node.target)), args, tuple(out), kwargs, unpack, module, reason
+        )
         for name in filter(None, out):
             for operand in tensors_read(op):
-                if self._memory.get(name) == self._memory[operand]:
+                if op.op != _CLONE and name in self._memory and self._memory[name] == self._memory[operand]:
                     self._graph.bases[name] = operand
         if op.op == BRANCH:
             self._sides += "y" if args[1] else "n"

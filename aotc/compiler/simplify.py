@@ -94,8 +94,7 @@ def _normal_form(graph: Graph, op: Op, source: str, same: dict[str, str]) -> lis
     if len(out) != 1 or out[0] not in graph.types:
         return [op]
     before, after = graph.types[source], graph.types[out[0]]
-    # A copy is kept where its source belongs to the caller, who could tell the difference.
-    copies = out[0] not in graph.bases and graph.root(source) in (*graph.inputs, *graph.weights)
+    copies = out[0] not in graph.bases and name in ("clone", "to")
     if before == after and not copies and (name in _IDENTITIES | _RESHAPES or is_idle_dropout(op)):
         same[out[0]] = source
         return []

@@ -19,10 +19,11 @@ _LARGEST_PROBE = 1 << 28  # elements; a blank tensor of this size is never touch
 
 @dataclass
 class Variants:
-    """The graphs of a callable, and what Dynamo saw while making them."""
+    """The graphs of a callable, and what Dynamo saw while making them. `gaps` say why some sizes have none."""
 
     graphs: list[Graph] = field(default_factory=list)
     exports: list[Export] = field(default_factory=list)
+    gaps: set[str] = field(default_factory=set)
 
 
 def trace_variants(
@@ -73,10 +74,12 @@ class _Explorer:
         ones: deque[Shapes] = deque()
         while self._fresh or ones:
             if not self._fresh:
-                # Dynamo treats 1 apart. These come last: past the limit they are refused at run time.
+                # Dynamo treats 1 apart. These come last, so they are what the limit leaves out.
                 shapes = ones.popleft()
                 if len(self._graphs) < MAX_VARIANTS:
                     self._probe(shapes)
+                elif not self._covering(shapes):
+                    self._result.gaps.add(f"its dimensions can be 1 in more than {MAX_VARIANTS} ways")
                 continue
             for shapes, is_one in self._neighbours(*self._fresh.popleft()):
                 if is_one:
@@ -101,17 +104,27 @@ class _Explorer:
                     break
 
     def _grows(self, shapes: Shapes, places: list[tuple[str, int]], size: int) -> bool:
-        for attempt in range(size, size + 3):
-            grown = {
-                n: tuple(attempt if (n, d) in places else s for d, s in enumerate(shapes[n])) for n in shapes
+        def grown(size: int) -> Shapes:
+            return {
+                n: tuple(size if (n, d) in places else s for d, s in enumerate(shapes[n])) for n in shapes
             }
-            graph = self._probe(grown)
+
+        known = len(self._graphs)
+        for attempt in range(size, size + 3):
+            graph = self._probe(grown(attempt))
             if graph is None or not all(isinstance(graph.shape(name)[dim], int) for name, dim in places):
                 return graph is not None
+        # Each size has a path of its own, as in a loop over rows. Only sizes that were asked for are kept.
+        for _ in self._graphs[known:]:
+            self._graphs.pop()
+            self._fresh.pop()
         name, dim = places[0]
-        raise TraceError(
-            f"it takes another path for each size of dimension {dim} of {self._calls[0].paths[name]}"
+        for batch_size in self._batch_sizes if dim == 0 else ():
+            self._probe(grown(batch_size))
+        self._result.gaps.add(
+            f"each size of dimension {dim} of {self._calls[0].paths[name]} takes its own path"
         )
+        return True
 
     def _neighbours(self, graph: Graph, shapes: Shapes) -> Iterator[tuple[Shapes, bool]]:
         sizes = _sizes(graph, shapes)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from aotc.bundle.errors import BuildError, UsageError
-from aotc.bundle.events import BuildOptions, Outcome
+from aotc.bundle.events import SILENT, BuildOptions, Outcome
 from aotc.bundle.manifest import Identity
 from aotc.bundle.recipe import Recipe
 from aotc.bundle.sources import digest_sources
@@ -51,9 +51,14 @@ def _trace(subject: Subject, recipe: Recipe, options: BuildOptions) -> TracedMod
     code = [code for part in search.parts for export in part.variants.exports for code in export.code]
     identity = Identity("module", subject.name, given, {}, digest_sources(traced_modules(code)))
     share = _compiled_share(subject.root, search.parts)
-    for line in _left_lines(search.left):
-        options.progress.warn(line)
+    for line in _left_lines(search.left) if options.progress is SILENT else ():
+        options.progress.warn(line)  # The command line prints them, as notes.
     notes = [f"{share:.1%} of the parameters are compiled", *_left_lines(search.left)]
+    notes += [
+        f"{part.places[0] or subject.name} runs in Python, with a warning, at sizes that were not built: {gap}"
+        for part in search.parts
+        for gap in sorted(part.variants.gaps)
+    ]
     left = [{"place": each.place, "where": _short(each.where), "reason": each.reason} for each in search.left]
     report = {"notes": notes, "compiled_share": share, "left_in_python": left}
     return TracedModel(
@@ -85,7 +90,8 @@ def _program(part: Part) -> TracedProgram:
     defaults = {
         name: describe(value, lambda item, _: literal(item)) for name, value in signature.defaults.items()
     }
-    return TracedProgram(part.variants.graphs, {"positional": signature.positional, "defaults": defaults})
+    meta = {"positional": signature.positional, "defaults": defaults, "has_gaps": bool(part.variants.gaps)}
+    return TracedProgram(part.variants.graphs, meta)
 
 
 def _leave_saved_buffers_out(graph: Graph) -> None:

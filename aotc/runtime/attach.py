@@ -13,6 +13,7 @@ from aotc.bundle.marks import STAND_INS
 from aotc.ops.facts import ABSENT, Watch
 from aotc.ops.signature import Signature, forward_of
 from aotc.ops.subject import find_place
+from aotc.runtime.contract import SizeMismatch
 from aotc.runtime.inference import needing_gradient, refuse_autocast, refuse_backward, refuse_gradient
 from aotc.runtime.live import LiveProgram
 from aotc.runtime.rank import Rank
@@ -95,7 +96,9 @@ class Forward:
                 result = self._program.executor().call(arguments)
             return refuse_backward(result, [*self._program.weights, *needing_gradient(arguments)])
         except (CacheMiss, InputMismatch) as error:
-            if attachment.strict:
+            # The build said that such sizes would run in Python.
+            foreseen = isinstance(error, SizeMismatch) and self._program and self._program.has_gaps
+            if attachment.strict and not foreseen:
                 raise
             attachment.stats.fell_back(error.message)
             attachment.stale = True

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from aotc.bundle.errors import InputMismatch
 from aotc.bundle.expr import Expr, evaluate, render, symbols
 from aotc.bundle.plan import Arg, Ref, TensorType, Tree, Variant
 from aotc.ops.containers import item_path, literal, open_container
@@ -14,6 +15,14 @@ from aotc.runtime.steps import Values
 # Adds what it finds to the table, and returns what is wrong, if anything is.
 Matcher: TypeAlias = Callable[[Any, Values], str | None]
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class SizeProblem(str):
+    """An objection to a call's sizes, and to nothing else so far."""
+
+
+class SizeMismatch(InputMismatch):
+    """A call whose sizes no variant covers."""
 
 
 class Contract:
@@ -43,7 +52,7 @@ class Contract:
         for guard in self._guards:
             if not evaluate(guard, values):
                 sizes = ", ".join(f"{s} is {values[s]} ({self._origins[s]})" for s in symbols(guard))
-                return f"it was built for {render(guard)}, and {sizes}"
+                return SizeProblem(f"it was built for {render(guard)}, and {sizes}")
         return None
 
     def _matcher(self, pattern: Arg, path: str) -> Matcher:
@@ -108,7 +117,8 @@ class Contract:
                 return f"{path} is on {value.device}, and was built for {device}"
             shape = value.shape
             if len(shape) != rank or [dim for dim, size in fixed if shape[dim] != size]:
-                return f"{path} has shape {list(shape)}, and was built for {built}"
+                problem = f"{path} has shape {list(shape)}, and was built for {built}"
+                return SizeProblem(problem) if len(shape) == rank else problem
             for dim, symbol in free:
                 values[symbol] = shape[dim]
             values[name] = value

@@ -11,7 +11,7 @@ from aotc.bundle.errors import InputMismatch
 from aotc.bundle.expr import Expr, evaluate
 from aotc.bundle.plan import Program
 from aotc.runtime.artifacts import Runner
-from aotc.runtime.contract import Contract
+from aotc.runtime.contract import Contract, SizeMismatch, SizeProblem
 from aotc.runtime.pieces import PieceRunner
 from aotc.runtime.replay import Replayer
 from aotc.runtime.stats import Stats
@@ -88,4 +88,5 @@ class Executor:
             refusals.append((len(values), problem))
         # The variant that matched most of the call has the most telling objection.
         _, problem = max(refusals, key=lambda refusal: refusal[0])
-        raise InputMismatch(problem, "add such a call to example_inputs and build again")
+        kind = SizeMismatch if isinstance(problem, SizeProblem) else InputMismatch
+        raise kind(str(problem), "add such a call to example_inputs and build again")

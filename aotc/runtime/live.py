@@ -24,6 +24,7 @@ class LiveProgram:
         self._unchanged: Callable[[], bool] = lambda: False
         self._executor: Executor | None = None
         self.weights: list[torch.Tensor] = []
+        self.has_gaps = rank.program(name).meta["has_gaps"]
 
     def executor(self) -> Executor:
         """An executor that is right for the module as it is now. Raises if none can be."""

@@ -19,7 +19,7 @@ GENERATE = """
     prompts, new = given["prompts"], given["new"]
     result = {
         "batches": [model.generate(prompts[:count], new, ignore_eos=True) for count in (1, 2, 3, 5)],
-        "sampled": [model.generate(prompts[:n], new, temperature=0.9, top_p=0.9, seed=1)[0] for n in (1, 1, 3)],
+        "sampled": [model.generate(prompts[:n], new, top_p=0.9, seed=1)[0] for n in (1, 1, 3)],
         "stats": aotc.stats(model),
         "device": str(model.device),
     }

@@ -33,7 +33,8 @@ def failures(given):
                 aotc.load(f"{root}/model", cache_dir=f"{root}/{cache}", **options)
             except aotc.Error as error:
                 result[name] = f"{type(error).__name__}: {error}"
-        result["after"] = len(aotc.load(f"{root}/model", cache_dir=f"{root}/good").generate([3], 2, ignore_eos=True))
+        model = aotc.load(f"{root}/model", cache_dir=f"{root}/good")
+        result["after"] = len(model.generate([3], 2, ignore_eos=True))
     """
     return run_ranks(2, code, given)
 

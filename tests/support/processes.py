@@ -11,7 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 _PRELUDE = "import json, sys, torch, aotc\ngiven = json.loads(sys.argv[1])\nresult = None\n"
 _ENDING = """
-banned = [name for name in ("torch._dynamo", "torch._inductor", "triton", "transformers") if name in sys.modules]
+banned = sorted({"torch._dynamo", "torch._inductor", "triton", "transformers"} & sys.modules.keys())
 print(json.dumps({"result": result, "banned": banned}))
 """
 

@@ -1,0 +1,69 @@
+"""Attached modules on a GPU, where each stretch between host cuts is a CUDA graph."""
+
+import threading
+
+import pytest
+import torch
+
+import aotc
+from aotc.ops.containers import map_tensors
+from tests.support import plans
+from tests.support.zoo import CASES, Scaled, compare, rand
+
+pytestmark = [pytest.mark.gpu, pytest.mark.compiled, pytest.mark.filterwarnings("ignore:.*empty tensor")]
+
+
+def to_gpu(call):
+    moved = {}
+    return map_tensors(call, lambda tensor: moved.setdefault(id(tensor), tensor.cuda()))
+
+
+def attached(name, cache, level=2):
+    case = CASES[name]
+    plans.build(case.module().cuda(), to_gpu(case.examples()), cache, level, batch_sizes=[1, 4, 5], jobs=4)
+    return aotc.attach(case.module().cuda(), cache_dir=cache)
+
+
+@pytest.mark.parametrize(
+    ("name", "level"),
+    [("size", 2), ("in place", 2), ("lookup", 2), ("convolutional", 2), ("branches", 0), ("ragged", 0)],
+)
+def test_results_equal_eagers(name, level, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    module = attached(name, tmp_path, level)
+    compare(CASES[name], module, CASES[name].module().cuda(), to_gpu)
+    assert (aotc.stats(module)["graph_replays"] > 0) == (level == 2)
+
+
+@torch.no_grad()
+def test_graphs_follow_scalars_weights_and_threads_and_leave_results_alone(tmp_path):
+    module, wrong = attached("factor", tmp_path), []
+
+    def check(rows, scale=1.0):
+        x = rand(rows, 6).cuda() * scale
+        result, expected = module(x), Scaled.forward(module, x)
+        wrong.append(not torch.allclose(result, expected, atol=1e-3, rtol=1e-4))
+        return result, expected
+
+    kept = [check(4, scale) for scale in (1.0, 9.0, 0.1)]
+    assert (aotc.stats(module)["graph_captures"], aotc.stats(module)["graph_replays"]) == (2, 6)
+    check(3)
+    assert aotc.stats(module)["graph_replays"] == 6
+    module.load_state_dict(Scaled().state_dict())
+    check(4)
+    module.cpu().load_state_dict(Scaled().state_dict())
+    with pytest.raises(aotc.CacheMiss, match="on cpu"):
+        module(rand(4, 6).cuda())
+    module.cuda()
+    with torch.inference_mode():
+        check(4)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        check(4)
+    threads = [threading.Thread(target=lambda n=n: [check(n) for _ in range(30)]) for n in (1, 3, 4, 5)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert wrong == [False] * 127
+    for result, expected in kept:
+        torch.testing.assert_close(result, expected, atol=1e-3, rtol=1e-4)
