@@ -8,6 +8,7 @@ from aotc.bundle import host
 from aotc.bundle.choices import Choices
 from aotc.bundle.config import ABSENT, changes, config_changes, significant
 from aotc.bundle.errors import Error
+from aotc.bundle.image_size import config_with_image_size
 from aotc.bundle.manifest import Identity, Manifest, parse_manifest, read_manifest, scan_manifests
 from aotc.bundle.recipe import Recipe
 from aotc.bundle.source import ModelFiles
@@ -66,7 +67,7 @@ class Lookup:
 
 def pretrained_identity(files: ModelFiles) -> Identity:
     """What is known of a Hugging Face model without transformers."""
-    return Identity("transformers", files.name, significant(files.config), {}, {})
+    return Identity("transformers", files.name, significant(config_with_image_size(files)), {}, {})
 
 
 def build_request(identity: Identity, recipe: Recipe, target: Target) -> Request:

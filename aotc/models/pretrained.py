@@ -2,50 +2,67 @@
 
 from typing import Any
 
-from aotc.bundle.errors import BuildError
+from aotc.bundle.errors import BuildError, UsageError
 from aotc.bundle.events import BuildOptions, Outcome
+from aotc.bundle.image_size import config_with_image_size
 from aotc.bundle.manifest import Identity
 from aotc.bundle.recipe import Recipe
 from aotc.bundle.source import ModelFiles
 from aotc.bundle.sources import digest_sources
 from aotc.bundle.target import Target
 from aotc.compiler.build import TracedModel, build_bundle
+from aotc.models.family import FamilyTrace
 from aotc.models.traced_files import traced_modules
 from cache_store import Store
+
+TASKS = ("generate", "embed", "classify", "seq2seq", "vision-language")
 
 
 def build_pretrained(
     files: ModelFiles, recipe: Recipe, target: Target, store: Store, options: BuildOptions
 ) -> Outcome:
     """Builds the bundle of one model, recipe and target."""
+    if recipe.task not in (None, *TASKS):
+        raise UsageError(f"there is no task {recipe.task!r}", f"choose from {', '.join(TASKS)}")
     return build_bundle(lambda: _trace(files, recipe, options), recipe, target, store, options)
 
 
 def _trace(files: ModelFiles, recipe: Recipe, options: BuildOptions) -> TracedModel:
     options.progress.stage(f"tracing {files.name}")
     # Imported here so that the compile workers start while transformers loads.
-    from aotc.models.decoder import trace_decoder
+    from aotc.models.tasks import class_name, detect_task
     from aotc.models.weightless import read_config
 
     config, saved = read_config(files)
-    task = recipe.task or _task(config)
     try:
-        if task != "generate":
-            raise BuildError("only plain decoders are built from a config")
-        traced = trace_decoder(config, recipe)
+        task = recipe.task or detect_task(config)
+        # Saving a model names its class in the config, so a checkpoint of this very model finds the bundle.
+        saved["architectures"] = saved.get("architectures") or [class_name(config, task)]
+        traced = _trace_family(config, recipe, task, files)
     except BuildError as error:
         raise BuildError(
             f"{files.name} ({config.model_type}) cannot be served: {error.message}",
             error.hint or "load it with transformers, then use aotc.build(model, ...) and aotc.attach(model)",
         ) from error
-    identity = Identity(
-        "transformers", files.name, files.config, saved, digest_sources(traced_modules(traced.code))
-    )
+    given = config_with_image_size(files)
+    saved |= {name: value for name, value in given.items() if name not in files.config}
+    identity = Identity("transformers", files.name, given, saved, digest_sources(traced_modules(traced.code)))
     return TracedModel(identity, task, traced.ranks, {"notes": traced.notes})
 
 
-def _task(config: Any) -> str:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as decoders
+def _trace_family(config: Any, recipe: Recipe, task: str, files: ModelFiles) -> FamilyTrace:
+    if task == "generate":
+        from aotc.models.decoder import trace_decoder
 
-    architectures = config.architectures or [decoders.get(config.model_type)]
-    return "generate" if architectures[0] in decoders.values() else "other"
+        if config.is_encoder_decoder:
+            raise BuildError("it is an encoder-decoder, and generate is for decoders", "leave out --task")
+        return trace_decoder(config, recipe)
+    if task == "seq2seq":
+        from aotc.models.seq2seq import trace_seq2seq
+
+        return trace_seq2seq(config, recipe)
+    if task == "vision-language":
+        raise BuildError("vision-language models are not built from a config")
+    from aotc.models.encoder import trace_encoder
+
+    return trace_encoder(config, recipe, task, files)

@@ -46,7 +46,19 @@ def load_bundle(
     if group:
         _check_same_bundle(group, rank.manifest)
         group.use_device(rank.device)
-    return Decoder(rank, **options)
+    task = rank.manifest.task
+    if task == "generate":
+        return Decoder(rank, **options)
+    if given := [name for name, value in options.items() if value is not None]:
+        raise UsageError(f"{given[0]} is for decoders, and this model's task is {task}", "leave it out")
+    assert files is not None
+    if task == "seq2seq":
+        from aotc.runtime.seq2seq.model import Seq2Seq
+
+        return Seq2Seq(rank, files)
+    from aotc.runtime.encoder.model import Encoder
+
+    return Encoder(rank, files, _checkpoint(weights, files))
 
 
 def load_module(store: Store, manifest: Manifest, device: Any, weights: Any) -> Standalone:

@@ -1,5 +1,6 @@
 """Turns text and chats into token ids and back, as transformers does, without importing it."""
 
+import copy
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
@@ -74,6 +75,7 @@ class Tokenizer:
             if name.endswith("_token") and isinstance(value, str | dict)
         }
         self._add_missing_tokens()
+        self._truncating: dict[int | None, Any] = {None: self._tokenizer}
         is_bpe = isinstance(self._tokenizer.model, tokenizers.models.BPE)
         self._tidy = bool(self._config.get("clean_up_tokenization_spaces")) and not is_bpe
 
@@ -100,13 +102,26 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputMismatch(
-                f"the text is not valid Unicode at character {error.start}", "decode it as UTF-8 first"
-            ) from None
+        _check_unicode(text)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    @property
+    def max_length(self) -> int | None:
+        """The length that the tokenizer's own files say to truncate to."""
+        length = self._config.get("model_max_length")
+        # transformers saves 1e30 for none.
+        return length if isinstance(length, int) and 0 < length < 1 << 31 else None
+
+    def encode_truncated(self, texts: Sequence[str | tuple[str, ...]], limit: int | None) -> list[Any]:
+        """The `ids` and `type_ids` of each text or pair of texts, cut to `limit` tokens."""
+        for text in texts:
+            _check_unicode("".join(text) if isinstance(text, tuple) else text)
+        if limit not in self._truncating:
+            # Truncation is a setting of the tokenizer, which other threads are using.
+            tokenizer = copy.copy(self._tokenizer)
+            tokenizer.enable_truncation(limit, direction=self._config.get("truncation_side", "right"))
+            self._truncating[limit] = tokenizer
+        return self._truncating[limit].encode_batch(texts)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of `messages` in the chat template, up to where the assistant's answer starts."""
@@ -171,6 +186,15 @@ class Tokenizer:
                 "pass plain text without chat, or use an instruct model",
             )
         return _compile_template(source, self._files.name)
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputMismatch(
+            f"the text is not valid Unicode at character {error.start}", "decode it as UTF-8 first"
+        ) from None
 
 
 def _content(token: str | Mapping[str, Any]) -> str:

@@ -1,0 +1,1 @@
+"""Runs encoders: embedding, reranking and classification, of text or images."""

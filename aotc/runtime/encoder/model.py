@@ -1,0 +1,202 @@
+"""The encoder that `aotc.load` returns."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from aotc.bundle.errors import InputMismatch, UsageError
+from aotc.bundle.plan import Program, Weight
+from aotc.bundle.source import ModelFiles
+from aotc.ops.dispatch import find_dtype
+from aotc.runtime.checkpoint import Checkpoint
+from aotc.runtime.encoder.sentences import Sentences
+from aotc.runtime.executor import Executor
+from aotc.runtime.outputs import Output
+from aotc.runtime.padded import PaddedProgram, by_name, pad, padded_ids
+from aotc.runtime.processors import ImageProcessor
+from aotc.runtime.rank import Rank
+from aotc.runtime.text import Tokenizer
+from aotc.runtime.weights import checkpoint_reader, load_weights
+
+_BATCH = 32
+# On a GPU each length has a CUDA graph of its own, so texts are padded to fewer lengths.
+_GPU_LENGTH_STEP = 16
+
+
+class Encoder:
+    """A compiled model of text or images that runs in one pass. Threads may share it."""
+
+    def __init__(self, rank: Rank, files: ModelFiles, checkpoint: Checkpoint | None) -> None:
+        self._rank, self._files = rank, files
+        self.stats, self.manifest, self.device = rank.stats, rank.manifest, rank.device
+        program = rank.program("forward")
+        self._names = list(program.meta["outputs"])
+        pooler = [
+            weight for weight in program.weights.values() if weight.name in program.meta["pooler_weights"]
+        ]
+        if checkpoint and not _holds(checkpoint, pooler):
+            executor = _with_zeros(rank, program, checkpoint, pooler)
+            self._names[self._names.index("pooler_output")] = None
+        else:
+            executor = rank.executor("forward", {}, replay=True)
+        self._forward = PaddedProgram(program, executor, rank.device)
+        self._positional = list(program.variants[0].inputs)[:2]
+        self._has_head = "head" in rank.manifest.programs and (
+            checkpoint is None or _holds(checkpoint, list(rank.program("head").weights.values()))
+        )
+        self.takes_images = self._forward.main == "pixel_values"
+        self.max_length = self._forward.max_length
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The eager model's outputs, for what its tokenizer or processor gives."""
+        output = self._run(by_name(self._positional, args, kwargs))
+        if self._has_head:
+            with torch.no_grad():
+                (logits,) = self._head.run(output.last_hidden_state)
+            output = Output(logits=logits, **output)
+        return tuple(output.values()) if kwargs.get("return_dict") is False else output
+
+    def embed(self, inputs: Any) -> torch.Tensor:
+        """A float32 vector for a text or an image, or a row for each of a list."""
+        if "last_hidden_state" not in self._names:
+            raise UsageError(f"{self._files.name} was built to classify", "build it with --task embed")
+        if self.takes_images:
+            return self._each(inputs, self._image_batches, _image_vector)
+        sentences = self._sentences
+
+        def batches(texts: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+            _check_texts(texts, pairs=False)
+            return self._text_batches([sentences.prepare(text) for text in texts], sentences.max_length)
+
+        return self._each(inputs, batches, lambda out, mask: sentences.pool(out.last_hidden_state, mask))
+
+    def classify(self, inputs: Any) -> torch.Tensor:
+        """The float32 logits of a text, a tuple of two texts or an image, or a row for each of a list."""
+        if "logits" not in self._names:
+            raise UsageError(
+                f"{self._files.name} has no head that classifies a whole input",
+                "use embed, or call the model",
+            )
+
+        def batches(texts: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+            _check_texts(texts, pairs=True)
+            return self._text_batches(
+                [text if isinstance(text, str) else tuple(text) for text in texts], None
+            )
+
+        return self._each(inputs, self._image_batches if self.takes_images else batches, _whole_logits)
+
+    def label(self, index: int) -> str:
+        """What the model's config calls a class."""
+        return str((self._files.config.get("id2label") or {}).get(str(index), f"LABEL_{index}"))
+
+    def warmup(self) -> None:
+        """Opens every artifact and runs each batch size. A CUDA graph for another length comes on first use."""
+        self._rank.open_all()
+        rest = [
+            size if isinstance(size, int) else min(16, self.max_length or 16)
+            for size in self._forward.shape[1:]
+        ]
+        for size in self.manifest.recipe.batch_sizes:
+            self(torch.zeros(size, *rest, dtype=torch.float32 if self.takes_images else torch.long))
+
+    def _run(self, arguments: dict[str, Any]) -> Output:
+        results = self._forward(arguments)
+        return Output({name: result for name, result in zip(self._names, results, strict=True) if name})
+
+    def _each(self, inputs: Any, batches: Callable[..., Any], result: Callable[..., Any]) -> torch.Tensor:
+        many = isinstance(inputs, list) or (isinstance(inputs, tuple) and self.manifest.task == "embed")
+        items = list(inputs) if many else [inputs]
+        if not items:
+            raise InputMismatch("the list of inputs is empty", "pass at least one")
+        order, parts = [], []
+        for places, batch in batches(items):
+            order += places
+            parts.append(result(self._run(batch), batch.get("attention_mask")).float())
+        rows = torch.cat(parts)[torch.tensor(order).argsort().to(self.device)]
+        return rows if many else rows[0]
+
+    def _text_batches(
+        self, texts: list[Any], limit: int | None
+    ) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        limits = (limit or self._tokenizer.max_length, self.max_length)
+        encoded = self._tokenizer.encode_truncated(texts, min(filter(None, limits), default=None))
+        if not all(each.ids for each in encoded):
+            raise InputMismatch("a text has no tokens", "pass some text")
+        # Texts of like length share a batch, so that little of it is padding.
+        order = sorted(range(len(texts)), key=lambda place: -len(encoded[place].ids))
+        for start in range(0, len(order), _BATCH):
+            places = order[start : start + _BATCH]
+            length = len(encoded[places[0]].ids)
+            if self.device.type == "cuda":
+                length += -length % _GPU_LENGTH_STEP
+            length = min(length, self.max_length or length)
+            batch = padded_ids([encoded[place].ids for place in places], length, self._files.config)
+            if self._forward.stops.get("token_type_ids", 0) > 1:
+                batch["token_type_ids"] = pad([encoded[place].type_ids for place in places], length)
+            yield places, batch
+
+    def _image_batches(self, images: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        for start in range(0, len(images), _BATCH):
+            part = images[start : start + _BATCH]
+            yield list(range(start, start + len(part))), {"pixel_values": self._processor(part)}
+
+    @cached_property
+    def _head(self) -> Executor:
+        return self._rank.executor("head", {})
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._files)
+
+    @cached_property
+    def _sentences(self) -> Sentences:
+        return Sentences(self._files, self._tokenizer, self.device)
+
+    @cached_property
+    def _processor(self) -> ImageProcessor:
+        return ImageProcessor(self._files)
+
+
+def _holds(checkpoint: Checkpoint, weights: Sequence[Weight]) -> bool:
+    return all(weight.stored or checkpoint.find(weight) is not None for weight in weights)
+
+
+def _with_zeros(rank: Rank, program: Program, checkpoint: Checkpoint, absent: Sequence[Weight]) -> Executor:
+    """`forward`, with zeros for the weights of an output that the caller will not get."""
+    present = checkpoint_reader(checkpoint, rank.constants("forward"))
+
+    def read(weight: Weight) -> torch.Tensor:
+        if weight in absent:
+            return torch.zeros(weight.type.shape, dtype=find_dtype(weight.type.dtype))
+        return present(weight)
+
+    with torch.no_grad():
+        return rank.bind("forward", load_weights(program, read, rank.device, {}), {}, replay=True)
+
+
+def _check_texts(texts: Sequence[Any], pairs: bool) -> None:
+    for text in texts:
+        is_pair = pairs and isinstance(text, tuple | list) and len(text) == 2
+        if not all(isinstance(part, str) for part in (text if is_pair else [text])):
+            wanted = "a string or a pair of strings" if pairs else "a string"
+            raise InputMismatch(
+                f"an input is a {type(text).__name__}, not {wanted}", "for ids, call the model"
+            )
+
+
+def _image_vector(output: Output, _: None) -> torch.Tensor:
+    if "pooler_output" in output:
+        return output.pooler_output.flatten(1)
+    hidden = output.last_hidden_state
+    return hidden[:, 0] if hidden.dim() == 3 else hidden.flatten(2).mean(2)
+
+
+def _whole_logits(output: Output, _: Any) -> torch.Tensor:
+    if output.logits.dim() != 2:
+        raise UsageError(
+            "this model classifies each token, not a whole text", "call it on the tokenizer's output"
+        )
+    return output.logits

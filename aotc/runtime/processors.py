@@ -1,0 +1,65 @@
+"""Prepares images and sound with the model's own processor. Only this imports transformers, on first use."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from aotc.bundle.errors import InputMismatch, UsageError
+from aotc.bundle.source import ModelFiles
+
+
+class ImageProcessor:
+    """Turns files or PIL images into `pixel_values`."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self._processor = _load("AutoImageProcessor", files, "pixel_values")
+
+    def __call__(self, images: Sequence[Any]) -> torch.Tensor:
+        return self._processor([_open_image(image) for image in images], return_tensors="pt")["pixel_values"]
+
+
+class AudioProcessor:
+    """Turns samples into `input_features`. It takes `rate` samples a second, and `window` at a time."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self._processor = _load("AutoFeatureExtractor", files, "input_features")
+        self.rate: int = self._processor.sampling_rate
+        self.window: int = self._processor.n_samples
+
+    def __call__(self, samples: np.ndarray) -> torch.Tensor:
+        return self._processor(samples, sampling_rate=self.rate, return_tensors="pt")["input_features"]
+
+
+def _load(auto_class: str, files: ModelFiles, argument: str) -> Any:
+    path = files.find("preprocessor_config.json") or files.find("processor_config.json")
+    if path is None:
+        raise UsageError(
+            f"{files.name} has no preprocessor_config.json",
+            f"save its processor beside config.json with save_pretrained, or pass {argument}",
+        )
+    import transformers
+
+    try:
+        return getattr(transformers, auto_class).from_pretrained(path.parent, trust_remote_code=False)
+    except Exception as error:  # transformers raises whatever a processor's own code does
+        cause = " ".join(str(error).split())[:200]
+        raise UsageError(f"cannot make a processor from {path}: {cause}", f"pass {argument}") from error
+
+
+def _open_image(image: Any) -> Any:
+    from PIL import Image, ImageOps
+
+    if isinstance(image, Image.Image):
+        return image.convert("RGB")
+    if not isinstance(image, str | os.PathLike):
+        raise InputMismatch(f"an image is a {type(image).__name__}", "pass a file's path or a PIL image")
+    try:
+        with Image.open(os.path.expanduser(image)) as opened:
+            # Cameras save a photo as the sensor saw it, with a note of which way is up.
+            return ImageOps.exif_transpose(opened).convert("RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputMismatch(f"cannot read the image {image}: {cause}", "pass a PNG or JPEG file") from None

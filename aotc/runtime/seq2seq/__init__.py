@@ -1,0 +1,1 @@
+"""Runs encoder-decoders: translation, summaries and speech to text."""

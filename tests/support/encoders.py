@@ -1,0 +1,116 @@
+"""Tiny random encoders and encoder-decoders, and inputs for them."""
+
+import torch
+import transformers
+
+VOCAB = 101
+_BERT = dict(
+    vocab_size=VOCAB,
+    hidden_size=32,
+    intermediate_size=40,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    max_position_embeddings=40,
+)
+_TOKENS = dict(pad_token_id=0, bos_token_id=1, eos_token_id=2)
+_VIT = dict(
+    hidden_size=32,
+    intermediate_size=40,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    image_size=24,
+    patch_size=8,
+)
+_T5 = dict(vocab_size=VOCAB, d_model=32, d_kv=8, d_ff=40, num_layers=2, num_heads=4, decoder_start_token_id=0)
+_BART = dict(
+    vocab_size=VOCAB,
+    d_model=32,
+    encoder_layers=2,
+    decoder_layers=2,
+    encoder_attention_heads=4,
+    decoder_attention_heads=4,
+    encoder_ffn_dim=40,
+    decoder_ffn_dim=40,
+    decoder_start_token_id=2,
+    **_TOKENS,
+)
+SETTINGS = {
+    "distilbert": dict(
+        vocab_size=VOCAB, dim=32, hidden_dim=40, n_layers=2, n_heads=4, max_position_embeddings=40
+    ),
+    "albert": dict(_BERT, embedding_size=16),
+    "electra": dict(_BERT, embedding_size=16),
+    "deberta-v2": dict(
+        _BERT, relative_attention=True, pos_att_type=["p2c", "c2p"], position_buckets=8, pooler_hidden_size=32
+    ),
+    "modernbert": dict(_BERT, **_TOKENS, local_attention=4, cls_token_id=1, sep_token_id=2),
+    "qwen3": dict(_BERT, **_TOKENS, num_key_value_heads=2, head_dim=8),
+    "vit": _VIT,
+    "deit": _VIT,
+    "dinov2": _VIT,
+    "resnet": dict(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1]),
+    "convnext": dict(hidden_sizes=[8, 16], depths=[1, 1], num_stages=2, image_size=24),
+    "swin": dict(embed_dim=8, depths=[2, 1], num_heads=[2, 2], window_size=3, image_size=24, patch_size=2),
+    "t5": _T5,
+    "mt5": _T5,
+    "whisper": dict(
+        _BART, num_mel_bins=8, max_source_positions=10, max_target_positions=40, begin_suppress_tokens=None
+    ),
+    **{
+        kind: dict(_BART, max_position_embeddings=40)
+        for kind in ("bart", "mbart", "marian", "pegasus", "m2m_100")
+    },
+}
+
+
+def save_tiny(folder, name, noise=0.15, **changes):
+    """Saves a model of the class `name` whose every weight matters, and returns it."""
+    torch.manual_seed(0)
+    cls = getattr(transformers, name)
+    model = cls(cls.config_class(**SETTINGS.get(cls.config_class.model_type, _BERT) | changes)).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * noise)
+        for key, buffer in model.named_buffers():
+            if key.endswith(("running_mean", "running_var", "final_logits_bias")):
+                buffer.add_(torch.rand_like(buffer) * noise)
+    model.save_pretrained(folder)
+    return model
+
+
+def tiny_inputs(model, batch, length=9):
+    """What the model's tokenizer or processor might give. Every row but the first has padding."""
+    config, generator = model.config, torch.Generator().manual_seed(batch * 100 + length)
+    if model.main_input_name == "pixel_values":
+        side = getattr(config, "image_size", 224)
+        return {"pixel_values": torch.randn(batch, 3, side, side, generator=generator)}
+    if model.main_input_name == "input_features":
+        shape = (batch, config.num_mel_bins, 2 * config.max_source_positions)
+        return {"input_features": torch.randn(shape, generator=generator)}
+    lengths = (length - 2 * torch.arange(batch)).clamp(min=1)
+    mask = (torch.arange(length) < lengths[:, None]).long()
+    ids = torch.randint(3, VOCAB, (batch, length), generator=generator)
+    inputs = {"input_ids": ids.masked_fill(mask == 0, config.pad_token_id), "attention_mask": mask}
+    if getattr(config, "type_vocab_size", 0):
+        inputs["token_type_ids"] = torch.randint(config.type_vocab_size, ids.shape, generator=generator)
+    return inputs
+
+
+def assert_same_outputs(model, eager, inputs, tolerance=2e-4):
+    """Every tensor that the eager model returns is in the compiled model's result too."""
+    with torch.no_grad():
+        expected = {name: value for name, value in eager(**inputs).items() if torch.is_tensor(value)}
+    actual = model(**inputs)
+    assert expected
+    for name, value in expected.items():
+        torch.testing.assert_close(actual[name].to(value), value, atol=tolerance, rtol=tolerance)
+
+
+def eager_tokens(eager, inputs, count, **options):
+    """What transformers' greedy search gives for each row, up to and with its end token."""
+    generate = transformers.GenerationMixin.generate
+    rows = generate(eager, **inputs, max_new_tokens=count, do_sample=False, num_beams=1, **options)[
+        :, 1:
+    ].tolist()
+    end = eager.generation_config.eos_token_id
+    return [row[: row.index(end) + 1] if end in row else row for row in rows]
