@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 from torch._dynamo.exc import TorchRuntimeError
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables.misc import DebuggingVariable
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from aotc.bundle.errors import BuildError
@@ -91,24 +92,29 @@ def quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _watching(result: Export) -> Iterator[None]:
-    compile_subgraph = OutputGraph.compile_subgraph
+    compile_subgraph, log = OutputGraph.compile_subgraph, DebuggingVariable.call_function
 
-    def watched(graph: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    def watched(graph: Any, *args: Any, **kwargs: Any) -> Any:
         result.code = list(graph.tracing_context.traced_code)
         result.guards, result.scope = list(graph.guards), dict(graph.global_scope)
-        result.effects = list(_dropped_effects(graph, tx))
-        return compile_subgraph(graph, tx, *args, **kwargs)
+        result.effects += list(_dropped_effects(graph))
+        return compile_subgraph(graph, *args, **kwargs)
 
-    with mock.patch.object(OutputGraph, "compile_subgraph", watched):
+    def logged(variable: Any, *args: Any) -> Any:
+        result.effects += ["it calls print"] * (variable.value is print)
+        return log(variable, *args)
+
+    with (
+        mock.patch.object(OutputGraph, "compile_subgraph", watched),
+        mock.patch.object(DebuggingVariable, "call_function", logged),
+    ):
         yield
 
 
-def _dropped_effects(graph: Any, tx: Any) -> Iterator[str]:
+def _dropped_effects(graph: Any) -> Iterator[str]:
     """What the code does besides computing its result. An export drops all that, with at most a warning."""
     if graph.random_calls:
         yield "it calls Python's random"
-    if any(getattr(function, "value", None) is print for function, _ in tx.debug_locals):
-        yield "it calls print"
     for variable in graph.side_effects._get_modified_vars():
         name = variable.source.name if variable.source else ""
         # transformers keeps its output collector in a global, and puts it back.

@@ -7,6 +7,7 @@ import torch
 
 import aotc
 from tests.support.decoders import PROMPTS, greedy, save_tiny
+from tests.support.gpu import build_for_gpu, need_gpu
 from tests.support.processes import run_ranks, run_without_compiler
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiled]
@@ -15,7 +16,7 @@ LONG = [(7 * i) % 101 for i in range(100)]
 GENERATE = """
     import warnings
     warnings.simplefilter("error", aotc.FallbackWarning)
-    model = aotc.load(given["model"], cache_dir=given["cache"], kv_cache_bytes=1 << 26)
+    model = aotc.load(**given["bundle"], kv_cache_bytes=1 << 26)
     prompts, new = given["prompts"], given["new"]
     result = {
         "batches": [model.generate(prompts[:count], new, ignore_eos=True) for count in (1, 2, 3, 5)],
@@ -26,9 +27,9 @@ GENERATE = """
 """
 
 
-def serve(folder, eager, ranks=0, code=GENERATE):
+def serve(bundle, eager, ranks=0, code=GENERATE):
     prompts = [*PROMPTS, LONG]
-    given = {"model": folder / "model", "cache": folder / "cache", "prompts": prompts, "new": NEW}
+    given = {"bundle": bundle, "prompts": prompts, "new": NEW}
     results = run_ranks(ranks, code, given) if ranks else [run_without_compiler(code, given)]
     expected = [greedy(eager, prompt, NEW) for prompt in prompts]
     for result in results:
@@ -37,28 +38,34 @@ def serve(folder, eager, ranks=0, code=GENERATE):
     return results[0]
 
 
-def build(folder, **choices):
-    aotc.build(folder / "model", cache_dir=folder / "cache", batch_sizes=[1], jobs=3, **choices)
+@pytest.fixture
+def build(tmp_path, gpu_cache):
+    def build(**choices):
+        key = build_for_gpu(tmp_path / "model", gpu_cache, batch_sizes=[1], **choices)
+        need_gpu()
+        return {"model": tmp_path / "model", "cache_dir": gpu_cache, "key": key}
+
+    return build
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_float32_tokens_equal_transformers_from_cuda_graphs(kind, tmp_path):
+def test_float32_tokens_equal_transformers_from_cuda_graphs(kind, tmp_path, build):
     eager = save_tiny(tmp_path / "model", kind)
-    build(tmp_path, dtype="float32")
-    assert serve(tmp_path, eager)["stats"]["graph_replays"] >= 4 * (NEW - 1)
+    bundle = build(dtype="float32")
+    assert serve(bundle, eager)["stats"]["graph_replays"] >= 4 * (NEW - 1)
 
 
-def test_two_ranks_that_share_a_card_equal_transformers(tmp_path):
+def test_two_ranks_that_share_a_card_equal_transformers(tmp_path, build):
     eager = save_tiny(tmp_path / "model", "llama", num_key_value_heads=2, vocab_size=102)
-    build(tmp_path, dtype="float32", tp=2, level=1)
-    assert serve(tmp_path, eager, ranks=2)["device"].startswith("cuda")
+    bundle = build(dtype="float32", tp=2, level=1)
+    assert serve(bundle, eager, ranks=2)["device"].startswith("cuda")
 
 
-def test_nccl_collectives_are_captured_in_the_graph(tmp_path, monkeypatch):
+def test_nccl_collectives_are_captured_in_the_graph(tmp_path, build, monkeypatch):
     # One rank sharded among itself has every collective that two would have.
     monkeypatch.setattr("aotc.compiler.transform._has_collectives", lambda recipe: True)
     eager = save_tiny(tmp_path / "model", "llama", num_hidden_layers=1)
-    build(tmp_path, dtype="float32")
+    bundle = build(dtype="float32")
     code = """
     import torch.distributed as dist
     dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
@@ -68,20 +75,20 @@ def test_nccl_collectives_are_captured_in_the_graph(tmp_path, monkeypatch):
         all_reduce(tensor, group=group)
     dist.all_reduce = watched
     """
-    result = serve(tmp_path, eager, ranks=1, code=code + GENERATE + '    result["captured"] = captured\n')
+    result = serve(bundle, eager, ranks=1, code=code + GENERATE + '    result["captured"] = captured\n')
     assert ["nccl", True] in result["captured"] and result["stats"]["graph_replays"] > 0
 
 
-def test_bfloat16_is_as_close_to_float32_as_eager_is(tmp_path):
+def test_bfloat16_is_as_close_to_float32_as_eager_is(tmp_path, build):
     sizes = dict(hidden_size=512, intermediate_size=1408, num_attention_heads=8, num_key_value_heads=2)
     exact = save_tiny(
         tmp_path / "model", "qwen3", noise=0.02, head_dim=64, num_hidden_layers=4, **sizes
-    ).cuda()
-    rounded = copy.deepcopy(exact)
+    )
+    bundle = build(dtype="bfloat16")
+    rounded = copy.deepcopy(exact.cuda())
     for parameter in rounded.parameters():
         parameter.data = parameter.data.bfloat16()
-    build(tmp_path, dtype="bfloat16")
-    model = aotc.load(tmp_path / "model", cache_dir=tmp_path / "cache", kv_cache_bytes=1 << 26)
+    model = aotc.load(**bundle, kv_cache_bytes=1 << 26)
     for ids in (torch.tensor([LONG]).cuda(), torch.tensor([[5]]).cuda()):
         with torch.no_grad():
             truth = exact(ids).logits

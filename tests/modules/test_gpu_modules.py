@@ -7,7 +7,7 @@ import torch
 
 import aotc
 from aotc.ops.containers import map_tensors
-from tests.support import plans
+from tests.support.gpu import build_for_gpu, need_gpu
 from tests.support.zoo import CASES, Scaled, compare, rand
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiled, pytest.mark.filterwarnings("ignore:.*empty tensor")]
@@ -18,26 +18,27 @@ def to_gpu(call):
     return map_tensors(call, lambda tensor: moved.setdefault(id(tensor), tensor.cuda()))
 
 
-def attached(name, cache, level=2):
+def attached(name, cache, level=2, sizes=(1,)):
     case = CASES[name]
-    plans.build(case.module().cuda(), to_gpu(case.examples()), cache, level, batch_sizes=[1, 4, 5], jobs=4)
-    return aotc.attach(case.module().cuda(), cache_dir=cache)
+    key = build_for_gpu(case.module(), cache, case.examples(), level=level, batch_sizes=sizes)
+    need_gpu()
+    return aotc.attach(case.module().cuda(), cache_dir=cache, key=key)
 
 
 @pytest.mark.parametrize(
     ("name", "level"),
     [("size", 2), ("in place", 2), ("lookup", 2), ("convolutional", 2), ("branches", 0), ("ragged", 0)],
 )
-def test_results_equal_eagers(name, level, tmp_path, monkeypatch):
+def test_results_equal_eagers(name, level, gpu_cache, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    module = attached(name, tmp_path, level)
+    module = attached(name, gpu_cache, level, [1, 5])
     compare(CASES[name], module, CASES[name].module().cuda(), to_gpu)
     assert (aotc.stats(module)["graph_replays"] > 0) == (level == 2)
 
 
 @torch.no_grad()
-def test_graphs_follow_scalars_weights_and_threads_and_leave_results_alone(tmp_path):
-    module, wrong = attached("factor", tmp_path), []
+def test_graphs_follow_scalars_weights_and_threads_and_leave_results_alone(gpu_cache):
+    module, wrong = attached("factor", gpu_cache, sizes=[1, 4]), []
 
     def check(rows, scale=1.0):
         x = rand(rows, 6).cuda() * scale
@@ -67,3 +68,11 @@ def test_graphs_follow_scalars_weights_and_threads_and_leave_results_alone(tmp_p
     assert wrong == [False] * 127
     for result, expected in kept:
         torch.testing.assert_close(result, expected, atol=1e-3, rtol=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["two reads", "nested", "transformer"])
+def test_a_module_that_is_on_the_gpu_traces_there(name, tmp_path):
+    case = CASES[name]
+    aotc.build(case.module().cuda(), to_gpu(case.examples()), cache_dir=tmp_path, level=0)
+    assert compare(case, aotc.attach(case.module().cuda(), cache_dir=tmp_path), case.module().cuda(), to_gpu)

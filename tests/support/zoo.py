@@ -36,7 +36,7 @@ class Sized(nn.Module):
         n = count.item()
         if n < 0:
             return x * n, n
-        return torch.ones(n, 6) + x.sum(0), n
+        return x.new_ones(n, 6) + x.sum(0), n
 
 
 class Masked(nn.Module):
@@ -110,7 +110,7 @@ class Lookup(nn.Module):
         self.register_buffer("shift", torch.arange(6.0), persistent=False)
 
     def forward(self, ids):
-        return self.head(self.table(ids).tanh() + self.shift + torch.tensor([1.0, 0, 2, 0, 3, 0]))
+        return self.head(self.table(ids).tanh() + self.shift + torch.tensor([1.0, 0, 2, 0, 3, 0], device=ids.device))
 
 
 def convolutional():
@@ -171,7 +171,7 @@ CASES = {
         Sized,
         lambda: (rand(3, 6), torch.tensor(2)),
         lambda: [(rand(5, 6), torch.tensor(k)) for k in (-3, 0, 1, 9)],
-        (2, 1),
+        (2, 3),
     ),
     "mask": Case(
         Masked,
@@ -192,13 +192,13 @@ CASES = {
         Ragged,
         lambda: (rand(9, 6), ints(2, 3, 4)),
         lambda: [(rand(12, 6), ints(5, 1, 6)), (rand(7, 6), ints(2, 2, 3))],
-        (2, 4),
+        (2, 1),
     ),
     "in place": Case(
         InPlace,
         lambda: (rand(4, 6), rand(4, 6)),
         lambda: [(rand(3, 6), rand(3, 6)), twice(rand(5, 6)), (rand(6, 4).t(), rand(4, 6))],
-        (2, 2),
+        (3, 2),
     ),
     "nested": Case(
         Nested,
