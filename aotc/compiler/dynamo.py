@@ -23,6 +23,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from aotc.bundle.errors import BuildError
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
+# transformers, and the `kernels` package that it uses if present, keep state in globals and put it back.
+_RESTORED_GLOBALS = ("G['__import_transformers", "G['__import_kernels_dot__internals")
 
 
 class TraceError(BuildError):
@@ -117,8 +119,7 @@ def _dropped_effects(graph: Any) -> Iterator[str]:
         yield "it calls Python's random"
     for variable in graph.side_effects._get_modified_vars():
         name = variable.source.name if variable.source else ""
-        # transformers keeps its output collector in a global, and puts it back.
-        if not name or name.startswith("G['__import_transformers") or name.endswith("_buffers_set"):
+        if not name or name.startswith(_RESTORED_GLOBALS) or name.endswith("_buffers_set"):
             continue
         if name.endswith("._buffers") and _same_tensors(variable):
             continue
