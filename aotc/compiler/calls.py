@@ -17,8 +17,6 @@ from aotc.ops.containers import class_kind, container_maker, describe, find_clas
 from aotc.ops.dispatch import constant
 from aotc.ops.signature import Signature
 
-_OPEN = "\0open"
-
 
 @dataclass(frozen=True)
 class Example:
@@ -157,13 +155,19 @@ def _class_facts(cls: type) -> tuple[str, ...]:
 
 
 def _flatten(value: Any) -> list[Any]:
-    """`value` as tensors and constants. A container is `_OPEN`, its kind, two counts, keys and items."""
-    if value is None or isinstance(
-        value, (torch.Tensor, bool, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool)
-    ):
+    """`value` as tensors and constants. A container is `(` and its kind, two counts, its keys and its items.
+
+    Each constant is worked out afresh, because Dynamo fails to return one that it read from somewhere.
+    """
+    if isinstance(value, torch.Tensor):
         return [value]
-    # Dynamo cannot return a constant result itself, only a string that it has made.
-    kind, *keys = [f"{fact} "[:-1] for fact in _class_facts(type(value))]
+    if value is None or isinstance(value, str):
+        return [None if value is None else f"={value}"]
+    if isinstance(value, (bool, torch.SymBool)):
+        return [value & True]
+    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
+        return [value * 1]
+    kind, *keys = _class_facts(type(value))
     if isinstance(value, dict):
         keys, items = list(value.keys()), list(value.values())
     elif isinstance(value, (tuple, list)):
@@ -171,8 +175,8 @@ def _flatten(value: Any) -> list[Any]:
     elif keys:
         items = [getattr(value, key) for key in keys]
     else:
-        return [_OPEN, kind, -1, 0]
-    return [_OPEN, kind, len(items), len(keys), *keys, *[token for item in items for token in _flatten(item)]]
+        return [f"({kind}", -1, 0]
+    return [f"({kind}", len(items), len(keys), *[token for part in keys + items for token in _flatten(part)]]
 
 
 def _with_results(steps: Sequence[Step]) -> tuple[Step, ...]:
@@ -184,14 +188,14 @@ def _with_results(steps: Sequence[Step]) -> tuple[Step, ...]:
 
 def _unflatten(tokens: Iterator[Any]) -> Arg:
     token = next(tokens)
-    if token != _OPEN:
-        return token
-    kind, count, key_count = next(tokens), next(tokens), next(tokens)
+    if not isinstance(token, str) or token.startswith("="):
+        return token[1:] if isinstance(token, str) else token
+    kind, count, key_count = token[1:], next(tokens), next(tokens)
     if count < 0:
         raise TraceError(
             f"it returns a {kind.rpartition(':')[2]}, which holds more than tensors and constants"
         )
-    keys = tuple([next(tokens) for _ in range(key_count)])
+    keys: Any = tuple([_unflatten(tokens) for _ in range(key_count)])
     return Tree(kind, tuple([_unflatten(tokens) for _ in range(count)]), keys)
 
 

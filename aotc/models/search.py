@@ -147,7 +147,9 @@ class Search:
         varying = {
             e.tensors[name].shape[dim] for e in outer for name, dims in e.dynamic.items() for dim in dims
         }
-        leading = range(tensor.dim() - 1) if tensor.dim() <= 3 or self._generates else ()
+        # The last dimension holds features, unless the tensor holds token ids or positions.
+        inner = tensor.dim() - (tensor.is_floating_point() or not self._generates)
+        leading = range(inner) if tensor.dim() <= 3 or self._generates else ()
         return frozenset(
             d for d, size in enumerate(tensor.shape) if d == 0 or d in leading or size in varying - {1}
         )

@@ -54,7 +54,8 @@ class Watch:
         """A function that says whether all is as it is now. It runs on every call, so its loops are C's."""
         tables, keys, entries = zip(*self._entries.values(), ({}, "", ABSENT), strict=True)
         owners, names, values = zip(*self._attributes.values(), (None, "", ABSENT), strict=True)
-        containers = list(self._containers.values())
+        empty = [container for container in self._containers.values() if not container]
+        containers = [container for container in self._containers.values() if container]
         contents = list(map(tuple, containers))
 
         def unchanged() -> bool:
@@ -62,6 +63,7 @@ class Watch:
                 return (
                     all(map(operator.is_, map(dict.get, tables, keys, repeat(ABSENT)), entries))
                     and all(map(operator.is_, map(getattr, owners, names, repeat(ABSENT)), values))
+                    and not any(empty)
                     and list(map(tuple, containers)) == contents
                 )
             except (RuntimeError, ValueError):  # A tensor or array in a list was replaced by another.
@@ -131,9 +133,7 @@ def _follow(node: Any, root: Any, watch: Watch) -> Any:
         return _attribute(owner, node.attr, watch)
     key = ast.literal_eval(node.slice)
     if isinstance(owner, dict):
-        # An attached module's forward is aotc's, and stands for whatever was there before.
-        value = watch.entry(owner, key)
-        return getattr(value, "displaced", value) if key == "forward" else value
+        return _entry(owner, key, watch)
     if isinstance(owner, list):
         watch.container(owner)
     try:
@@ -146,18 +146,22 @@ def _attribute(owner: Any, name: str, watch: Watch) -> Any:
     own = getattr(owner, "__dict__", None)
     if name == "__dict__" or isinstance(owner, type) or not isinstance(own, dict):
         return own if name == "__dict__" else watch.attribute(owner, name)
-    tables = [own, *[own[table] for table in _MEMBERS]] if isinstance(owner, torch.nn.Module) else [own]
-    for table in tables:
+    members = [own[table] for table in _MEMBERS] if isinstance(owner, torch.nn.Module) else []
+    for table in members:
         if name in table:
-            value = watch.entry(table, name)
-            value = getattr(value, "displaced", value) if name == "forward" else value
-            if value is not ABSENT:
-                return value
-    for table in tables:
-        watch.entry(table, name)
+            return watch.entry(table, name)
+    value = _entry(own, name, watch)
+    if value is not ABSENT:
+        return value
     # A method is taken from the class, because each read from the instance makes a new object.
     method = watch.attribute(type(owner), name)
     return method if isinstance(method, types.FunctionType) else watch.attribute(owner, name)
+
+
+def _entry(table: dict[Any, Any], key: Any, watch: Watch) -> Any:
+    # An attached module's forward is aotc's, and stands for whatever was there before.
+    value = watch.entry(table, key)
+    return getattr(value, "displaced", value) if key == "forward" else value
 
 
 def _describe(value: Any, watch: Watch) -> Any:

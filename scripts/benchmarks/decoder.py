@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import add_gate, in_turns, pass_gate, print_table, seconds_per_call
+from harness import add_cache, add_gate, in_turns, pass_gate, print_table, seconds_per_call
 
 import aotc
 from aotc.bundle.manifest import read_program
@@ -126,13 +126,13 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--random", action="store_true", help="use random weights")
-    parser.add_argument("--cache-dir", type=Path, help="build here, and not in a new folder")
     parser.add_argument(
         "--other", action="append", default=[], metavar="DIR", help="also run this cache's bundle"
     )
     parser.add_argument("--peers", default="eager,compile", help="any of eager, compile and max-autotune")
     parser.add_argument("-O", dest="level", type=int, default=2)
     parser.add_argument("--batch-sizes")
+    parser.add_argument("--quantize")
     for name, default in {"batch": 1, "prompt": 128, "new": 256, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument(
@@ -140,6 +140,7 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("--kv-cache-bytes", type=int)
     parser.add_argument("--profile", action="store_true", help="list aotc's GPU kernels")
+    add_cache(parser)
     add_gate(parser)
     return parser.parse_args()
 
@@ -149,9 +150,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/inductor"
         cache = arguments.cache_dir or Path(scratch, "cache")
-        choices = {"target": arguments.device, "level": arguments.level, "batch_sizes": arguments.batch_sizes}
+        target = arguments.build_for or arguments.device
+        choices = {
+            "target": target,
+            "quantize": arguments.quantize,
+            "level": arguments.level,
+            "batch_sizes": arguments.batch_sizes,
+        }
         built = aotc.build(arguments.model, cache_dir=cache, **choices)
         print(f"built in {built.seconds:.1f} s: {built.compiled} compiled, {built.reused} reused", flush=True)
+        if arguments.build_for:
+            return
         manifest: Any = built.builds[0].outcome.manifest
         base = {key: getattr(arguments, key) for key in ("model", "device", "random")}
         base |= {"dtype": manifest.recipe.dtype}

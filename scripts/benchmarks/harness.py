@@ -7,6 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 
+def add_cache(parser: argparse.ArgumentParser) -> None:
+    """Adds the options with which one machine builds a benchmark's bundles and another runs them."""
+    parser.add_argument("--cache-dir", type=Path, help="build here, and not in a new folder")
+    parser.add_argument("--build-for", metavar="TARGET", help="only build, for this target, and exit")
+
+
 def add_gate(parser: argparse.ArgumentParser) -> None:
     """Adds `--wait-for`, which lets several benchmarks prepare at once and then take a device in turn."""
     parser.add_argument(

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from harness import add_gate, in_turns, pass_gate, print_table, seconds_per_call
+from harness import add_cache, add_gate, in_turns, pass_gate, print_table, seconds_per_call
 from torch import nn
 
 import aotc
@@ -32,8 +32,7 @@ class DeepMLP(nn.Module):
         return self.second(x / (x.abs().max().item() + 1))
 
 
-def contenders(module: nn.Module, x: torch.Tensor, cache: str) -> dict[str, Any]:
-    aotc.build(module, (x,), batch_sizes=[BATCH], cache_dir=cache)
+def contenders(module: nn.Module, x: torch.Tensor, cache: Any) -> dict[str, Any]:
     models = {
         "aotc": aotc.attach(copy.deepcopy(module), cache_dir=cache),
         "eager": module,
@@ -49,21 +48,23 @@ def contenders(module: nn.Module, x: torch.Tensor, cache: str) -> dict[str, Any]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add_cache(parser)
     add_gate(parser)
     arguments = parser.parse_args()
-    device = arguments.device
+    target = arguments.build_for or arguments.device
+    device = "cuda" if target.startswith("sm_") else arguments.device
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     cases = {"A tiny module": (nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)), 8, 2000)}
     if device == "cuda":
         cases["A deep MLP with one .item()"] = (DeepMLP(), 512, 200)
-    with tempfile.TemporaryDirectory() as cache:
-        ready = {
-            title: (
-                contenders(module.to(device).eval(), torch.randn(BATCH, width, device=device), cache),
-                count,
-            )
-            for title, (module, width, count) in cases.items()
-        }
+    ready = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = arguments.cache_dir or scratch
+        for title, (module, width, count) in cases.items():
+            x = torch.randn(BATCH, width)
+            aotc.build(module.eval(), (x,), batch_sizes=[BATCH], target=target, cache_dir=cache)
+            if not arguments.build_for:
+                ready[title] = contenders(module.to(device), x.to(device), cache), count
     pass_gate(arguments.wait_for)
     for title, (calls, count) in ready.items():
         seconds = in_turns(

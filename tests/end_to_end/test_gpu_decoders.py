@@ -81,9 +81,7 @@ def test_nccl_collectives_are_captured_in_the_graph(tmp_path, build, monkeypatch
 
 def test_bfloat16_is_as_close_to_float32_as_eager_is(tmp_path, build):
     sizes = dict(hidden_size=512, intermediate_size=1408, num_attention_heads=8, num_key_value_heads=2)
-    exact = save_tiny(
-        tmp_path / "model", "qwen3", noise=0.02, head_dim=64, num_hidden_layers=4, **sizes
-    )
+    exact = save_tiny(tmp_path / "model", "qwen3", noise=0.02, head_dim=64, num_hidden_layers=4, **sizes)
     bundle = build(dtype="bfloat16")
     rounded = copy.deepcopy(exact.cuda())
     for parameter in rounded.parameters():
