@@ -1,6 +1,7 @@
 """The decoder family: one program, `backbone`, from a flat batch of tokens to logits."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,12 +22,13 @@ from aotc.compiler.rows import mixing_op
 from aotc.compiler.simplify import simplify
 from aotc.compiler.transform import RankGraph, transform
 from aotc.models.causal_attention import IMPLEMENTATION, Survey, use_cut
+from aotc.models.experts import implementation_options
 from aotc.models.family import FamilyTrace
+from aotc.models.mixers import cut_mixers, number_states
 from aotc.models.spellings import name_sources
 from aotc.models.weightless import instantiate
 from aotc.ops.library import ATTENTION
 
-_INPUTS = ("token_ids", "positions", "logits_at")
 _DEFAULT_LENGTH = 2048
 
 
@@ -52,13 +54,31 @@ class _Step(torch.nn.Module):
 def trace_decoder(config: Any, recipe: Recipe) -> FamilyTrace:
     """Each rank's `backbone`, from one trace."""
     use_cut()
-    model = instantiate(AutoModelForCausalLM, config, recipe.dtype, attn_implementation=IMPLEMENTATION)
+    options = implementation_options(config)
+    model = instantiate(
+        AutoModelForCausalLM, config, recipe.dtype, attn_implementation=IMPLEMENTATION, **options
+    )
+    return trace_backbone(_Step(model), recipe, {}, {})
+
+
+def trace_backbone(
+    step: Any, recipe: Recipe, rows: Mapping[str, torch.Tensor], more_meta: Mapping[str, Any]
+) -> FamilyTrace:
+    """Traces `step`, a forward pass of `step.root`. `rows` has one row of each input past the usual three."""
+    model = step.root
+    is_hybrid = cut_mixers(model)
     length, limit_reason = _context_length(model)
-    example = (torch.zeros(7, dtype=torch.long), torch.arange(7), torch.arange(3))
-    sites = _survey(_Step(model), example, length)
+    inputs = {
+        "token_ids": torch.zeros(7, dtype=torch.long),
+        "positions": torch.arange(7),
+        "logits_at": torch.arange(3),
+    }
+    inputs |= {name: torch.stack([row] * 7) for name, row in rows.items()}
+    example = tuple(inputs.values())
+    sites = _survey(step, example, length)
     use_cut()
-    exported = export(_Step(model), example, [[0]] * 3)
-    graph = convert(exported.program, _INPUTS, torch.device("cpu"), prefix="root.")
+    exported = export(step, example, [[0]] * len(example))
+    graph = convert(exported.program, tuple(inputs), torch.device("cpu"), prefix="root.")
     name_sources(model, [graph])
     simplify(graph)
     _as_flat_batch(graph, sites)
@@ -71,12 +91,17 @@ def trace_decoder(config: Any, recipe: Recipe) -> FamilyTrace:
         "max_model_len": length,
         "limit_reason": limit_reason,
         "hidden_size": model.get_input_embeddings().weight.shape[1],
+        **more_meta,
     }
-    return FamilyTrace([{"backbone": _program(rank, meta)} for rank in ranks], exported.code, notes)
+    return FamilyTrace(
+        [{"backbone": _program(rank, meta, is_hybrid)} for rank in ranks], exported.code, notes
+    )
 
 
-def _program(rank: RankGraph, meta: dict[str, Any]) -> TracedProgram:
-    kernels = (*itertools.product(KERNELS, dict.fromkeys(rank.sites)), *rank.kernels)
+def _program(rank: RankGraph, meta: dict[str, Any], is_hybrid: bool) -> TracedProgram:
+    if is_hybrid:
+        meta = meta | {"states": number_states(rank.graph)}
+    kernels = tuple(itertools.product(KERNELS, dict.fromkeys(rank.sites)))
     return TracedProgram([rank.graph], meta | rank.meta | {"sites": rank.sites}, kernels)
 
 
@@ -100,7 +125,7 @@ def _context_length(model: Any) -> tuple[int, str | None]:
     return length, reason
 
 
-def _survey(step: _Step, example: tuple[torch.Tensor, ...], length: int) -> list[Site]:
+def _survey(step: torch.nn.Module, example: tuple[torch.Tensor, ...], length: int) -> list[Site]:
     survey = Survey(length)
     survey.install()
     try:
@@ -129,11 +154,11 @@ def _as_flat_batch(graph: Graph, sites: list[Site]) -> None:
             logits = step.value[0]
     if next(numbers) != len(sites):
         raise BuildError("its trace and its eager run call attention a different number of times")
-    tokens, positions, wanted = (graph.shape(name)[0] for name in _INPUTS)
+    tokens, positions, wanted, *others = (type.shape[0] for type in graph.inputs.values())
     graph.batch = tuple(symbols(tokens, wanted))
-    if op := mixing_op(graph, symbols(tokens, positions, wanted), "logits_at"):
+    if op := mixing_op(graph, symbols(tokens, positions, wanted, *others), "logits_at"):
         raise BuildError(f"{op.op} in {op.module or 'its forward'} mixes tokens outside attention")
-    if len(graph.batch) != 2 or not isinstance(positions, str):
+    if len(graph.batch) != 2 or not all(isinstance(size, str) for size in (positions, *others)):
         raise BuildError("its trace holds for only some numbers of tokens")
     if graph.shape(logits)[0] != wanted:
         raise BuildError("its forward does not take logits_to_keep")

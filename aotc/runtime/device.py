@@ -19,6 +19,7 @@ class Cpu:
 
     max_sequences = 64
     step_tokens = 512
+    step_patches = 4096
     can_capture = False
 
     def __init__(self, device: torch.device) -> None:
@@ -54,16 +55,20 @@ class Cpu:
         values = tensor.tolist()
         return lambda: values
 
+    def finish(self) -> None:
+        """Waits for the work that the calling thread has launched."""
+
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Runs `step` once, records it, and returns what replays it."""
         raise NotImplementedError("only a GPU captures graphs")
 
 
 class Gpu(Cpu):
-    """A CUDA device. Only `read`'s result waits for it."""
+    """A CUDA device. Only `finish` and `read`'s result wait for it."""
 
     max_sequences = 512
     step_tokens = 4096
+    step_patches = 65536
     can_capture = True
 
     def __init__(self, device: torch.device) -> None:
@@ -104,6 +109,9 @@ class Gpu(Cpu):
             return host.tolist()
 
         return wait
+
+    def finish(self) -> None:
+        torch.cuda.current_stream(self.torch).synchronize()
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()

@@ -92,6 +92,7 @@ class ToyRank:
         self.toy = toy
         self.device = toy.device
         self.group = group
+        self.capturable = group is None or group.capturable
         self.counts = Counter()
         self.stats = SimpleNamespace(count=lambda name, n=1, counts=self.counts: counts.update({name: n}))
         self.manifest = SimpleNamespace(

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from aotc.bundle.site import KERNEL_PAGE, Site
+from aotc.ops.library import ATTENTION
+from aotc.ops.mixers import CONVOLUTION, SCAN
 from aotc.runtime.decoder.attention import UserAttention, bind_user_attention, find_attention
 from aotc.runtime.decoder.kernel_attention import KernelAttention
 from aotc.runtime.decoder.kv_store import KVStore, pages_for
 from aotc.runtime.decoder.layout import Attend, Layout, Span
+from aotc.runtime.decoder.mixers import Mixing, StateType
+from aotc.runtime.decoder.overlay import Overlay, Overlays
 from aotc.runtime.decoder.torch_attention import TorchAttention
 from aotc.runtime.device import open_device
 
@@ -21,20 +25,32 @@ if TYPE_CHECKING:
 _TORCH_PAGE = 16
 
 
-class _Cut:
+class _Cuts:
     """What the executor calls. It is apart from `Backbone` so that the two form no reference cycle."""
 
     attend: Attend | None = None
+    mixing: Mixing | None = None
 
-    def __call__(
+    def attention(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, site: int
     ) -> torch.Tensor:
         assert self.attend is not None
         return self.attend(q, k, v, sinks, site)
 
+    def convolve(self, *args: Any) -> torch.Tensor:
+        assert self.mixing is not None
+        return self.mixing.convolve(*args)
+
+    def scan(self, *args: Any) -> torch.Tensor:
+        assert self.mixing is not None
+        return self.mixing.scan(*args)
+
 
 class Backbone:
-    """One forward pass at a time, from token ids to logits."""
+    """One forward pass at a time, from token ids to logits.
+
+    Only a hybrid model has `states`, and only one that takes images has `overlays`.
+    """
 
     def __init__(self, rank: "Rank", attention: str | UserAttention) -> None:
         program = rank.program("backbone")
@@ -52,18 +68,29 @@ class Backbone:
         else:
             self.bind = partial(TorchAttention, self.sites)
         self.page_size = _TORCH_PAGE if self.kernels is None else KERNEL_PAGE
-        self._cut = _Cut()
-        self._executor = rank.executor("backbone", {"aotc.attention.default": self._cut})
+        self.states: Sequence[StateType] | None = program.meta.get("states")
+        self.overlays = None
+        if "rope_axes" in program.meta:
+            self.overlays = Overlays(program.meta, rank.manifest.recipe.dtype, self.device)
+        cuts = self._cuts = _Cuts()
+        ops: dict[str, Any] = {ATTENTION: cuts.attention, CONVOLUTION: cuts.convolve, SCAN: cuts.scan}
+        self.executor = rank.executor("backbone", ops)
 
     def run(
-        self, token_ids: torch.Tensor, positions: torch.Tensor, logits_at: torch.Tensor, attend: Attend
+        self,
+        token_ids: torch.Tensor,
+        positions: torch.Tensor,
+        logits_at: torch.Tensor,
+        attend: Attend,
+        mixing: Mixing | None,
+        overlay: Overlay | None,
     ) -> torch.Tensor:
         """The logits of the rows `logits_at`. Nothing is checked."""
-        self._cut.attend = attend
+        self._cuts.attend, self._cuts.mixing = attend, mixing
         try:
-            return self._executor.run(token_ids, positions, logits_at)
+            return self.executor.run(token_ids, positions, logits_at, *overlay or ())
         finally:
-            self._cut.attend = None
+            self._cuts.attend = self._cuts.mixing = None
 
     def lay_out_whole(self, positions: torch.Tensor, lengths: Sequence[int]) -> Layout:
         """The layout of whole sequences, in a store of their own that no running generation shares."""

@@ -1,4 +1,4 @@
-"""Works out how long a sequence may be and how many pages the KV store gets."""
+"""Works out how long a sequence may be and how many pages and seats generation gets."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 from aotc.bundle.errors import UsageError
 from aotc.runtime.decoder.backbone import Backbone
 from aotc.runtime.decoder.kv_store import pages_for, token_bytes
+from aotc.runtime.decoder.mixers import seat_bytes
 from aotc.runtime.decoder.sampling import is_integer
 
 if TYPE_CHECKING:
     from aotc.runtime.group import Group
 
 _USUAL_LENGTH = 1024  # by default, a full batch of sequences this long is enough
+_STATE_SHARE = 0.25  # the most that mixers' states take, beside the most that a KV store takes by default
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,8 @@ def store_pages(
     page_bytes = max(token_bytes(backbone.sites), 1) * page_size
     useful = device.max_sequences * pages_for(max_length, page_size)
     if kv_cache_bytes is None:
-        # Ranks share the host's memory, and over gloo they may share a GPU.
-        sharing = 1 if group is None or group.capturable else group.size
         usual = pages_for(max(device.max_sequences * _USUAL_LENGTH, max_length), page_size)
-        pages = max(min(device.spare_bytes() // sharing // page_bytes, usual, useful), 1)
+        pages = max(min(_spare_bytes(backbone, group) // page_bytes, usual, useful), 1)
     else:
         pages = min(int(kv_cache_bytes) // page_bytes, useful)
     if group is not None:
@@ -68,3 +68,19 @@ def store_pages(
             f"pass {page_bytes} or more; {page_bytes * pages_for(max_length, page_size)} holds a context",
         )
     return pages
+
+
+def seat_count(backbone: Backbone, group: "Group | None", pages: int) -> int:
+    """How many sequences may run at once. A hybrid model's states limit that, whatever their lengths."""
+    seats = min(backbone.device.max_sequences, pages)
+    if backbone.states is None:
+        return seats
+    room = int(_spare_bytes(backbone, group) * _STATE_SHARE) // max(seat_bytes(backbone.states), 1)
+    seats = max(min(seats, room), 1)
+    return seats if group is None else group.min_int(seats)
+
+
+def _spare_bytes(backbone: Backbone, group: "Group | None") -> int:
+    # Ranks share the host's memory, and over gloo they may share a GPU.
+    sharing = 1 if group is None or group.capturable else group.size
+    return backbone.device.spare_bytes() // sharing

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from aotc.runtime.decoder.backbone import Backbone
+from aotc.runtime.decoder.capacity import seat_count
 from aotc.runtime.decoder.graphs import Graphs, graph_sizes
 from aotc.runtime.decoder.kv_store import KVStore
 from aotc.runtime.decoder.runner import Runner
@@ -27,7 +28,7 @@ class Engine:
         device = self._device = backbone.device
         self._group = rank.group
         self._stats = rank.stats
-        seats = min(device.max_sequences, pages)
+        seats = seat_count(backbone, rank.group, pages)
         with torch.inference_mode(), device.in_order():
             store = KVStore(
                 backbone.sites,
@@ -41,7 +42,7 @@ class Engine:
         self.capacity = pages * backbone.page_size
         self._graphs = None
         recipe = rank.manifest.recipe
-        capturable = device.can_capture and (rank.group is None or rank.group.capturable)
+        capturable = device.can_capture and rank.capturable
         if capturable and backbone.kernels is not None and recipe.level >= 2:
             self._graphs = Graphs(
                 self._runner.decode, device, graph_sizes(recipe.batch_sizes, seats), rank.stats

@@ -1,6 +1,6 @@
 """Checks what callers pass to a decoder, because compiled code checks nothing."""
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from aotc.bundle.errors import InputMismatch
-from aotc.bundle.site import Site
 from aotc.runtime.decoder.capacity import Limit
 
 # Arguments of transformers' `forward` that change nothing in the logits.
@@ -39,6 +38,11 @@ class Flattened:
 def is_chat(prompt: Any) -> bool:
     """Whether `prompt` is a list of messages."""
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def is_text(prompt: Any) -> bool:
+    """Whether `prompt` is a string or a list of messages."""
+    return isinstance(prompt, str) or is_chat(prompt)
 
 
 def is_empty(value: Any) -> bool:
@@ -122,15 +126,18 @@ def whole_lengths(positions: np.ndarray) -> list[int] | None:
     return np.diff(np.flatnonzero(positions == 0), append=len(positions)).tolist()
 
 
-def flatten(input_ids: Any, attention_mask: Any, position_ids: Any, sites: Sequence[Site]) -> Flattened:
-    """The unmasked tokens of a call in transformers' form, with the positions that eager gives them."""
+def flatten(input_ids: Any, attention_mask: Any, position_ids: Any, local: str | None) -> Flattened:
+    """The unmasked tokens of a call in transformers' form, with the positions that eager gives them.
+
+    `local` names the layers, if there are any, to which a masked token still counts as distance.
+    """
     if input_ids is None:
         raise InputMismatch(
             "input_ids is missing", "call model(input_ids=ids), with ids of shape [batch, length]"
         )
     ids = integers(input_ids, "input_ids", 2)
     kept = (
-        np.ones(ids.shape, dtype=bool) if attention_mask is None else _mask(attention_mask, ids.shape, sites)
+        np.ones(ids.shape, dtype=bool) if attention_mask is None else _mask(attention_mask, ids.shape, local)
     )
     positions = np.arange(ids.shape[1])
     if position_ids is not None:
@@ -150,7 +157,7 @@ def flatten(input_ids: Any, attention_mask: Any, position_ids: Any, sites: Seque
     return Flattened(ids[kept], np.broadcast_to(positions, ids.shape)[kept], lengths, kept)
 
 
-def _mask(attention_mask: Any, shape: tuple[int, ...], sites: Sequence[Site]) -> np.ndarray:
+def _mask(attention_mask: Any, shape: tuple[int, ...], local: str | None) -> np.ndarray:
     hint = "pass 1 for each token and 0 for padding, in the shape of input_ids"
     try:
         mask = np.asarray(
@@ -168,9 +175,9 @@ def _mask(attention_mask: Any, shape: tuple[int, ...], sites: Sequence[Site]) ->
     if not kept.any():
         raise InputMismatch("attention_mask masks every token", hint)
     runs = kept[:, 0] + (kept[:, 1:] & ~kept[:, :-1]).sum(1)
-    if (runs > 1).any() and any(site.window or site.chunk for site in sites):
+    if (runs > 1).any() and local:
         raise InputMismatch(
-            "attention_mask has a gap inside a sequence, which this model's windowed attention cannot honour",
+            f"attention_mask has a gap inside a sequence, which this model's {local} cannot honour",
             "pad on the left or on the right",
         )
     return kept

@@ -1,13 +1,14 @@
 """The decoder that `aotc.load` returns."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
 
 from aotc.bundle.errors import InputMismatch, UsageError
+from aotc.bundle.location import PathLike
 from aotc.runtime.decoder import inputs
 from aotc.runtime.decoder.attention import UserAttention
 from aotc.runtime.decoder.backbone import Backbone
@@ -15,6 +16,8 @@ from aotc.runtime.decoder.capacity import Limit, check_positive, context_limit
 from aotc.runtime.decoder.fair_lock import FairLock
 from aotc.runtime.decoder.generation import Generation
 from aotc.runtime.decoder.layout import Layout
+from aotc.runtime.decoder.mixers import Mixing
+from aotc.runtime.decoder.overlay import PromptImages
 from aotc.runtime.decoder.sampling import Sampling, check_sampling, is_integer
 from aotc.runtime.decoder.scheduler import Request
 from aotc.runtime.inference import refuse_autocast
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
 
 DEFAULT_NEW_TOKENS = 128
+# Those of each sequence of a batch, if any has some.
+_Images: TypeAlias = Sequence[PromptImages | None]
 
 
 class Decoder:
@@ -71,7 +76,7 @@ class Decoder:
         requests = self._prepare(prompts, max_new_tokens, sampling, seed, ignore_eos, chat)
         self._generation.complete(requests, max_new_tokens)
         results = [
-            self.decode(request.output) if _is_text(prompt) else list(request.output)
+            self.decode(request.output) if inputs.is_text(prompt) else list(request.output)
             for prompt, request in zip(prompts, requests, strict=True)
         ]
         return results[0] if single else results
@@ -95,7 +100,7 @@ class Decoder:
             raise InputMismatch(f"stream takes one prompt, not {len(prompts)}", "use generate for several")
         (request,) = self._prepare(prompts, max_new_tokens, sampling, seed, ignore_eos, chat)
         ids = self._generation.follow(request, max_new_tokens)
-        return self.text_stream(ids) if _is_text(prompts[0]) else ids
+        return self.text_stream(ids) if inputs.is_text(prompts[0]) else ids
 
     def __call__(
         self,
@@ -108,24 +113,8 @@ class Decoder:
     ) -> Any:
         """The eager model's `logits`, `[batch, length, vocabulary]`, with zeros where the mask is 0."""
         inputs.check_other_arguments(others)
-        if not is_integer(logits_to_keep) or logits_to_keep < 0:
-            raise InputMismatch(
-                f"logits_to_keep must be a whole number from 0 up, not {logits_to_keep!r}",
-                "pass how many of the last positions you want, or use step to pick rows",
-            )
-        flat = inputs.flatten(input_ids, attention_mask, position_ids, self.sites)
-        inputs.check_token_ids(flat.token_ids, "input_ids", self.vocab_size)
-        inputs.check_length(max(flat.lengths), "input_ids", self._limit)
-        inputs.check_positions(flat.positions, "position_ids", self._limit)
-
-        wanted = flat.kept[:, -logits_to_keep:]
-        rows = (flat.kept.cumsum().reshape(flat.kept.shape) - 1)[:, -logits_to_keep:][wanted]
-        logits = self._forward(flat.token_ids, flat.positions, rows, flat.lengths)
-        if not wanted.all():
-            padded = logits.new_zeros(wanted.size, logits.shape[1])
-            logits = padded.index_copy_(0, self._backbone.device.upload(np.flatnonzero(wanted)), logits)
-        logits = logits.view(*wanted.shape, -1)
-        return (logits,) if others.get("return_dict") is False else Output(logits=logits)
+        flat = self._flatten(input_ids, attention_mask, position_ids)
+        return self._output(flat, logits_to_keep, others.get("return_dict"))
 
     def step(self, token_ids: Any, positions: Any, logits_at: Any) -> torch.Tensor:
         """One forward pass on a flat batch: the logits of the rows `logits_at`.
@@ -151,6 +140,11 @@ class Decoder:
             rows, len(ids), "logits_at", "the rows of the batch", "pass indices into token_ids"
         )
         lengths = inputs.whole_lengths(where)
+        if lengths is None and self._backbone.states is not None:
+            raise InputMismatch(
+                "positions must count up from 0 for each sequence, as step keeps no state for the mixers",
+                "use generate",
+            )
         if lengths is None and not self._backbone.has_user_attention:
             raise InputMismatch(
                 "positions must count up from 0 for each sequence, because step keeps no keys or values",
@@ -164,6 +158,20 @@ class Decoder:
         self._generation.capture_graphs()
         if self._generation.limit().tokens >= 4:
             self.generate([0, 0], 2, ignore_eos=True)
+
+    def load_lora(self, folder: PathLike) -> None:
+        """Applies the adapter that peft saved in `folder`, in place of any other, to every later step."""
+        from aotc.runtime.lora import load_adapter
+
+        with self._backbone.device.in_order():
+            self._lock.run(lambda: load_adapter(self._rank, self._backbone.executor, folder))
+
+    def unload_lora(self) -> None:
+        """Goes back to the model's own weights."""
+        from aotc.runtime.lora import unload_adapter
+
+        with self._backbone.device.in_order():
+            self._lock.run(lambda: unload_adapter(self._rank, self._backbone.executor))
 
     def encode(self, text: Any, chat: bool = False) -> list[int]:
         """The token ids of a string or of messages. With `chat`, a string is one message from the user."""
@@ -195,6 +203,32 @@ class Decoder:
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self._rank.files)
 
+    def _flatten(self, input_ids: Any, attention_mask: Any, position_ids: Any) -> inputs.Flattened:
+        local = "windowed attention" if any(site.window or site.chunk for site in self.sites) else None
+        local = local if self._backbone.states is None else "mixers"
+        flat = inputs.flatten(input_ids, attention_mask, position_ids, local)
+        inputs.check_token_ids(flat.token_ids, "input_ids", self.vocab_size)
+        inputs.check_length(max(flat.lengths), "input_ids", self._limit)
+        inputs.check_positions(flat.positions, "position_ids", self._limit)
+        return flat
+
+    def _output(
+        self, flat: inputs.Flattened, logits_to_keep: int, return_dict: Any, images: _Images = ()
+    ) -> Any:
+        if not is_integer(logits_to_keep) or logits_to_keep < 0:
+            raise InputMismatch(
+                f"logits_to_keep must be a whole number from 0 up, not {logits_to_keep!r}",
+                "pass how many of the last positions you want, or use step to pick rows",
+            )
+        wanted = flat.kept[:, -logits_to_keep:]
+        rows = (flat.kept.cumsum().reshape(flat.kept.shape) - 1)[:, -logits_to_keep:][wanted]
+        logits = self._forward(flat.token_ids, flat.positions, rows, flat.lengths, images)
+        if not wanted.all():
+            padded = logits.new_zeros(wanted.size, logits.shape[1])
+            logits = padded.index_copy_(0, self._backbone.device.upload(np.flatnonzero(wanted)), logits)
+        logits = logits.view(*wanted.shape, -1)
+        return (logits,) if return_dict is False else Output(logits=logits)
+
     def _prepare(
         self,
         prompts: list[Any],
@@ -221,15 +255,20 @@ class Decoder:
     def _prompt_ids(self, prompt: Any, name: str, limit: Limit, chat: bool) -> np.ndarray:
         if isinstance(prompt, str) and not prompt:
             raise InputMismatch(f"{name} is empty", "pass some text")
-        ids = inputs.integers(self.encode(prompt, chat) if _is_text(prompt) else prompt, name, 1)
-        if chat and not _is_text(prompt):
+        ids = inputs.integers(self.encode(prompt, chat) if inputs.is_text(prompt) else prompt, name, 1)
+        if chat and not inputs.is_text(prompt):
             raise UsageError("chat=True needs text, but the prompt is token ids", "pass a string or messages")
         inputs.check_length(len(ids), name, limit)
         inputs.check_token_ids(ids, name, self.vocab_size)
         return ids
 
     def _forward(
-        self, token_ids: np.ndarray, positions: np.ndarray, rows: np.ndarray, lengths: list[int] | None
+        self,
+        token_ids: np.ndarray,
+        positions: np.ndarray,
+        rows: np.ndarray,
+        lengths: list[int] | None,
+        images: _Images = (),
     ) -> torch.Tensor:
         """One pass on the caller's stream, apart from any generation."""
         refuse_autocast(self.device)
@@ -241,12 +280,17 @@ class Decoder:
             layout = Layout(where) if lengths is None else backbone.lay_out_whole(where, lengths)
             # The program needs at least one row of logits.
             at = upload(rows if len(rows) else np.zeros(1, dtype=np.int64))
-            return backbone.run(upload(token_ids), where, at, backbone.bind(layout))[: len(rows)]
+            mixing = Mixing(None, None, layout.spans) if backbone.states else None
+            overlay = None
+            if backbone.overlays:
+                parts = [
+                    (own, s.row, s.length, 0) for own, s in zip(images, layout.spans, strict=False) if own
+                ]
+                overlay = backbone.overlays.paint(backbone.overlays.blank(len(token_ids)), parts)
+            return backbone.run(upload(token_ids), where, at, backbone.bind(layout), mixing, overlay)[
+                : len(rows)
+            ]
 
         # Not inference mode, whose results the caller could not change in place.
         with torch.no_grad(), backbone.device.selected():
             return self._lock.run(run)
-
-
-def _is_text(prompt: Any) -> bool:
-    return isinstance(prompt, str) or inputs.is_chat(prompt)

@@ -9,6 +9,8 @@ from aotc.runtime.decoder.backbone import Backbone
 from aotc.runtime.decoder.graphs import Graphs
 from aotc.runtime.decoder.kv_store import KVStore
 from aotc.runtime.decoder.layout import Layout, row_indices
+from aotc.runtime.decoder.mixers import Mixing, allocate_states
+from aotc.runtime.decoder.overlay import SeatedImages
 from aotc.runtime.decoder.sampling import Mode, Sampler
 from aotc.runtime.decoder.scheduler import Step
 
@@ -21,12 +23,16 @@ class Runner:
         self._backbone = backbone
         self._sampler = Sampler(store.device, store.seats, backbone.vocab_size)
         self._latest = torch.zeros(store.seats + 1, dtype=torch.int64, device=store.device.torch)
+        self._states = allocate_states(backbone.states or (), store.seats, store.device.torch)
+        self._images = SeatedImages(backbone.overlays, store.seats) if backbone.overlays else None
 
     def launch(self, step: Step, graphs: Graphs | None) -> Callable[[], list[int]]:
         """Starts `step`. The result waits for it and gives the latest token of each seat."""
         for seated in step.admitted:
             self.store.assign(seated.seat, seated.pages)
             self._sampler.assign(seated.seat, seated.request.sampling, seated.request.key)
+            if self._images:
+                self._images.assign(seated.seat, seated.request.images)
         if step.chunks or graphs is None or not graphs.replay(step.spans, step.mode):
             self._run(step)
         return self.store.device.read(self._latest)
@@ -35,7 +41,11 @@ class Runner:
         """One token for each of `seats`, with no help from the host: the step that a graph captures."""
         assert self._backbone.kernels is not None
         attend = self._backbone.kernels.decode(self.store, seats, positions)
-        logits = self._backbone.run(self._latest.index_select(0, seats), positions, rows, attend)
+        mixing = Mixing(self._states, seats) if self._states else None
+        overlay = self._images.decode(seats) if self._images else None
+        logits = self._backbone.run(
+            self._latest.index_select(0, seats), positions, rows, attend, mixing, overlay
+        )
         self._latest.index_copy_(0, seats, self._sampler.choose(logits, seats, positions, mode))
 
     def _run(self, step: Step) -> None:
@@ -47,7 +57,10 @@ class Runner:
         if step.chunks:
             token_ids = torch.cat([token_ids, upload(np.concatenate(step.chunks))])
         attend = self._backbone.bind(Layout(positions, step.spans, self.store, step.decodes))
-        logits = self._backbone.run(token_ids, positions, last_rows, attend)
+        prompts = step.spans[step.decodes :]
+        mixing = Mixing(self._states, seats[: step.decodes], prompts) if self._states else None
+        overlay = self._images.step(step.spans) if self._images else None
+        logits = self._backbone.run(token_ids, positions, last_rows, attend, mixing, overlay)
         # A chunk in the middle of a prompt gets a token too, which nothing reads.
         chosen = self._sampler.choose(logits, seats, positions.index_select(0, last_rows), step.mode)
         self._latest.index_copy_(0, seats, chosen)

@@ -7,6 +7,7 @@ import numpy as np
 
 from aotc.runtime.decoder.kv_store import PagePool, pages_for
 from aotc.runtime.decoder.layout import Span
+from aotc.runtime.decoder.overlay import PromptImages
 from aotc.runtime.decoder.sampling import Mode, Sampling
 
 
@@ -19,6 +20,7 @@ class Request:
     end_tokens: frozenset[int]
     sampling: Sampling
     key: tuple[int, int]
+    images: PromptImages | None = None
     output: list[int] = field(default_factory=list)
     abandoned: bool = False
     cancelled: bool = False

@@ -1,0 +1,103 @@
+"""Turns image files and PIL images into a processor's tensors. Only this imports transformers and Pillow."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from aotc.bundle.errors import InputMismatch, UsageError
+
+if TYPE_CHECKING:
+    from aotc.bundle.source import ModelFiles
+
+_PROCESSORS = {
+    "idefics3": "Idefics3ImageProcessorPil",
+    "smolvlm": "SmolVLMImageProcessorPil",
+    "qwen2_5_vl": "Qwen2VLImageProcessorPil",
+}
+_AROUND = "<fake_token_around_image>"
+
+
+class ImageProcessor:
+    """transformers' image processor for a model, with the settings in the model's files.
+
+    Not its whole processor, which for some models needs torchvision for the sake of video.
+    """
+
+    def __init__(self, files: "ModelFiles | None", meta: Mapping[str, Any]) -> None:
+        settings = files and (
+            (files.json("processor_config.json") or {}).get("image_processor")
+            or files.json("preprocessor_config.json")
+        )
+        if files is None or not isinstance(settings, dict):
+            raise UsageError(
+                f"{files.name if files else 'this model'} has no preprocessor_config.json to read images",
+                "save the processor beside config.json, or pass the processor's tensors",
+            )
+        try:
+            import PIL.Image  # noqa: F401
+        except ImportError:
+            raise UsageError("reading images needs Pillow", "pip install pillow") from None
+        import transformers
+
+        self._meta = meta
+        self._processor = getattr(transformers, _PROCESSORS[files.config["model_type"]]).from_dict(settings)
+
+    def process(self, image: Any) -> tuple[dict[str, Any], list[str | int]]:
+        """One image's tensors, and what stands for it in a prompt: text, and counts of image tokens."""
+        opened, merge = _open(image), self._meta["merge"]
+        is_tiled = self._meta["layout"] == "tiles"
+        try:
+            options = {"return_row_col_info": True} if is_tiled else {}
+            tensors = dict(self._processor([opened], return_tensors="pt", **options))
+        except ValueError as error:
+            raise InputMismatch(
+                f"the image processor refused an image of {opened.width} by {opened.height} pixels: {error}",
+                "crop or resize it",
+            ) from None
+        if not is_tiled:
+            return tensors, [len(tensors["pixel_values"]) // merge**2]
+        tokens = (tensors["pixel_values"].shape[-1] // self._meta["patch_size"] // merge) ** 2
+        return tensors, _tile_parts(int(tensors.pop("rows")[0][0]), int(tensors.pop("cols")[0][0]), tokens)
+
+
+def _tile_parts(rows: int, columns: int, tokens: int) -> list[str | int]:
+    """Each tile with its place in the image, and then the whole image, as Idefics3 expects them."""
+    parts: list[str | int] = []
+    gap = ""
+    for row in range(1, rows + 1):
+        for column in range(1, columns + 1):
+            parts += [f"{gap}{_AROUND}<row_{row}_col_{column}>", tokens]
+            gap = "\n" if column == columns else ""
+    return [*parts, f"{gap * 2}{_AROUND}<global-img>", tokens, _AROUND]
+
+
+def by_prompt(images: Any, prompts: int) -> list[Sequence[Any]]:
+    """The images of each prompt. One prompt takes an image or a list; several take a list of those."""
+    listed = images if isinstance(images, list | tuple) else [images]
+    if prompts == 1 and not any(isinstance(item, list | tuple) for item in listed):
+        return [listed]
+    if len(listed) != prompts:
+        raise InputMismatch(
+            f"there are {prompts} prompts, but images has {len(listed)} items",
+            "pass a list of images for each prompt, empty if it has none",
+        )
+    return [item if isinstance(item, list | tuple) else [item] for item in listed]
+
+
+def _open(image: Any) -> Any:
+    from PIL import Image, ImageOps
+
+    if isinstance(image, Image.Image):
+        return image
+    if not isinstance(image, str | os.PathLike):
+        raise InputMismatch(
+            f"an image is a {type(image).__name__}, not a file's path or a PIL image",
+            "pass tensors as pixel_values, as the model's processor gives them",
+        )
+    try:
+        with Image.open(os.path.expanduser(image)) as opened:
+            # As transformers' `load_image` does: a phone saves its photos on their side.
+            return ImageOps.exif_transpose(opened).convert("RGB")
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputMismatch(f"cannot read the image {image}: {cause}", "name a PNG or JPEG file") from None

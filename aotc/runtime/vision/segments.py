@@ -1,0 +1,49 @@
+"""Attention within runs of a flat batch of patches: whole images, or their windows."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from aotc.runtime.device import Cpu
+
+_WIDEST_FLASH_HEAD = 256
+
+
+class Segments:
+    """Runs of these `lengths`. Where `seen` is given, only the patches that it marks are attended to."""
+
+    def __init__(self, lengths: np.ndarray, seen: np.ndarray | None, device: Cpu) -> None:
+        ends = lengths.cumsum()
+        key_ends = ends if seen is None else seen.cumsum()[ends - 1]
+        self._keys = None if seen is None else device.upload(np.flatnonzero(seen))
+        self._sizes = list(zip(lengths.tolist(), np.diff(key_ends, prepend=0).tolist(), strict=True))
+        self._longest = int(lengths.max())
+        self._bounds: Sequence[torch.Tensor] = ()
+        if device.torch.type == "cuda" and torch.cuda.get_device_capability(device.torch) >= (8, 0):
+            self._bounds = [device.upload(np.append(0, each).astype(np.int32)) for each in (ends, key_ends)]
+
+    def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
+        """`[patches, heads, size]` in and out."""
+        if self._keys is not None:
+            k, v = k.index_select(0, self._keys), v.index_select(0, self._keys)
+        size = q.shape[2]
+        if self._bounds and q.dtype.itemsize == 2 and size % 8 == 0 and size <= _WIDEST_FLASH_HEAD:
+            # Private, but the public `varlen_attn` is a custom op, whose first call imports Dynamo.
+            flash = torch.ops.aten._flash_attention_forward.default
+            longest = self._longest
+            return flash(q, k, v, *self._bounds, longest, longest, 0.0, False, False, scale=scale)[0]
+        return self._in_batches(q, k, v, scale)
+
+    def _in_batches(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
+        """One call for each stretch of equal runs."""
+        parts, query, key = [], 0, 0
+        for (queries, keys), stretch in itertools.groupby(self._sizes):
+            count = len(list(stretch))
+            taken = (q[query : query + count * queries], *[t[key : key + count * keys] for t in (k, v)])
+            batched = [t.unflatten(0, (count, -1)).transpose(1, 2) for t in taken]
+            parts.append(scaled_dot_product_attention(*batched, scale=scale).transpose(1, 2).flatten(0, 1))
+            query, key = query + count * queries, key + count * keys
+        return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,0 +1,33 @@
+"""Tiny random hybrid decoders."""
+
+from tests.support.decoders import save_tiny
+
+HYBRIDS = {
+    "bamba": dict(
+        num_hidden_layers=4,
+        attn_layer_indices=[2],
+        mamba_n_heads=6,
+        mamba_d_head=16,
+        mamba_n_groups=2,
+        mamba_d_state=8,
+        mamba_chunk_size=16,
+        max_position_embeddings=256,
+    ),
+    "lfm2": dict(
+        num_hidden_layers=4,
+        layer_types=["conv", "conv", "full_attention", "conv"],
+        conv_bias=True,
+        block_auto_adjust_ff_dim=False,
+        max_position_embeddings=256,
+    ),
+}
+
+
+def save_hybrid(folder, kind, **changes):
+    """Saves a model and returns it. transformers' own states fade too fast for a wrong one to show."""
+    model = save_tiny(folder, kind, **HYBRIDS[kind] | changes)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data -= 4
+    model.save_pretrained(folder)
+    return model
