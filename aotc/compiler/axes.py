@@ -45,6 +45,10 @@ def operand_dims(graph: Graph, op: Op, out: str, dim: int) -> dict[str, int] | N
         return {first: dim} if given["repeats"][dim] == 1 and len(graph.shape(first)) == len(shape) else None
     if name in ("layer_norm", "rms_norm"):
         return {first: dim} if dim < len(shape) - len(given["normalized_shape"]) else None
+    if name == "embedding" and dim == len(shape) - 1:
+        return {first: 1}
+    if name == "slice" and given["dim"] % len(shape) == dim:
+        return {first: dim} if _takes_one_of_each(given, graph.shape(first)[dim], shape[dim]) else None
     if name in ("linear", "addmm", "embedding", "one_hot"):
         rows = given[{"linear": "input", "addmm": "mat1", "embedding": "indices", "one_hot": "self"}[name]]
         return {rows.name: dim} if dim < len(shape) - 1 else None
@@ -56,6 +60,11 @@ def operand_dims(graph: Graph, op: Op, out: str, dim: int) -> dict[str, int] | N
         new = given["dim"] % len(shape)
         return None if dim == new else dict.fromkeys(operands, dim - (dim > new))
     return _along(graph, operands, given, len(shape), dim) if name in _ALONG else None
+
+
+def _takes_one_of_each(given: dict[str, Any], before: Any, after: Any) -> bool:
+    """Whether a slice takes one element of every `step`, as `[1::2]` does."""
+    return isinstance(after, int) and given["step"] != 1 and before == after * given["step"]
 
 
 def _broadcast(graph: Graph, operands: list[str], from_end: int) -> dict[str, int]:

@@ -9,10 +9,11 @@ from typing import Any
 
 import safetensors.torch
 
+from aotc.bundle.errors import BuildError
 from aotc.bundle.events import BuildOptions, Outcome
 from aotc.bundle.expr import evaluate, symbols
 from aotc.bundle.manifest import Identity, publish_bundle
-from aotc.bundle.plan import Artifact, Call, Piece, Program, Variant, walk
+from aotc.bundle.plan import Artifact, Call, Op, Piece, Program, Variant, walk
 from aotc.bundle.recipe import Recipe
 from aotc.bundle.site import Site, kernel_name
 from aotc.bundle.target import Target
@@ -22,6 +23,7 @@ from aotc.compiler.graph import Graph
 from aotc.compiler.native.jobs import Built, KernelJob, PieceJob
 from aotc.compiler.native.pool import Pool, is_cached
 from aotc.compiler.partition import partition
+from aotc.ops.library import EXPERT_LINEAR
 from cache_store import Store
 
 
@@ -48,6 +50,7 @@ def build_bundle(
     trace: Callable[[], TracedModel], recipe: Recipe, target: Target, store: Store, options: BuildOptions
 ) -> Outcome:
     """Traces, while the compile workers start, and publishes the bundle unless this is a dry run."""
+    _check_target(recipe, target)
     with contextlib.ExitStack() as stack:
         writer = None if options.dry_run else stack.enter_context(store.writer())
         pool = None
@@ -55,7 +58,7 @@ def build_bundle(
             pool = stack.enter_context(Pool(target, recipe.level, writer, options))
             pool.warm()
         model = trace()
-        ranks = [{name: _partition(traced, recipe) for name, traced in rank.items()} for rank in model.ranks]
+        ranks = [{name: _partition(t, recipe, target) for name, t in rank.items()} for rank in model.ranks]
         programs = [program for rank in ranks for program in rank.values()]
         jobs = _jobs(model, programs, recipe, target) if recipe.level else {}
         if options.dump:
@@ -79,12 +82,29 @@ def build_bundle(
         return replace(outcome, manifest=manifest, compiled=len(jobs) - reused, reused=reused)
 
 
-def _partition(traced: TracedProgram, recipe: Recipe) -> Program:
+def _check_target(recipe: Recipe, target: Target) -> None:
+    if recipe.quantize == "fp8" and (target.device != "cuda" or target.capability < (8, 9)):
+        raise BuildError(
+            f"fp8 needs a GPU of sm_89 or later, and the target is {target.name}", "use --quantize int8"
+        )
+
+
+def _partition(traced: TracedProgram, recipe: Recipe, target: Target) -> Program:
+    graphs = [_cut_at_experts(graph) if target.device == "cpu" else graph for graph in traced.graphs]
     pieces: dict[str, Piece] = {}
-    variants = tuple(partition(graph, recipe, pieces) for graph in traced.graphs)
+    variants = tuple(partition(graph, recipe, pieces) for graph in graphs)
     weights = {name: weight for graph in traced.graphs for name, weight in graph.weights.items()}
     setup = {op.out: op for graph in traced.graphs for op in graph.setup}
     return Program(variants, weights, tuple(setup.values()), pieces, meta=traced.meta)
+
+
+def _cut_at_experts(graph: Graph) -> Graph:
+    """On a CPU, tokens are sorted by expert outside compiled code, and each expert is one BLAS call."""
+    steps = [
+        replace(step, reason="experts") if isinstance(step, Op) and step.op == EXPERT_LINEAR else step
+        for step in graph.steps
+    ]
+    return replace(graph, steps=steps)
 
 
 def _calls(variant: Variant) -> Iterator[Call]:

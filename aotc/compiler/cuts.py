@@ -10,7 +10,7 @@ from aotc.bundle.recipe import Recipe
 from aotc.compiler.graph import Graph
 from aotc.compiler.operators import base_name, is_random
 from aotc.compiler.simplify import shape_arg
-from aotc.ops.library import ALL_GATHER, ALL_REDUCE, ATTENTION, EXPECT
+from aotc.ops.library import ALL_GATHER, ALL_REDUCE, ATTENTION, EXPECT, LOWERED
 
 HOST_READ = "reads a value on the host"
 HOST_VALUE = "takes a value that was read on the host"
@@ -30,6 +30,7 @@ _REASONS = {
     ATTENTION: "attention",
     ALL_REDUCE: "collective",
     ALL_GATHER: "collective",
+    **dict.fromkeys(LOWERED, ""),
     "aten.scaled_dot_product_attention.default": "attention",
 }
 _UNCHECKED = {

@@ -4,10 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from aotc.bundle.plan import Op, Ref, Step, TensorType, tensors_read, writes
+from aotc.bundle.plan import Op, Ref, Step, tensors_read, writes
 from aotc.compiler.graph import Graph, resized
 from aotc.compiler.operators import named_arguments
 from aotc.compiler.simplify import RESHAPE, SLICE, shape_arg
+from aotc.ops.library import EXPERT_LINEAR
 
 LINEAR = "aten.linear.default"
 _ADDMM = "aten.addmm.default"
@@ -15,7 +16,11 @@ _ADDMM = "aten.addmm.default"
 
 @dataclass(frozen=True)
 class Linear:
-    """`x` times a weight, plus a bias. A `transposed` weight is `[in, out]`, as gpt2 keeps it."""
+    """`x` times a weight, plus a bias. A `transposed` weight is `[in, out]`, as gpt2 keeps it.
+
+    A layer of experts has one more dimension in front of its weight. Its `routing` is each token's experts,
+    then their shares of the result if they are added up.
+    """
 
     x: str
     weight: str
@@ -23,10 +28,15 @@ class Linear:
     out: str
     transposed: bool
     module: str
+    routing: tuple[str, ...] = ()
 
     def op(self) -> Op:
         """The step that computes it."""
         x, weight, bias = Ref(self.x), Ref(self.weight), Ref(self.bias) if self.bias else None
+        if self.routing:
+            ids, shares = [*map(Ref, self.routing), None][:2]
+            args = (x, weight, None, ids, shares, self.transposed)
+            return Op(EXPERT_LINEAR, args, (self.out,), module=self.module)
         if not self.transposed:
             return Op(LINEAR, (x, weight, bias), (self.out,), module=self.module)
         if bias is None:
@@ -35,19 +45,30 @@ class Linear:
 
     def columns(self, graph: Graph, start: int, stop: int) -> "Linear":
         """This layer with only some of its outputs."""
-        weight = graph.slice_weight(self.weight, int(self.transposed), start, stop).name
+        weight = graph.slice_weight(self.weight, bool(self.routing) + self.transposed, start, stop).name
         return replace(
             self, weight=weight, bias=self.bias and graph.slice_weight(self.bias, 0, start, stop).name
         )
 
     def rows(self, graph: Graph, start: int, stop: int) -> "Linear":
         """This layer with only some of its inputs, and no bias."""
-        weight = graph.slice_weight(self.weight, int(not self.transposed), start, stop).name
+        weight = graph.slice_weight(self.weight, bool(self.routing) + 1 - self.transposed, start, stop).name
         return replace(self, weight=weight, bias=None)
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A layer that gives the outputs of its `parts` side by side. A `fixed` one's weight must stay as it is."""
+
+    linear: Linear
+    parts: tuple[Linear, ...]
+    fixed: bool = False
 
 
 def as_linear(graph: Graph, step: Step) -> Linear | None:
     """`step` as a linear layer, if it is one whose weight and bias come straight from the checkpoint."""
+    if isinstance(step, Op) and step.op == EXPERT_LINEAR:
+        return _as_experts(graph, step)
     if not isinstance(step, Op) or step.op not in (LINEAR, _ADDMM, "aten.mm.default") or step.kwargs:
         return None
     refs: list[Any] = [*step.args, None]
@@ -58,6 +79,13 @@ def as_linear(graph: Graph, step: Step) -> Linear | None:
     if bias and (bias.name not in graph.weights or graph.shape(bias) != graph.shape(out)[-1:]):
         return None
     return Linear(x.name, weight.name, bias and bias.name, out, step.op != LINEAR, step.module)
+
+
+def _as_experts(graph: Graph, op: Any) -> Linear | None:
+    x, weight, _, ids, shares, transposed = op.args
+    routing = (ids.name, shares.name) if shares else (ids.name,)
+    linear = Linear(x.name, weight.name, None, op.out[0], transposed, op.module, routing)
+    return linear if weight.name in graph.weights else None
 
 
 def split_fused(graph: Graph) -> None:
@@ -84,32 +112,47 @@ def split_fused(graph: Graph) -> None:
     replace_steps(graph, changes)
 
 
-def join_linears(graph: Graph) -> None:
+def join_linears(graph: Graph) -> list[Joined]:
     """Makes one layer of those that read the same input, and makes every weight `[out, in]`, at load."""
-    users, groups = graph.users(), defaultdict(list)
+    users, choosing, groups, layers = graph.users(), routers(graph), defaultdict(list), []
     for step in graph.steps:
-        if linear := as_linear(graph, step):
-            # A weight that is used elsewhere too, as a tied one is, would be held twice.
-            alone = linear.out if len(users[linear.weight]) > 1 else None
-            groups[linear.x, linear.bias is None, alone].append(linear)
+        linear = as_linear(graph, step)
+        # A weight that is used elsewhere too, as a tied one is, would be held twice.
+        if linear and (len(users[linear.weight]) > 1 or linear.out in choosing):
+            layers.append(Joined(linear, (linear,), fixed=True))
+        elif linear:
+            groups[linear.x, linear.bias is None, linear.routing].append(linear)
     changes: dict[str, list[Op]] = {}
-    for (x, _, alone), group in groups.items():
-        if alone:
-            continue
-        weight = _joined(graph, [_upright(graph, linear) for linear in group])
-        bias = _joined(graph, [linear.bias for linear in group if linear.bias]) if group[0].bias else None
-        if len(group) == 1:
-            changes[group[0].out] = [Linear(x, weight, bias, group[0].out, False, group[0].module).op()]
-            continue
-        out, start = graph.new_name(resized(graph.types[group[0].out], -1, graph.shape(weight)[0])), 0
-        for linear in group:
-            stop = start + graph.shape(linear.out)[-1]
-            changes[linear.out] = [
-                Op(SLICE, (Ref(out), -1, start, stop), (linear.out,), module=linear.module)
-            ]
-            graph.bases[linear.out], start = out, stop
-        changes[group[0].out].insert(0, Linear(x, weight, bias, out, False, group[0].module).op())
+    for group in groups.values():
+        first, dim = group[0], len(graph.shape(group[0].weight)) - 2
+        weight = _joined(graph, [_upright(graph, linear) for linear in group], dim)
+        bias = _joined(graph, [linear.bias for linear in group if linear.bias], 0) if first.bias else None
+        out, start = first.out, 0
+        if len(group) > 1:
+            out = graph.new_name(resized(graph.types[first.out], -1, graph.shape(weight)[dim]))
+            for linear in group:
+                stop = start + graph.shape(linear.out)[-1]
+                part = Op(SLICE, (Ref(out), -1, start, stop), (linear.out,), module=linear.module)
+                changes[linear.out], graph.bases[linear.out], start = [part], out, stop
+        whole = replace(first, weight=weight, bias=bias, out=out, transposed=False)
+        changes.setdefault(first.out, []).insert(0, whole.op())
+        layers.append(Joined(whole, tuple(group)))
     replace_steps(graph, changes)
+    return layers
+
+
+def routers(graph: Graph) -> set[str]:
+    """The results of the layers that choose experts, where a small error changes the choice."""
+    wanted, found = set(), set()
+    for op in reversed(list(graph.ops())):
+        linear = as_linear(graph, op)
+        if linear and linear.routing:
+            wanted.add(linear.routing[0])
+        elif linear and linear.out in wanted:
+            found.add(linear.out)
+        elif wanted.intersection(writes(op)):
+            wanted.update(tensors_read(op))
+    return found
 
 
 def replace_steps(graph: Graph, changes: dict[str, list[Op]]) -> None:
@@ -136,16 +179,13 @@ def _last_dim_span(graph: Graph, step: Any) -> tuple[int, int] | None:
 def _upright(graph: Graph, linear: Linear) -> str:
     if not linear.transposed:
         return linear.weight
-    type = graph.types[linear.weight]
-    return _at_load(graph, "aten.t.default", Ref(linear.weight), replace(type, shape=type.shape[::-1]))
+    *experts, inputs, outputs = graph.shape(linear.weight)
+    type = replace(graph.types[linear.weight], shape=(*experts, outputs, inputs))
+    return graph.emit(graph.setup, "aten.transpose.int", (Ref(linear.weight), -1, -2), type).name
 
 
-def _joined(graph: Graph, names: list[str]) -> str:
+def _joined(graph: Graph, names: list[str], dim: int) -> str:
     if len(names) == 1:
         return names[0]
-    type = resized(graph.types[names[0]], 0, sum(graph.shape(name)[0] for name in names))
-    return _at_load(graph, "aten.cat.default", tuple(Ref(name) for name in names), type)
-
-
-def _at_load(graph: Graph, op: str, operand: Any, type: TensorType) -> str:
-    return graph.emit(graph.setup, op, (operand,), type).name
+    type = resized(graph.types[names[0]], dim, sum(graph.shape(name)[dim] for name in names))
+    return graph.emit(graph.setup, "aten.cat.default", (tuple(map(Ref, names)), dim), type).name

@@ -13,10 +13,9 @@ from fractions import Fraction
 from typing import Any, TypeAlias
 
 from aotc.bundle.plan import Op, Ref, Step, TensorType, map_args, tensors_read, writes
-from aotc.bundle.site import Site
 from aotc.compiler.axes import operand_dims
 from aotc.compiler.graph import Graph, resized
-from aotc.compiler.linears import Linear, as_linear, replace_steps, split_fused
+from aotc.compiler.linears import Linear, as_linear, replace_steps, routers, split_fused
 from aotc.compiler.operators import base_name
 from aotc.compiler.simplify import RESHAPE, shape_arg
 from aotc.ops.library import ALL_GATHER, ALL_REDUCE, ATTENTION
@@ -41,7 +40,8 @@ def shard(graph: Graph, ranks: int, vocab_size: int) -> tuple[list[Graph], list[
     split_fused(graph)
     search = _Search(graph, ranks)
     blocks = search.blocks()
-    head = next((x for x in reversed(search.linears) if graph.shape(x.out)[-1] == vocab_size), None)
+    plain = [linear for linear in search.linears if not linear.routing]
+    head = next((x for x in reversed(plain) if graph.shape(x.out)[-1] == vocab_size), None)
     if vocab_size < ranks or (head and head.out in search.taken):
         head = None
     graphs = [graph.copy() for _ in range(ranks)]
@@ -57,16 +57,9 @@ def shard(graph: Graph, ranks: int, vocab_size: int) -> tuple[list[Graph], list[
         if head:
             changes[head.out] = _head(own, head, _even(vocab_size, ranks), rank)
         replace_steps(own, changes)
-    return graphs, [x.module for x in search.linears if x.out not in search.taken and x is not head]
-
-
-def local_sites(graph: Graph, sites: list[Site]) -> tuple[Site, ...]:
-    """`sites` with the head counts that one rank's graph has."""
-    cuts = [op for op in graph.ops() if op.op == ATTENTION]
-    return tuple(
-        replace(site, heads=graph.shape(op.args[0])[1], kv_heads=graph.shape(op.args[1])[1])
-        for site, op in zip(sites, cuts, strict=True)
-    )
+    # A router is small, and every rank needs all of its result.
+    handled = search.taken | routers(graph)
+    return graphs, [x.module for x in search.linears if x.out not in handled and x is not head]
 
 
 class _Search:

@@ -2,7 +2,45 @@
 
 from typing import Any
 
+import torch
+from transformers.integrations.moe import ExpertsInterface
+
+from aotc.ops.library import make_traceable
+from aotc.ops.linears import add_up, define_linears
+
+_IMPLEMENTATION = "aotc"
+
 
 def implementation_options(config: Any) -> dict[str, Any]:
-    """What to pass to a model's constructor so that its experts can be traced."""
-    return {}
+    """What to pass to a model's constructor so that its experts, if it has any, can be traced."""
+    define_linears()
+    make_traceable("expert_linear", _result)
+    ExpertsInterface.register(_IMPLEMENTATION, _forward)
+    return {"experts_implementation": _IMPLEMENTATION}
+
+
+def _result(x: Any, weight: Any, scale: Any, ids: Any, shares: Any, transposed: bool) -> Any:
+    rows = ids.shape if shares is None else ids.shape[:1]
+    return x.new_empty(*rows, weight.shape[2 if transposed else 1])
+
+
+def _forward(experts: Any, x: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+    """Two operators, with the model's own activation between them."""
+    ids, shares = top_k_index, top_k_weights
+
+    def linear(rows: Any, name: str, shares: Any) -> Any:
+        weight = getattr(experts, name)
+        out = torch.ops.aotc.expert_linear(rows, weight, None, ids, shares, experts.is_transposed)
+        if not experts.has_bias:
+            return out
+        return out + add_up(torch.nn.functional.embedding(ids, getattr(experts, f"{name}_bias")), shares)
+
+    if experts.has_gate:
+        hidden = experts._apply_gate(linear(x, "gate_up_proj", None))
+    else:
+        hidden = experts.act_fn(linear(x, "up_proj", None))
+    if not getattr(experts, "has_post_expert_norm", False):
+        return linear(hidden, "down_proj", shares)
+    results = linear(hidden, "down_proj", None)
+    normalised = experts._apply_post_expert_norm(results.flatten(0, 1), ids.flatten())
+    return add_up(normalised.view_as(results), shares)

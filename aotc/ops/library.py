@@ -1,6 +1,6 @@
 """Defines aotc's own operators, so that a trace records each as one call.
 
-They have a shape function and no implementation: the runtime binds each by name when it loads a plan.
+Most have a shape function and no implementation: the runtime binds each by name when it loads a plan.
 `torch.library.custom_op` is avoided because it imports Dynamo on its first call.
 """
 
@@ -15,6 +15,13 @@ BRANCH = "aotc.branch.default"
 EXPECT = "aotc.expect.default"
 ALL_REDUCE = "aotc.all_reduce.default"
 ALL_GATHER = "aotc.all_gather.default"
+SEND = "aotc.send.default"
+RECEIVE = "aotc.receive.default"
+QUANTIZE = "aotc.quantize.default"
+QUANTIZED_LINEAR = "aotc.quantized_linear.default"
+EXPERT_LINEAR = "aotc.expert_linear.default"
+# These may stay inside a piece: the compiler has code of its own for them.
+LOWERED = (QUANTIZED_LINEAR, EXPERT_LINEAR)
 
 
 @functools.cache
@@ -36,3 +43,17 @@ def define_attention() -> None:
         "attention(Tensor q, Tensor k, Tensor v, Tensor? sinks, int site) -> Tensor",
         lambda q, k, v, sinks, site: q.new_empty((*q.shape[:2], v.shape[2])),
     )
+
+
+def implement(schema: str, function: Callable[..., Any]) -> None:
+    """Defines `aotc::<schema>` as `function` on every device, unless it is defined already."""
+    name = schema.partition("(")[0]
+    if not hasattr(torch.ops.aotc, name):
+        _library().define(schema)
+        _library().impl(name, function, "CompositeExplicitAutograd")
+
+
+@functools.cache
+def make_traceable(name: str, shape_function: Callable[..., Any]) -> None:
+    """Gives an implemented operator the shape function that a trace needs."""
+    torch.library.register_fake(f"aotc::{name}", shape_function, lib=_library())

@@ -38,8 +38,9 @@ class Checkpoint:
         """All of `weight`, in the checkpoint's own dtype, or `None` if it is not here."""
         present = [source for source in weight.sources if self._has(source)]
         if not present:
+            self._refuse_part(weight)
             return None
-        tensor, name = self._read(present[0]), _first_key(present[0])
+        tensor, name = self._read(present[0]), _keys(present[0])[0]
         if tuple(tensor.shape) != weight.type.shape:
             raise Error(
                 f"{name} in {self.origin} has shape {list(tensor.shape)}, "
@@ -55,13 +56,23 @@ class Checkpoint:
             twin = self._read(other)
             if not twin.is_set_to(tensor) and not torch.equal(twin, tensor):
                 raise Error(
-                    f"{name} and {_first_key(other)} differ in {self.origin}, and the model ties them",
+                    f"{name} and {_keys(other)[0]} differ in {self.origin}, and the model ties them",
                     "if they are meant to differ, set tie_word_embeddings to false and build again",
                 )
         return tensor
 
+    def _refuse_part(self, weight: Weight) -> None:
+        """Raises if some of the parts of `weight` are here, naming one that is not."""
+        for source in weight.sources:
+            missing = [key for key in _keys(source) if key not in self._readers]
+            if len(missing) < len(_keys(source)):
+                raise Error(
+                    f"{self.origin} has no tensor {missing[0]}",
+                    "check that the checkpoint is complete and belongs to this model",
+                )
+
     def _has(self, source: Source) -> bool:
-        return all(map(self._has, source.parts)) if isinstance(source, Merge) else source in self._readers
+        return all(key in self._readers for key in _keys(source))
 
     def _read(self, source: Source) -> torch.Tensor:
         if not isinstance(source, Merge):
@@ -71,9 +82,9 @@ class Checkpoint:
             return merge([self._read(part) for part in source.parts], source.dim)
         except RuntimeError as error:
             raise Error(
-                f"{_first_key(source)} in {self.origin} does not fit the tensors beside it: {error}"
+                f"{_keys(source)[0]} in {self.origin} does not fit the tensors beside it: {error}"
             ) from error
 
 
-def _first_key(source: Source) -> str:
-    return _first_key(source.parts[0]) if isinstance(source, Merge) else source
+def _keys(source: Source) -> list[str]:
+    return [key for part in source.parts for key in _keys(part)] if isinstance(source, Merge) else [source]

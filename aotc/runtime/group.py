@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from aotc.bundle import errors
 from aotc.bundle.errors import Error
+from aotc.ops.dispatch import find_dtype
 
 T = TypeVar("T")
 # A rank that dies closes its sockets, which the others see at once. This bounds the wait for one that hangs.
@@ -32,7 +33,7 @@ class Group:
                 atexit.register(_leave)
                 self._control = dist.group.WORLD
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._tensors = self._control
+        self._tensors = self._stage = self._control
         self.capturable = False
 
     def use_device(self, device: torch.device) -> None:
@@ -40,10 +41,18 @@ class Group:
         card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
         cards = self.exchange(card)
         if None not in cards and len(set(cards)) == self.size:
-            self._tensors = dist.new_group(backend="nccl", timeout=_TIMEOUT)
+            self._tensors = self._stage = dist.new_group(backend="nccl", timeout=_TIMEOUT)
             self.capturable = True
             # The first collective makes the communicator, which cannot happen inside a CUDA graph.
             self.all_reduce(torch.zeros(1, device=device))
+
+    def form_stages(self, size: int) -> None:
+        """Keeps `all_reduce` and `all_gather` within each pipeline stage, which is `size` ranks in a row."""
+        if size == dist.get_world_size(self._stage):
+            return
+        backend = dist.get_backend(self._tensors)
+        with self._reporting():
+            self._stage, _ = dist.new_subgroups(size, timeout=_TIMEOUT, backend=backend)
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, which must be JSON data."""
@@ -79,17 +88,33 @@ class Group:
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum of the ranks' tensors, written over this one."""
         with self._reporting():
-            dist.all_reduce(tensor, group=self._tensors)
+            dist.all_reduce(tensor, group=self._stage)
         return tensor
 
     def all_gather(self, tensor: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
         """The ranks' tensors, joined along their last dimension, in which they have these sizes."""
         padded = torch.nn.functional.pad(tensor, (0, max(sizes) - tensor.shape[-1]))
-        parts = self._gather(padded, self._tensors)
+        parts = self._gather(padded, self._stage)
         return torch.cat([part[..., :size] for part, size in zip(parts, sizes, strict=True)], -1)
 
+    def send(self, tensor: torch.Tensor, rank: int) -> None:
+        """Hands `tensor` to a rank that calls `receive`."""
+        with self._reporting():
+            dist.send(tensor.to(self._carrier(tensor.device)).contiguous(), rank, group=self._tensors)
+
+    def receive(self, device: torch.device, shape: Sequence[int], dtype: str, rank: int) -> torch.Tensor:
+        """The next tensor that `rank` sends."""
+        tensor = torch.empty(shape, dtype=find_dtype(dtype), device=self._carrier(device))
+        with self._reporting():
+            dist.recv(tensor, rank, group=self._tensors)
+        return tensor.to(device)
+
+    def _carrier(self, device: torch.device) -> torch.device:
+        # gloo sends and receives only the host's memory.
+        return device if self.capturable else torch.device("cpu")
+
     def _gather(self, tensor: torch.Tensor, group: Any) -> list[torch.Tensor]:
-        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
         with self._reporting():
             dist.all_gather(parts, tensor, group=group)
         return parts

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import safetensors.torch
@@ -13,7 +13,8 @@ from aotc.bundle.manifest import REPAIR, Manifest, program_files, rank_programs,
 from aotc.bundle.plan import Op, Program, walk
 from aotc.bundle.source import ModelFiles
 from aotc.ops.dispatch import find_op
-from aotc.ops.library import ALL_GATHER, ALL_REDUCE
+from aotc.ops.library import ALL_GATHER, ALL_REDUCE, RECEIVE, SEND
+from aotc.ops.linears import define_linears
 from aotc.runtime.artifacts import HeldArtifact, Runner
 from aotc.runtime.checkpoint import Checkpoint
 from aotc.runtime.device import Gpu
@@ -21,7 +22,7 @@ from aotc.runtime.executor import Executor, Setting
 from aotc.runtime.group import Group
 from aotc.runtime.replay import Replayer
 from aotc.runtime.stats import Stats
-from aotc.runtime.weights import checkpoint_reader, load_weights, random_reader
+from aotc.runtime.weights import Reader, checkpoint_reader, load_weights, random_reader
 from cache_store import Store, StoreError
 
 
@@ -45,6 +46,7 @@ class Rank:
         self.manifest, self.device, self.files, self.group = manifest, device, files, group
         self.stats = stats or Stats()
         self._checkpoint = checkpoint
+        define_linears()
         number = group.rank if group else 0
         self._programs = {
             n: read_program(store, manifest, number, n) for n in rank_programs(manifest, number)
@@ -68,8 +70,8 @@ class Rank:
 
     @property
     def capturable(self) -> bool:
-        """Whether this rank's steps may be captured in a CUDA graph."""
-        return self.group is None or self.group.capturable
+        """Whether this rank's steps may be captured in a CUDA graph. Those of a pipeline are not."""
+        return self.group is None or (self.group.capturable and self.manifest.recipe.pp == 1)
 
     def program(self, name: str) -> Program:
         """The plan of one of this rank's programs."""
@@ -88,6 +90,13 @@ class Rank:
         for artifact in self._artifacts.values():
             artifact.open()
 
+    def reader(self, name: str) -> Reader:
+        """Reads a program's weights as the checkpoint holds them."""
+        checkpoint, constants = self._checkpoint(), self.constants(name)
+        return (
+            checkpoint_reader(checkpoint, constants) if checkpoint else random_reader(self.device, constants)
+        )
+
     def executor(self, name: str, ops: Mapping[str, Callable[..., Any]], replay: bool = False) -> Executor:
         """Reads a program's weights and resolves its steps. `ops` implements its cuts, by operator name.
 
@@ -96,14 +105,8 @@ class Rank:
         program, group = self._programs[name], self.group
 
         def load() -> dict[str, Any]:
-            checkpoint, constants = self._checkpoint(), self.constants(name)
-            read = (
-                checkpoint_reader(checkpoint, constants)
-                if checkpoint
-                else random_reader(self.device, constants)
-            )
             with torch.no_grad():
-                return load_weights(program, read, self.device, ops)
+                return load_weights(program, self.reader(name), self.device, ops)
 
         weights = group.together(load) if group else load()
         return self.bind(name, weights, ops, replay)
@@ -112,15 +115,12 @@ class Rank:
         self, name: str, weights: dict[str, Any], ops: Mapping[str, Callable[..., Any]], replay: bool
     ) -> Executor:
         """Resolves a program's steps, on weights that are ready."""
-        group, recipe = self.group, self.manifest.recipe
-        collectives: dict[str, Any] = (
-            {ALL_REDUCE: group.all_reduce, ALL_GATHER: group.all_gather} if group else {}
-        )
+        recipe = self.manifest.recipe
         setting = Setting(
             self.device, self.artifact, self.stats, recipe.batch_sizes if recipe.level > 1 else ()
         )
         replayer = self._replayer if replay and setting.sizes and self.device.type == "cuda" else None
-        return Executor(self._programs[name], weights, {**collectives, **ops}, setting, replayer)
+        return Executor(self._programs[name], weights, {**self._collectives, **ops}, setting, replayer)
 
     def check_operators(self, name: str) -> None:
         """Raises if a program calls a custom op that this process has not registered."""
@@ -128,6 +128,19 @@ class Rank:
             for step in walk(variant.steps):
                 if isinstance(step, Op) and not step.op.startswith("aotc."):
                     find_op(step.op)
+
+    @cached_property
+    def _collectives(self) -> dict[str, Callable[..., Any]]:
+        group = self.group
+        if group is None:
+            return {}
+        group.form_stages(self.manifest.recipe.tp)
+        return {
+            ALL_REDUCE: group.all_reduce,
+            ALL_GATHER: group.all_gather,
+            SEND: group.send,
+            RECEIVE: partial(group.receive, self.device),
+        }
 
     @cached_property
     def _replayer(self) -> Replayer:

@@ -1,7 +1,7 @@
 """Takes a job from its description to C++, inside a worker."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from aotc.bundle.site import Site
 from aotc.bundle.target import Target
 from aotc.compiler.native import graph, inductor
 from aotc.compiler.native.cxx import Sources
+from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 
 # Inductor plans for the example sizes, so they are those of a usual prompt. They are smaller where many
 # sizes multiply, or where the piece cannot take large ones.
@@ -49,13 +50,22 @@ class Generator:
         return gpu.timed(self._tuning_lock) if self._tuned and is_piece else gpu.untimed()
 
     def _trace_piece(self, piece: Piece, sizes: dict[str, int]) -> graph.Traced:
-        vectorised = inductor.is_vectorised(self._target)
-        lowered = {"aten.linear.default": inductor.one_row_linear} if vectorised else {}
+        lowered = self._lowerings()
         *usual, smallest = _examples(graph.free_symbols(piece.inputs, sizes))
         for examples in usual:
             with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
                 return graph.trace_piece(piece, sizes, examples, self._device, lowered)
         return graph.trace_piece(piece, sizes, smallest, self._device, lowered)
+
+    def _lowerings(self) -> dict[str, Callable[..., Any]]:
+        if self._target.device == "cuda":
+            from aotc.compiler.native import gpu_linears
+
+            return {QUANTIZED_LINEAR: gpu_linears.quantized_linear, EXPERT_LINEAR: gpu_linears.expert_linear}
+        lowered: dict[str, Callable[..., Any]] = {QUANTIZED_LINEAR: inductor.quantized_linear}
+        if inductor.is_vectorised(self._target):
+            lowered["aten.linear.default"] = inductor.one_row_linear
+        return lowered
 
     def _trace_kernel(self, name: str, site: Site) -> graph.Traced:
         from aotc.compiler.kernels import KERNELS

@@ -92,6 +92,16 @@ def one_row_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | N
     return result.to(x.dtype).reshape(*x.shape[:-1], weight.shape[0])
 
 
+def quantized_linear(
+    x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """As `aotc.ops.linears.quantized_linear`, on a CPU. One row is multiplied by the bytes as they are read."""
+    if not statically_known_true(x.numel() == x.shape[-1]):
+        return torch.ops.aten.linear.default(x, (weight * scale.unsqueeze(1)).to(x.dtype), bias)
+    result = one_row_linear(x.float(), weight) * scale
+    return (result if bias is None else result + bias).to(x.dtype)
+
+
 def generate(traced: Traced) -> Sources:
     """The C++, the constants and the GPU kernels for a graph."""
     captured: list[tuple[str, dict[str, bytes]]] = []

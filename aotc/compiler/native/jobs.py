@@ -15,7 +15,13 @@ from aotc.bundle.target import Target
 from aotc.compiler.native import toolchain
 
 # The files of aotc whose text decides what an artifact holds.
-_SOURCES = ("compiler/native/*.py", "compiler/symbolic.py", "ops/dispatch.py", "bundle/expr.py")
+_SOURCES = (
+    "compiler/native/*.py",
+    "compiler/symbolic.py",
+    "ops/dispatch.py",
+    "ops/linears.py",
+    "bundle/expr.py",
+)
 _KERNEL_SOURCES = ("compiler/kernels/*.py",)
 
 
