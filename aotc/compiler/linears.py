@@ -58,7 +58,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Joined:
-    """A layer that gives the outputs of its `parts` side by side. A `fixed` one's weight must stay as it is."""
+    """A layer that gives the outputs of its `parts` side by side. A `fixed` one keeps its weight as it is."""
 
     linear: Linear
     parts: tuple[Linear, ...]

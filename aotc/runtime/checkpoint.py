@@ -35,26 +35,26 @@ class Checkpoint:
         return cls(dict.fromkeys(tensors, lambda key: tensors[key].detach()), origin)
 
     def find(self, weight: Weight) -> torch.Tensor | None:
-        """All of `weight`, in the checkpoint's own dtype, or `None` if it is not here."""
+        """The slice that `weight` names, in the checkpoint's own dtype, or `None` if it is not here."""
         present = [source for source in weight.sources if self._has(source)]
         if not present:
             self._refuse_part(weight)
             return None
-        tensor, name = self._read(present[0]), _keys(present[0])[0]
-        if tuple(tensor.shape) != weight.type.shape:
+        name, shape = _keys(present[0])[0], self._shape(present[0])
+        if tuple(shape) != weight.type.shape:
             raise Error(
-                f"{name} in {self.origin} has shape {list(tensor.shape)}, "
-                f"and the model needs {list(weight.type.shape)}",
+                f"{name} in {self.origin} has shape {shape}, and the model needs {list(weight.type.shape)}",
                 "check that these weights belong to this model",
             )
+        tensor = self._read(present[0], _spans(weight, shape))
         if "float" in weight.type.dtype and not (tensor.is_floating_point() and tensor.itemsize > 1):
             raise Error(
                 f"{name} in {self.origin} is quantized to {dtype_name(tensor.dtype)}",
                 "use the model's unquantized checkpoint",
             )
         for other in present[1:]:
-            twin = self._read(other)
-            if not twin.is_set_to(tensor) and not torch.equal(twin, tensor):
+            twin = self._read(other, _spans(weight, shape)) if self._shape(other) == shape else None
+            if twin is None or not (twin.is_set_to(tensor) or torch.equal(twin, tensor)):
                 raise Error(
                     f"{name} and {_keys(other)[0]} differ in {self.origin}, and the model ties them",
                     "if they are meant to differ, set tie_word_embeddings to false and build again",
@@ -74,16 +74,42 @@ class Checkpoint:
     def _has(self, source: Source) -> bool:
         return all(key in self._readers for key in _keys(source))
 
-    def _read(self, source: Source) -> torch.Tensor:
+    def _shape(self, source: Source) -> list[int]:
         if not isinstance(source, Merge):
-            return self._readers[source](source)
-        merge = torch.stack if source.how == "stack" else torch.cat
-        try:
-            return merge([self._read(part) for part in source.parts], source.dim)
-        except RuntimeError as error:
-            raise Error(
-                f"{_keys(source)[0]} in {self.origin} does not fit the tensors beside it: {error}"
-            ) from error
+            return list(self._readers[source](source).shape)
+        shapes, dim = [self._shape(part) for part in source.parts], source.dim
+        if source.how == "stack":
+            shapes = [[*shape[:dim], 1, *shape[dim:]] for shape in shapes]
+        others = [shape[:dim] + shape[dim + 1 :] for shape in shapes]
+        for part, own in zip(source.parts, others, strict=True):
+            if own != others[0]:
+                raise Error(
+                    f"{_keys(part)[0]} and {_keys(source)[0]} in {self.origin} differ in shape",
+                    "check that these weights belong to this model",
+                )
+        return [*others[0][:dim], sum(shape[dim] for shape in shapes), *others[0][dim:]]
+
+    def _read(self, source: Source, spans: list[range]) -> torch.Tensor:
+        """One range of each dimension. Parts are cut before they are merged, so no more than that is read."""
+        if not isinstance(source, Merge):
+            return self._readers[source](source)[tuple(slice(span.start, span.stop) for span in spans)]
+        before, (wanted, *after) = spans[: source.dim], spans[source.dim :]
+        if source.how == "stack":
+            return torch.stack([self._read(source.parts[i], before + after) for i in wanted], source.dim)
+        parts, start = [], 0
+        for part in source.parts:
+            size = self._shape(part)[source.dim]
+            if own := range(max(wanted.start - start, 0), min(wanted.stop - start, size)):
+                parts.append(self._read(part, [*before, own, *after]))
+            start += size
+        return torch.cat(parts, source.dim) if len(parts) > 1 else parts[0]
+
+
+def _spans(weight: Weight, shape: list[int]) -> list[range]:
+    spans = [range(size) for size in shape]
+    for dim, start, stop in weight.slices:
+        spans[dim] = spans[dim][start:stop]
+    return spans
 
 
 def _keys(source: Source) -> list[str]:

@@ -1,6 +1,7 @@
-"""Copies a LoRA adapter into the room that a bundle keeps for one. Nothing moves, so CUDA graphs stay valid."""
+"""Copies a LoRA adapter into the room that a bundle keeps for one. Nothing moves, so graphs stay valid."""
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,7 +18,7 @@ _PROGRAM = "backbone"
 
 
 def load_adapter(rank: "Rank", executor: Executor, folder: str | os.PathLike[str]) -> None:
-    """Puts the adapter that peft saved in `folder` in place of the current one, unless any rank refuses it."""
+    """Puts the adapter that peft saved in `folder` in place of the current one, unless a rank refuses it."""
     most = rank.manifest.recipe.lora_rank
     if not most:
         raise UsageError(
@@ -32,12 +33,12 @@ def load_adapter(rank: "Rank", executor: Executor, folder: str | os.PathLike[str
         slots = [slot for slot in _slots(rank) if slot.module in adapter.factors]
         return [copy for slot in slots for copy in _copies(executor, adapter, slot, modules[slot.module])]
 
-    _replace(rank, executor, rank.group.together(prepare) if rank.group else prepare())
+    _fill(rank, executor, rank.group.together(prepare) if rank.group else prepare())
 
 
 def unload_adapter(rank: "Rank", executor: Executor) -> None:
     """Goes back to the base model."""
-    _replace(rank, executor, [])
+    _fill(rank, executor, [])
 
 
 def _slots(rank: "Rank") -> list[Slot]:
@@ -68,7 +69,7 @@ def _check_base_weights(rank: "Rank", adapter: Adapter, modules: dict[str, Adapt
         weight = next((weight for weight in weights if weight.name == modules[module].weight), None)
         if weight is None:
             continue
-        own = rank.reader(_PROGRAM)(weight).cpu()
+        own = rank.reader(_PROGRAM)(replace(weight, slices=())).cpu()
         coarser = min(own.dtype, saved.dtype, key=lambda dtype: dtype.itemsize)
         if not torch.equal(own.to(coarser), saved.to(coarser)):
             raise Error(
@@ -77,7 +78,7 @@ def _check_base_weights(rank: "Rank", adapter: Adapter, modules: dict[str, Adapt
             )
 
 
-def _replace(rank: "Rank", executor: Executor, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+def _fill(rank: "Rank", executor: Executor, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
     _wait(rank.device)
     with torch.inference_mode():
         for name in {name for slot in _slots(rank) for name in (slot.down, slot.up)}:

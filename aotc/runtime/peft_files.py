@@ -33,7 +33,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 @dataclass(frozen=True)
 class Adapter:
-    """By module: A `[rank, in]` and B `[out, rank]` with the scale folded in, and any copy of a base weight."""
+    """By module: A `[rank, in]` and B `[out, rank]` times the scale, and any copy of a base weight."""
 
     folder: Path
     factors: dict[str, tuple[torch.Tensor, torch.Tensor]]
@@ -103,7 +103,8 @@ def _factors(
     rank = _setting(folder, config, "r", "rank_pattern", module.module)
     if rank > most:
         raise Error(
-            f"the adapter in {folder} has rank {rank} in {module.module}, and this bundle has room for {most}",
+            f"the adapter in {folder} has rank {rank} in {module.module}, "
+            f"and this bundle has room for {most}",
             f"build with --lora-rank {rank} or more",
         )
     for name, shape in {"A": [rank, module.inputs], "B": [module.outputs, rank]}.items():

@@ -12,7 +12,7 @@ from aotc.ops.dispatch import find_dtype
 from aotc.runtime.checkpoint import Checkpoint
 from aotc.runtime.steps import Scope, Values, bind_step, conform
 
-# Gives the whole of a weight, on any device and in any dtype.
+# Gives the slice that a weight names, on any device and in any dtype.
 Reader: TypeAlias = Callable[[Weight], torch.Tensor]
 
 
@@ -24,7 +24,7 @@ def checkpoint_reader(checkpoint: Checkpoint, constants: Mapping[str, torch.Tens
         if tensor is not None:
             return tensor
         if weight.stored:
-            return constants[weight.name]
+            return _sliced(constants[weight.name], weight)
         raise Error(
             f"{checkpoint.origin} has no tensor {weight.name}",
             "check that the checkpoint is complete and belongs to this model",
@@ -38,13 +38,13 @@ def random_reader(device: torch.device, constants: Mapping[str, torch.Tensor]) -
 
     def read(weight: Weight) -> torch.Tensor:
         if weight.stored:
-            return constants[weight.name]
+            return _sliced(constants[weight.name], weight)
         tensor = torch.zeros(weight.type.shape, dtype=find_dtype(weight.type.dtype), device=device)
         if not tensor.is_floating_point():
-            return tensor
+            return _sliced(tensor, weight)
         generator = torch.Generator(device).manual_seed(zlib.crc32(weight.name.encode()))
         is_scale = tensor.dim() == 1 and not weight.name.endswith("bias")
-        return tensor.normal_(float(is_scale), 0.02, generator=generator)
+        return _sliced(tensor.normal_(float(is_scale), 0.02, generator=generator), weight)
 
     return read
 
@@ -76,9 +76,13 @@ def load_weights(
     return values
 
 
-def _place(tensor: torch.Tensor, weight: Weight, device: torch.device) -> torch.Tensor:
+def _sliced(tensor: torch.Tensor, weight: Weight) -> torch.Tensor:
     for dim, start, stop in weight.slices:
         tensor = tensor.narrow(dim, start, stop - start)
+    return tensor
+
+
+def _place(tensor: torch.Tensor, weight: Weight, device: torch.device) -> torch.Tensor:
     # A slice is copied, or it would keep the whole tensor alive.
     place = "cpu" if weight.type.host else device
     return conform(tensor.to(place, find_dtype(weight.type.dtype), copy=bool(weight.slices)))

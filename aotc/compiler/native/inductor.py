@@ -95,7 +95,7 @@ def one_row_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | N
 def quantized_linear(
     x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    """As `aotc.ops.linears.quantized_linear`, on a CPU. One row is multiplied by the bytes as they are read."""
+    """As `aotc.ops.linears.quantized_linear`, on a CPU. For one row, no weight is stored widened."""
     if not statically_known_true(x.numel() == x.shape[-1]):
         return torch.ops.aten.linear.default(x, (weight * scale.unsqueeze(1)).to(x.dtype), bias)
     result = one_row_linear(x.float(), weight) * scale

@@ -12,12 +12,14 @@ from aotc.bundle import host
 from aotc.bundle.errors import BuildError
 from aotc.bundle.events import BuildOptions
 from aotc.bundle.expr import evaluate, symbols
+from aotc.bundle.plan import Op, Piece, Ref, TensorType
 from aotc.bundle.site import Site
 from aotc.bundle.target import Target
 from aotc.compiler.kernels import KERNELS
 from aotc.compiler.native.jobs import KernelJob, PieceJob
 from aotc.compiler.native.pool import Pool
 from aotc.compiler.native.toolchain import compiler
+from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 from aotc.runtime.artifacts import open_artifact
 from cache_store import Store
 from tests.support.pieces import layer, random_inputs, run_eagerly
@@ -28,7 +30,26 @@ pytestmark = [
 ]
 
 SITE = Site(heads=4, kv_heads=2, head_dim=64, value_dim=64, dtype="bfloat16", scale=0.125)
-JOBS = [PieceJob(layer(), {}, "dynamic"), *[KernelJob(name, SITE, name) for name in KERNELS]]
+LINEARS = Piece(
+    {
+        "x": TensorType(("n", 64), "bfloat16"),
+        "weight": TensorType((48, 64), "int8"),
+        "scale": TensorType((48,), "float32"),
+        "experts": TensorType((8, 40, 48), "bfloat16"),
+        "ids": TensorType(("n", 2), "int64"),
+    },
+    (
+        Op(QUANTIZED_LINEAR, (Ref("x"), Ref("weight"), Ref("scale"), None), ("y",)),
+        Op(EXPERT_LINEAR, (Ref("y"), Ref("experts"), None, Ref("ids"), None, False), ("z",)),
+    ),
+    ("z",),
+)
+JOBS = [
+    PieceJob(layer(), {}, "dynamic"),
+    PieceJob(LINEARS, {}, "linears"),
+    PieceJob(LINEARS, {"n": 1}, "linears_of_one_row"),
+    *[KernelJob(name, SITE, name) for name in KERNELS],
+]
 DRIVER_CALLS = "cuFuncSetAttribute cuGetErrorString cuLaunchKernel cuModuleGetFunction cuModuleLoadData"
 
 
@@ -71,13 +92,13 @@ def test_each_launch_passes_what_its_embedded_kernel_takes(build, name, tmp_path
     launches = re.findall(
         r'loadKernel\(__\w+, "(\w+)".*?kernel_args_\[\] = \{(.*?)\}', build.code[name], re.DOTALL
     )
-    passed = {kernel: [sizes[types[var]] for var in re.findall(r"&(\w+)", args)] for kernel, args in launches}
-    taken = {}
+    passed = {(kernel, *[sizes[types[v]] for v in re.findall(r"&(\w+)", args)]) for kernel, args in launches}
+    taken = set()
     for listing in embedded_kernels(build.paths[name], tmp_path):
         assert re.search(r"sm=90a?\b", listing)
         parameters = re.findall(r"Ordinal\s*: (\w+)\s+Offset\s*: \w+\s+Size\s*: (\w+)", listing)
         ordered = sorted((int(ordinal, 16), int(size, 16)) for ordinal, size in parameters)
-        taken[re.search(r"\.text\.(\w+)", listing)[1]] = [size for _, size in ordered]
+        taken.add((re.search(r"\.text\.(\w+)", listing)[1], *[size for _, size in ordered]))
     assert taken and taken == passed
 
 
@@ -96,6 +117,12 @@ def test_attention_kernels_write_the_store_in_place_and_allocate_only_their_resu
     body = build.code[name].partition("::run_impl(")[2]
     assert body.count("aoti_torch_empty_strided(") == 1
     assert "call_triton_" not in body and "aoti_torch_copy_" not in body and "aoti_torch_clone(" not in body
+
+
+def test_one_row_reads_weights_where_they_are_and_allocates_only_results(build):
+    body = build.code["linears_of_one_row"].partition("::run_impl(")[2]
+    assert re.findall(r"\b(call_[a-z_]+|aoti_torch_cuda_\w+)", body) == ["call_row_products_"] * 2
+    assert body.count("aoti_torch_empty_strided(") == 2 and "aoti_torch_copy_" not in body
 
 
 def test_every_symbol_is_found_once_there_is_a_driver(build, tmp_path):

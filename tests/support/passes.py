@@ -1,0 +1,76 @@
+"""What the tests of pipelines, adapters, quantization and experts share."""
+
+import torch
+
+import aotc
+from aotc.bundle.manifest import read_program
+from cache_store import Store
+from tests.support.decoders import PROMPTS, greedy, save_tiny
+
+NEW = 6
+_ROUTED = dict(num_experts_per_tok=2, moe_intermediate_size=22, num_experts=5)
+EXPERTS = {
+    "mixtral": dict(num_experts_per_tok=2, num_local_experts=5),
+    "qwen3_moe": dict(_ROUTED, head_dim=16, norm_topk_prob=True),
+    "qwen2_moe": dict(_ROUTED, shared_expert_intermediate_size=30),
+    "olmoe": dict(num_experts_per_tok=3, num_experts=5),
+    "gpt_oss": dict(num_experts_per_tok=2, num_local_experts=5, head_dim=16, sliding_window=5),
+}
+# Code for `run_ranks`, which gives what `answers` does.
+ANSWERS = f"""
+    def answers(model):
+        logits = [model(input_ids=torch.tensor([p])).logits[0].tolist() for p in {PROMPTS[:2]}]
+        return {{"tokens": model.generate({PROMPTS}, {NEW}, ignore_eos=True), "logits": logits}}
+"""
+
+
+def save_model(folder, kind, **changes):
+    """`save_tiny`, with any experts in transformers' plain loop."""
+    model = save_tiny(folder, kind, **EXPERTS.get(kind, {}) | changes)
+    model.set_experts_implementation("eager")
+    return model
+
+
+def answers(model):
+    """A loaded model's tokens for a batch, and its logits for a prompt and for one token."""
+    logits = [model(input_ids=torch.tensor([prompt])).logits[0].tolist() for prompt in PROMPTS[:2]]
+    return {"tokens": model.generate(PROMPTS, NEW, ignore_eos=True), "logits": logits}
+
+
+@torch.no_grad()
+def assert_as_eager(result, eager, tolerance=2e-4):
+    for logits, prompt in zip(result["logits"], PROMPTS[:2], strict=True):
+        expected = eager(torch.tensor([prompt])).logits[0]
+        torch.testing.assert_close(torch.tensor(logits), expected, atol=tolerance, rtol=tolerance)
+    assert result["tokens"] == [greedy(eager, prompt, NEW) for prompt in PROMPTS]
+
+
+def build(folder, cache, **choices):
+    """The outcome of a build for the CPU, at -O0 unless told."""
+    choices = {"level": 0, "target": "cpu"} | choices
+    return aotc.build(folder, cache_dir=cache, **choices).builds[0].outcome
+
+
+def programs(cache, manifest):
+    """Each rank's plan."""
+    return [read_program(Store(cache), manifest, rank, "backbone") for rank in range(manifest.recipe.ranks)]
+
+
+def rounded(weight, kind):
+    """`weight` as quantization by rows leaves it, worked out apart from aotc."""
+    scale = weight.abs().amax(-1, keepdim=True) / {"int8": 127, "fp8": 448}[kind]
+    steps = weight / scale
+    return (steps.round() if kind == "int8" else steps.to(torch.float8_e4m3fn).to(weight.dtype)) * scale
+
+
+@torch.no_grad()
+def round_weights(eager, kind):
+    """Rounds every matrix of `eager` but embeddings, a head that is tied to one, and routers."""
+    tables = {module.weight for module in eager.modules() if isinstance(module, torch.nn.Embedding)}
+    for module in eager.modules():
+        name = type(module).__name__
+        flipped = name == "Conv1D" or getattr(module, "is_transposed", False)
+        for key, weight in module.named_parameters(recurse=False):
+            if weight.dim() > 1 and weight not in tables and "Router" not in name and "bias" not in key:
+                weight.copy_(rounded(weight.mT, kind).mT if flipped else rounded(weight, kind))
+    return eager
