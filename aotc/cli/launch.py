@@ -1,4 +1,4 @@
-"""Starts the ranks of `aotc run` on this machine with torch's launcher, and is each rank's entry point.
+"""Starts the ranks of a command on this machine with torch's launcher, and is each rank's entry point.
 
 The job goes out, and the first error comes back, through the ranks' own rendezvous store. So no prompt
 passes through a command line, nothing is written to disk, and a failure is reported once.
@@ -23,8 +23,8 @@ _JOB, _FAILURE = "aotc/job", "aotc/failure"
 RANK_COMMAND = ("-m", "aotc.cli.launch")
 
 
-def launch(ranks: int, job: dict[str, Any], verbose: bool) -> None:
-    """Runs `aotc.cli.run.generate(**job)` on each rank, and raises the error of the first that fails."""
+def launch(ranks: int, job: dict[str, Any], verbose: bool, command: str = "run") -> None:
+    """Does the `job` of `run` or `verify` on each rank, and raises the error of the first that fails."""
     from torch.distributed import TCPStore
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -36,7 +36,7 @@ def launch(ranks: int, job: dict[str, Any], verbose: bool) -> None:
     store = TCPStore(
         _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    store.set(_JOB, json.dumps({"job": job, "verbose": verbose}))
+    store.set(_JOB, json.dumps({"job": job, "verbose": verbose, "command": command}))
     # `python -m` puts the working folder on the path, which the `aotc` script does not.
     flags = () if {"", os.getcwd()} & set(sys.path) else ("-P",)
     processes = start_processes(
@@ -98,13 +98,15 @@ def serve_rank() -> None:
     """Takes the job from the launcher's store and does this rank's part."""
     from torch.distributed import TCPStore
 
-    from aotc.cli.run import generate
+    from aotc.cli.run import run_rank
+    from aotc.cli.verify import verify_rank
 
     store = TCPStore(_LOOPBACK, int(os.environ["MASTER_PORT"]))
     order = json.loads(store.get(_JOB))
     warnings.showwarning = show_warning if os.environ["RANK"] == "0" else lambda *_, **__: None
     try:
-        generate(**order["job"])
+        work: Any = verify_rank if order["command"] == "verify" else run_rank
+        work(**order["job"])
     except Exception as error:
         if order["verbose"]:
             traceback.print_exc()

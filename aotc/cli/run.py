@@ -1,27 +1,38 @@
 """`aotc run`."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from aotc import api
-from aotc.bundle.errors import Error
+from aotc.bundle.errors import UsageError
 from aotc.bundle.source import open_model
 from aotc.bundle.wanted import find_bundle, one_build, pretrained_request
 from aotc.bundle.world import world_rank, world_size
 from aotc.cli.common import common_options, print_json
 from aotc.cli.options import MODEL_HELP, choice_options, pin_options
+from aotc.cli.text import printable
 from cache_store import Store
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
+_GIVEN = ("prompt", "pair", "images", "audio", "language", "lora", *_SAMPLING)
+_LABELS = 5
 
 
 @click.command()
 @click.option("--model", metavar="X", required=True, help=MODEL_HELP)
-@click.option("--prompt", metavar="TEXT", required=True, help="The text to continue or, with --chat, answer.")
+@click.option("--prompt", metavar="TEXT", help="The text to continue, answer, embed or classify.")
+@click.option("--pair", metavar="TEXT", help="A second text, for a reranker or a classifier of pairs.")
+@click.option("--image", "images", metavar="F", multiple=True, help="An image file. May be repeated.")
+@click.option("--audio", metavar="F", help="A WAV file to transcribe.")
+@click.option("--language", metavar="CODE", help="The language of --audio, such as en. Default: detected.")
+@click.option("--lora", metavar="DIR", help="Load this peft adapter. The bundle needs --lora-rank.")
 @click.option("--chat", is_flag=True, help="Put the prompt in the model's chat template.")
-@click.option("--max-new-tokens", metavar="N", type=click.IntRange(min=1), default=128, show_default=True)
+@click.option(
+    "--max-new-tokens", metavar="N", type=click.IntRange(min=1), help="Default: 128, or all of --audio."
+)
 @click.option("--temperature", metavar="T", type=click.FloatRange(min=0), help="Sample. Default: greedy.")
 @click.option("--top-k", metavar="K", type=click.IntRange(min=1), help="Sample from the K likeliest tokens.")
 @click.option("--top-p", metavar="P", type=click.FloatRange(0, 1, min_open=True), help="Nucleus sampling.")
@@ -33,40 +44,38 @@ _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
 @pin_options
 @common_options
 def run(
-    store: Store,
-    as_json: bool,
-    prompt: str,
-    chat: bool,
-    weights: str | None,
-    max_model_len: int | None,
-    **arguments: Any,
+    store: Store, as_json: bool, weights: str | None, max_model_len: int | None, **arguments: Any
 ) -> None:
-    """Generate text from a bundle, with no compiler.
+    """Run a bundle on text, images or sound, with no compiler.
 
     With --tp it starts the ranks on this machine. Under torchrun it joins the group that is there.
     """
-    sampling = {name: value for name in _SAMPLING if (value := arguments.pop(name)) is not None}
-    job: dict[str, Any] = {"prompt": prompt, "chat": chat, "sampling": sampling, "as_json": as_json}
+    given = {name: value for name in _GIVEN if (value := arguments.pop(name)) not in (None, ())}
+    given |= {"chat": True} if arguments.pop("chat") else {}
+    if not given.keys() & {"prompt", "images", "audio"}:
+        raise UsageError("there is nothing to run the model on", "pass --prompt, --image or --audio")
+    job = {"given": given, "as_json": as_json}
     load = {**arguments, "cache_dir": str(store.root), "weights": weights, "max_model_len": max_model_len}
     if "WORLD_SIZE" in os.environ or world_size() > 1:
-        generate(load=load, **job)
+        run_rank(load, given, as_json)
         return
     # Looking up first makes a miss one quick error, before torch is imported or any rank starts.
     key, ranks = _look_up(store, **arguments)
     if ranks == 1:
-        generate(load={**load, "key": key}, **job)
+        run_rank({**load, "key": key}, given, as_json)
         return
     from aotc.cli.launch import launch
 
     launch(ranks, {"load": {**load, "key": key}, **job}, click.get_current_context().params["verbose"])
 
 
-def generate(load: dict[str, Any], prompt: str, chat: bool, sampling: dict[str, Any], as_json: bool) -> None:
-    """Does one rank's part of a run. Every rank gets the tokens, and rank 0 prints them."""
+def run_rank(load: dict[str, Any], given: dict[str, Any], as_json: bool) -> None:
+    """Does one rank's part of a run. Every rank gets the result, and rank 0 prints it."""
     model = api.load(**load)
     if not hasattr(model, "stream"):
-        raise Error(f"{load['model']} does not generate text", "call it from Python, with aotc.load")
-    stream = model.stream(model.encode(prompt, chat=chat), **sampling)
+        _encode(model, given, as_json)
+        return
+    stream = _stream(model, given)
     if as_json or world_rank() != 0:
         token_ids = list(stream)
         if world_rank() == 0:
@@ -75,6 +84,60 @@ def generate(load: dict[str, Any], prompt: str, chat: bool, sampling: dict[str, 
         for part in model.text_stream(stream):
             click.echo(part, nl=False)
         click.echo()
+
+
+def _stream(model: Any, given: dict[str, Any]) -> Iterator[int]:
+    sampling = {name: given[name] for name in _SAMPLING if name in given}
+    if getattr(model, "takes_audio", False):
+        _check_flags(given, "audio", ("language", *_SAMPLING))
+        return model.transcribe(given["audio"], ids=True, language=given.get("language"), **sampling)
+    abilities = {"images": "image_features", "lora": "load_lora"}
+    extras = [flag for flag, method in abilities.items() if hasattr(model, method)]
+    _check_flags(given, "prompt", ("chat", *_SAMPLING, *extras))
+    if "lora" in given:
+        model.load_lora(given["lora"])
+    prompt, chat = given["prompt"], "chat" in given
+    if "images" in given:
+        return model.stream(prompt, images=list(given["images"]), ids=True, chat=chat, **sampling)
+    return model.stream(model.encode(prompt, chat=chat), **sampling)
+
+
+def _encode(model: Any, given: dict[str, Any], as_json: bool) -> None:
+    """Prints the embedding or the likeliest classes of each input."""
+    classifies = model.manifest.task == "classify"
+    if model.takes_images:
+        _check_flags(given, "images", ())
+        inputs = list(given["images"])
+    else:
+        _check_flags(given, "prompt", ("pair",) if classifies else ())
+        inputs = [(given["prompt"], given["pair"]) if "pair" in given else given["prompt"]]
+    if classifies:
+        results = [
+            {"labels": model.rank_labels(row)[:_LABELS], "logits": row.tolist()}
+            for row in model.classify(inputs)
+        ]
+    else:
+        results = [{"embedding": row} for row in model.embed(inputs).tolist()]
+    if as_json:
+        print_json(results[0] if len(results) == 1 else {"results": results})
+        return
+    for each, result in zip(inputs, results, strict=True):
+        if len(inputs) > 1:
+            click.echo(printable(f"{each}:"))
+        for label in result.get("labels", ()):
+            click.echo(printable(f"{label['score']:.4f}  {label['label']}"))
+        if not classifies:
+            click.echo(" ".join(f"{value:.6g}" for value in result["embedding"]))
+
+
+def _check_flags(given: dict[str, Any], needed: str, optional: tuple[str, ...]) -> None:
+    def flag(name: str) -> str:
+        return "--image" if name == "images" else f"--{name.replace('_', '-')}"
+
+    if needed not in given:
+        raise UsageError(f"this model needs {flag(needed)}", f"pass {flag(needed)}")
+    if others := [name for name in given if name not in (needed, *optional)]:
+        raise UsageError(f"this model does not take {flag(others[0])}", "leave it out")
 
 
 def _look_up(

@@ -11,7 +11,7 @@ def hoist(graph: Graph, changing: str) -> tuple[Graph, Graph]:
     """Two graphs that together do the work of `graph`, which returns a tuple.
 
     The first takes every input but `changing`. It returns the results that do not depend on that, and a tuple
-    of the tensors that the second needs. The second takes `changing` and those, and returns the other results.
+    of the tensors that the second needs. The second takes `changing` and those, and returns the rest.
     """
     if any(mutated(op) for op in graph.ops()):
         raise BuildError("its forward changes a tensor in place")

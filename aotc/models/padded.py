@@ -90,9 +90,16 @@ def make_model(name: str, config: Any, recipe: Recipe) -> Any:
     asked |= {"lora_rank": recipe.lora_rank, "attention": recipe.attention}
     if names := [choice for choice, value in asked.items() if value]:
         raise BuildError(f"{names[0]} is for decoders, and {name} is not one", "leave it out")
-    return instantiate(
-        SimpleNamespace(from_config=getattr(transformers, name)._from_config), config, recipe.dtype
-    )
+    maker = SimpleNamespace(from_config=getattr(transformers, name)._from_config)
+    model = instantiate(maker, config, recipe.dtype)
+    # Marian's sinusoidal positions are parameters that its checkpoints leave out, so the bundle holds them.
+    for key in model._keys_to_ignore_on_save or ():
+        table = model.get_submodule(key.rpartition(".")[0]) if key in model.state_dict() else None
+        if table is not None and hasattr(table, "create_weight"):
+            values = table.create_weight().to(table.weight.dtype)
+            del table.weight
+            table.register_buffer("weight", values)
+    return model
 
 
 def longest(call: Call, sizes: Mapping[str, int], size: str, positions: int | None) -> int | None:

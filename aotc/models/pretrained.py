@@ -16,6 +16,7 @@ from aotc.models.traced_files import traced_modules
 from cache_store import Store
 
 TASKS = ("generate", "embed", "classify", "seq2seq", "vision-language")
+_PROVENANCE = ("_name_or_path", "transformers_version")
 
 
 def build_pretrained(
@@ -47,7 +48,9 @@ def _trace(files: ModelFiles, recipe: Recipe, options: BuildOptions) -> TracedMo
     given = config_with_image_size(files)
     saved |= {name: value for name, value in given.items() if name not in files.config}
     identity = Identity("transformers", files.name, given, saved, digest_sources(traced_modules(traced.code)))
-    return TracedModel(identity, task, traced.ranks, {"notes": traced.notes})
+    # What `aotc verify` makes an eager model from, when the model's own files are not at hand.
+    config_record = {name: value for name, value in saved.items() if name not in _PROVENANCE}
+    return TracedModel(identity, task, traced.ranks, {"notes": traced.notes, "config": config_record})
 
 
 def _trace_family(config: Any, recipe: Recipe, task: str, files: ModelFiles) -> FamilyTrace:
@@ -62,7 +65,9 @@ def _trace_family(config: Any, recipe: Recipe, task: str, files: ModelFiles) -> 
 
         return trace_seq2seq(config, recipe)
     if task == "vision-language":
-        raise BuildError("vision-language models are not built from a config")
+        from aotc.models.vision_language import trace_vision_language
+
+        return trace_vision_language(config, recipe)
     from aotc.models.encoder import trace_encoder
 
     return trace_encoder(config, recipe, task, files)

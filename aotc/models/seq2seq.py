@@ -1,7 +1,7 @@
 """The encoder-decoder family: `encoder` runs once, and `decoder` once for each token.
 
-Both come from one trace of the model's own forward, split by what depends on the decoder's tokens. So the keys
-and values of cross-attention are among the encoder's results, whatever the architecture.
+Both come from one trace of the model's own forward, split by what depends on the decoder's tokens. So the
+keys and values of cross-attention are among the encoder's results, whatever the architecture.
 """
 
 import inspect

@@ -37,7 +37,9 @@ def read_config(files: ModelFiles) -> tuple[Any, dict[str, Any]]:
             "use the model's unquantized checkpoint",
         )
     with _refusing(f"the config of {files.spec} is not valid"):
-        config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(given))
+        cls = transformers.CONFIG_MAPPING[kind]
+        # A saved config spells infinity as {"__float__": "Infinity"}, which from_dict does not read.
+        config = cls.from_dict(cls._decode_special_floats(copy.deepcopy(given)))
     return config, json.loads(config.to_json_string())
 
 

@@ -49,6 +49,10 @@ def load_bundle(
     task = rank.manifest.task
     if task == "generate":
         return Decoder(rank, **options)
+    if task == "vision-language":
+        from aotc.runtime.vision_language import VisionLanguage
+
+        return VisionLanguage(rank, **options)
     if given := [name for name, value in options.items() if value is not None]:
         raise UsageError(f"{given[0]} is for decoders, and this model's task is {task}", "leave it out")
     assert files is not None

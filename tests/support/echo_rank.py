@@ -20,14 +20,14 @@ class Echo:
     def text_stream(self, ids):
         return map(chr, ids)
 
-    def stream(self, ids, max_new_tokens):
+    def stream(self, ids, max_new_tokens=128):
         return iter(ids[:max_new_tokens])
 
 
 class RankedEcho(Echo):
     """Adds the number of threads that all ranks have together."""
 
-    def stream(self, ids, max_new_tokens):
+    def stream(self, ids, max_new_tokens=128):
         dist.init_process_group("gloo")
         if dist.get_rank() == 1 and self.decode(ids) == "raise":
             raise Error("rank 1 has bad weights", "replace them")

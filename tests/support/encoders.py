@@ -1,9 +1,25 @@
 """Tiny random encoders and encoder-decoders, and inputs for them."""
 
+import tokenizers
 import torch
 import transformers
 
 VOCAB = 101
+ENCODERS = {
+    "embed": [
+        "BertModel", "RobertaForMaskedLM", "MPNetModel", "AlbertModel", "ModernBertModel", "Qwen3Model",
+        "T5EncoderModel", "Dinov2Model",
+    ],
+    "classify": [
+        "DistilBertForQuestionAnswering", "XLMRobertaForSequenceClassification", "ElectraForTokenClassification",
+        "DebertaV2ForSequenceClassification", "ViTForImageClassification", "ResNetForImageClassification",
+        "ConvNextForImageClassification", "SwinForImageClassification",
+    ],
+}  # fmt: skip
+SEQ2SEQ = [
+    "T5ForConditionalGeneration", "BartForConditionalGeneration", "MarianMTModel",
+    "M2M100ForConditionalGeneration", "WhisperForConditionalGeneration",
+]  # fmt: skip
 _BERT = dict(
     vocab_size=VOCAB,
     hidden_size=32,
@@ -69,13 +85,22 @@ def save_tiny(folder, name, noise=0.15, **changes):
     cls = getattr(transformers, name)
     model = cls(cls.config_class(**SETTINGS.get(cls.config_class.model_type, _BERT) | changes)).eval()
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
             parameter.add_(torch.randn_like(parameter) * noise)
         for key, buffer in model.named_buffers():
             if key.endswith(("running_mean", "running_var", "final_logits_bias")):
                 buffer.add_(torch.rand_like(buffer) * noise)
     model.save_pretrained(folder)
     return model
+
+
+def save_tokenizer(folder):
+    """Saves a tokenizer that reads `w5` as 5, and puts 1 before a text and 2 after it."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCAB)}, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.post_processor = tokenizers.processors.BertProcessing(("w2", 2), ("w1", 1))
+    tokenizer.add_special_tokens([tokenizers.AddedToken(f"w{i}", single_word=True) for i in range(3)])
+    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def tiny_inputs(model, batch, length=9):
@@ -112,5 +137,5 @@ def eager_tokens(eager, inputs, count, **options):
     rows = generate(eager, **inputs, max_new_tokens=count, do_sample=False, num_beams=1, **options)[
         :, 1:
     ].tolist()
-    end = eager.generation_config.eos_token_id
+    end = options.get("eos_token_id", eager.generation_config.eos_token_id)
     return [row[: row.index(end) + 1] if end in row else row for row in rows]

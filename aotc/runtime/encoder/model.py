@@ -47,7 +47,7 @@ class Encoder:
             checkpoint is None or _holds(checkpoint, list(rank.program("head").weights.values()))
         )
         self.takes_images = self._forward.main == "pixel_values"
-        self.max_length = self._forward.max_length
+        self.max_length, self.input_shape = self._forward.max_length, self._forward.shape
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The eager model's outputs, for what its tokenizer or processor gives."""
@@ -88,12 +88,21 @@ class Encoder:
 
         return self._each(inputs, self._image_batches if self.takes_images else batches, _whole_logits)
 
-    def label(self, index: int) -> str:
-        """What the model's config calls a class."""
-        return str((self._files.config.get("id2label") or {}).get(str(index), f"LABEL_{index}"))
+    def rank_labels(self, logits: torch.Tensor) -> list[dict[str, Any]]:
+        """The `label` and `score` of each class for one row of logits, the likeliest first."""
+        config = self._files.config
+        if config.get("problem_type") == "regression":
+            scores = logits
+        elif config.get("problem_type") == "multi_label_classification" or len(logits) == 1:
+            scores = logits.sigmoid()
+        else:
+            scores = logits.softmax(0)
+        names = config.get("id2label") or {}
+        ranked = sorted(enumerate(scores.tolist()), key=lambda pair: -pair[1])
+        return [{"label": names.get(str(index), f"LABEL_{index}"), "score": score} for index, score in ranked]
 
     def warmup(self) -> None:
-        """Opens every artifact and runs each batch size. A CUDA graph for another length comes on first use."""
+        """Opens every artifact and runs each batch size. Another length's CUDA graph comes on first use."""
         self._rank.open_all()
         rest = [
             size if isinstance(size, int) else min(16, self.max_length or 16)

@@ -40,12 +40,13 @@ class Seq2Seq:
         self.vocab_size: int = meta["vocab_size"]
         self._longest: int | None = meta["max_length"]
         self.takes_audio = self._encoder.main == "input_features"
+        self.max_length, self.input_shape = self._encoder.max_length, self._encoder.shape
 
     def generate(self, prompts: Any = None, max_new_tokens: int = DEFAULT_NEW_TOKENS, **options: Any) -> Any:
         """The answer to one prompt, or to each of a list: text for text, and ids for ids or features.
 
-        It takes a decoder's `temperature`, `top_k`, `top_p`, `seed` and `ignore_eos`, and Whisper's `language`
-        and `task`. In place of `prompts` it takes what the tokenizer or processor gives, as keywords.
+        It takes `temperature`, `top_k`, `top_p`, `seed` and `ignore_eos`, and Whisper's `language` and
+        `task`. In place of `prompts` it takes what the tokenizer or processor gives, as keywords.
         """
         inputs, texts, single = self._inputs(prompts, options)
         answers: list[list[int]] = []
@@ -167,8 +168,14 @@ class Seq2Seq:
         ignore_eos: bool = False,
         language: str | None = None,
         task: str | None = None,
+        **others: Any,
     ) -> Iterator[list[int | None]]:
-        """Yields each step's token for each row, or None for a row that has ended. The first step is empty."""
+        """Yields each step's token for each row, or None once it has ended. The first step has none."""
+        if others:
+            raise UsageError(
+                f"there is no option {next(iter(others))!r} of generation",
+                "use temperature, top_k, top_p, seed, ignore_eos, language or task",
+            )
         sampling = check_sampling(temperature, top_k, top_p, seed)
         max_new_tokens, asked = (self._longest, None) if max_new_tokens is None else (max_new_tokens,) * 2
         if not is_integer(max_new_tokens) or max_new_tokens is None or max_new_tokens < 0:

@@ -16,7 +16,7 @@ _CONVERT = "convert it with: ffmpeg -i FILE -ar 16000 out.wav"
 
 
 def read_wav(path: str | os.PathLike[str], rate: int) -> np.ndarray:
-    """The sound in a WAV file, as float32 from -1 to 1, with its channels mixed and `rate` samples a second."""
+    """The sound in a WAV file, as float32 from -1 to 1, in one channel of `rate` samples a second."""
     try:
         with Path(path).expanduser().open("rb") as file:
             too_large = os.fstat(file.fileno()).st_size > MAX_BYTES

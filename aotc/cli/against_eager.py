@@ -1,0 +1,134 @@
+"""Compares a bundle's results with the eager model's, and each of its artifacts with its own steps."""
+
+import copy
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from aotc import api
+from aotc.api.subjects import name_model
+from aotc.bundle.errors import Error, UsageError
+from aotc.bundle.location import open_store
+from aotc.bundle.manifest import Manifest, read_manifest
+from aotc.bundle.source import ModelFiles, open_model
+from aotc.cli.samples import sample_calls
+from aotc.ops.containers import map_tensors
+from aotc.runtime.audit import Comparison, audit, distance
+
+# Relative L2 distances from eager in float32. A GPU's float32 convolutions round as float16 does.
+_TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
+_CUDA_FLOAT32 = 5e-3
+_QUANTIZED = 0.15
+_NEW_TOKENS = 4
+
+
+def compare(cache_dir: str, key: str, model: str | None) -> float:
+    """The largest distance from the eager model's results. Raises if that, or a piece's, is too large.
+
+    With no `model`, the eager model is made from the config in the manifest, with random weights.
+    """
+    manifest = read_manifest(open_store(cache_dir), key)
+    tolerance = _TOLERANCES.get(manifest.recipe.dtype, _TOLERANCES["float32"])
+    tolerance = max(tolerance, _CUDA_FLOAT32) if manifest.target.device == "cuda" else tolerance
+    torch.manual_seed(0)
+    with audit() as pieces, torch.no_grad():
+        measure = _module_distances if manifest.identity.kind == "module" else _pretrained_distances
+        what, worst = max(measure(manifest, cache_dir, model), key=lambda pair: pair[1])
+    if faulty := next((each for each in pieces if each.distance > tolerance), None):
+        raise Error(_blame(faulty), "build with --dump DIR to see its code, or with -O0 to do without it")
+    if worst > tolerance + (_QUANTIZED if manifest.recipe.quantize else 0):
+        raise Error(
+            f"{what} differs from the eager model's by {worst:.2g}, though every piece agrees with its own steps",
+            "build with -O0 and --dtype float32 to tell rounding from a fault in the trace or a cut",
+        )
+    return worst
+
+
+def _blame(faulty: Comparison) -> str:
+    span = " to ".join(dict.fromkeys((*faulty.modules[:1], *faulty.modules[-1:])))
+    return (
+        f"the first piece that differs is {faulty.piece[:8]} of {faulty.program}{span and f' ({span})'}: "
+        f"{faulty.file} is {faulty.distance:.2g} from the result of torch's own kernels"
+    )
+
+
+def _pretrained_distances(
+    manifest: Manifest, cache_dir: str, name: str | None
+) -> Iterator[tuple[str, float]]:
+    with tempfile.TemporaryDirectory() as folder:
+        if name is None:
+            (Path(folder) / "config.json").write_text(json.dumps(manifest.report["config"]))
+        files = open_model(name or folder)
+        has_weights = name is not None and _has_weights(files)
+        eager = _eager_model(files, manifest.task, has_weights)
+        weights = None if has_weights else _saved(eager, Path(folder) / "weights")
+        model = api.load(name or folder, cache_dir=cache_dir, key=manifest.key, weights=weights)
+        eager.to(model.device)
+        for call in sample_calls(eager, model, manifest):
+            call = {key: tensor.to(model.device) for key, tensor in call.items()}
+            actual, expected = model(**call), eager(**call)
+            shape = list(next(iter(call.values())).shape)
+            for key in [key for key in actual if key in expected]:
+                yield f"{key} for a call of shape {shape}", distance(actual[key], expected[key])
+            if manifest.task == "generate" and shape[1] > 1:
+                yield "a generated token", _generated_distance(model, eager, call["input_ids"][0].tolist())
+
+
+def _has_weights(files: ModelFiles) -> bool:
+    return not isinstance(files.place, Path) or any(files.place.glob("*.safetensors*"))
+
+
+def _eager_model(files: ModelFiles, task: str, has_weights: bool) -> Any:
+    import transformers
+
+    from aotc.models.tasks import class_name
+    from aotc.models.weightless import read_config
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config, _ = read_config(files)
+    cls = getattr(transformers, class_name(config, task))
+    # A decoder's other attention functions leave out logit caps and sinks.
+    options = {"attn_implementation": "eager", "dtype": torch.float32}
+    if not has_weights:
+        return cls._from_config(config, **options).eval()
+    folder = files.checkpoint()[0].parent
+    return cls.from_pretrained(folder, config=config, use_safetensors=True, **options).eval()
+
+
+def _saved(eager: Any, folder: Path) -> Path:
+    eager.save_pretrained(folder)
+    return folder
+
+
+def _generated_distance(model: Any, eager: Any, prompt: list[int]) -> float:
+    """How far below eager's best logit each generated token is, which tries the KV store too."""
+    tokens = model.generate(prompt, _NEW_TOKENS, ignore_eos=True)
+    logits = eager(torch.tensor([prompt + tokens[:-1]], device=eager.device)).logits[0, len(prompt) - 1 :]
+    shortfall = logits.amax(1) - logits[range(len(tokens)), tokens]
+    return float((shortfall / logits.abs().amax(1).clamp(min=1e-6)).max())
+
+
+def _module_distances(manifest: Manifest, cache_dir: str, name: str | None) -> Iterator[tuple[str, float]]:
+    if name is None:
+        raise UsageError(f"{manifest.identity.name} is a module of your own", "pass --model file.py:func")
+    own = name_model(name)
+    # Copies, because a forward may change its arguments and its buffers.
+    eager, calls = copy.deepcopy((own.model, own.subject.calls))
+    model = api.load(own.model, cache_dir=cache_dir, key=manifest.key)
+    for number, ((args, kwargs), (own_args, own_kwargs)) in enumerate(
+        zip(calls, own.subject.calls, strict=True)
+    ):
+        actual, expected = _tensors(model(*own_args, **own_kwargs)), _tensors(eager(*args, **kwargs))
+        worst = max(map(distance, actual, expected), default=0) if len(actual) == len(expected) else torch.inf
+        yield f"the result of example call {number + 1}", worst
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(value, found.append)
+    return found
