@@ -54,7 +54,7 @@ class _Step(torch.nn.Module):
 def trace_decoder(config: Any, recipe: Recipe) -> FamilyTrace:
     """Each rank's `backbone`, from one trace."""
     use_cut()
-    options = implementation_options(config)
+    options = implementation_options()
     model = instantiate(
         AutoModelForCausalLM, config, recipe.dtype, attn_implementation=IMPLEMENTATION, **options
     )

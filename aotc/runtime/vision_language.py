@@ -14,8 +14,9 @@ from aotc.runtime.decoder.overlay import PromptImages
 from aotc.runtime.decoder.sampling import check_sampling
 from aotc.runtime.decoder.scheduler import Request
 from aotc.runtime.inference import refuse_autocast
+from aotc.runtime.text import Tokenizer
 from aotc.runtime.vision import prompts as marks
-from aotc.runtime.vision.files import ImageProcessor, by_prompt
+from aotc.runtime.vision.files import ImageProcessor, ProcessorFiles, by_prompt
 from aotc.runtime.vision.pictures import Picture, cut_tiles, cut_windows
 from aotc.runtime.vision.tower import Tower
 
@@ -116,6 +117,11 @@ class VisionLanguage(Decoder):
         if chat and isinstance(text, str):
             text = marks.with_images(text, 0)
         return super().encode(marks.in_parts(text) if inputs.is_chat(text) else text)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        files = self._rank.files
+        return Tokenizer(files and ProcessorFiles(files.name, files.spec, files.place))
 
     @cached_property
     def _processor(self) -> ImageProcessor:

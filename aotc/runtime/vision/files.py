@@ -2,12 +2,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aotc.bundle.errors import InputMismatch, UsageError
-
-if TYPE_CHECKING:
-    from aotc.bundle.source import ModelFiles
+from aotc.bundle.source import ModelFiles
 
 _PROCESSORS = {
     "idefics3": "Idefics3ImageProcessorPil",
@@ -17,13 +15,21 @@ _PROCESSORS = {
 _AROUND = "<fake_token_around_image>"
 
 
+class ProcessorFiles(ModelFiles):
+    """A model's files as its processor reads them: the chat template that knows images may be in its own."""
+
+    def json(self, filename: str) -> Any:
+        own = super().json("chat_template.json") if filename == "tokenizer_config.json" else None
+        return (super().json(filename) or {}) | own if isinstance(own, dict) else super().json(filename)
+
+
 class ImageProcessor:
     """transformers' image processor for a model, with the settings in the model's files.
 
     Not its whole processor, which for some models needs torchvision for the sake of video.
     """
 
-    def __init__(self, files: "ModelFiles | None", meta: Mapping[str, Any]) -> None:
+    def __init__(self, files: ModelFiles | None, meta: Mapping[str, Any]) -> None:
         settings = files and (
             (files.json("processor_config.json") or {}).get("image_processor")
             or files.json("preprocessor_config.json")

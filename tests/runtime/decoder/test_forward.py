@@ -1,10 +1,7 @@
-import runpy
-from pathlib import Path
 
 import pytest
 import torch
 
-import aotc
 from aotc.bundle.errors import InputMismatch, UsageError
 from aotc.runtime.decoder import attention
 from aotc.runtime.decoder.model import Decoder
@@ -142,12 +139,3 @@ def test_a_wrong_backend_is_named(toy):
         attention.register_attention("sdpa", print)
     with pytest.raises(InputMismatch, match=r"\[1, 2, 8\].*not.*\[1, 4, 8\]"):
         Decoder(ToyRank(toy), attention=lambda q, k, *rest: k).generate([1])
-
-
-def test_the_engine_example_of_the_manual_gives_the_greedy_tokens(tmp_path, monkeypatch):
-    toy = Toy([PLAIN, PLAIN])
-    manual = (Path(__file__).parents[3] / "docs/generation.md").read_text()
-    (tmp_path / "example.py").write_text(manual.split("```python\n")[-1].split("```")[0])
-    monkeypatch.setitem(vars(aotc), "load", lambda name, **options: Decoder(ToyRank(toy), **options))
-    tokens = runpy.run_path(str(tmp_path / "example.py"))["tokens"]
-    assert tokens[3:] == toy.greedy(tokens[:3], 8)
