@@ -42,7 +42,7 @@ def compare(cache_dir: str, key: str, model: str | None) -> float:
         raise Error(_blame(faulty), "build with --dump DIR to see its code, or with -O0 to do without it")
     if worst > tolerance + (_QUANTIZED if manifest.recipe.quantize else 0):
         raise Error(
-            f"{what} differs from the eager model's by {worst:.2g}, though every piece agrees with its own steps",
+            f"{what} differs from the eager model's by {worst:.2g}, but every piece agrees with its steps",
             "build with -O0 and --dtype float32 to tell rounding from a fault in the trace or a cut",
         )
     return worst

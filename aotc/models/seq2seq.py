@@ -79,7 +79,7 @@ class _Step:
         tokens = inputs["decoder_input_ids"]
         own = Cache(layers=[_History(tokens.shape[1], layer) for layer in range(self.layers)])
         cross = Cache(layers=[_Unkept() for _ in range(self.layers)])
-        step = {"decoder_input_ids": tokens[:, -1:], self.keyword: EncoderDecoderCache(own, cross)}
+        step = {"decoder_input_ids": tokens[:, -1, None], self.keyword: EncoderDecoderCache(own, cross)}
         output = model(**(inputs | step), use_cache=True, return_dict=True)
         return {"encoder_last_hidden_state": output.encoder_last_hidden_state, "logits": output.logits[:, 0]}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from harness import add_gate, in_turns, pass_gate, print_table, seconds_per_call
+from harness import add_cache, add_gate, in_turns, pass_gate, print_table, seconds_per_call
 
 import aotc
 
@@ -22,11 +22,10 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", help="default: bfloat16 on a GPU, float32 on a CPU")
-    parser.add_argument("--cache-dir", metavar="DIR", help="default: a temporary folder")
-    parser.add_argument("--build-for", metavar="TARGET", help="only build, for this target")
     parser.add_argument(
         "--no-torch-compile", action="store_true", help="leave out the peer that compiles here"
     )
+    add_cache(parser)
     add_gate(parser)
     return parser.parse_args()
 

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from PIL import Image
@@ -131,6 +132,24 @@ def test_embed_truncates_pools_and_normalises_as_the_files_say(bert, tmp_path, p
     torch.testing.assert_close(vectors, expected.repeat(12, 1), atol=1e-5, rtol=0)
     result = aotc_command("run", "--model", folder, "--cache-dir", cache, "--prompt", TEXTS[1], "--json")
     assert json.loads(result.stdout)["embedding"] == pytest.approx(expected[1].tolist(), abs=1e-5)
+
+
+@pytest.mark.compiled
+def test_embed_adds_the_default_prompt_and_runs_a_dense_module(bert, tmp_path):
+    _, cache, eager = bert
+    folder, dense = shutil.copytree(bert[0], tmp_path / "model"), torch.nn.Linear(32, 3)
+    files = {
+        "modules.json": [{"type": "Pooling", "path": "pool"}, {"type": "Dense", "path": "dense"}],
+        "pool/config.json": {"pooling_mode": "mean", "include_prompt": False},
+        "dense/config.json": {"in_features": 32, "out_features": 3, "activation_function": "torch.nn.Tanh"},
+        "config_sentence_transformers.json": {"prompts": {"query": "w7 "}, "default_prompt_name": "query"},
+    }
+    for name, contents in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(contents))
+    safetensors.torch.save_file(dense.state_dict(prefix="linear."), folder / "dense/model.safetensors")
+    expected = dense(eager(torch.tensor([[1, 7, 5, 9, 2]]))[0][0, 2:].mean(0)).tanh()
+    torch.testing.assert_close(aotc.load(folder, cache_dir=cache).embed("w5 w9"), expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.compiled

@@ -11,9 +11,9 @@ ENCODERS = {
         "T5EncoderModel", "Dinov2Model",
     ],
     "classify": [
-        "DistilBertForQuestionAnswering", "XLMRobertaForSequenceClassification", "ElectraForTokenClassification",
-        "DebertaV2ForSequenceClassification", "ViTForImageClassification", "ResNetForImageClassification",
-        "ConvNextForImageClassification", "SwinForImageClassification",
+        "DistilBertForQuestionAnswering", "XLMRobertaForSequenceClassification",
+        "ElectraForTokenClassification", "DebertaV2ForSequenceClassification", "ViTForImageClassification",
+        "ResNetForImageClassification", "ConvNextForImageClassification", "SwinForImageClassification",
     ],
 }  # fmt: skip
 SEQ2SEQ = [
@@ -62,20 +62,15 @@ SETTINGS = {
     "modernbert": dict(_BERT, **_TOKENS, local_attention=4, cls_token_id=1, sep_token_id=2),
     "qwen3": dict(_BERT, **_TOKENS, num_key_value_heads=2, head_dim=8),
     "vit": _VIT,
-    "deit": _VIT,
     "dinov2": _VIT,
     "resnet": dict(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1]),
     "convnext": dict(hidden_sizes=[8, 16], depths=[1, 1], num_stages=2, image_size=24),
     "swin": dict(embed_dim=8, depths=[2, 1], num_heads=[2, 2], window_size=3, image_size=24, patch_size=2),
     "t5": _T5,
-    "mt5": _T5,
     "whisper": dict(
         _BART, num_mel_bins=8, max_source_positions=10, max_target_positions=40, begin_suppress_tokens=None
     ),
-    **{
-        kind: dict(_BART, max_position_embeddings=40)
-        for kind in ("bart", "mbart", "marian", "pegasus", "m2m_100")
-    },
+    **{kind: dict(_BART, max_position_embeddings=40) for kind in ("bart", "marian", "m2m_100")},
 }
 
 
