@@ -11,7 +11,7 @@ from aotc.ops.linears import add_up, define_linears
 _IMPLEMENTATION = "aotc"
 
 
-def implementation_options(config: Any = None) -> dict[str, Any]:
+def implementation_options() -> dict[str, Any]:
     """What to pass to a model's constructor so that its experts, if it has any, can be traced."""
     define_linears()
     make_traceable("expert_linear", _result)
