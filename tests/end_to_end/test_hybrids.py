@@ -101,6 +101,13 @@ def test_two_ranks_match_transformers(built, tmp_path):
     assert run_ranks(2, GENERATE, built.given(tmp_path)) == [[built.expected, {}]] * 2
 
 
+def test_pipeline_stages_keep_the_states_of_their_own_layers(tmp_path):
+    eager = save_hybrid(tmp_path / "model", "lfm2", layer_types=["conv", "full_attention"] * 2)
+    aotc.build(tmp_path / "model", cache_dir=tmp_path / "cache", level=0, target="cpu", pp=2)
+    given = {"model": tmp_path / "model", "cache": tmp_path / "cache", "prompts": PROMPTS, "new": NEW}
+    assert run_ranks(2, GENERATE, given) == [[[greedy(eager, p, NEW) for p in PROMPTS], {}]] * 2
+
+
 @pytest.mark.compiled
 @pytest.mark.parametrize("built", ["bamba"], indirect=True)
 def test_compiled_code_matches_transformers_with_no_compiler(built, tmp_path):

@@ -8,14 +8,13 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
-from PIL import Image
 
 import aotc
 from aotc.bundle.manifest import read_program
 from aotc.bundle.plan import Call
 from aotc.runtime.device import Cpu
 from cache_store import Store
-from tests.support.processes import run_ranks, run_without_compiler
+from tests.support.processes import aotc_command, run_ranks, run_without_compiler
 from tests.support.vision_language import (
     END,
     IMAGE,
@@ -80,7 +79,9 @@ def save_processor(folder, kind):
 
 
 def noise(width, height):
-    return Image.fromarray(np.random.default_rng(width).integers(0, 256, (height, width, 3), dtype=np.uint8))
+    return pytest.importorskip("PIL.Image").fromarray(
+        np.random.default_rng(width).integers(0, 256, (height, width, 3), dtype=np.uint8)
+    )
 
 
 def only(*kinds):
@@ -144,6 +145,16 @@ def test_files_and_pil_images_give_the_tokens_of_their_tensors(built, tmp_path):
     assert list(built.model.stream("w7 w8", NEW, images=given, ids=True, ignore_eos=True)) == expected
     texts = built.model.generate(["w9", "w7 w8"], NEW, images=[[], given], ignore_eos=True)
     assert texts == [built.model.generate("w9", NEW, ignore_eos=True), built.model.decode(expected)]
+
+
+@only("idefics3")
+def test_run_answers_about_an_image(built, tmp_path):
+    noise(30, 50).save(tmp_path / "a photo.png")
+    model = ["--model", built.folder, "--cache-dir", built.cache, "--json", "--max-new-tokens", NEW]
+    done = aotc_command("run", *model, "--prompt", "w7", "--image", tmp_path / "a photo.png")
+    assert done.returncode == 0, done.stderr
+    tensors = built.model.prepare("w7", tmp_path / "a photo.png")
+    assert [json.loads(done.stdout)["token_ids"]] == greedy(built.eager, tensors, NEW)
 
 
 @only("idefics3", "qwen2_5_vl")
@@ -215,7 +226,7 @@ def test_another_layout_of_images_is_refused(tmp_path):
 @pytest.mark.hub
 def test_smolvlm_matches_its_processor_and_transformers(tmp_path):
     name, question = "HuggingFaceTB/SmolVLM-256M-Instruct", "What colour is the square?"
-    image = Image.new("RGB", (300, 200), "white")
+    image = pytest.importorskip("PIL.Image").new("RGB", (300, 200), "white")
     image.paste("red", (100, 50, 200, 150))
     aotc.build(name, cache_dir=tmp_path, level=0, target="cpu")
     model = aotc.load(name, cache_dir=tmp_path, device="cpu")
