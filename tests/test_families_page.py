@@ -10,11 +10,9 @@ from tests.support import decoders, encoders, hybrids, passes, vision_language
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"
 
 
-def model_types(names, takes_images=False):
+def model_types(names, images=False):
     classes = [getattr(transformers, name) for name in names]
-    return {
-        c.config_class.model_type for c in classes if (c.main_input_name == "pixel_values") == takes_images
-    }
+    return {c.config_class.model_type for c in classes if (c.main_input_name == "pixel_values") == images}
 
 
 def test_the_table_lists_exactly_the_tested_architectures():
@@ -26,6 +24,6 @@ def test_the_table_lists_exactly_the_tested_architectures():
         "hybrid": set(hybrids.HYBRIDS),
         "vision-language": set(vision_language.SETTINGS),
         "text encoder": model_types(one_pass),
-        "vision": model_types(one_pass, takes_images=True),
+        "vision": model_types(one_pass, images=True),
         "encoder-decoder": model_types(encoders.SEQ2SEQ),
     }

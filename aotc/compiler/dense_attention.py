@@ -55,7 +55,7 @@ def cut_views(graph: Graph) -> None:
             views = [view for name in dict.fromkeys(operands) for view in before(name)]
             gaps[op.out] = [*views, op, *after(writes(op)[0])]
     steps: list[Step] = []
-    moved, done = {op.out for gap in gaps.values() for op in gap}, set()
+    moved, done = {op.out for gap in gaps.values() for op in gap}, set[Any]()
     for step in graph.steps:
         if not isinstance(step, Op) or step.out not in moved:
             steps.append(step)

@@ -57,8 +57,9 @@ def _inputs(model: Any, files: ModelFiles) -> dict[str, Input]:
     inputs = {"input_ids": replace(tokens, stop=model.get_input_embeddings().weight.shape[0])}
     if "attention_mask" in parameters:
         inputs["attention_mask"] = tokens
-    if "token_type_ids" in parameters and getattr(config, "type_vocab_size", 0):
-        inputs["token_type_ids"] = replace(tokens, stop=config.type_vocab_size)
+    types = getattr(config, "type_vocab_size", 0)
+    if "token_type_ids" in parameters and types:
+        inputs["token_type_ids"] = replace(tokens, stop=types)
     return inputs
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -86,7 +86,7 @@ class Call(torch.nn.Module):
 
 def make_model(name: str, config: Any, recipe: Recipe) -> Any:
     """The transformers class of this name, without weights. Refuses the choices that are for decoders."""
-    asked = {"tp": recipe.tp > 1, "pp": recipe.pp > 1, "quantize": recipe.quantize}
+    asked: dict[str, Any] = {"tp": recipe.tp > 1, "pp": recipe.pp > 1, "quantize": recipe.quantize}
     asked |= {"lora_rank": recipe.lora_rank, "attention": recipe.attention}
     if names := [choice for choice, value in asked.items() if value]:
         raise BuildError(f"{names[0]} is for decoders, and {name} is not one", "leave it out")
@@ -102,7 +102,7 @@ def make_model(name: str, config: Any, recipe: Recipe) -> Any:
     return model
 
 
-def longest(call: Call, sizes: Mapping[str, int], size: str, positions: int | None) -> int | None:
+def longest(call: Call, sizes: Iterable[str], size: str, positions: int | None) -> int | None:
     """The greatest value of `size` that a model with this many positions has an embedding for."""
     if not positions or positions < 0:
         return None
@@ -140,18 +140,15 @@ def finish(graph: Graph) -> Graph:
 
 
 def _widen(graph: Graph, call: Call, limits: Mapping[str, int | None], smallest: list[Any]) -> None:
-    """Replaces the guards by the limits. Dynamo assumes that no size is 1, which an eager run has tried."""
+    """Admits size 1, which Dynamo rules out, if the graph's shapes are then those of the eager run."""
     named: dict[Any, Any] = {}
     for name, expected in call.inputs.items():
         for size, traced in zip(expected.shape, graph.shape(name), strict=True):
-            if isinstance(size, str) and (
-                not isinstance(traced, str) or named.setdefault(traced, size) != size
-            ):
+            if isinstance(size, int):
+                continue
+            if not isinstance(traced, str) or named.setdefault(traced, size) != size:
                 raise BuildError(f"its trace holds for only one {size}")
-    tried = {
-        s: [n for n in (2, 3, 16, 61, 600, limits[n_] or 4099) if n <= (limits[n_] or n)]
-        for s, n_ in named.items()
-    }
+    tried = {symbol: _some_sizes(limits[size]) for symbol, size in named.items()}
     for guard in graph.guards:
         names = symbols(guard)
         for values in itertools.product(*[tried[name] for name in names]):
@@ -160,14 +157,18 @@ def _widen(graph: Graph, call: Call, limits: Mapping[str, int | None], smallest:
                 raise BuildError(f"its trace holds only where {render(guard)} ({legend})")
     ones = dict.fromkeys(named, 1)
     end: Any = graph.steps[-1]
-    if [[evaluate(size, ones) for size in graph.shape(ref)] for ref in end.value] != [
-        list(t.shape) for t in smallest
-    ]:
+    shapes = [[evaluate(size, ones) for size in graph.shape(ref)] for ref in end.value]
+    if shapes != [list(result.shape) for result in smallest]:
         raise BuildError("its results have another form when a size is 1")
     others = [guard for guard in graph.guards if evaluate(guard, ones)]
     bounds = [("le", symbol, limit) for symbol, size in named.items() if (limit := limits[size])]
     graph.guards = tuple(dict.fromkeys([*[("ge", symbol, 1) for symbol in named], *bounds, *others]))
     graph.batch = tuple(named)[:1]
+
+
+def _some_sizes(limit: int | None) -> list[int]:
+    largest = limit or 4099
+    return [size for size in (2, 3, 16, 61, 600, largest) if size <= largest]
 
 
 class _IndexCheck(TorchFunctionMode):

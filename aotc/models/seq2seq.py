@@ -45,7 +45,7 @@ def trace_seq2seq(config: Any, recipe: Recipe) -> FamilyTrace:
     if not any(op.op == HISTORY for op in graph.ops()):
         raise BuildError("its decoder does not keep keys and values in transformers' cache")
     encoder, decoder = hoist(graph, "decoder_input_ids")
-    encoder_meta = {"max_length": limits.get("length"), "stops": stops, "ignored": []}
+    encoder_meta: dict[str, Any] = {"max_length": limits.get("length"), "stops": stops, "ignored": []}
     decoder_meta = {"max_length": limits["decoder's length"], "vocab_size": vocab_size}
     programs = {
         "encoder": TracedProgram([finish(encoder)], encoder_meta),

@@ -116,7 +116,7 @@ class Tokenizer:
         """The `ids` and `type_ids` of each text or pair of texts, cut to `limit` tokens."""
         for text in texts:
             _check_unicode("".join(text) if isinstance(text, tuple) else text)
-        if limit not in self._truncating:
+        if limit is not None and limit not in self._truncating:
             # Truncation is a setting of the tokenizer, which other threads are using.
             tokenizer = copy.copy(self._tokenizer)
             tokenizer.enable_truncation(limit, direction=self._config.get("truncation_side", "right"))

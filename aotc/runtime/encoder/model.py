@@ -18,7 +18,7 @@ from aotc.runtime.padded import PaddedProgram, by_name, pad, padded_ids
 from aotc.runtime.processors import ImageProcessor
 from aotc.runtime.rank import Rank
 from aotc.runtime.text import Tokenizer
-from aotc.runtime.weights import checkpoint_reader, load_weights
+from aotc.runtime.weights import load_weights
 
 _BATCH = 32
 # On a GPU each length has a CUDA graph of its own, so texts are padded to fewer lengths.
@@ -37,7 +37,7 @@ class Encoder:
             weight for weight in program.weights.values() if weight.name in program.meta["pooler_weights"]
         ]
         if checkpoint and not _holds(checkpoint, pooler):
-            executor = _with_zeros(rank, program, checkpoint, pooler)
+            executor = _with_zeros(rank, program, pooler)
             self._names[self._names.index("pooler_output")] = None
         else:
             executor = rank.executor("forward", {}, replay=True)
@@ -173,9 +173,9 @@ def _holds(checkpoint: Checkpoint, weights: Sequence[Weight]) -> bool:
     return all(weight.stored or checkpoint.find(weight) is not None for weight in weights)
 
 
-def _with_zeros(rank: Rank, program: Program, checkpoint: Checkpoint, absent: Sequence[Weight]) -> Executor:
+def _with_zeros(rank: Rank, program: Program, absent: Sequence[Weight]) -> Executor:
     """`forward`, with zeros for the weights of an output that the caller will not get."""
-    present = checkpoint_reader(checkpoint, rank.constants("forward"))
+    present = rank.reader("forward")
 
     def read(weight: Weight) -> torch.Tensor:
         if weight in absent:
