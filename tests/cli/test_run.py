@@ -66,3 +66,25 @@ def test_a_rank_that_fails_gives_one_error_and_no_noise(run, capfd, prompt, expe
     assert (result.exit_code, result.stderr.count("\n")) == (1, 2)
     assert result.stderr.startswith(expected)
     assert capfd.readouterr() == ("", "")
+
+
+def test_an_adapter_is_loaded_before_the_first_token(run, monkeypatch):
+    class Adapted(Echo):
+        def load_lora(self, folder):
+            self.encode = lambda text, chat: list(map(ord, f"{folder}:{text}"))
+
+    monkeypatch.setattr(api, "load", lambda **_: Adapted())
+    assert run("--prompt", "hi", "--lora", "my adapter").stdout == "my adapter:hi\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ((), "nothing to run"),
+        (("--audio", "a.wav"), "needs --prompt"),
+        (("--prompt", "hi", "--image", "a.png"), "does not take --image"),
+    ],
+)
+def test_an_input_that_the_model_does_not_take_is_wrong_usage(run, words, cause):
+    result = run(*words)
+    assert result.exit_code == 2 and cause in result.stderr
