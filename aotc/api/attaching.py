@@ -27,6 +27,7 @@ def attach(
     *,
     cache_dir: PathLike | None = None,
     on_miss: str | None = None,
+    device: Any = None,
     key: str | None = None,
     digest: str | None = None,
     recipe: PathLike | None = None,
@@ -36,7 +37,8 @@ def attach(
 
     `on_miss`, else AOTC_ON_MISS, says what happens when no bundle serves the module or a call: `error`,
     `eager` (warn once and run Python) or `build` (also compile for that call). `key`, `digest` and `build`'s
-    choices narrow the lookup. With AOTC_DISABLE=1 nothing is attached.
+    choices narrow the lookup, and so does `device` for a module with no tensor of its own.
+    With AOTC_DISABLE=1 nothing is attached.
     """
     if os.environ.get("AOTC_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off"):
         return module
@@ -54,7 +56,7 @@ def attach(
     rebuild = _builder(own, store, counters, {"recipe": recipe, **choices}) if policy == "build" else None
     try:
         with own.pristine():
-            hardware = local_hardware(own.subject.device, wanted.get("target"))
+            hardware = local_hardware(own.subject.known_device or device, wanted.get("target"))
             request = own.refine(load_request(own.identity(), wanted, hardware, 1, key, digest))
             manifest = find_bundle(store, request, own.spec, recipe)
     except CacheMiss as miss:
@@ -64,18 +66,20 @@ def attach(
         Attachment(module, None, counters, strict=False, miss=miss.message, rebuild=rebuild).install()
         counters.warn_once(miss.message)
         return module
-    return attach_bundle(own, store, manifest, counters, strict=policy == "error", rebuild=rebuild)
+    return attach_bundle(own, store, manifest, device, counters, strict=policy == "error", rebuild=rebuild)
 
 
 def attach_bundle(
-    own: Own, store: Store, manifest: Manifest, counters: "Stats | None" = None, **policy: Any
+    own: Own, store: Store, manifest: Manifest, device: Any, counters: "Stats | None" = None, **policy: Any
 ) -> Any:
     """Attaches this bundle, in the place of any that is attached already."""
     from aotc.runtime.attach import Attachment
+    from aotc.runtime.loader import pick_device
     from aotc.runtime.rank import Rank
 
     with store_errors(CorruptArtifact), own.pristine():
-        rank = Rank(store, manifest, own.subject.device, lambda: None, stats=counters)
+        place = pick_device(manifest, own.subject.known_device or device)
+        rank = Rank(store, manifest, place, lambda: None, stats=counters)
         attachment = Attachment(own.model, rank, rank.stats, **policy)
     detach(own.model)
     attachment.install()
@@ -118,7 +122,9 @@ def _builder(own: Own, store: Store, counters: "Stats", choices: dict[str, Any])
         try:
             manifest = build(own.model, calls, cache_dir=store.root, **choices).builds[0].outcome.manifest
             assert manifest is not None
-            attach_bundle(live_model(own.model), store, manifest, counters, strict=False, rebuild=rebuild)
+            attach_bundle(
+                live_model(own.model), store, manifest, None, counters, strict=False, rebuild=rebuild
+            )
             counters.count("builds")
         except Error as error:
             counters.warn_once(f"the build failed: {error.message}")

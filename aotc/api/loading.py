@@ -43,7 +43,7 @@ def load(
     wanted = one_build({"model": subject.name if subject else model, "attention": backend, **choices}, recipe)
     named = subject or name_model(wanted["model"], may_be_absent=True)
     if isinstance(named, Own):
-        device = device or named.subject.device
+        device = device or named.subject.known_device
 
     def find() -> Manifest:
         hardware = local_hardware(device, wanted.get("target"))
@@ -67,5 +67,7 @@ def load(
         with named.pristine():
             manifest = find()
         if isinstance(named, Own) and weights is None:
-            return attach_bundle(named, store, manifest)
+            if manifest.programs != ("forward",) or not hasattr(named.model, "state_dict"):
+                return attach_bundle(named, store, manifest, device)
+            weights = named.model.state_dict()
         return load_module(store, manifest, device, weights)

@@ -63,7 +63,8 @@ class Op:
 
     `out` names each result, with `None` for one that nothing uses. `unpack` says that the operator returns
     a sequence. `module` is where the op came from, and `reason` is why it is a cut, if it is one. A
-    `replayable` step may be part of a CUDA graph: neither its sizes nor its work depend on the host.
+    `replayable` step may be part of a CUDA graph: neither its sizes nor its work depend on the host, or
+    it only makes a tensor of a host value, which becomes an input of the graph.
     """
 
     op: str

@@ -10,7 +10,7 @@ from aotc.bundle.recipe import Recipe
 from aotc.compiler.graph import Graph
 from aotc.compiler.operators import base_name, is_random
 from aotc.compiler.simplify import shape_arg
-from aotc.ops.library import ALL_GATHER, ALL_REDUCE, ATTENTION, EXPECT, LOWERED
+from aotc.ops.library import ALL_GATHER, ALL_REDUCE, ATTENTION, EXPECT, LOWERED, SCALAR_TENSOR
 
 HOST_READ = "reads a value on the host"
 HOST_VALUE = "takes a value that was read on the host"
@@ -127,9 +127,7 @@ def _with_tensor_operand(graph: Graph, op: Any) -> list[Op]:
     # Eager does half-precision arithmetic in float32, and does not round the scalar first.
     wide = replace(type, dtype="float64" if type.dtype == "float64" else "float32")
     options = {"dtype": Const("dtype", wide.dtype), "device": Const("device", "target")}
-    operand = graph.emit(
-        steps, "aten.scalar_tensor.default", (scalar,), TensorType((), wide.dtype), kwargs=options
-    )
+    operand = graph.emit(steps, SCALAR_TENSOR, (scalar,), TensorType((), wide.dtype), kwargs=options)
     steps[0] = replace(steps[0], reason=HOST_VALUE, module=op.module)
     if wide == type:
         return [*steps, replace(op, args=(x, operand))]

@@ -24,11 +24,12 @@ from aotc.bundle.plan import (
     writes,
 )
 from aotc.bundle.recipe import Recipe
-from aotc.compiler.cuts import IN_PLACE, REPLAYABLE, SIZE, VIEW, mark_cuts
+from aotc.compiler.cuts import HOST_VALUE, IN_PLACE, REPLAYABLE, SIZE, VIEW, mark_cuts
 from aotc.compiler.graph import Graph
 from aotc.compiler.operators import mutated
 from aotc.compiler.schedule import pin_mutations, runs
 from aotc.compiler.simplify import RESHAPE
+from aotc.ops.library import SCALAR_TENSOR
 
 
 def partition(graph: Graph, recipe: Recipe, pieces: dict[str, Piece]) -> Variant:
@@ -58,6 +59,8 @@ def _partition(graph: Graph, steps: Sequence[Step], pieces: dict[str, Piece]) ->
 
 
 def _with_replayable(graph: Graph, step: Op | Call) -> Step:
+    if isinstance(step, Op) and step.op == SCALAR_TENSOR and step.reason == HOST_VALUE:
+        return replace(step, replayable=not graph.types[writes(step)[0]].host)
     known = set(symbols(*[size for type in graph.inputs.values() for size in type.shape]))
     types = [graph.types.get(name) for name in (*tensors_read(step), *writes(step))]
     steady = all(type and not type.host and known.issuperset(symbols(*type.shape)) for type in types)

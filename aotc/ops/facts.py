@@ -25,6 +25,7 @@ from typing import Any
 import torch
 
 from aotc.ops.dispatch import dtype_name
+from aotc.ops.stamps import dicts_stamp, with_stamp
 
 ABSENT: Any = type("Absent", (), {})()
 _MEMBERS = ("_modules", "_parameters", "_buffers")
@@ -58,10 +59,15 @@ class Watch:
         containers = [container for container in self._containers.values() if container]
         contents = list(map(tuple, containers))
 
+        same_entries = with_stamp(
+            functools.partial(dicts_stamp, list({id(table): table for table in tables}.values())),
+            lambda: all(map(operator.is_, map(dict.get, tables, keys, repeat(ABSENT)), entries)),
+        )
+
         def unchanged() -> bool:
             try:
                 return (
-                    all(map(operator.is_, map(dict.get, tables, keys, repeat(ABSENT)), entries))
+                    same_entries()
                     and all(map(operator.is_, map(getattr, owners, names, repeat(ABSENT)), values))
                     and not any(empty)
                     and list(map(tuple, containers)) == contents

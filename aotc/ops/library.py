@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 ATTENTION = "aotc.attention.default"
+SCALAR_TENSOR = "aten.scalar_tensor.default"
 BRANCH = "aotc.branch.default"
 EXPECT = "aotc.expect.default"
 ALL_REDUCE = "aotc.all_reduce.default"

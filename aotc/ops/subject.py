@@ -46,6 +46,11 @@ class Subject:
         return next((tensor.device for tensor in self.tensors if tensor.is_cuda), torch.device("cpu"))
 
     @property
+    def known_device(self) -> torch.device | None:
+        """`device`, or `None` if it has no tensor to say where it will run."""
+        return self.device if self.tensors else None
+
+    @property
     def dtype(self) -> str:
         """The dtype of its first floating-point tensor."""
         return next((dtype_name(t.dtype) for t in self.tensors if t.is_floating_point()), "float32")

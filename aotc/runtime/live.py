@@ -10,6 +10,7 @@ from aotc.bundle.errors import CacheMiss, InputMismatch
 from aotc.bundle.miss import phrase
 from aotc.ops.dispatch import dtype_name
 from aotc.ops.facts import ABSENT, Watch, member
+from aotc.ops.stamps import tensors_stamp, with_stamp
 from aotc.ops.subject import changed_facts
 from aotc.runtime.executor import Executor
 from aotc.runtime.rank import Rank
@@ -57,7 +58,8 @@ class LiveProgram:
         if not same:
             self._executor = self._rank.bind(self._name, dict(zip(live, held, strict=True)), {}, replay=True)
         unchanged, weights = watch.checker(), self.weights
-        self._unchanged = lambda: unchanged() and all(map(torch.Tensor.is_set_to, weights, held))
+        in_place = with_stamp(lambda: tensors_stamp(weights), lambda: all(map(_is, weights, held)))
+        self._unchanged = lambda: unchanged() and in_place()
 
     def _live_weights(self, watch: Watch) -> dict[str, torch.Tensor]:
         rank, weights = self._rank, {}

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from aotc.bundle.plan import Step, symbols_read, tensors_read, writes
+from aotc.bundle.plan import Op, Ref, Return, Step, symbols_read, tensors_read, writes
+from aotc.ops.library import SCALAR_TENSOR
 from aotc.runtime.device import Gpu
 from aotc.runtime.stats import Stats
-from aotc.runtime.steps import Bound, Values
+from aotc.runtime.steps import Binder, Bound, Values, bind_arg
 
 MAX_GRAPHS = 64
 
@@ -31,29 +32,37 @@ class Replayer:
         self._lock = threading.Lock()
         self._tables: list[Any] = []
 
-    def bind(self, weights: Collection[str], steps: Sequence[Step], direct: Bound) -> Bound:
-        """One step for `steps`, which `direct` runs. A graph reads copies of all but the `weights`."""
+    def bind(self, weights: Collection[str], steps: Sequence[Step], bind: Binder) -> Bound:
+        """One step for `steps`, which end in a return. A graph reads copies of all but the `weights`."""
+        fills: list[Any] = [
+            step for step in steps if isinstance(step, Op) and step.op == SCALAR_TENSOR and step.reason
+        ]
+        body = [step for step in steps if step not in fills]
         made = {name for step in steps for name in writes(step)}
-        read = dict.fromkeys(name for step in steps for name in tensors_read(step))
-        inputs = [name for name in read if name not in made and name not in weights]
-        sizes = list(dict.fromkeys(name for step in steps for name in symbols_read(step)))
-        outputs = tensors_read(steps[-1])
+        read = dict.fromkeys(name for step in body for name in tensors_read(step))
+        copied = [name for name in read if name not in made and name not in weights]
+        inputs = [*copied, *[step.out[0] for step in fills]]
+        sizes = list(dict.fromkeys(name for step in body for name in symbols_read(step)))
+        outputs, scalars = tensors_read(steps[-1]), [bind_arg(step.args[0], self.gpu.torch) for step in fills]
+        make_inputs, direct = bind((*fills, Return(tuple(map(Ref, inputs))))), bind(body)
         graphs = _Table()
         self._tables.append(weakref.ref(graphs))
 
         def replay(values: Values) -> None:
-            tensors = [values[name] for name in inputs]
+            tensors = [values[name] for name in copied]
             key = (*[tensor.shape for tensor in tensors], *[values[name] for name in sizes])
             with self._lock:
                 graph = graphs.get(key)
                 if graph is None and self._has_room():
-                    graph = graphs[key] = self._capture(direct, values, inputs)
+                    graph = graphs[key] = self._capture(direct, values, inputs, make_inputs)
                 if graph is None:
                     self._stats.count("steps_past_graph_cap")
-                    results = direct(dict(values))
+                    results = direct(values | dict(zip(inputs, make_inputs(dict(values)), strict=True)))
                 else:
-                    for static, tensor in zip(graph.inputs, tensors, strict=True):
+                    for static, tensor in zip(graph.inputs, tensors, strict=False):
                         static.copy_(tensor)
+                    for static, scalar in zip(graph.inputs[len(tensors) :], scalars, strict=True):
+                        static.fill_(scalar(values))
                     graph.replay()
                     # Copied, because the next replay of any graph in the pool may write over them.
                     results = [tensor.clone() for tensor in graph.outputs]
@@ -66,11 +75,11 @@ class Replayer:
         self._tables = [table for table in self._tables if table() is not None]
         return sum(len(table() or ()) for table in self._tables) < MAX_GRAPHS
 
-    def _capture(self, direct: Bound, values: Values, names: list[str]) -> _Graph:
+    def _capture(self, direct: Bound, values: Values, names: list[str], make_inputs: Bound) -> _Graph:
         results: list[torch.Tensor] = []
         # Tensors made in inference mode could not be written by a later call outside it.
         with torch.inference_mode(False), torch.no_grad():
-            inputs = [values[name].clone(memory_format=torch.contiguous_format) for name in names]
+            inputs = [t.clone(memory_format=torch.contiguous_format) for t in make_inputs(dict(values))]
 
             def step() -> None:
                 results[:] = direct(values | dict(zip(names, inputs, strict=True)))

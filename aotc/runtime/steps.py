@@ -1,5 +1,6 @@
 """Resolves a list of steps, once, into calls on a table of named values."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -33,19 +34,20 @@ from aotc.runtime.outputs import Output
 
 Values: TypeAlias = dict[str, Any]
 Bound: TypeAlias = Callable[[Values], Any]
+Binder: TypeAlias = Callable[[Sequence[Step]], Bound]
 
 
 @dataclass(frozen=True)
 class Scope:
     """What a plan's names stand for. `ops` takes precedence over torch's own operators.
 
-    `replay`, if given, turns a stretch of replayable steps and the function that runs them into one step.
+    `replay`, if given, turns a stretch of replayable steps into one step, given a way to bind them.
     """
 
     device: torch.device
     ops: Mapping[str, Callable[..., Any]]
     pieces: Mapping[str, Runner]
-    replay: Callable[[Sequence[Step], Bound], Bound] | None = None
+    replay: Callable[[Sequence[Step], Binder], Bound] | None = None
 
 
 def bind_steps(steps: Sequence[Step], scope: Scope, ready: Collection[str] = ()) -> Bound:
@@ -63,8 +65,8 @@ def bind_steps(steps: Sequence[Step], scope: Scope, ready: Collection[str] = ())
             gone = [name for _, dead in stretch for name in dead]
             kept = tuple(Ref(name) for name in made if name not in gone)
             inner = (*[step for step, _ in stretch], Return(kept))
-            direct = bind_steps(inner, replace(scope, replay=None), ready)
-            sequence.append((scope.replay(inner, direct), [name for name in gone if name not in made]))
+            bind = functools.partial(bind_steps, scope=replace(scope, replay=None), ready=ready)
+            sequence.append((scope.replay(inner, bind), [name for name in gone if name not in made]))
         else:
             sequence += [(bind_step(step, scope, ready), dead) for step, dead in stretch]
 

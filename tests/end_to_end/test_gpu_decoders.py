@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 import aotc
 from tests.support.decoders import PROMPTS, greedy, save_tiny
 from tests.support.gpu import build_for_gpu, need_gpu
-from tests.support.processes import run_ranks, run_without_compiler
+from tests.support.processes import ROOT, run_ranks, run_without_compiler
 
 pytestmark = [pytest.mark.gpu, pytest.mark.compiled]
 NEW = 12
@@ -79,14 +80,10 @@ def test_nccl_collectives_are_captured_in_the_graph(tmp_path, build, monkeypatch
     assert ["nccl", True] in result["captured"] and result["stats"]["graph_replays"] > 0
 
 
-def test_bfloat16_is_as_close_to_float32_as_eager_is(tmp_path, build):
-    sizes = dict(hidden_size=512, intermediate_size=1408, num_attention_heads=8, num_key_value_heads=2)
-    exact = save_tiny(tmp_path / "model", "qwen3", noise=0.02, head_dim=64, num_hidden_layers=4, **sizes)
-    bundle = build(dtype="bfloat16")
-    rounded = copy.deepcopy(exact.cuda())
+def assert_as_close_as_eager(model, exact):
+    rounded = copy.deepcopy(exact)
     for parameter in rounded.parameters():
         parameter.data = parameter.data.bfloat16()
-    model = aotc.load(**bundle, kv_cache_bytes=1 << 26)
     for ids in (torch.tensor([LONG]).cuda(), torch.tensor([[5]]).cuda()):
         with torch.no_grad():
             truth = exact(ids).logits
@@ -95,3 +92,22 @@ def test_bfloat16_is_as_close_to_float32_as_eager_is(tmp_path, build):
             )
         print(f"relative distance from float32: aotc {ours:.4f}, eager {eagers:.4f}")
         assert ours <= 1.5 * eagers
+
+
+def test_bfloat16_is_as_close_to_float32_as_eager_is(tmp_path, build):
+    sizes = dict(hidden_size=512, intermediate_size=1408, num_attention_heads=8, num_key_value_heads=2)
+    exact = save_tiny(tmp_path / "model", "qwen3", noise=0.02, head_dim=64, num_hidden_layers=4, **sizes)
+    bundle = build(dtype="bfloat16")
+    assert_as_close_as_eager(aotc.load(**bundle, kv_cache_bytes=1 << 26), exact.cuda())
+
+
+def test_llama_1b_is_as_close_to_float32_as_eager_is(gpu_cache):
+    folder = ROOT / "scripts" / "configs" / "llama-1b"
+    key = build_for_gpu(folder, gpu_cache, batch_sizes=[1])
+    need_gpu()
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        exact = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    options = {"weights": exact.state_dict(), "kv_cache_bytes": 1 << 28}
+    assert_as_close_as_eager(aotc.load(folder, cache_dir=gpu_cache, key=key, **options), exact)

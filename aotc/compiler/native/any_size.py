@@ -43,7 +43,7 @@ def install() -> None:
     # These only choose a memory layout, and the one that suits the example size works for the others.
     for name in ("_select_conv_backend", "_conv_determine_backend_memory_format"):
         setattr(torch._C, name, _unguarded(getattr(torch._C, name)))
-    ir.argsort_sym = _unguarded(ir.argsort_sym)
+    ir.argsort, ir.argsort_sym = _unguarded(ir.argsort), _unguarded(ir.argsort_sym)
     ir.Layout.is_stride_ordered = _unguarded(ir.Layout.is_stride_ordered)
     as_view = _unguarded(ir.ExternKernel.convert_to_reinterpret_view)
     ir.ExternKernel.convert_to_reinterpret_view = staticmethod(as_view)

@@ -1,0 +1,81 @@
+"""Long use leaks nothing. These count live objects, so they do not depend on the allocator or the clock."""
+
+import gc
+import os
+import threading
+import weakref
+
+import pytest
+import torch
+
+import aotc
+from tests.support.decoders import save_tiny
+from tests.support.gpu import build_for_gpu, need_gpu
+from tests.support.zoo import CASES, Scaled
+
+pytestmark = pytest.mark.compiled
+CALLS, THREADS = 10_000, 4
+
+
+def resources():
+    gc.collect()
+    tensors = sum(type(item) is torch.Tensor for item in gc.get_objects())
+    on_gpu = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+    return {"tensors": tensors, "descriptors": len(os.listdir("/proc/self/fd")), "GPU bytes": on_gpu}
+
+
+def soak(module, device):
+    inputs = [torch.randn(rows, 6, device=device) for rows in (1, 2, 4, 7, 33, 200)]
+    with torch.no_grad():
+        expected = [Scaled.forward(module, x) for x in inputs]
+    right, turn, seen = [0] * THREADS, threading.Barrier(THREADS, lambda: seen.append(resources())), []
+
+    @torch.no_grad()
+    def work(thread):
+        for call in range(CALLS // THREADS):
+            index = (call + thread) % len(inputs)
+            right[thread] += torch.allclose(module(inputs[index]), expected[index], atol=1e-3)
+            if call % 500 == 499:
+                turn.wait(300)
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(THREADS)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert sum(right) == CALLS and seen[-1] == seen[0]
+
+
+def test_ten_thousand_calls_from_four_threads(tmp_path):
+    case = CASES["factor"]
+    aotc.build(case.module(), case.examples(), cache_dir=tmp_path, level=1)
+    soak(aotc.attach(case.module(), cache_dir=tmp_path), "cpu")
+
+
+@pytest.mark.gpu
+def test_ten_thousand_calls_from_four_threads_on_a_gpu(gpu_cache):
+    case = CASES["factor"]
+    key = build_for_gpu(case.module(), gpu_cache, case.examples(), batch_sizes=[1, 4])
+    need_gpu()
+    soak(aotc.attach(case.module().cuda(), cache_dir=gpu_cache, key=key), "cuda")
+
+
+def test_loading_and_dropping_a_model_a_hundred_times(tmp_path):
+    save_tiny(tmp_path / "model", "llama", num_hidden_layers=1, num_key_value_heads=1)
+    aotc.build(tmp_path / "model", cache_dir=tmp_path / "cache", target="cpu", level=1)
+
+    def once():
+        model = aotc.load(tmp_path / "model", cache_dir=tmp_path / "cache")
+        model.generate([3, 4], 2)
+        # With one KV head, strides tie at size 1, which must not become a guard of the dynamic code.
+        assert not aotc.stats(model)["fallbacks"]
+        return weakref.ref(model)
+
+    def mappings():
+        with open("/proc/self/maps") as lines:
+            return sum(str(tmp_path) in line for line in lines)
+
+    once()
+    before = resources(), mappings()
+    assert [once()() for _ in range(100)] == [None] * 100
+    assert (resources(), mappings()) == before
