@@ -6,7 +6,7 @@ from aotc.bundle.expr import symbols
 from aotc.bundle.plan import Op, Ref, symbols_read, tensors_read, writes
 from aotc.compiler.axes import operand_dims
 from aotc.compiler.graph import Graph
-from aotc.compiler.operators import base_name, is_ours
+from aotc.compiler.operators import base_name, is_ours, mutated
 
 _FILLS = {"zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty"}
 
@@ -21,7 +21,8 @@ def mixing_op(graph: Graph, counts: Collection[str], selector: str) -> Op | None
         shape = graph.shape(name) if name in graph.types else ()
         return [dim for dim, size in enumerate(shape) if set(symbols(size)) & set(counts)]
 
-    for op in graph.ops():
+    # A change in place cannot be followed, and it stops the rest from being simplified, so it is the cause.
+    for op in sorted(graph.ops(), key=lambda op: not mutated(op)):
         operands = {name: dims for name in tensors_read(op) if (dims := token_dims(name))}
         sized = set(symbols_read(op)) & set(counts)
         if is_ours(op) or base_name(op) in _FILLS or not (operands or sized):

@@ -69,6 +69,8 @@ def _functional_twin(graph: Graph, op: Op) -> str | None:
     twin = getattr(getattr(torch.ops.aten, name[:-1], None), overload, None)
     if twin is None or torch.Tag.inplace_view in getattr(getattr(torch.ops.aten, name), overload).tags:
         return None
+    if name == "scatter_":  # its index does not change the result's dtype
+        return str(twin)
     # In place, the result keeps the first operand's dtype. Out of place, another operand could widen it.
     dtypes = {graph.types[name].dtype for name in reads(op) if name in graph.types} - {"bool"}
     return str(twin) if dtypes <= {graph.types[mutated(op)[0]].dtype} else None

@@ -9,6 +9,7 @@ import aotc
 from aotc.bundle.plan import Merge
 from aotc.ops.linears import expert_linear
 from aotc.runtime.checkpoint import Checkpoint
+from tests.support.decoders import tiny_config
 from tests.support.passes import ANSWERS, EXPERTS, answers, assert_as_eager, build, programs, save_model
 from tests.support.processes import run_ranks
 
@@ -77,6 +78,19 @@ def test_experts_saved_one_by_one_are_merged_to_the_very_weights(kind, root, mod
 def test_more_than_ten_experts_keep_their_order(tmp_path):
     eager = save_model(tmp_path / "model", "mixtral", num_local_experts=12, num_hidden_layers=1)
     assert_as_eager(answers(load(tmp_path, "model")), eager)
+
+
+def test_a_router_that_first_chooses_a_group_of_experts_matches_transformers(tmp_path):
+    groups = dict(n_routed_experts=8, n_group=2, topk_group=1, num_experts_per_tok=2, first_k_dense_replace=0)
+    sizes = dict(moe_intermediate_size=22, head_dim=16, num_hidden_layers=1)
+    eager = save_model(tmp_path / "model", "glm4_moe", **groups, **sizes)
+    assert_as_eager(answers(load(tmp_path, "model")), eager)
+
+
+def test_a_model_with_its_own_loop_over_experts_is_refused(tmp_path):
+    tiny_config("jetmoe", num_attention_heads=None, kv_channels=8).save_pretrained(tmp_path / "model")
+    with pytest.raises(aotc.BuildError, match=r"\(jetmoe\) cannot be served"):
+        build(tmp_path / "model", tmp_path / "cache")
 
 
 def test_experts_that_are_stacked_already_load_too(root, models):

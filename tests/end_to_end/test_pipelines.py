@@ -9,10 +9,13 @@ import sys
 import textwrap
 
 import pytest
+import torch
+import transformers
 
 import aotc
+from tests.support.decoders import greedy
 from tests.support.passes import ANSWERS, assert_as_eager, build, programs, save_model
-from tests.support.processes import ROOT, finish, run_ranks, start_ranks
+from tests.support.processes import ROOT, aotc_command, finish, run_ranks, start_ranks
 
 LAYERS = 3
 CASES = {
@@ -150,3 +153,15 @@ def test_stages_run_on_two_hosts_under_torchrun(hosts, root, models, tmp_path):
     assert [result["sites"] for result in results] == [2, 1]
     for result in results:
         assert_as_eager(result, models["llama"])
+
+
+@pytest.mark.hub
+def test_the_run_command_starts_the_stages_of_smollm2(tmp_path):
+    name, prompt = "HuggingFaceTB/SmolLM2-135M-Instruct", "The capital of France is"
+    build(name, tmp_path, pp=2)
+    flags = ["--pp", 2, "--prompt", prompt, "--max-new-tokens", 6, "--cache-dir", tmp_path, "--json"]
+    done = aotc_command("run", "--model", name, *flags, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 0, done.stderr
+    eager = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(prompt).input_ids
+    assert json.loads(done.stdout)["token_ids"] == greedy(eager, ids, 6)
