@@ -1,10 +1,12 @@
 """One way of running a decoder, in a process of its own. `decoder.py` starts it and talks to it in JSON lines."""
 
 import json
+import os
 import random
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -64,10 +66,15 @@ def profile(run: Callable[[], None], count: int) -> list[Any]:
     return [[e.key[:70], round(e.count / count, 1), round(e.device_time_total / count, 1)] for e in events]
 
 
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
 def main() -> None:
-    job = json.loads(sys.argv[1])
+    job, before = json.loads(sys.argv[1]), resident_bytes()
     generate = {"aotc": load_aotc, "floor": load_floor}.get(job["kind"], load_transformers)(job)
     numbers = random.Random(0)
+    say(torch.cuda.memory_allocated() if job["device"] == "cuda" else resident_bytes() - before)
     for line in sys.stdin:
         batch, length, count, profiled = json.loads(line)
         prompts = [numbers.choices(range(10, 1000), k=length) for _ in range(batch)]

@@ -26,6 +26,7 @@ class Contender:
     """A process of contender.py."""
 
     def __init__(self, job: dict[str, Any]) -> None:
+        self.loaded_bytes: Any = None
         command = [sys.executable, str(Path(__file__).with_name("contender.py")), json.dumps(job)]
         self._process: Any = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -34,6 +35,11 @@ class Contender:
     def generate(self, batch: int, length: int, count: int, profiled: bool = False) -> Any:
         """The seconds that one call of generate takes, or its profile."""
         print(json.dumps([batch, length, count, profiled]), file=self._process.stdin, flush=True)
+        if self.loaded_bytes is None:
+            self.loaded_bytes = self._answer()
+        return self._answer()
+
+    def _answer(self) -> Any:
         for line in self._process.stdout:
             if line.startswith("="):
                 return json.loads(line[1:])
@@ -100,11 +106,12 @@ def speed(jobs: dict[str, Any], arguments: argparse.Namespace, size: int) -> Non
             f"{shape[0] * shape[2] / s:.1f}",
             f"{s / seconds['aotc']:.2f}",
             f"{size * shape[2] / s / limit:.0%}",
+            f"{contenders[name].loaded_bytes / 1e9:.2f}",
         )
         for name, s in seconds.items()
     ]
     title = f"{arguments.model}: batch {shape[0]}, {shape[1]} tokens in and {shape[2]} out"
-    header = ("", "tok/s", "aotc's speed-up", f"share of {limit / 1e9:.0f} GB/s")
+    header = ("", "tok/s", "aotc's speed-up", f"share of {limit / 1e9:.0f} GB/s", "GB when loaded")
     print_table(title, header, rows)
     for text in arguments.also:
         batch, length, count = map(int, text.split(","))
