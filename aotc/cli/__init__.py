@@ -18,6 +18,7 @@ _COMMANDS = {
     "push": "ship:push",
     "pull": "ship:pull",
     "doctor": "doctor:doctor",
+    "bench": "bench:bench",
 }
 
 

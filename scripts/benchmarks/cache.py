@@ -10,8 +10,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from harness import in_turns, print_table
+from harness import print_table
 
+from aotc.bench.timing import in_turns
 from aotc.bundle.manifest import publish_bundle, read_program, scan_manifests
 from cache_store import Store
 

@@ -1,52 +1,21 @@
-"""Measures a decoder's start-up and speed, beside eager, torch.compile and the machine's limits."""
+"""Measures a decoder's start-up and speed, beside its peers and the machine's limits."""
 
 import argparse
-import json
 import math
 import os
-import subprocess
-import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from harness import add_cache, add_gate, in_turns, pass_gate, print_table, seconds_per_call
+from harness import add_cache, add_gate, pass_gate, print_table
 
 import aotc
+from aotc.bench.race import Job, Load, make_jobs, race, start_up, warmed
+from aotc.bench.timing import seconds_per_call
 from aotc.bundle.manifest import read_program
 from aotc.bundle.source import open_model
 from cache_store import Store
-
-
-class Contender:
-    """A process of contender.py."""
-
-    def __init__(self, job: dict[str, Any]) -> None:
-        self.loaded_bytes: Any = None
-        command = [sys.executable, str(Path(__file__).with_name("contender.py")), json.dumps(job)]
-        self._process: Any = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-
-    def generate(self, batch: int, length: int, count: int, profiled: bool = False) -> Any:
-        """The seconds that one call of generate takes, or its profile."""
-        print(json.dumps([batch, length, count, profiled]), file=self._process.stdin, flush=True)
-        if self.loaded_bytes is None:
-            self.loaded_bytes = self._answer()
-        return self._answer()
-
-    def _answer(self) -> Any:
-        for line in self._process.stdout:
-            if line.startswith("="):
-                return json.loads(line[1:])
-        raise SystemExit("a contender stopped")
-
-    def close(self) -> None:
-        self._process.communicate()
 
 
 def bandwidth(device: str) -> float:
@@ -55,76 +24,46 @@ def bandwidth(device: str) -> float:
     return data.nbytes / min(seconds_per_call(lambda: data.sum().item(), 3) for _ in range(5))
 
 
-def bytes_per_token(manifest: Any, cache: Path) -> int:
-    """The weights that a step reads: all of them, less an embedding that is not also the output head."""
-    weights = read_program(Store(cache), manifest, 0, "backbone").weights.values()
-    lookups = [w for w in weights if "embed_tokens" in w.name and "lm_head.weight" not in w.sources]
-    return sum(
-        math.prod(w.type.shape) * getattr(torch, w.type.dtype).itemsize for w in weights if w not in lookups
-    )
+def bytes_per_step(store: Store, manifest: Any) -> int:
+    """The checkpoint's weights that a step reads: all, less an embedding that is not also the output head."""
+    weights = read_program(store, manifest, 0, "backbone").weights.values()
+    read = [w for w in weights if "embed_tokens" not in w.name or "lm_head.weight" in w.sources]
+    return sum(math.prod(w.type.shape) * getattr(torch, w.type.dtype).itemsize for w in read)
 
 
-def time_to_first_token(job: dict[str, Any]) -> float:
-    # torch.compile's first compiled token is its second.
-    started, contender = time.perf_counter(), Contender(job)
-    contender.generate(1, 5, 2 if job["kind"] == "compile" else 1)
-    seconds = time.perf_counter() - started
-    contender.close()
-    return seconds
-
-
-def start_up(jobs: dict[str, Any], arguments: argparse.Namespace) -> None:
+def report_start_up(jobs: dict[str, Job], arguments: argparse.Namespace) -> None:
     checkpoint = [] if arguments.random else list(map(str, open_model(arguments.model).checkpoint()))
-    jobs = jobs | {"floor": jobs["aotc"] | {"kind": "floor", "checkpoint": checkpoint}}
-    cold = {
-        f"{name}, cold": time_to_first_token(job) for name, job in jobs.items() if job["kind"] == "compile"
-    }
-    warm = in_turns({name: partial(time_to_first_token, job) for name, job in jobs.items()}, arguments.rounds)
+    cold = start_up({f"{name}, cold": job for name, job in jobs.items() if job["kind"] == "compile"}, 1)
+    floor = jobs["aotc"] | {"kind": "floor", "checkpoint": checkpoint}
+    warm = start_up(jobs | {"floor": floor}, arguments.rounds)
     rows = [(name, f"{s:.2f}", f"{s / warm['aotc']:.2f}") for name, s in (warm | cold).items()]
     print_table("Process start to first token", ("", "seconds", "times aotc's"), rows)
 
 
-def speed(jobs: dict[str, Any], arguments: argparse.Namespace, size: int) -> None:
-    contenders = {name: Contender(job) for name, job in jobs.items()}
-    shape = (arguments.batch, arguments.prompt, arguments.new)
-
-    def warm(name: str) -> None:
-        # A static cache is compiled for its length, so torch.compile must see the whole call, twice.
-        for _ in range(2):
-            contenders[name].generate(*shape[:2], 4 if name == "eager" else shape[2])
-
-    with ThreadPoolExecutor(len(jobs) if arguments.device == "cuda" else 1) as pool:
-        list(pool.map(warm, contenders))
-    pass_gate(arguments.wait_for)
-    seconds = in_turns(
-        {name: partial(c.generate, *shape) for name, c in contenders.items()}, arguments.rounds
-    )
-    limit = bandwidth(arguments.device)
-    rows = [
-        (
-            name,
-            f"{shape[0] * shape[2] / s:.1f}",
-            f"{s / seconds['aotc']:.2f}",
-            f"{size * shape[2] / s / limit:.0%}",
-            f"{contenders[name].loaded_bytes / 1e9:.2f}",
-        )
-        for name, s in seconds.items()
-    ]
-    title = f"{arguments.model}: batch {shape[0]}, {shape[1]} tokens in and {shape[2]} out"
-    header = ("", "tok/s", "aotc's speed-up", f"share of {limit / 1e9:.0f} GB/s", "GB when loaded")
-    print_table(title, header, rows)
-    for text in arguments.also:
-        batch, length, count = map(int, text.split(","))
-        best = min(contenders["aotc"].generate(batch, length, count) for _ in range(2))
-        print(
-            f"aotc, {text}: {best * 1e3:.1f} ms, {batch * (length + count) / best:.0f} tok/s in and out",
-            flush=True,
-        )
-    if arguments.profile:
-        kernels = contenders["aotc"].generate(*shape[:2], 64, profiled=True)
-        print_table("aotc's kernels, for each of 64 new tokens", ("", "launches", "µs"), kernels)
-    for contender in contenders.values():
-        contender.close()
+def report_speed(jobs: dict[str, Job], arguments: argparse.Namespace, size: int) -> None:
+    load = Load(arguments.batch, arguments.prompt, arguments.new)
+    with warmed(jobs, load) as contenders:
+        pass_gate(arguments.wait_for)
+        rates, limit = race(contenders, load, arguments.rounds), bandwidth(arguments.device)
+        rows = [
+            (
+                name,
+                f"{rate:.1f}",
+                f"{rates['aotc'] / rate:.2f}",
+                f"{size * rate / load.batch / limit:.0%}",
+                f"{contenders[name].loaded_bytes / 1e9:.2f}",
+            )
+            for name, rate in rates.items()
+        ]
+        header = ("", "tok/s", "aotc's speed-up", f"share of {limit / 1e9:.0f} GB/s", "GB when loaded")
+        print_table(f"{arguments.model}: {load}", header, rows)
+        for other in [Load(*map(int, text.split(","))) for text in arguments.also]:
+            best = min(contenders["aotc"].generate(other) for _ in range(2))
+            rate = other.batch * (other.prompt + other.new) / best
+            print(f"aotc, {other}: {best * 1e3:.1f} ms, {rate:.0f} tok/s in and out", flush=True)
+        if arguments.profile:
+            kernels = contenders["aotc"].generate(Load(load.batch, load.prompt, 64), profiled=True)
+            print_table("aotc's kernels, for each of 64 new tokens", ("", "launches", "µs"), kernels)
 
 
 def parse() -> argparse.Namespace:
@@ -133,18 +72,14 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--random", action="store_true", help="use random weights")
-    parser.add_argument(
-        "--other", action="append", default=[], metavar="DIR", help="also run this cache's bundle"
-    )
+    parser.add_argument("--other", action="append", default=[], metavar="DIR", help="also run this cache")
     parser.add_argument("--peers", default="eager,compile", help="any of eager, compile and max-autotune")
     parser.add_argument("-O", dest="level", type=int, default=2)
     parser.add_argument("--batch-sizes")
     parser.add_argument("--quantize")
     for name, default in {"batch": 1, "prompt": 128, "new": 256, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument(
-        "--also", action="append", default=[], metavar="BATCH,IN,OUT", help="time aotc on this"
-    )
+    parser.add_argument("--also", action="append", default=[], metavar="BATCH,IN,OUT", help="time aotc on it")
     parser.add_argument("--kv-cache-bytes", type=int)
     parser.add_argument("--profile", action="store_true", help="list aotc's GPU kernels")
     add_cache(parser)
@@ -156,40 +91,24 @@ def main() -> None:
     arguments = parse()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/inductor"
-        cache = arguments.cache_dir or Path(scratch, "cache")
+        store = Store(arguments.cache_dir or Path(scratch, "cache"))
+        choices = {name: getattr(arguments, name) for name in ("level", "batch_sizes", "quantize")}
         target = arguments.build_for or arguments.device
-        choices = {
-            "target": target,
-            "quantize": arguments.quantize,
-            "level": arguments.level,
-            "batch_sizes": arguments.batch_sizes,
-        }
-        built = aotc.build(arguments.model, cache_dir=cache, **choices)
+        built = aotc.build(arguments.model, cache_dir=store.root, target=target, **choices)
         print(f"built in {built.seconds:.1f} s: {built.compiled} compiled, {built.reused} reused", flush=True)
         if arguments.build_for:
             return
         manifest: Any = built.builds[0].outcome.manifest
-        base = {key: getattr(arguments, key) for key in ("model", "device", "random")}
-        base |= {"dtype": manifest.recipe.dtype}
-        load = {"kv_cache_bytes": arguments.kv_cache_bytes}
-        jobs = {
-            "aotc": base | {"kind": "aotc", "load": load | {"cache_dir": str(cache), "key": manifest.key}}
-        }
+        peers = filter(None, arguments.peers.split(","))
+        jobs = make_jobs(arguments.model, store, manifest, peers, arguments.random)
+        jobs["aotc"]["load"]["kv_cache_bytes"] = arguments.kv_cache_bytes
         for other in arguments.other:
-            small = {
-                "cache_dir": other,
-                "max_model_len": arguments.prompt + arguments.new,
-                "kv_cache_bytes": 1 << 28,
-            }
-            jobs[f"aotc from {other}"] = base | {"kind": "aotc", "load": small}
-        for peer in filter(None, arguments.peers.split(",")):
-            usual = "reduce-overhead" if arguments.device == "cuda" else "default"
-            mode = usual if peer == "compile" else peer
-            jobs[peer] = base | {"kind": "eager" if peer == "eager" else "compile", "mode": mode}
+            small = {"cache_dir": other, "max_model_len": arguments.prompt + arguments.new}
+            jobs[f"aotc from {other}"] = jobs["aotc"] | {"load": small | {"kv_cache_bytes": 1 << 28}}
         if arguments.what == "speed":
-            speed(jobs, arguments, bytes_per_token(manifest, cache))
+            report_speed(jobs, arguments, bytes_per_step(store, manifest))
         else:
-            start_up(jobs, arguments)
+            report_start_up(jobs, arguments)
 
 
 if __name__ == "__main__":

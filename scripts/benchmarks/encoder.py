@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 import transformers
-from harness import add_cache, add_gate, in_turns, pass_gate, print_table, seconds_per_call
+from harness import add_cache, add_gate, pass_gate, print_table
 
 import aotc
+from aotc.bench.timing import in_turns, seconds_per_call
 
 MODEL = Path(__file__).parents[1] / "configs" / "minilm"
 BATCHES = (1, 32)

@@ -1,9 +1,8 @@
-"""What the benchmarks share: timing in turns, a gate for a shared device, and tables."""
+"""What the benchmarks share: options, a gate for a shared device, and tables."""
 
 import argparse
-import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 
@@ -29,24 +28,6 @@ def pass_gate(gate: Path | None) -> None:
         Path(f"{gate}.ready").touch()
         while not gate.exists():
             time.sleep(0.1)
-
-
-def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of each contender's figures. They take turns, so that a change of load affects them alike."""
-    figures = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds)]
-    return {name: statistics.median(each[name] for each in figures) for name in contenders}
-
-
-def seconds_per_call(
-    call: Callable[[], object], count: int, wait: Callable[[], None] = lambda: None
-) -> float:
-    """The mean time of `count` calls. `wait` returns when the device is idle."""
-    wait()
-    started = time.perf_counter()
-    for _ in range(count):
-        call()
-    wait()
-    return (time.perf_counter() - started) / count
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

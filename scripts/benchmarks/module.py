@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from harness import add_cache, add_gate, in_turns, pass_gate, print_table, seconds_per_call
+from harness import add_cache, add_gate, pass_gate, print_table
 from torch import nn
 
 import aotc
+from aotc.bench.timing import in_turns, seconds_per_call
 
 BATCH = 8
 

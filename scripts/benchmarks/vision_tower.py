@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 import transformers
-from harness import add_gate, in_turns, pass_gate, print_table, seconds_per_call
+from harness import add_cache, add_gate, pass_gate, print_table
 
 import aotc
+from aotc.bench.timing import in_turns, seconds_per_call
 
 _CONFIG = Path(__file__).parents[1] / "configs/qwen2.5-vl-3b-tower"
 
@@ -87,8 +88,7 @@ def main() -> None:
     parser.add_argument("--model", default=str(_CONFIG), help="a folder with a qwen2_5_vl config.json")
     parser.add_argument("--side", type=int, default=896, help="each image's width and height, in pixels")
     parser.add_argument("--images", type=int, default=1)
-    parser.add_argument("--cache-dir", help="by default a temporary one")
-    parser.add_argument("--build-for", metavar="TARGET", help="only build, into --cache-dir")
+    add_cache(parser)
     parser.add_argument("--no-torch-compile", action="store_true", help="leave out the peer that compiles")
     add_gate(parser)
     args = parser.parse_args()

@@ -1,0 +1,1 @@
+"""Measures a bundle beside its peers and the limits of the machine."""

@@ -1,0 +1,91 @@
+"""One way of running a decoder, in a process of its own. `race` starts it and talks to it in JSON lines."""
+
+import json
+import os
+import random
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+
+from aotc import api
+from aotc.bench.timing import seconds_per_call
+from aotc.bundle.errors import Error
+
+Generate: TypeAlias = Callable[[list[list[int]], int], object]
+# Ids that even the smallest vocabulary has.
+_TOKENS = range(3, 64)
+
+
+def _load_aotc(job: dict[str, Any]) -> Generate:
+    weights = "random" if job["random"] else None
+    model = api.load(job["model"], device=job["device"], weights=weights, **job["load"])
+    return partial(model.generate, ignore_eos=True)
+
+
+def _load_transformers(job: dict[str, Any]) -> Generate:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    auto, dtype, device = transformers.AutoModelForCausalLM, getattr(torch, job["dtype"]), job["device"]
+    name, _, revision = (job["model"], "", "") if Path(job["model"]).is_dir() else job["model"].partition("@")
+    if job["random"]:
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision or None)
+        with torch.device(device):
+            model = auto.from_config(config, dtype=dtype)
+    else:
+        model = auto.from_pretrained(name, revision=revision or None, dtype=dtype).to(device)
+    model.eval().generation_config.eos_token_id = None
+    options: dict[str, Any] = {"do_sample": False, "pad_token_id": 0}
+    if job["kind"] == "compile":
+        compiling = transformers.CompileConfig(mode=job["mode"])
+        compiling._compile_all_devices = True
+        options |= {"cache_implementation": "static", "compile_config": compiling}
+    return lambda prompts, count: model.generate(
+        torch.tensor(prompts, device=device), max_new_tokens=count, **options
+    ).tolist()
+
+
+def _load_floor(job: dict[str, Any]) -> Generate:
+    """No model: only what any runtime must do before its first token, which is to read every weight."""
+    from safetensors.torch import load_file
+
+    tensors = [tensor for path in job["checkpoint"] for tensor in load_file(path).values()]
+    weights = [tensor.to(job["device"], getattr(torch, job["dtype"])) for tensor in (*tensors, torch.ones(1))]
+    return lambda prompts, count: [weight.sum().item() for weight in weights]
+
+
+def _kernels(run: Callable[[], object], count: int) -> list[Any]:
+    """The GPU kernels that take longest: name, launches and microseconds, for each new token."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        run()
+    events = sorted(profiler.key_averages(), key=lambda event: -event.device_time_total)[:24]
+    return [[e.key[:70], round(e.count / count, 1), round(e.device_time_total / count, 1)] for e in events]
+
+
+def _bytes_in_use(device: str) -> int:
+    if device == "cuda":
+        return torch.cuda.memory_allocated()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _serve(job: dict[str, Any]) -> None:
+    before, numbers = _bytes_in_use(job["device"]), random.Random(0)
+    generate = {"aotc": _load_aotc, "floor": _load_floor}.get(job["kind"], _load_transformers)(job)
+    loaded_bytes = _bytes_in_use(job["device"]) - before
+    for line in sys.stdin:
+        batch, length, count, profiled = json.loads(line)
+        call = partial(generate, [numbers.choices(_TOKENS, k=length) for _ in range(batch)], count)
+        result = _kernels(call, count) if profiled else seconds_per_call(call, 1)
+        print("=" + json.dumps({"result": result, "loaded_bytes": loaded_bytes}), flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        _serve(json.loads(sys.argv[1]))
+    except Exception as error:
+        message = error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        print("=" + json.dumps({"error": message, "hint": getattr(error, "hint", None)}), flush=True)

@@ -1,0 +1,117 @@
+"""Runs a decoder's bundle and its peers, each in a process of its own, and times them through `generate`."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+from aotc.bench.timing import in_turns
+from aotc.bundle.errors import Error
+from aotc.bundle.manifest import Manifest
+from cache_store import Store
+
+# What `contender` is told: how to load the model.
+Job: TypeAlias = dict[str, Any]
+PEERS = ("eager", "compile", "max-autotune")
+
+
+@dataclass(frozen=True)
+class Load:
+    """One call of `generate`: how many prompts, and the tokens in and out of each."""
+
+    batch: int
+    prompt: int
+    new: int
+
+
+class Contender:
+    """A process that has loaded the model in one way. `loaded_bytes` is what that took."""
+
+    def __init__(self, name: str, job: Job) -> None:
+        self._name, self.loaded_bytes = name, 0
+        command = [sys.executable, "-P", "-m", "aotc.bench.contender", json.dumps(job)]
+        self._process: Any = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def generate(self, load: Load, profiled: bool = False) -> Any:
+        """The seconds that one call takes, or its GPU kernels."""
+        with contextlib.suppress(BrokenPipeError):
+            print(
+                json.dumps([load.batch, load.prompt, load.new, profiled]),
+                file=self._process.stdin,
+                flush=True,
+            )
+        for line in self._process.stdout:
+            if line.startswith("="):
+                answer = json.loads(line[1:])
+                if "error" in answer:
+                    raise Error(f"{self._name} failed: {answer['error']}", answer["hint"])
+                self.loaded_bytes = answer["loaded_bytes"]
+                return answer["result"]
+        raise Error(f"the process that runs {self._name} stopped", "look at its output, above")
+
+    def close(self) -> None:
+        """Ends the process."""
+        self._process.kill()
+        with contextlib.suppress(BrokenPipeError):
+            self._process.communicate()
+
+
+def make_jobs(
+    model: str, store: Store, manifest: Manifest, peers: Iterable[str], random: bool
+) -> dict[str, Job]:
+    """The bundle, as `aotc`, and each peer on the same device, dtype and weights."""
+    device = manifest.target.device
+    shared = {"model": model, "device": device, "dtype": manifest.recipe.dtype, "random": random}
+    jobs = {"aotc": shared | {"kind": "aotc", "load": {"cache_dir": str(store.root), "key": manifest.key}}}
+    for peer in peers:
+        mode = peer if peer == "max-autotune" else "reduce-overhead" if device == "cuda" else "default"
+        jobs[peer] = shared | {"kind": "eager" if peer == "eager" else "compile", "mode": mode}
+    return jobs
+
+
+@contextlib.contextmanager
+def warmed(jobs: Mapping[str, Job], load: Load) -> Iterator[dict[str, Contender]]:
+    """A running contender for each job, with all that it compiles or captures for `load` done."""
+
+    def warm(name: str) -> None:
+        # A static cache is compiled for its length, so torch.compile must see the whole call, twice.
+        for _ in range(2):
+            contenders[name].generate(
+                Load(load.batch, load.prompt, min(4, load.new)) if name == "eager" else load
+            )
+
+    with contextlib.ExitStack() as stack:
+        contenders = {
+            name: stack.enter_context(contextlib.closing(Contender(name, job))) for name, job in jobs.items()
+        }
+        with ThreadPoolExecutor(len(jobs) if jobs["aotc"]["device"] == "cuda" else 1) as pool:
+            list(pool.map(warm, contenders))
+        yield contenders
+
+
+def race(contenders: Mapping[str, Contender], load: Load, rounds: int) -> dict[str, float]:
+    """Each contender's new tokens a second, over the whole call."""
+    seconds = in_turns({name: partial(each.generate, load) for name, each in contenders.items()}, rounds)
+    return {name: load.batch * load.new / taken for name, taken in seconds.items()}
+
+
+def start_up(jobs: Mapping[str, Job], rounds: int) -> dict[str, float]:
+    """The seconds from the start of a process to its first token."""
+
+    def first_token(name: str) -> float:
+        started = time.perf_counter()
+        with contextlib.closing(Contender(name, jobs[name])) as contender:
+            # torch.compile's first compiled token is its second.
+            contender.generate(Load(1, 5, 2 if jobs[name]["kind"] == "compile" else 1))
+            return time.perf_counter() - started
+
+    measures: dict[str, Callable[[], float]] = {name: partial(first_token, name) for name in jobs}
+    return in_turns(measures, rounds)
