@@ -19,7 +19,7 @@ _LARGEST_PROBE = 1 << 28  # elements; a blank tensor of this size is never touch
 
 @dataclass
 class Variants:
-    """The graphs of a callable, and what Dynamo saw while making them. `gaps` say why some sizes have none."""
+    """The graphs of a callable, and what Dynamo saw making them. `gaps` say why some sizes have none."""
 
     graphs: list[Graph] = field(default_factory=list)
     exports: list[Export] = field(default_factory=list)

@@ -55,7 +55,7 @@ def _trace(subject: Subject, recipe: Recipe, options: BuildOptions) -> TracedMod
         options.progress.warn(line)  # The command line prints them, as notes.
     notes = [f"{share:.1%} of the parameters are compiled", *_left_lines(search.left)]
     notes += [
-        f"{part.places[0] or subject.name} runs in Python, with a warning, at sizes that were not built: {gap}"
+        f"{part.places[0] or subject.name} runs in Python, with a warning, at sizes not built: {gap}"
         for part in search.parts
         for gap in sorted(part.variants.gaps)
     ]

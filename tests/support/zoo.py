@@ -110,7 +110,9 @@ class Lookup(nn.Module):
         self.register_buffer("shift", torch.arange(6.0), persistent=False)
 
     def forward(self, ids):
-        return self.head(self.table(ids).tanh() + self.shift + torch.tensor([1.0, 0, 2, 0, 3, 0], device=ids.device))
+        return self.head(
+            self.table(ids).tanh() + self.shift + torch.tensor([1.0, 0, 2, 0, 3, 0], device=ids.device)
+        )
 
 
 def convolutional():
