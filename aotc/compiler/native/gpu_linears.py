@@ -17,8 +17,19 @@ from aotc.compiler.native.linear_kernels import group_pairs, row_products, tile_
 from aotc.ops.linears import add_up
 
 _WARPS = 4
-# What a block of the one-row kernel has in flight. With less, latency bounds it, and not bandwidth.
-_ROWS, _ROW_BYTES = 8, 2048
+# The rows, and the bytes of each, that a block of the one-row kernel has in flight. With less, latency bounds
+# it, and not bandwidth. Plain weights are 1 to 6% faster in fewer, longer rows.
+_BLOCK, _PLAIN_BLOCK = (8, 2048), (4, 4096)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, by the one-row kernel if `x` is one row: cuBLAS pads that to eight, and often adds a pass."""
+    fixed = weight.dim() == 2 and all(isinstance(size, int) for size in weight.shape)
+    one_row = statically_known_true(x.numel() == x.shape[-1])
+    if not (fixed and one_row and x.dtype in (torch.float32, torch.float16, torch.bfloat16)):
+        return torch.ops.aten.linear.default(x, weight, bias)
+    out = _products(x, weight, None, None, 1).view(*x.shape[:-1], weight.shape[0])
+    return out if bias is None else out + bias
 
 
 def quantized_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -47,9 +58,11 @@ def _products(x: Tensor, weight: Tensor, scale: Tensor | None, ids: Tensor | Non
 
     # With so few pairs, few of them share an expert, so little is read twice.
     if statically_known_true(pairs <= max(experts // 2, 1)):
-        width = max(min(_ROW_BYTES // weight.element_size(), triton.next_power_of_2(inputs)), 16)
-        wrap_triton(row_products)[triton.cdiv(outputs, _ROWS), pairs](
-            x, weight, scale, ids, out, **constants, BLOCK_N=_ROWS, BLOCK_K=width, num_stages=1
+        height, row_bytes = _PLAIN_BLOCK if scale is None and ids is None else _BLOCK
+        width = max(min(row_bytes // weight.element_size(), triton.next_power_of_2(inputs)), 16)
+        rows = contiguous(weight).view(-1)
+        wrap_triton(row_products)[triton.cdiv(outputs, height), pairs](
+            x, rows, scale, ids, out, **constants, BLOCK_N=height, BLOCK_K=width, num_stages=1
         )
         return out
 

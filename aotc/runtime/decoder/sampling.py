@@ -15,6 +15,7 @@ from aotc.runtime.device import Cpu
 
 # Odd multipliers that mix well, as signed 32-bit numbers: MurmurHash3's two, and the golden ratio.
 _MIX_A, _MIX_B, _GOLDEN = -2048144789, -1028477387, -1640531527
+_RUN = 128  # divides the usual vocabularies
 _ROWS_AT_ONCE = 64  # bounds the memory that sorting a large vocabulary takes
 
 
@@ -103,7 +104,7 @@ class Sampler:
     ) -> torch.Tensor:
         """The next token for each row of `logits`."""
         if mode is Mode.GREEDY:
-            return logits.argmax(-1)
+            return greatest(logits) if logits.is_cuda else logits.argmax(-1)
         blocks = [slice(row, row + _ROWS_AT_ONCE) for row in range(0, len(logits), _ROWS_AT_ONCE)]
         return torch.cat([self._draw(logits[rows], seats[rows], positions[rows], mode) for rows in blocks])
 
@@ -128,6 +129,15 @@ class Sampler:
         uniform = bits.bitwise_and_(0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
         # log1p keeps the precision of small values, which give the large noise that lets a rare token win.
         return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def greatest(logits: torch.Tensor) -> torch.Tensor:
+    """`argmax` of each row, in two passes: on a GPU, one pass leaves a whole row to a single block."""
+    if logits.shape[1] % _RUN:
+        return logits.argmax(-1)
+    tops, places = logits.view(len(logits), -1, _RUN).max(-1)
+    run = tops.argmax(-1, keepdim=True)
+    return places.gather(1, run).add_(run, alpha=_RUN)[:, 0]
 
 
 def _lowest_kept(scores: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:

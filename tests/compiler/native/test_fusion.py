@@ -64,6 +64,6 @@ def test_the_norms_of_q_and_k_are_each_one_kernel_with_rope(tmp_path):
     print(f"aotc: {len(ours)} kernels {ours}\neager: {len(eager)} kernels {eager}")
 
     # Inductor names a kernel after its operators: `rsqrt` is a norm's, and `neg` is RoPE's.
-    after_projection = ours[len(ours) - ours[::-1].index("mm_out") :]
+    after_projection = ours[max(i for i, name in enumerate(ours) if name.startswith("row_products")) + 1 :]
     assert len(after_projection) == 2 and all("rsqrt" in name and "neg" in name for name in after_projection)
     assert len(ours) <= 9 and len(eager) >= 5 * len(ours)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from aotc.runtime.decoder.model import Decoder
-from aotc.runtime.decoder.sampling import Mode, Sampler, Sampling, noise_key
+from aotc.runtime.decoder.sampling import Mode, Sampler, Sampling, greatest, noise_key
 from aotc.runtime.device import Cpu
 from tests.support.toy_decoder import ToyRank, prompt
 
@@ -64,3 +64,9 @@ def test_a_seed_fixes_the_tokens_and_without_one_they_differ(toy):
 @pytest.mark.parametrize("options", [{"temperature": 0, "top_k": 5}, {"temperature": 1e-300}, {"top_k": 1}])
 def test_sampling_with_no_room_for_chance_is_greedy(toy, options):
     assert Decoder(ToyRank(toy)).generate(prompt(4), 8, **options) == toy.greedy(prompt(4), 8)
+
+
+@pytest.mark.parametrize("width", [128, 1024, 1001])
+def test_two_passes_find_the_first_greatest_logit(width):
+    logits = torch.randint(40, (9, width), generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert torch.equal(greatest(logits), logits.argmax(-1))
