@@ -26,6 +26,12 @@ _IDENTITIES = {
     "expand",
     "slice",
 }
+# Out of place these give a bool or widen an integer, and in place they keep the dtype.
+_PREDICATES = {
+    "eq_", "ne_", "lt_", "le_", "gt_", "ge_", "less_", "less_equal_", "greater_", "greater_equal_",
+    "not_equal_", "logical_and_", "logical_or_", "logical_xor_", "logical_not_",
+}  # fmt: skip
+_SCANS = {"cumsum_", "cumprod_"}
 _SPLITS = {"split", "split_with_sizes", "chunk"}
 
 
@@ -71,9 +77,12 @@ def _functional_twin(graph: Graph, op: Op) -> str | None:
         return None
     if name == "scatter_":  # its index does not change the result's dtype
         return str(twin)
+    dtype = graph.types[mutated(op)[0]].dtype
+    if (name in _PREDICATES and dtype != "bool") or (name in _SCANS and "float" not in dtype):
+        return None
     # In place, the result keeps the first operand's dtype. Out of place, another operand could widen it.
     dtypes = {graph.types[name].dtype for name in reads(op) if name in graph.types} - {"bool"}
-    return str(twin) if dtypes <= {graph.types[mutated(op)[0]].dtype} else None
+    return str(twin) if dtypes <= {dtype} else None
 
 
 def _normalise(graph: Graph, steps: Any, same: dict[str, str]) -> list[Step]:
