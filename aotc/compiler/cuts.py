@@ -1,5 +1,6 @@
 """Decides which ops stay outside compiled code, and says why."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,10 +20,11 @@ ON_HOST = "works on a CPU tensor"
 IN_PLACE = "changes or views a tensor that is changed in place"
 INDEX = "indexes or divides by data, which compiled code would not check"
 CUSTOM = "custom op"
+NO_CODE = "Inductor has no native code for it"
 VIEW = "only makes a view"
 SIZE = "passes a size to a piece"
 # A cut for one of these reasons may move past ops that it does not depend on, to share a gap with another.
-MOVABLE = {HOST_READ, HOST_VALUE, DATA_SIZE, ON_HOST, IN_PLACE, INDEX}
+MOVABLE = {HOST_READ, HOST_VALUE, DATA_SIZE, ON_HOST, IN_PLACE, INDEX, NO_CODE}
 # A cut for one of these reasons does nothing on the host but launch kernels.
 REPLAYABLE = {"attention", INDEX, VIEW, SIZE}
 
@@ -37,7 +39,14 @@ _UNCHECKED = {
     "embedding", "index", "index_select", "gather", "take", "take_along_dim", "scatter", "scatter_add",
     "scatter_reduce", "index_put", "index_add", "index_copy", "index_fill", "one_hot", "nll_loss",
     "nll_loss_nd", "cross_entropy_loss", "embedding_bag", "floor_divide", "remainder", "fmod", "div",
+    "max_unpool2d", "max_unpool3d", "put", "index_reduce",
 }  # fmt: skip
+_NO_CODE = re.compile(
+    r"fft_.*|linalg_(?!(vector_norm|norm|matmul|multi_dot|cross|vecdot|diagonal)$).*|(log|slog)?det|p?inverse"
+    r"|cholesky.*|svd|qr|lu_solve|matrix_(exp|power)|nuclear_norm|lstm|gru|rnn_(tanh|relu)|i?stft|.*_window"
+    r"|(special_)?(digamma|polygamma|psi|i0e|i1e|ndtri|zeta|gammaincc?)|igammac?|special_.*_polynomial_.*"
+    r"|_upsample_.*_aa|ctc_loss|histogram(dd)?|(nan)?median|conv_tbc"
+)
 _ARITHMETIC = {"aten.add.Tensor", "aten.sub.Tensor", "aten.mul.Tensor", "aten.div.Tensor"}
 
 
@@ -90,7 +99,12 @@ def _reason(graph: Graph, op: Op, recipe: Recipe) -> str:
         return INDEX
     if is_random(op):
         return "draws random numbers"
-    return ON_HOST if any(graph.types[name].host for name in (*tensors_read(op), *writes(op))) else ""
+    types = [graph.types[name] for name in (*tensors_read(op), *writes(op))]
+    # Inductor has code for only a few operators on complex numbers, which the known models keep to.
+    is_complex = not graph.checked and any(type.dtype.startswith("complex") for type in types)
+    if is_complex or _NO_CODE.fullmatch(base_name(op)):
+        return NO_CODE
+    return ON_HOST if any(type.host for type in types) else ""
 
 
 def _may_be_out_of_range(graph: Graph, op: Op) -> bool:
