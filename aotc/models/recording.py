@@ -26,6 +26,7 @@ def record(root: Any, calls: Sequence[Invocation]) -> Recording:
 
     def note(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
+            _check_modes()
             recording[target].append(make_example(Signature.of(forward_of(target)), args, kwargs))
         except TraceError as error:
             recording[target].append(error)
@@ -52,6 +53,13 @@ def record(root: Any, calls: Sequence[Invocation]) -> Recording:
                     "check that model(*example_inputs) runs",
                 ) from error
     return recording
+
+
+def _check_modes() -> None:
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        raise TraceError("it is called with autocast on")
+    if torch.is_grad_enabled():
+        raise TraceError("it is called with gradients on")
 
 
 def _modules(root: Any) -> list[torch.nn.Module]:
