@@ -2,6 +2,7 @@
 
 import ast
 import keyword
+import re
 import sys
 import types
 from collections.abc import Collection, Iterator
@@ -10,16 +11,13 @@ from typing import Any
 import torch
 
 from aotc.compiler.dynamo import Export
-from aotc.ops.facts import ABSENT, follow, is_library
+from aotc.ops.facts import ABSENT, HOOKS, follow, is_library
 
 _BY_TYPE = {"TYPE_MATCH", "HASATTR", "NN_MODULE", "WEAKREF_ALIVE", "NOT_NONE_MATCH", "DUPLICATE_INPUT"}
-_IDLE = (
-    "_backward_",
-    "_hooks_with_kwargs",
-    "_hooks_always_called",
-    "_non_persistent",
-    ".__code__",
-    ".training",
+# torch's own bookkeeping, and code, which a function's own fact covers.
+_IDLE = re.compile(
+    r"\b((_global)?_(backward(_pre)?_hooks|forward(_pre)?_hooks_(with_kwargs|always_called))"
+    r"|_non_persistent_buffers_set|__code__)\b"
 )
 _GLOBAL_HOOKS = [f"module('torch.nn.modules.module')._global_forward{w}_hooks" for w in ("", "_pre")]
 
@@ -35,7 +33,7 @@ def facts_read(export: Export, root: Any, live: Collection[int]) -> set[str]:
     facts, first = set(), dict[int, str]()
     for path, by_type in sorted({*found, *paths.guarded()}, key=lambda item: (len(item[0]), item)):
         value = follow(path, root)
-        if any(word in path for word in _IDLE):
+        if _is_idle(path, root):
             continue
         if isinstance(value, torch.nn.Module | torch.Tensor) and first.setdefault(id(value), path) != path:
             facts.add(f"{path} is {first[id(value)]}")
@@ -48,6 +46,15 @@ def facts_read(export: Export, root: Any, live: Collection[int]) -> set[str]:
         elif not path.endswith(("._modules", "._parameters", "._buffers")) or not by_type:
             facts.add(f"type({path})" if by_type else path)
     return facts
+
+
+def _is_idle(path: str, root: Any) -> bool:
+    owner, _, name = path.rpartition(".")
+    if name == "training" and isinstance(root, torch.nn.Module):
+        # Each call checks the mode of every module in the root.
+        return any(module is follow(owner, root) for module in root.modules())
+    # Which names a file defines is no matter: each one that was read has a fact.
+    return name == "__globals__" or bool(_IDLE.search(path))
 
 
 class _Paths:
@@ -95,16 +102,24 @@ class _Paths:
             return self._attribute(owner, node.attr)
         if "dict.keys(" in ast.unparse(node.value).partition("[")[0]:
             return owner  # One of a dict's keys, which are compared all together.
+        if owner.endswith(HOOKS):
+            return self._hook(owner, node.slice)
         key = self._key(owner, node.slice)
         if owner == "#G":
             return self._scope(self._export.scope.get(key))
         return owner if key is ABSENT else self._item(owner, key)
 
+    def _hook(self, table: str, key: Any) -> str:
+        if isinstance(key, ast.Subscript):
+            return f"{table}[{ast.literal_eval(key.slice)}]"
+        owner, _, name = table.rpartition(".")
+        return f"{table}[{list(getattr(follow(owner, self._root), name)).index(ast.literal_eval(key))}]"
+
     def _key(self, owner: str, node: Any) -> Any:
         if isinstance(node, ast.Subscript) and not owner.startswith("#"):
             # `d[list(dict.keys(d))[i]]`
             key = list(follow(owner, self._root))[ast.literal_eval(node.slice)]
-            return key if _is_literal(key) else ABSENT
+            return key if _is_literal(key) else (..., ast.literal_eval(node.slice))
         try:
             return ast.literal_eval(node)
         except ValueError:
@@ -141,10 +156,11 @@ class _Paths:
     def _item(self, owner: str, key: Any) -> str:
         if owner.startswith("#"):
             return "self" if key == "root" and owner.startswith("#L") else owner
+        text = repr(key).replace("Ellipsis", "...") if isinstance(key, tuple) else repr(key)
         holder, _, table = owner.rpartition(".")
         is_member = table in ("_modules", "_parameters", "_buffers") and key in follow(owner, self._root)
         is_static = table == "__dict__" and isinstance(follow(holder, self._root), type)
-        return f"{holder}.{key}" if (is_member or is_static) and _is_name(key) else f"{owner}[{key!r}]"
+        return f"{holder}.{key}" if (is_member or is_static) and _is_name(key) else f"{owner}[{text}]"
 
 
 def _is_name(key: Any) -> bool:

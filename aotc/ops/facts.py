@@ -7,6 +7,7 @@ A fact is written as Python, and is parsed and followed but never run:
     content(self.tables[0])           the bytes of a tensor that the trace took as a constant
     self.head.weight is self.embed.weight
     module('helpers').EPSILON
+    self.gains[..., 0]                a dict's first value, whose key has no literal
 """
 
 import ast
@@ -18,8 +19,9 @@ import math
 import operator
 import sys
 import types
+from collections import deque
 from collections.abc import Callable
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import torch
@@ -28,6 +30,8 @@ from aotc.ops.dispatch import dtype_name
 from aotc.ops.stamps import dicts_stamp, with_stamp
 
 ABSENT: Any = type("Absent", (), {})()
+# Hooks are taken by position, since their keys count every hook that the process has ever registered.
+HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _MEMBERS = ("_modules", "_parameters", "_buffers")
 
 
@@ -139,8 +143,11 @@ def _follow(node: Any, root: Any, watch: Watch) -> Any:
         return _attribute(owner, node.attr, watch)
     key = ast.literal_eval(node.slice)
     if isinstance(owner, dict):
+        if isinstance(key, tuple) and key[:1] == (...,):
+            watch.container(owner)
+            key = next(islice(dict.keys(owner), key[1], None), ABSENT)
         return _entry(owner, key, watch)
-    if isinstance(owner, list):
+    if isinstance(owner, list | deque):
         watch.container(owner)
     try:
         return owner[key]
@@ -157,6 +164,9 @@ def _attribute(owner: Any, name: str, watch: Watch) -> Any:
         if name in table:
             return watch.entry(table, name)
     value = _entry(own, name, watch)
+    if name.endswith(HOOKS) and isinstance(value, dict):
+        watch.container(value)
+        return tuple(value.values())
     if value is not ABSENT:
         return value
     # A method is taken from the class, because each read from the instance makes a new object.
@@ -173,13 +183,15 @@ def _entry(table: dict[Any, Any], key: Any, watch: Watch) -> Any:
 def _describe(value: Any, watch: Watch) -> Any:
     if isinstance(value, enum.Enum | torch.dtype | torch.device | bytes | complex | slice | range):
         return str(value) if not isinstance(value, bytes) else hashlib.sha256(value).hexdigest()[:16]
+    if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+        return _describe(value.item(), watch)
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, torch.Tensor):
         return f"{dtype_name(value.dtype)}{list(value.shape)}"
-    if isinstance(value, tuple | list | dict | set | frozenset):
+    if isinstance(value, tuple | list | deque | dict | set | frozenset):
         if not isinstance(value, tuple | frozenset):
             watch.container(value)
         items = [_describe(item, watch) for item in value]
