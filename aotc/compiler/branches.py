@@ -93,6 +93,8 @@ def _deciding(given: list[bool], taken: dict[str, bool]) -> Iterator[None]:
         if not isinstance(value, SymNodeVariable):
             return value
         condition, proxy = value.sym_num, value.as_proxy()
+        if proxy.node.target in (operator.eq, operator.ne) and proxy.node.args[0] is proxy.node.args[1]:
+            raise TraceError("it compares a number with itself, and a trace takes no number to be NaN")
         if not isinstance(condition, torch.SymBool):
             condition, proxy = (
                 condition != 0,
@@ -118,6 +120,10 @@ def _deciding(given: list[bool], taken: dict[str, bool]) -> Iterator[None]:
             is_assert = tx.instructions[tx.instruction_pointer].opname == "LOAD_ASSERTION_ERROR"
             if (is_bool or not keeps_value) and not is_assert:
                 tx.stack[-1] = decide(tx, value)
+            elif is_bool and "IF_TRUE" in instruction.opname and not value.sym_num.node.has_hint():
+                # An export drops the check of a value that nothing else uses.
+                check = (value.as_proxy(), f"the assert at line {instruction.positions.lineno} failed")
+                tx.output.create_proxy("call_function", torch.ops.aten._assert_scalar.default, check, {})
             return handler(tx, instruction)
 
         return jump

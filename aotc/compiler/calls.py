@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +17,7 @@ from aotc.compiler.dynamo import Export, TraceError, export
 from aotc.compiler.graph import Graph
 from aotc.ops.containers import class_kind, container_maker, describe, find_class, literal
 from aotc.ops.dispatch import constant
-from aotc.ops.signature import Signature
+from aotc.ops.signature import Signature, forward_of
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,16 @@ def trace_call(root: Any, example: Example, device: torch.device) -> tuple[Graph
     leading = (type.shape[0] for type in graph.inputs.values() if type.shape)
     graph.batch = tuple(size for size in list(leading)[:1] if isinstance(size, str))
     return graph, exports
+
+
+def check_keyword_order(root: Any, example: Example, graph: Graph, device: torch.device) -> None:
+    """Raises if `graph` follows the order of the tensors in `**kwargs`, which a call is free to change."""
+    named = inspect.signature(forward_of(root)).parameters
+    if sum(name not in named and isinstance(example.arguments[name], Ref) for name in example.keywords) < 2:
+        return
+    other, _ = trace_call(root, replace(example, keywords=example.keywords[::-1]), device)
+    if other.steps != graph.steps:
+        raise TraceError("its result depends on the order of its keyword arguments")
 
 
 def _learn(graphs: list[Graph], dynamic: list[set[int]], equal: list[tuple[int, int, int, int]]) -> bool:
@@ -168,7 +180,7 @@ def _flatten(value: Any) -> list[Any]:
     if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
         return [value * 1]
     kind, *keys = _class_facts(type(value))
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not isinstance(value, defaultdict):
         keys, items = list(value.keys()), list(value.values())
     elif isinstance(value, (tuple, list)):
         items = list(value)

@@ -1,10 +1,13 @@
 """Rewrites an exported program as a `Graph` of plan steps."""
 
+import enum
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.export.graph_signature import InputKind
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -83,6 +86,8 @@ class _Converter:
             raise TraceError(f"{spec.target} is a {type(value).__name__}, which a plan cannot hold")
         name = spec.target.removeprefix(self._prefix)
         if spec.kind == InputKind.CONSTANT_TENSOR and not spec.target.startswith(self._prefix):
+            if is_fake(value):
+                raise TraceError("it reads a NumPy array, whose values a trace loses")
             # Export numbers these afresh in each trace, and several traces make one program.
             name = f"constant-{dtype_name(value.dtype)}{list(value.shape)}-{tensor_digest(value)}"
         saved = spec.kind == InputKind.PARAMETER or (spec.kind == InputKind.BUFFER and spec.persistent)
@@ -129,7 +134,7 @@ class _Converter:
         if isinstance(value, torch.device):
             return Const("device", "host" if self._on_host(value) else "target")
         try:
-            return literal(value)
+            return literal(value.value if isinstance(value, enum.Enum) else value)
         except TypeError as error:
             raise TraceError(f"an operator is given a {type(value).__name__}") from error
 
@@ -196,9 +201,21 @@ class _Converter:
             self._sides += "y" if args[1] else "n"
         if op.op.startswith("aten.squeeze"):
             self._check_squeeze(op)
-        self._graph.steps += [op, *reads_of_sizes]
+        self._graph.steps += [self._with_stated_dtype(op, node.target), *reads_of_sizes]
         handles = tuple(name and (Ref(name) if name in self._memory else Sym(name)) for name in out)
         return handles if unpack else handles[0] if handles else None
+
+    def _with_stated_dtype(self, op: Op, target: Any) -> Op:
+        """`op`, made not to rely on a default dtype that the compiler's processes will not have."""
+        default, types = dtype_name(torch.get_default_dtype()), self._graph.types
+        if default == "float32" or not any(n in types and types[n].dtype == default for n in op.out):
+            return op
+        stated = Const("dtype", default)
+        if stated in (*op.args, *op.kwargs.values()) or default in [types[n].dtype for n in tensors_read(op)]:
+            return op
+        if not any(p.name == "dtype" and p.kwarg_only for p in target._schema.arguments):
+            raise TraceError(f"the dtype of its {op.op} follows torch's default, which is {default}")
+        return replace(op, kwargs={**op.kwargs, "dtype": stated})
 
     def _check_squeeze(self, op: Op) -> None:
         shape, dims = self._graph.shape(op.args[0]), named_arguments(op).get("dim")

@@ -6,6 +6,7 @@ This and `convert` hold the tracer's calls into private torch APIs.
 import contextlib
 import io
 import logging
+import numbers
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,10 @@ from unittest import mock
 
 import torch
 from torch._dynamo.exc import TorchRuntimeError
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables import ConstantVariable, ConstDictVariable, TensorVariable
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import DebuggingVariable
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -25,6 +29,7 @@ from aotc.bundle.errors import BuildError
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 # transformers, and the `kernels` package that it uses if present, keep state in globals and put it back.
 _RESTORED_GLOBALS = ("G['__import_transformers", "G['__import_kernels_dot__internals")
+_MODEL_ERRORS = ("Observed exception", "Assertion failed on symbolic", "Data-dependent assertion failed")
 
 
 class TraceError(BuildError):
@@ -58,7 +63,7 @@ def export(
         shapes[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
     result = Export()
     try:
-        with torch.no_grad(), quietly(), _watching(result):
+        with torch.no_grad(), quietly(), _keeping_values(), _watching(result):
             result.program = torch.export.export(module, tuple(tensors), dynamic_shapes=shapes, strict=True)
     except Exception as error:
         raise _trace_error(error) from error
@@ -93,8 +98,30 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _keeping_values() -> Iterator[None]:
+    """An export loses the value of `weight.data`, and of a NumPy scalar such as `self.scale = np.sqrt(8)`."""
+    wrap = VariableBuilder._wrap
+
+    def wrapped(builder: Any, value: Any) -> Any:
+        if type(value).__module__ != "numpy" or not isinstance(value, numbers.Real):
+            return wrap(builder, value)
+        builder.install_guards(GuardBuilder.ID_MATCH)
+        return ConstantVariable.create(int(value) if isinstance(value, numbers.Integral) else float(value))
+
+    def data(tensor: Any, tx: Any) -> Any:
+        return tensor.call_method(tx, "detach", [], {})
+
+    with (
+        mock.patch.object(VariableBuilder, "_wrap", wrapped),
+        mock.patch.object(TensorVariable, "method_attr_data", data),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def _watching(result: Export) -> Iterator[None]:
     compile_subgraph, log = OutputGraph.compile_subgraph, DebuggingVariable.call_function
+    look_up = ConstDictVariable.getitem_const_raise_exception_if_absent
 
     def watched(graph: Any, *args: Any, **kwargs: Any) -> Any:
         result.code = list(graph.tracing_context.traced_code)
@@ -106,7 +133,14 @@ def _watching(result: Export) -> Iterator[None]:
         result.effects += ["it calls print"] * (variable.value is print)
         return log(variable, *args)
 
+    def looked_up(table: Any, tx: Any, key: Any) -> Any:
+        # Dynamo has no guard for a `KeyError` that is caught, as in `os.environ.get`.
+        if table.source and key.is_python_constant() and key not in table:
+            table.install_dict_contains_guard(tx, [key])
+        return look_up(table, tx, key)
+
     with (
+        mock.patch.object(ConstDictVariable, "getitem_const_raise_exception_if_absent", looked_up),
         mock.patch.object(OutputGraph, "compile_subgraph", watched),
         mock.patch.object(DebuggingVariable, "call_function", logged),
     ):
@@ -120,6 +154,9 @@ def _dropped_effects(graph: Any) -> Iterator[str]:
     for variable in graph.side_effects._get_modified_vars():
         name = variable.source.name if variable.source else ""
         if not name or name.startswith(_RESTORED_GLOBALS) or name.endswith("_buffers_set"):
+            continue
+        # A new tensor that is named after its origin, as `self.weight.T` is.
+        if variable.is_tensor() and variable not in graph.side_effects.store_attr_mutations:
             continue
         if name.endswith("._buffers") and _same_tensors(variable):
             continue
@@ -140,11 +177,13 @@ def _same_tensors(buffers: Any) -> bool:
 
 def _trace_error(error: Exception) -> TraceError:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-    explanation = next((line for line in lines if line.startswith("Explanation:")), lines[0])
+    explanation = next((line for line in lines if line.startswith("Explanation: ")), lines[0])
     frames = [f for f in getattr(error, "real_stack", None) or () if not f.filename.startswith(_LIBRARIES)]
     where = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     reason = re.sub(r" at 0x[0-9a-f]+", "", explanation.removeprefix("Explanation:").strip())[:300].rstrip(
         "."
     )
-    fails_eagerly = isinstance(error, TorchRuntimeError | AssertionError) or lines[0] == "Observed exception"
+    fails_eagerly = isinstance(error, TorchRuntimeError | AssertionError) or lines[0].startswith(
+        _MODEL_ERRORS
+    )
     return TraceError(reason, where, fails_eagerly)

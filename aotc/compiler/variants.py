@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from aotc.bundle.expr import Expr, evaluate
-from aotc.compiler.calls import Example, trace_call
+from aotc.compiler.calls import Example, check_keyword_order, trace_call
 from aotc.compiler.dynamo import Export, TraceError
 from aotc.compiler.graph import Graph
 
@@ -69,6 +69,7 @@ class _Explorer:
         for shapes in given:
             if not self._covering(shapes):
                 self._trace(shapes)
+        check_keyword_order(self._root, self._calls[0], self._graphs[0], self._device)
         for shapes in given:
             self._free(shapes)
         ones: deque[Shapes] = deque()

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,8 @@ def open_container(value: Any) -> tuple[str, tuple[Any, ...], tuple[Any, ...]] |
     """The kind, keys and items of a container that a `Tree` can describe, else `None`."""
     cls = type(value)
     kind = class_kind(cls)
+    if isinstance(value, defaultdict):
+        return None  # Its factory is code.
     if isinstance(value, dict):
         return kind, tuple(value), tuple(value.values())
     if isinstance(value, tuple | list):
@@ -33,9 +36,10 @@ def open_container(value: Any) -> tuple[str, tuple[Any, ...], tuple[Any, ...]] |
 
 def literal(value: Any) -> Arg:
     """A constant as a plan writes it. Raises `TypeError` for anything else."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return Const("float", str(value))
-    if value is None or isinstance(value, bool | int | float | str):
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else Const("float", str(value))
+    # Not a subclass, such as an enum, which a plan would give back as a plain value.
+    if value is None or type(value) in (bool, int, str):
         return value
     if isinstance(value, complex):
         return Const("complex", str(value))

@@ -65,7 +65,11 @@ class Subject:
 
     def _kind(self) -> dict[str, Any]:
         # Facts about functions are of their bytecode, which differs between versions of Python.
-        return {"class": kind_of(self.root), "python": "{}.{}".format(*sys.version_info)}
+        return {
+            "class": kind_of(self.root),
+            "python": "{}.{}".format(*sys.version_info),
+            "default_dtype": dtype_name(torch.get_default_dtype()),
+        }
 
     def description(self) -> dict[str, Any]:
         """What a build of it is asked for."""
