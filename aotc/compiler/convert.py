@@ -183,7 +183,8 @@ class _Converter:
         for result in results:
             if isinstance(result, torch.Tensor):
                 # Paths agree on names up to a branch, and share none after it.
-                tensor = f"t{len(self._memory)}{self._sides}"
+                # Weights are not counted, since each path reads its own.
+                tensor = f"t{len(self._memory) - len(self._graph.weights)}{self._sides}"
                 out.append(tensor)
                 reads_of_sizes += self._read_new_sizes(tensor, result, module)
                 self._declare(tensor, result)

@@ -46,12 +46,16 @@ class Masked(nn.Module):
 
 
 class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.one_sided = nn.Linear(6, 6)
+
     def forward(self, x, t):
         y = x.exp()
         if (t > 0).any():
             if t.max().item() == 3:
                 y = y * 2
-            return y.sin()
+            return self.one_sided(y).sin()
         return y.cos(), y
 
 
