@@ -82,7 +82,7 @@ def test_a_numpy_float_argument_is_a_float(tmp_path):
 def test_an_assert_is_checked_on_every_call(forward, tmp_path):
     if forward is habits.asserts_a_float and torch.__version__ < "2.13":
         pytest.skip("this torch cannot export it, so it stays in Python")
-    module = attached(tmp_path, forward)
+    module = attached(tmp_path, forward, (torch.ones(4, 6),))
     assert_eager(module, torch.ones(6, 6))
     with pytest.raises((RuntimeError, aotc.InputMismatch), match=r"assert|built for"):
         module(torch.full((3, 6), 5.0))
