@@ -15,6 +15,7 @@ from aotc.compiler.branches import each_path, merge_paths
 from aotc.compiler.convert import convert
 from aotc.compiler.dynamo import Export, TraceError, export
 from aotc.compiler.graph import Graph
+from aotc.compiler.operators import mutated
 from aotc.ops.containers import class_kind, container_maker, describe, find_class, literal
 from aotc.ops.dispatch import constant
 from aotc.ops.signature import Signature, forward_of
@@ -88,10 +89,18 @@ def trace_call(root: Any, example: Example, device: torch.device) -> tuple[Graph
     if any(graph.inputs != graphs[0].inputs for graph in graphs):
         raise TraceError("the two sides of a branch on data need different sizes of input")
     graph = merge_paths(graphs)
+    _check_changed_arguments(graph, exports)
     graph.arguments, graph.steps = example.arguments, list(_with_results(graph.steps))
     leading = (type.shape[0] for type in graph.inputs.values() if type.shape)
     graph.batch = tuple(size for size in list(leading)[:1] if isinstance(size, str))
     return graph, exports
+
+
+def _check_changed_arguments(graph: Graph, exports: list[Export]) -> None:
+    """A trace drops `contiguous()` of an example, though of another layout it would make a copy."""
+    changes_argument = any(graph.root(name) in graph.inputs for op in graph.ops() for name in mutated(op))
+    if changes_argument and any("contiguous" in code.co_names for each in exports for code in each.code):
+        raise TraceError("it changes an argument in place, or a contiguous() copy of it")
 
 
 def check_keyword_order(root: Any, example: Example, graph: Graph, device: torch.device) -> None:
