@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,8 @@ from aotc.bundle.source import open_model
 from cache_store import Store
 
 
-def bandwidth(device: str) -> float:
-    """Bytes a second that a sum reads from 1 GiB, at best."""
-    data = torch.rand(1 << 28, device=device)
+def bandwidth(data: torch.Tensor) -> float:
+    """Bytes a second that a sum reads, at best."""
     return data.nbytes / min(seconds_per_call(lambda: data.sum().item(), 3) for _ in range(5))
 
 
@@ -44,7 +44,11 @@ def report_speed(jobs: dict[str, Job], arguments: argparse.Namespace, size: int)
     load = Load(arguments.batch, arguments.prompt, arguments.new)
     with warmed(jobs, load) as contenders:
         pass_gate(arguments.wait_for)
-        rates, limit = race(contenders, load, arguments.rounds), bandwidth(arguments.device)
+        # Bandwidth is measured in each round too, since on a shared machine it changes by the minute.
+        data = torch.rand(1 << 28, device=arguments.device)
+        rounds = [(bandwidth(data), race(contenders, load, 1)) for _ in range(arguments.rounds)]
+        limit = statistics.median(each for each, _ in rounds)
+        rates = {name: statistics.median(each[name] for _, each in rounds) for name in contenders}
         rows = [
             (
                 name,
