@@ -1,8 +1,9 @@
 """Keeps a CPU model's weights on huge pages, where Linux offers them."""
 
-import contextlib
+import ctypes
 import math
 import mmap
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,7 @@ _PAGE = 2 << 20
 _CHUNK = 64 << 20
 _SMALLEST = 256 << 10
 _ALIGNMENT = 64
+_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
 
 
 class HugePages:
@@ -20,8 +22,8 @@ class HugePages:
     """
 
     def __init__(self) -> None:
-        self._chunk: mmap.mmap | None = None
-        self._offset = 0
+        self._chunks: list[mmap.mmap] = []
+        self._used: list[int] = []
 
     def copy(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A contiguous copy of `tensor`, in this dtype."""
@@ -39,11 +41,26 @@ class HugePages:
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALLEST:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        if self._chunk is None or self._offset + size > len(self._chunk):
-            length = -(-max(size, _CHUNK) // _PAGE) * _PAGE
-            self._chunk, self._offset = mmap.mmap(-1, length, mmap.MAP_PRIVATE), 0
-            with contextlib.suppress(AttributeError, OSError):
-                self._chunk.madvise(mmap.MADV_HUGEPAGE)
-        memory = torch.frombuffer(self._chunk, dtype=torch.uint8, count=size, offset=self._offset)
-        self._offset += -(-size // _ALIGNMENT) * _ALIGNMENT
+        if not self._chunks or self._used[-1] + size > len(self._chunks[-1]):
+            self._chunks.append(mmap.mmap(-1, -(-max(size, _CHUNK) // _PAGE) * _PAGE, mmap.MAP_PRIVATE))
+            self._used.append(0)
+        memory = torch.frombuffer(self._chunks[-1], dtype=torch.uint8, count=size, offset=self._used[-1])
+        self._used[-1] += -(-size // _ALIGNMENT) * _ALIGNMENT
         return memory.view(dtype).view(shape)
+
+    def promote(self) -> None:
+        """Has the kernel move what was written to huge pages, while the caller goes on.
+
+        Asking for them at the start would delay the first token: in a virtual machine they are slow to come.
+        """
+        if self._chunks:
+            threading.Thread(target=self._collapse, name="aotc-huge-pages", daemon=True).start()
+
+    def _collapse(self) -> None:
+        # Through ctypes, which lets other threads run meanwhile. A kernel that refuses changes nothing.
+        madvise = ctypes.CDLL(None).madvise
+        madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+        for chunk, used in zip(self._chunks, self._used, strict=True):
+            address = ctypes.addressof(ctypes.c_char.from_buffer(chunk))
+            for advice in (_MADV_HUGEPAGE, _MADV_COLLAPSE):
+                madvise(address, used // _PAGE * _PAGE, advice)

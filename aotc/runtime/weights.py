@@ -80,6 +80,8 @@ def load_weights(
     for name in program.weights:
         if name in needed:
             fetch(name)
+    if pages:
+        pages.promote()
     return values
 
 

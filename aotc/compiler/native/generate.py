@@ -61,9 +61,12 @@ class Generator:
         if self._target.device == "cuda":
             from aotc.compiler.native import gpu_linears
 
-            ours = {QUANTIZED_LINEAR: gpu_linears.quantized_linear, EXPERT_LINEAR: gpu_linears.expert_linear}
+            ours: dict[str, Any] = {
+                QUANTIZED_LINEAR: gpu_linears.quantized_linear,
+                EXPERT_LINEAR: gpu_linears.expert_linear,
+            }
             # With tuning, Inductor makes its own one-row kernels, and fuses their neighbours into them.
-            return {**ours} if self._tuned else {**ours, "aten.linear.default": gpu_linears.linear}
+            return ours if self._tuned else {**ours, "aten.linear.default": gpu_linears.linear}
         lowered: dict[str, Callable[..., Any]] = {QUANTIZED_LINEAR: inductor.quantized_linear}
         if inductor.is_vectorised(self._target):
             lowered["aten.linear.default"] = inductor.one_row_linear
