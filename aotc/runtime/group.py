@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import json
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -26,14 +27,14 @@ class Group:
     def __init__(self) -> None:
         self.rank = int(os.environ.get("RANK", "0"))
         with self._reporting():
-            if dist.is_initialized():
-                self._control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
-            else:
+            if not dist.is_initialized():
                 dist.init_process_group("gloo", timeout=_TIMEOUT)
                 atexit.register(_leave)
-                self._control = dist.group.WORLD
+            # Never the default group, which other code may hold on to.
+            control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        self._groups = dict.fromkeys(("control", "tensors", "stage"), control)
+        weakref.finalize(self, _release, self._groups, os.getpid())
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._tensors = self._stage = self._control
         self.capturable = False
 
     def use_device(self, device: torch.device) -> None:
@@ -41,25 +42,25 @@ class Group:
         card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
         cards = self.exchange(card)
         if None not in cards and len(set(cards)) == self.size:
-            self._tensors = self._stage = dist.new_group(backend="nccl", timeout=_TIMEOUT)
+            self._groups["tensors"] = self._groups["stage"] = dist.new_group(backend="nccl", timeout=_TIMEOUT)
             self.capturable = True
             # The first collective makes the communicator, which cannot happen inside a CUDA graph.
             self.all_reduce(torch.zeros(1, device=device))
 
     def form_stages(self, size: int) -> None:
         """Keeps `all_reduce` and `all_gather` within each pipeline stage, which is `size` ranks in a row."""
-        if size == dist.get_world_size(self._stage):
+        if size == dist.get_world_size(self._groups["stage"]):
             return
-        backend = dist.get_backend(self._tensors)
+        backend = dist.get_backend(self._groups["tensors"])
         with self._reporting():
-            self._stage, _ = dist.new_subgroups(size, timeout=_TIMEOUT, backend=backend)
+            self._groups["stage"], _ = dist.new_subgroups(size, timeout=_TIMEOUT, backend=backend)
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, which must be JSON data."""
         data = torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8)
-        sizes = self._gather(torch.tensor([len(data)]), self._control)
+        sizes = self._gather(torch.tensor([len(data)]), self._groups["control"])
         padded = torch.nn.functional.pad(data, (0, int(max(sizes)) - len(data)), value=ord(" "))
-        return [json.loads(bytes(part.tolist())) for part in self._gather(padded, self._control)]
+        return [json.loads(bytes(part.tolist())) for part in self._gather(padded, self._groups["control"])]
 
     def together(self, work: Callable[[], T]) -> T:
         """Runs `work`. If it fails on any rank, every rank raises that cause."""
@@ -88,25 +89,27 @@ class Group:
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum of the ranks' tensors, written over this one."""
         with self._reporting():
-            dist.all_reduce(tensor, group=self._stage)
+            dist.all_reduce(tensor, group=self._groups["stage"])
         return tensor
 
     def all_gather(self, tensor: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
         """The ranks' tensors, joined along their last dimension, in which they have these sizes."""
         padded = torch.nn.functional.pad(tensor, (0, max(sizes) - tensor.shape[-1]))
-        parts = self._gather(padded, self._stage)
+        parts = self._gather(padded, self._groups["stage"])
         return torch.cat([part[..., :size] for part, size in zip(parts, sizes, strict=True)], -1)
 
     def send(self, tensor: torch.Tensor, rank: int) -> None:
         """Hands `tensor` to a rank that calls `receive`."""
         with self._reporting():
-            dist.send(tensor.to(self._carrier(tensor.device)).contiguous(), rank, group=self._tensors)
+            dist.send(
+                tensor.to(self._carrier(tensor.device)).contiguous(), rank, group=self._groups["tensors"]
+            )
 
     def receive(self, device: torch.device, shape: Sequence[int], dtype: str, rank: int) -> torch.Tensor:
         """The next tensor that `rank` sends."""
         tensor = torch.empty(shape, dtype=find_dtype(dtype), device=self._carrier(device))
         with self._reporting():
-            dist.recv(tensor, rank, group=self._tensors)
+            dist.recv(tensor, rank, group=self._groups["tensors"])
         return tensor.to(device)
 
     def _carrier(self, device: torch.device) -> torch.device:
@@ -129,6 +132,21 @@ class Group:
                 f"rank {self.rank} cannot reach the other ranks: {cause}",
                 "look in the output of the rank that stopped first",
             ) from error
+
+
+def _release(groups: dict[str, Any], owner: int) -> None:
+    """Ends gloo's threads, when the model is dropped or before the interpreter stops.
+
+    One of them may still have to free a collective's tensors, and if it asks for the GIL while the
+    interpreter stops, the process aborts. They end only with the last reference to their group.
+    """
+    if os.getpid() != owner:  # a forked child has none of the threads
+        return
+    for group in set(groups.values()):
+        with contextlib.suppress(ValueError):  # the caller has destroyed every group
+            if dist.get_backend(group) == "gloo":
+                dist.destroy_process_group(group)
+    groups.clear()
 
 
 def _leave() -> None:

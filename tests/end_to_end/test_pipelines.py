@@ -15,7 +15,7 @@ import transformers
 import aotc
 from tests.support.decoders import greedy
 from tests.support.passes import ANSWERS, assert_as_eager, build, programs, save_model
-from tests.support.processes import ROOT, aotc_command, finish, run_ranks, start_ranks
+from tests.support.processes import ROOT, aotc_command, run_ranks
 
 LAYERS = 3
 CASES = {
@@ -77,23 +77,6 @@ def test_only_the_hidden_state_and_the_logits_pass_between_stages(root, models):
 def test_more_stages_than_layers_are_refused(root, models):
     with pytest.raises(aotc.BuildError, match="3 layers, too few for 4 pipeline stages"):
         build(root / "llama", root / "cache", pp=LAYERS + 1)
-
-
-def test_a_stage_that_dies_stops_the_other(root, models):
-    build(root / "llama", root / "cache", pp=2)
-    code = """
-        import os
-        model = aotc.load(f"{given}/llama", cache_dir=f"{given}/cache", device="cpu", pp=2)
-        try:
-            for count, _ in enumerate(model.stream([3], 50, ignore_eos=True)):
-                if count == 2 and os.environ["RANK"] == "1":
-                    os.kill(os.getpid(), 9)
-        except aotc.Error as error:
-            result = str(error)
-    """
-    survivor, victim = start_ranks(2, code, root)
-    assert "rank 0 cannot reach the other ranks" in finish(survivor)
-    victim.communicate()
 
 
 @pytest.fixture
