@@ -28,10 +28,11 @@ def unseal(data: bytes) -> dict[str, Any]:
     version = fields.get("format") if isinstance(fields, dict) else None
     if type(version) is not int or version < 1:
         raise Invalid("does not say what format it has")
-    # The format comes first, because a later one may compute its checksum in another way.
+    first = _FIRST_LINE.match(data)
+    # A later format may do without this line. One that has it must match, or a flipped bit would look newer.
+    matches = first and hashlib.sha256(data[first.end() :]).hexdigest() == first[1].decode()
+    if not matches and (first or version <= FORMAT):
+        raise Invalid("does not match its own checksum")
     if version > FORMAT:
         raise TooNew(f"has format {version}, and this version of aotc reads only format {FORMAT}")
-    first = _FIRST_LINE.match(data)
-    if not first or hashlib.sha256(data[first.end() :]).hexdigest() != first[1].decode():
-        raise Invalid("does not match its own checksum")
     return fields

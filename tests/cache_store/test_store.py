@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import os
 import random
@@ -56,8 +58,8 @@ def test_a_moved_cache_is_read_through_a_link_with_no_write(tmp_path):
     assert times() == before
 
 
-def test_importing_the_store_loads_no_locking_or_network_library():
-    script = "import sys, cache_store; print({'filelock', 'fsspec', 'torch', 'aotc'} & set(sys.modules))"
+def test_importing_the_store_loads_no_network_library():
+    script = "import sys, cache_store; print({'fsspec', 'torch', 'aotc'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
@@ -73,8 +75,7 @@ def test_the_umask_alone_decides_who_may_read(store, tmp_path, umask):
     finally:
         os.umask(before)
     for path in store.root.rglob("*"):
-        if path.parent.name != "locks":
-            assert stat.S_IMODE(path.stat().st_mode) == (0o777 if path.is_dir() else 0o666) & ~umask, path
+        assert stat.S_IMODE(path.stat().st_mode) == (0o777 if path.is_dir() else 0o666) & ~umask, path
 
 
 def test_a_prefix_must_name_one_key(store):
@@ -144,6 +145,25 @@ def test_a_newer_format_says_to_upgrade_and_hides_no_other_bundle(tmp_path):
     assert bundle.key == sha("b")
     assert isinstance(problem, NewerFormat)
     assert "has format 2" in problem.message and "upgrade" in problem.hint
+
+
+def test_a_bit_that_flips_in_the_format_is_damage_and_no_newer_format(store):
+    path = store.root / "bundles" / publish(store, "a").key / "manifest.json"
+    path.write_bytes(path.read_bytes().replace(b'"format": 1', b'"format": 3'))
+    (problem,) = store.verify(sha("a"))
+    assert type(problem) is Damaged and "checksum" in problem.message
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS])
+def test_a_file_system_without_locks_is_read_and_refuses_writers(store, monkeypatch, number):
+    def flock(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    publish(store, "a")
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with pytest.raises(StoreError, match=r"cannot lock[\s\S]*where flock works"):
+        publish(store, "b")
+    assert whole_keys(store) == keys_of("a")
 
 
 @pytest.mark.parametrize("damage", ["record", "object"])
