@@ -71,7 +71,7 @@ class Server:
         except Invalid:
             raise
         except Exception as error:  # each backend has exceptions of its own
-            status = getattr(error, "status", None)
+            status = getattr(error, "status", None) or getattr(error, "code", None)  # aiohttp's, gcsfs's
             # aiohttp's own text quotes the URL, which may hold a token.
             reason = f"HTTP status {status}" if status else str(error) or type(error).__name__
             message = f"cannot {action} {self.name}: {reason}"
@@ -213,6 +213,8 @@ def _file_system(scheme: str) -> Any:
 def _is_final(error: Exception, status: object) -> bool:
     if isinstance(status, int):
         return 400 <= status < 500 and status not in (408, 429)
+    if type(error) is OSError and str(error).startswith("Forbidden"):  # gcsfs's form of status 403
+        return True
     return isinstance(error, FileNotFoundError | PermissionError) or "Credentials" in type(error).__name__
 
 

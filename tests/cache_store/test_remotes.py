@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -250,6 +251,18 @@ def test_a_wrong_secret_or_bucket_is_a_clear_error(origin, bucket, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(StoreError, match="check the URL and the credentials"):
         push(origin, bucket.url)
+
+
+class GcsError(Exception):
+    code = 401
+
+
+@pytest.mark.parametrize("error", [GcsError("Invalid Credentials"), OSError("Forbidden: b/bucket/o")])
+def test_a_refusal_in_the_form_that_gcsfs_gives_it_is_not_retried(error):
+    files = mock.Mock(**{"find.side_effect": error})
+    with pytest.raises(StoreError, match="check the URL and the credentials"):
+        remote.Bucket("gs://bucket/cache", files).keys()
+    assert files.find.call_count == 1
 
 
 def test_push_does_not_overwrite_an_index_that_is_not_aotcs(origin, folder):
