@@ -46,6 +46,7 @@ def configure(target: Target) -> None:
     _share_no_size_arrays()
     # The runtime checks every call, and these checks take longer to compile than the rest of a wrapper.
     CppWrapperCpu.generate_input_output_runtime_checks = lambda self: self.prefix.writeline(
+        "static constexpr bool _check_aoti_runtime_check_inputs_env() { return false; } "
         "static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}"
     )
 
