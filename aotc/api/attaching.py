@@ -11,7 +11,7 @@ from aotc.bundle.choices import nearest
 from aotc.bundle.errors import CacheMiss, CorruptArtifact, Error, FallbackWarning, UsageError
 from aotc.bundle.location import PathLike, open_store
 from aotc.bundle.manifest import Manifest
-from aotc.bundle.wanted import find_bundle, load_request, local_hardware, one_build, store_errors
+from aotc.bundle.wanted import find_bundle, one_build, store_errors
 from cache_store import Store
 
 if TYPE_CHECKING:
@@ -56,8 +56,7 @@ def attach(
     rebuild = _builder(own, store, counters, {"recipe": recipe, **choices}) if policy == "build" else None
     try:
         with own.pristine():
-            hardware = local_hardware(own.subject.known_device or device, wanted.get("target"))
-            request = own.refine(load_request(own.identity(), wanted, hardware, 1, key, digest))
+            request = own.request(wanted, own.subject.known_device or device, 1, key, digest)
             manifest = find_bundle(store, request, own.spec, recipe)
     except CacheMiss as miss:
         if policy == "error":

@@ -56,6 +56,7 @@ def build(
     shard: str | tuple[int, int] | None = None,
     dump: PathLike | None = None,
     dry_run: bool = False,
+    trust_remote_code: bool = False,
     progress: Progress = SILENT,
     **choices: Any,
 ) -> BuildResult:
@@ -66,8 +67,10 @@ def build(
 
     `choices` are the flags of `aotc build`: `target`, `dtype`, `tp`, `pp`, `batch_sizes`, `level`, `task`,
     `attention`, `quantize` and `lora_rank`. They override the recipe's. Several models, targets, dtypes or
-    rank counts give a bundle each.
+    rank counts give a bundle each. `trust_remote_code` lets a Hugging Face model's own code run.
     """
+    if not isinstance(trust_remote_code, bool | None):
+        raise UsageError(f"trust_remote_code cannot be {trust_remote_code!r:.80}", "give True or False")
     started = time.monotonic()
     store = open_store(cache_dir)
     jobs = min(host.cores(), _DEFAULT_JOBS_LIMIT) if jobs is None else whole_number("jobs", jobs, 1, 1024)
@@ -82,7 +85,7 @@ def build(
     listed = list_builds({"model": model, **choices}, recipe)
     if shard is not None and not (listed := take_shard(listed, shard)):
         progress.warn(f"shard {shard} has nothing to build, as there are fewer builds than shards")
-    planned = _resolve(listed, given)
+    planned = _resolve(listed, given, bool(trust_remote_code))
     for name in sorted({each["attention"] for each in listed if "attention" in each} - {*ATTENTION_BACKENDS}):
         progress.warn(
             f"attention {name} is not {' or '.join(ATTENTION_BACKENDS)}, so register it before loading"
@@ -106,10 +109,12 @@ def build(
     )
 
 
-def _resolve(listed: list[Choices], given: dict[str, Model]) -> list[tuple[Model, Recipe, Target]]:
+def _resolve(
+    listed: list[Choices], given: dict[str, Model], trusted: bool
+) -> list[tuple[Model, Recipe, Target]]:
     """Every build's model, recipe and target, so that a mistake in the last shows before the first runs."""
     names = dict.fromkeys(choices["model"] for choices in listed)
-    models = {name: given.get(name) or name_model(name) for name in names}
+    models = {name: given.get(name) or name_model(name, trusted=trusted) for name in names}
     planned: list[Any] = [
         (models[choices["model"]], *models[choices["model"]].resolve(choices)) for choices in listed
     ]

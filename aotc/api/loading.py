@@ -8,7 +8,7 @@ from aotc.api.subjects import Absent, Own, Pretrained, is_live, live_model, name
 from aotc.bundle.errors import CacheMiss, CorruptArtifact, UsageError
 from aotc.bundle.location import PathLike, open_store
 from aotc.bundle.manifest import Manifest, read_manifest
-from aotc.bundle.wanted import find_bundle, load_request, local_hardware, one_build, store_errors
+from aotc.bundle.wanted import find_bundle, one_build, store_errors
 from aotc.bundle.world import world_size
 
 
@@ -46,8 +46,7 @@ def load(
         device = device or named.subject.known_device
 
     def find() -> Manifest:
-        hardware = local_hardware(device, wanted.get("target"))
-        request = named.refine(load_request(named.identity(), wanted, hardware, world_size(), key, digest))
+        request = named.request(wanted, device, world_size(), key, digest)
         if request.ranks != world_size():
             raise CacheMiss(
                 f"tp times pp is {request.ranks}, but the world size is {world_size()}",

@@ -2,7 +2,10 @@
 
 import contextlib
 import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from aotc.bundle import host
@@ -12,9 +15,11 @@ from aotc.bundle.events import BuildOptions, Outcome
 from aotc.bundle.factory import as_factory
 from aotc.bundle.lookup import Difference, Request, pretrained_identity
 from aotc.bundle.manifest import Identity, Manifest
+from aotc.bundle.own_code import code_differences
 from aotc.bundle.recipe import Recipe
 from aotc.bundle.source import ModelFiles, open_model
 from aotc.bundle.target import Target
+from aotc.bundle.wanted import load_request, local_hardware
 from cache_store import Store
 
 if TYPE_CHECKING:
@@ -22,15 +27,30 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Named:
+class Named(ABC):
     """`name` is for display. `spec` is what the user typed, for hints, and is empty for a live module."""
 
     name: str
     spec: str
 
+    @abstractmethod
+    def identity(self) -> Identity:
+        """What is known of the model without a trace."""
+
+    @abstractmethod
+    def differences(self, built: Identity, building: bool) -> Iterable[Difference]:
+        """How the model differs from what a bundle was traced from, in ways that only this kind can tell."""
+
     def refine(self, request: Request) -> Request:
         """`request`, with this kind's way of comparing a bundle with the model."""
-        return request
+        return replace(request, compare=partial(self.differences, building=request.building))
+
+    def request(
+        self, choices: Choices, device: Any, world: int, key: str | None, digest: str | None
+    ) -> Request:
+        """What a load of this model needs on this machine."""
+        hardware = local_hardware(device, choices.get("target"))
+        return self.refine(load_request(self.identity(), choices, hardware, world, key, digest))
 
     def pristine(self) -> contextlib.AbstractContextManager[None]:
         """Puts the model as its author wrote it, for a lookup or a trace."""
@@ -43,8 +63,22 @@ class Pretrained(Named):
 
     files: ModelFiles
 
+    @classmethod
+    def open(cls, name: Any, trusted: bool = False) -> "Pretrained":
+        """The model that a hub name or a folder names. Its own code may run only if it is `trusted`."""
+        if as_factory(name):
+            raise UsageError(
+                f"{name} is a module of your own, and this takes a Hugging Face model",
+                "call it from Python, after aotc.load or aotc.attach",
+            )
+        files = open_model(name, trusted)
+        return cls(files.name, files.spec, files)
+
     def identity(self) -> Identity:
         return pretrained_identity(self.files)
+
+    def differences(self, built: Identity, building: bool) -> Iterable[Difference]:
+        return code_differences(built, self.files, building)
 
     def resolve(self, choices: Choices) -> tuple[Recipe, Target]:
         target = host.resolve_target(choices.get("target"))
@@ -66,8 +100,8 @@ class Own(Named):
     def identity(self) -> Identity:
         return self.subject.identity()
 
-    def refine(self, request: Request) -> Request:
-        return replace(request, compare=lambda built: self.subject.differences(built, request.building))
+    def differences(self, built: Identity, building: bool) -> Iterable[Difference]:
+        return self.subject.differences(built, building)
 
     def pristine(self) -> contextlib.AbstractContextManager[None]:
         from aotc.runtime.attach import detached
@@ -114,11 +148,8 @@ class Absent(Named):
     def identity(self) -> Identity:
         return Identity("module", self.name, {}, {}, {})
 
-    def refine(self, request: Request) -> Request:
-        def compare(built: Identity) -> list[Difference]:
-            return [] if built.name == self.name else [Difference("name", built.name, self.name)]
-
-        return replace(request, compare=compare)
+    def differences(self, built: Identity, building: bool) -> Iterable[Difference]:
+        return [] if built.name == self.name else [Difference("name", built.name, self.name)]
 
 
 Model: TypeAlias = Pretrained | Own
@@ -137,12 +168,11 @@ def live_model(model: Any, examples: Any = None, dynamic: Any = None, spec: str 
     return Own(subject.name, spec, model, subject)
 
 
-def name_model(name: Any, may_be_absent: bool = False) -> Any:
+def name_model(name: Any, may_be_absent: bool = False, trusted: bool = False) -> Any:
     """The model that a hub name, a folder or `file.py:func` names."""
     factory = as_factory(name)
     if factory is None:
-        files = open_model(name)
-        return Pretrained(files.name, files.spec, files)
+        return Pretrained.open(name, trusted)
     if may_be_absent and not factory.exists():
         return Absent(factory.name, factory.spec)
     return live_model(*factory.call(), spec=factory.spec, name=factory.name)

@@ -32,12 +32,13 @@ def _load_transformers(job: dict[str, Any]) -> Generate:
     transformers.logging.disable_progress_bar()
     auto, dtype, device = transformers.AutoModelForCausalLM, getattr(torch, job["dtype"]), job["device"]
     name, _, revision = (job["model"], "", "") if Path(job["model"]).is_dir() else job["model"].partition("@")
+    trust = {"trust_remote_code": job["trusted"]}
     if job["random"]:
-        config = transformers.AutoConfig.from_pretrained(name, revision=revision or None)
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision or None, **trust)
         with torch.device(device):
-            model = auto.from_config(config, dtype=dtype)
+            model = auto.from_config(config, dtype=dtype, **trust)
     else:
-        model = auto.from_pretrained(name, revision=revision or None, dtype=dtype).to(device)
+        model = auto.from_pretrained(name, revision=revision or None, dtype=dtype, **trust).to(device)
     model.eval().generation_config.eos_token_id = None
     options: dict[str, Any] = {"do_sample": False, "pad_token_id": 0}
     if job["kind"] == "compile":

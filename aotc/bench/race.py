@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from aotc.bench.timing import in_turns
 from aotc.bundle.errors import Error
 from aotc.bundle.manifest import Manifest
+from aotc.bundle.own_code import has_own_code
 from cache_store import Store
 
 # What `contender` is told: how to load the model.
@@ -65,11 +66,12 @@ class Contender:
 
 
 def make_jobs(
-    model: str, store: Store, manifest: Manifest, peers: Iterable[str], random: bool
+    model: str, store: Store, manifest: Manifest, peers: Iterable[str], random: bool, trusted: bool = False
 ) -> dict[str, Job]:
     """The bundle, as `aotc`, and each peer on the same device, dtype and weights."""
     device = manifest.target.device
     shared = {"model": model, "device": device, "dtype": manifest.recipe.dtype, "random": random}
+    shared["trusted"] = trusted and has_own_code(manifest)
     jobs = {"aotc": shared | {"kind": "aotc", "load": {"cache_dir": str(store.root), "key": manifest.key}}}
     for peer in peers:
         mode = peer if peer == "max-autotune" else "reduce-overhead" if device == "cuda" else "default"

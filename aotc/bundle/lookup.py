@@ -12,7 +12,7 @@ from aotc.bundle.image_size import config_with_image_size
 from aotc.bundle.manifest import Identity, Manifest, parse_manifest, read_manifest, scan_manifests
 from aotc.bundle.recipe import Recipe
 from aotc.bundle.source import ModelFiles
-from aotc.bundle.sources import changed_sources
+from aotc.bundle.sources import changed_sources, model_sources
 from aotc.bundle.target import Target
 from aotc.bundle.versions import build_versions, numbers, torch_build
 from cache_store import Store, StoredBundle
@@ -36,7 +36,7 @@ class Request:
 
     `identity` is in its recorded form. `hardware` is what the code must run on, the preferred device first.
     A `building` request accepts only what building now would make. `key` is a key or its prefix. `compare`
-    says how a live module differs from what a bundle was traced from, which only the module can tell.
+    says how a live module, or a pretrained model's own code, differs from what a bundle was traced from.
     """
 
     identity: Identity
@@ -132,11 +132,13 @@ def _built(manifest: Manifest, choice: str) -> Any:
 def _model_differences(built: Identity, wanted: Identity, compare: Any = None) -> Iterator[Difference]:
     if built.kind != wanted.kind:
         yield Difference("kind", built.kind, wanted.kind)
+    elif built.kind == "transformers":
+        found = config_changes(built.given, built.saved, wanted.given)
+        yield from (Difference(f"config.{name}", then, now) for name, then, now in found)
+        if compare and not found:
+            yield from compare(built)
     elif compare:
         yield from compare(built)
-    elif built.kind == "transformers":
-        for name, then, now in config_changes(built.given, built.saved, wanted.given):
-            yield Difference(f"config.{name}", then, now)
     else:
         yield from (Difference(*change) for change in changes(built.given, wanted.given))
 
@@ -185,6 +187,7 @@ def _source_differences(manifest: Manifest, request: Request) -> Iterator[Differ
 def _merit(manifest: Manifest, request: Request) -> tuple[Any, ...]:
     recipe = manifest.recipe
     return (
+        bool(model_sources(manifest.identity.sources)),
         manifest.target.device == request.hardware[0].device,
         numbers(manifest.versions.get("aotc", "")),
         numbers(manifest.versions.get("transformers", "")),

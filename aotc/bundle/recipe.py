@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+TASKS = ("generate", "embed", "classify", "seq2seq", "vision-language")
+
 
 @dataclass(frozen=True)
 class Recipe:

@@ -20,11 +20,15 @@ _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A model's files. `name` is for display, and `spec` is what the user typed, for hints."""
+    """A model's files. `name` is for display, and `spec` is what the user typed, for hints.
+
+    `trusted` is the caller's word that the model's own code may run. No file can set it.
+    """
 
     name: str
     spec: str
     place: Path | HubRepo
+    trusted: bool = False
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -59,12 +63,16 @@ class ModelFiles:
             return loose
         raise self._no_weights()
 
+    def missing(self, filename: str) -> Error:
+        """The error for a file that is needed and was not found."""
+        if isinstance(self.place, HubRepo) and self.place.unreachable and not self.place.lacks(filename):
+            return self.place.not_cached(filename)
+        return Error(f"{self.spec} has no {filename}", "name a whole model, as save_pretrained writes it")
+
     def _need(self, filename: str) -> Path:
         if path := self.find(filename):
             return path
-        if isinstance(self.place, HubRepo) and self.place.unreachable and not self.place.lacks(filename):
-            raise self.place.not_cached(filename)
-        raise Error(f"{self.spec} has no {filename}", "name a whole model, as save_pretrained writes it")
+        raise self.missing(filename)
 
     def _no_weights(self) -> Error:
         if any(map(self.place.has if isinstance(self.place, HubRepo) else self.find, _PICKLES)):
@@ -80,7 +88,7 @@ class ModelFiles:
         )
 
 
-def open_model(name: PathLike) -> ModelFiles:
+def open_model(name: PathLike, trusted: bool = False) -> ModelFiles:
     """The model in this folder, else the one of this name on the hub. Nothing is read or fetched yet."""
     spec = os.fspath(name)
     if not spec.strip():
@@ -88,7 +96,7 @@ def open_model(name: PathLike) -> ModelFiles:
     path = Path(os.path.abspath(os.path.expanduser(spec)))
     folder = path.parent if path.name == "config.json" and os.path.isfile(path) else path
     if os.path.isdir(folder):
-        return ModelFiles(folder.name, spec, folder)
+        return ModelFiles(folder.name, spec, folder, trusted)
     if os.path.exists(path):
         raise Error(f"{spec} is a file, not a model's folder", "name the folder that holds config.json")
     repo = hub_repo(name.strip()) if isinstance(name, str) else None
@@ -97,7 +105,8 @@ def open_model(name: PathLike) -> ModelFiles:
             f"{spec} is neither a folder here nor the name of a Hugging Face model",
             "name a folder that holds config.json, or a hub model as org/name",
         )
-    return ModelFiles(repo.name if repo.revision == "main" else f"{repo.name}@{repo.revision}", spec, repo)
+    shown = repo.name if repo.revision == "main" else f"{repo.name}@{repo.revision}"
+    return ModelFiles(shown, spec, repo, trusted)
 
 
 def _shard_names(index: Path) -> list[str]:

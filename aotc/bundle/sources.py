@@ -16,10 +16,20 @@ def source_file(name: str) -> Path | None:
     return Path(origin) if origin and Path(origin).is_file() else None
 
 
+def file_digest(path: Path) -> str:
+    """The SHA-256 of a Python file, with line ends as Python reads them."""
+    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+
+
 def source_digest(name: str) -> str | None:
-    """The SHA-256 of a module's file, with line ends as Python reads them."""
+    """The digest of a module's file."""
     path = source_file(name)
-    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest() if path else None
+    return file_digest(path) if path else None
+
+
+def model_sources(sources: Mapping[str, str]) -> dict[str, str]:
+    """Those of a bundle's sources that came with the model, which are named by file and not by module."""
+    return {name: digest for name, digest in sources.items() if "/" in name}
 
 
 def digest_sources(names: Iterable[str]) -> dict[str, str]:
@@ -29,7 +39,8 @@ def digest_sources(names: Iterable[str]) -> dict[str, str]:
 
 def changed_sources(sources: Mapping[str, str]) -> dict[str, str | None]:
     """Today's digest of each module that is not as recorded: None where its file is not on this machine."""
-    return {name: now for name, then in sources.items() if (now := source_digest(name)) != then}
+    modules = sorted(sources.keys() - model_sources(sources))
+    return {name: now for name in modules if (now := source_digest(name)) != sources[name]}
 
 
 def _find_spec(name: str) -> importlib.machinery.ModuleSpec | None:

@@ -10,10 +10,9 @@ from aotc.bundle import host
 from aotc.bundle.choices import Choices, expand, parse_choices
 from aotc.bundle.errors import CacheMiss, Error, UsageError
 from aotc.bundle.location import PathLike
-from aotc.bundle.lookup import Request, look_up, pretrained_identity
+from aotc.bundle.lookup import Request, look_up
 from aotc.bundle.manifest import Identity, Manifest
 from aotc.bundle.miss import build_command, failure
-from aotc.bundle.source import ModelFiles
 from aotc.bundle.target import LOCAL, Target
 from cache_store import Store, StoreError
 
@@ -85,14 +84,6 @@ def load_request(
                 "a digest is 64 hexadecimal digits", "give all of the one that aotc build printed"
             )
     return Request(identity, hardware, world, made, key=key, digest=digest)
-
-
-def pretrained_request(
-    files: ModelFiles, choices: Choices, device: Any, world: int, key: str | None, digest: str | None
-) -> Request:
-    """What a load of a Hugging Face model needs on this machine."""
-    hardware = local_hardware(device, choices.get("target"))
-    return load_request(pretrained_identity(files), choices, hardware, world, key, digest)
 
 
 def find_bundle(store: Store, request: Request, model: str, recipe: PathLike | None = None) -> Manifest:

@@ -26,18 +26,22 @@ _QUANTIZED = 0.15
 _NEW_TOKENS = 4
 
 
-def compare(cache_dir: str, key: str, model: str | None) -> float:
+def compare(cache_dir: str, key: str, model: str | None, trusted: bool) -> float:
     """The largest distance from the eager model's results. Raises if that, or a piece's, is too large.
 
     With no `model`, the eager model is made from the config in the manifest, with random weights.
+    If `trusted`, it is made by the model's own code.
     """
     manifest = read_manifest(open_store(cache_dir), key)
     tolerance = _TOLERANCES.get(manifest.recipe.dtype, _TOLERANCES["float32"])
     tolerance = max(tolerance, _CUDA_FLOAT32) if manifest.target.device == "cuda" else tolerance
     torch.manual_seed(0)
     with audit() as pieces, torch.no_grad():
-        measure = _module_distances if manifest.identity.kind == "module" else _pretrained_distances
-        what, worst = max(measure(manifest, cache_dir, model), key=lambda pair: pair[1])
+        if manifest.identity.kind == "module":
+            distances = _module_distances(manifest, cache_dir, model)
+        else:
+            distances = _pretrained_distances(manifest, cache_dir, model, trusted)
+        what, worst = max(distances, key=lambda pair: pair[1])
     if faulty := next((each for each in pieces if each.distance > tolerance), None):
         raise Error(_blame(faulty), "build with --dump DIR to see its code, or with -O0 to do without it")
     if worst > tolerance + (_QUANTIZED if manifest.recipe.quantize else 0):
@@ -57,12 +61,12 @@ def _blame(faulty: Comparison) -> str:
 
 
 def _pretrained_distances(
-    manifest: Manifest, cache_dir: str, name: str | None
+    manifest: Manifest, cache_dir: str, name: str | None, trusted: bool
 ) -> Iterator[tuple[str, float]]:
     with tempfile.TemporaryDirectory() as folder:
         if name is None:
             (Path(folder) / "config.json").write_text(json.dumps(manifest.report["config"]))
-        files = open_model(name or folder)
+        files = open_model(name or folder, trusted)
         has_weights = name is not None and _has_weights(files)
         eager = _eager_model(files, manifest.task, has_weights)
         weights = None if has_weights else _saved(eager, Path(folder) / "weights")
@@ -85,19 +89,23 @@ def _has_weights(files: ModelFiles) -> bool:
 def _eager_model(files: ModelFiles, task: str, has_weights: bool) -> Any:
     import transformers
 
+    from aotc.models.own_classes import own_classes
     from aotc.models.tasks import class_name
     from aotc.models.weightless import read_config
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    config, _ = read_config(files)
-    cls = getattr(transformers, class_name(config, task))
+    own = own_classes(files)
+    config, _ = read_config(files, own and own.config)
+    cls = own.model if own else getattr(transformers, class_name(config, task))
     # A decoder's other attention functions leave out logit caps and sinks.
     options = {"attn_implementation": "eager", "dtype": torch.float32}
     if not has_weights:
         return cls._from_config(config, **options).eval()
     folder = files.checkpoint()[0].parent
-    return cls.from_pretrained(folder, config=config, use_safetensors=True, **options).eval()
+    return cls.from_pretrained(
+        folder, config=config, use_safetensors=True, trust_remote_code=False, **options
+    ).eval()
 
 
 def _saved(eager: Any, folder: Path) -> Path:

@@ -4,12 +4,13 @@ from typing import Any
 
 import click
 
+from aotc.api.subjects import Pretrained
 from aotc.bench.race import PEERS, Load, make_jobs, race, warmed
 from aotc.bundle.errors import UsageError
-from aotc.bundle.source import open_model
-from aotc.bundle.wanted import find_bundle, one_build, pretrained_request
+from aotc.bundle.own_code import has_own_code
+from aotc.bundle.wanted import find_bundle, one_build
 from aotc.cli.common import common_options, print_json
-from aotc.cli.options import MODEL_HELP, choice_options, pin_options
+from aotc.cli.options import choice_options, model_option, pin_options, trust_option
 from aotc.cli.progress import show_progress
 from aotc.cli.text import printable, size, table
 from cache_store import Store
@@ -18,7 +19,7 @@ _COUNT = click.IntRange(1)
 
 
 @click.command()
-@click.option("--model", metavar="X", required=True, help=MODEL_HELP)
+@model_option
 @click.option("--peer", "peers", type=click.Choice(PEERS), multiple=True, help="Default: eager and compile.")
 @click.option("--batch", type=_COUNT, default=1, show_default=True, help="Prompts in each call.")
 @click.option("--prompt-tokens", type=_COUNT, default=128, show_default=True)
@@ -27,23 +28,27 @@ _COUNT = click.IntRange(1)
 @click.option("--random-weights", is_flag=True, help="Needs no checkpoint.")
 @choice_options
 @pin_options
+@trust_option
 @common_options
-def bench(store: Store, as_json: bool, **flags: Any) -> None:
+def bench(store: Store, as_json: bool, trust_remote_code: bool, **flags: Any) -> None:
     """Time a decoder's bundle beside transformers, eager and under torch.compile."""
     load = Load(flags.pop("batch"), flags.pop("prompt_tokens"), flags.pop("max_new_tokens"))
     peers, rounds, random = flags.pop("peers") or PEERS[:2], flags.pop("rounds"), flags.pop("random_weights")
     recipe, device, key, digest = (flags.pop(name) for name in ("recipe", "device", "key", "digest"))
     choices = one_build(flags, recipe)
-    files = open_model(choices["model"])
-    manifest = find_bundle(
-        store, pretrained_request(files, choices, device, 1, key, digest), files.spec, recipe
-    )
+    model = Pretrained.open(choices["model"])
+    manifest = find_bundle(store, model.request(choices, device, 1, key, digest), model.spec, recipe)
+    if has_own_code(manifest) and not trust_remote_code:
+        raise UsageError(
+            f"the peers of bundle {manifest.key[:12]} would run the model's own code",
+            "read that code, then pass --trust-remote-code",
+        )
     if manifest.task != "generate" or manifest.recipe.ranks > 1:
         raise UsageError(
             f"bench times decoders on one rank, and bundle {manifest.key[:12]} is not one",
             "scripts/benchmarks in aotc's repository has other benchmarks",
         )
-    jobs = make_jobs(files.spec, store, manifest, dict.fromkeys(peers), random)
+    jobs = make_jobs(model.spec, store, manifest, dict.fromkeys(peers), random, trust_remote_code)
     # With this, a call that the context would cut short is refused, and is not counted in full.
     jobs["aotc"]["load"]["max_model_len"] = load.prompt + load.new
     with show_progress() as progress:
@@ -56,7 +61,7 @@ def bench(store: Store, as_json: bool, **flags: Any) -> None:
         print_json({"key": manifest.key, **vars(load), "tokens_per_second": rates, "loaded_bytes": memory})
         return
     click.echo(
-        printable(f"{files.name} on {manifest.target}: batch {load.batch}, {load.prompt} in, {load.new} out")
+        printable(f"{model.name} on {manifest.target}: batch {load.batch}, {load.prompt} in, {load.new} out")
     )
     rows = [
         (name, f"{rate:.1f}", f"{rates['aotc'] / rate:.2f}", size(memory[name]))

@@ -7,26 +7,21 @@ import click
 
 from aotc import api
 from aotc.cli.common import common_options, print_json
-from aotc.cli.options import MODEL_HELP, choice_options, describe_recipe, joined, several
+from aotc.cli.options import choice_options, describe_recipe, models_option, targets_option, trust_option
 from aotc.cli.progress import show_progress
 from aotc.cli.text import plural, printable, size
 from cache_store import Store
 
 
 @click.command()
-@click.option("--model", metavar="X", multiple=True, callback=several, help=MODEL_HELP)
-@click.option(
-    "--target",
-    metavar="T",
-    multiple=True,
-    callback=joined,
-    help="x86-64-v2, -v3, -v4, aarch64, sm_NN, cpu or cuda. May be repeated. Default: this machine.",
-)
+@models_option
+@targets_option("x86-64-v2, -v3, -v4, aarch64, sm_NN, cpu or cuda. May be repeated. Default: this machine.")
 @choice_options
 @click.option("-j", "--jobs", metavar="N", help="Compile this many artifacts at once.")
 @click.option("--shard", metavar="I/N", help="Do only share I of N of the builds, counting from 1.")
 @click.option("--dump", metavar="DIR", type=click.Path(file_okay=False), help="Write each piece's code here.")
 @click.option("--dry-run", is_flag=True, help="Trace and count, but compile and write nothing.")
+@trust_option
 @common_options
 def build(store: Store, as_json: bool, **arguments: Any) -> None:
     """Compile a model into the cache. Its config is enough."""

@@ -5,6 +5,7 @@ import re
 import click
 
 from aotc.bundle.errors import UsageError
+from aotc.cli import completion
 from aotc.cli.common import common_options, print_json
 from aotc.cli.text import plural, size
 from cache_store import Store
@@ -44,7 +45,7 @@ def dir_(store: Store, as_json: bool) -> None:
 
 
 @cache.command()
-@click.argument("keys", metavar="KEY...", nargs=-1, required=True)
+@click.argument("keys", metavar="KEY...", nargs=-1, shell_complete=completion.keys, required=True)
 @common_options
 def rm(keys: tuple[str, ...], store: Store, as_json: bool) -> None:
     """Remove bundles, and the artifacts that only they need."""

@@ -18,7 +18,7 @@ from aotc.bundle.target import Target
 from aotc.bundle.version import __version__
 from aotc.bundle.versions import numbers, package_version, torch_build
 from aotc.cli.common import common_options, print_json
-from aotc.cli.options import joined
+from aotc.cli.options import targets_option
 from aotc.cli.text import plural, printable, size, table
 from aotc.compiler.native import toolchain
 from cache_store import Store
@@ -37,7 +37,7 @@ class Finding:
 
 
 @click.command()
-@click.option("--target", metavar="T", multiple=True, callback=joined, help="Check builds for this target.")
+@targets_option("Check builds for this target.")
 @common_options
 def doctor(store: Store, as_json: bool, target: str | None) -> None:
     """Check whether this machine can build, and whether it can load.

@@ -16,7 +16,7 @@ from aotc.bundle.miss import build_command, failure, show
 from aotc.bundle.wanted import list_builds, load_request, local_hardware
 from aotc.bundle.world import world_size
 from aotc.cli.common import common_options, print_json
-from aotc.cli.options import MODEL_HELP, choice_options, describe_recipe, joined, pin_options, several
+from aotc.cli.options import choice_options, describe_recipe, models_option, pin_options, targets_option
 from aotc.cli.text import plural, printable, table
 from cache_store import Store
 
@@ -34,14 +34,8 @@ class _Answer:
 
 
 @click.command()
-@click.option("--model", metavar="X", multiple=True, callback=several, help=MODEL_HELP)
-@click.option(
-    "--target",
-    metavar="T",
-    multiple=True,
-    callback=joined,
-    help="Answer for this hardware, not this machine.",
-)
+@models_option
+@targets_option("Answer for this hardware, not this machine.")
 @choice_options
 @pin_options
 @common_options

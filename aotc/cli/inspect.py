@@ -11,6 +11,7 @@ import click
 from aotc.bundle.errors import Error
 from aotc.bundle.location import open_store
 from aotc.bundle.manifest import Manifest, rank_programs, read_manifest, read_program, scan_manifests
+from aotc.cli import completion
 from aotc.cli.common import common_options, print_json, warn
 from aotc.cli.contents import program_contents, ranges
 from aotc.cli.options import describe_recipe
@@ -21,7 +22,7 @@ _MODULES_SHOWN = 6
 
 
 @click.command()
-@click.argument("what", metavar="[cache|DIR|KEY]", required=False)
+@click.argument("what", metavar="[cache|DIR|KEY]", required=False, shell_complete=completion.keys_or_files)
 @common_options
 def inspect(store: Store, as_json: bool, what: str | None) -> None:
     """List the cache's bundles, or show one's pieces and cuts.

@@ -1,11 +1,13 @@
 """The flags that several commands share: a build's choices, and what narrows a lookup."""
 
 from collections.abc import Callable
-from typing import Any
 
 import click
 
-from aotc.bundle.recipe import Recipe
+from aotc.bundle.choices import ATTENTION_BACKENDS
+from aotc.bundle.recipe import TASKS, Recipe
+from aotc.bundle.target import LOCAL
+from aotc.cli import completion
 
 Command = Callable[..., None]
 
@@ -14,20 +16,71 @@ _CHOICES = [
     click.option("--tp", metavar="N", help="Tensor-parallel ranks."),
     click.option("--pp", metavar="N", help="Pipeline stages."),
     click.option("--batch-sizes", metavar="1,2,4,8", help="Sizes that get code of their own."),
-    click.option("--dtype", metavar="D", help="float32, bfloat16 or float16."),
+    click.option(
+        "--dtype", metavar="D", shell_complete=completion.dtypes, help="float32, bfloat16 or float16."
+    ),
     click.option(
         "-O",
         "--level",
         metavar="0..3",
         help="0: traced only. 1: dynamic code. 2 (default): also each batch size. 3: also autotuned.",
     ),
-    click.option("--task", metavar="T", help="What the model does. Default: read from its config."),
-    click.option("--attention", metavar="B", help="paged (default), sdpa, or a backend that you register."),
-    click.option("--quantize", metavar="Q", help="int8, fp8 or none."),
+    click.option(
+        "--task",
+        metavar="T",
+        shell_complete=completion.words(TASKS),
+        help="What the model does. Default: read from its config.",
+    ),
+    click.option(
+        "--attention",
+        metavar="B",
+        shell_complete=completion.words(ATTENTION_BACKENDS),
+        help="paged (default), sdpa, or a backend that you register.",
+    ),
+    click.option(
+        "--quantize",
+        metavar="Q",
+        shell_complete=completion.words(("int8", "fp8", "none")),
+        help="int8, fp8 or none.",
+    ),
     click.option("--lora-rank", metavar="R", help="The highest rank of LoRA adapter to make room for."),
-    click.option("--recipe", metavar="NAME|FILE", help="A YAML file of choices. Flags override it."),
+    click.option(
+        "--recipe",
+        metavar="NAME|FILE",
+        shell_complete=completion.recipes,
+        help="A YAML file of choices. Flags override it.",
+    ),
 ]
-MODEL_HELP = "A Hugging Face name, or a folder that holds config.json."
+model_option = click.option(
+    "--model",
+    metavar="X",
+    required=True,
+    shell_complete=completion.files,
+    help="A Hugging Face name, or a folder that holds config.json.",
+)
+trust_option = click.option(
+    "--trust-remote-code", is_flag=True, help="Run the Python files that come with a Hugging Face model."
+)
+models_option = click.option(
+    "--model",
+    metavar="X",
+    multiple=True,
+    callback=lambda _context, _option, values: values or None,
+    shell_complete=completion.files,
+    help="A Hugging Face name, a folder that holds config.json, or file.py:func. May be repeated.",
+)
+
+
+def targets_option(text: str) -> Callable[[Command], Command]:
+    """--target, which may be repeated or hold a list, as `--target a,b --target c` does."""
+    return click.option(
+        "--target",
+        metavar="T",
+        multiple=True,
+        callback=lambda _context, _option, values: ",".join(values) if values else None,
+        shell_complete=completion.targets,
+        help=text,
+    )
 
 
 def choice_options(command: Command) -> Command:
@@ -37,21 +90,18 @@ def choice_options(command: Command) -> Command:
     return command
 
 
-def several(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> Any:
-    """A click callback for a flag that may be repeated: None if it was not given."""
-    return values or None
-
-
-def joined(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> Any:
-    """A click callback for a flag that may be repeated or hold a list, as `--target a,b --target c` does."""
-    return ",".join(values) if values else None
-
-
 def pin_options(command: Command) -> Command:
     """Adds --device, --key and --digest."""
     command = click.option("--digest", metavar="SHA256", help="Take only this manifest digest.")(command)
-    command = click.option("--key", metavar="KEY", help="Take only this bundle.")(command)
-    return click.option("--device", metavar="D", help="cpu, cuda or cuda:N. Default: the best.")(command)
+    command = click.option(
+        "--key", metavar="KEY", shell_complete=completion.keys, help="Take only this bundle."
+    )(command)
+    return click.option(
+        "--device",
+        metavar="D",
+        shell_complete=completion.words(LOCAL),
+        help="cpu, cuda or cuda:N. Default: the best.",
+    )(command)
 
 
 def describe_recipe(recipe: Recipe) -> str:

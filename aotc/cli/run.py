@@ -7,12 +7,13 @@ from typing import Any
 import click
 
 from aotc import api
+from aotc.api.subjects import Pretrained
 from aotc.bundle.errors import UsageError
-from aotc.bundle.source import open_model
-from aotc.bundle.wanted import find_bundle, one_build, pretrained_request
+from aotc.bundle.wanted import find_bundle, one_build
 from aotc.bundle.world import world_rank, world_size
+from aotc.cli import completion
 from aotc.cli.common import common_options, print_json
-from aotc.cli.options import MODEL_HELP, choice_options, pin_options
+from aotc.cli.options import choice_options, model_option, pin_options
 from aotc.cli.text import printable
 from cache_store import Store
 
@@ -22,13 +23,25 @@ _LABELS = 5
 
 
 @click.command()
-@click.option("--model", metavar="X", required=True, help=MODEL_HELP)
+@model_option
 @click.option("--prompt", metavar="TEXT", help="The text to continue, answer, embed or classify.")
 @click.option("--pair", metavar="TEXT", help="A second text, for a reranker or a classifier of pairs.")
-@click.option("--image", "images", metavar="F", multiple=True, help="An image file. May be repeated.")
-@click.option("--audio", metavar="F", help="A WAV file to transcribe.")
+@click.option(
+    "--image",
+    "images",
+    metavar="F",
+    shell_complete=completion.files,
+    multiple=True,
+    help="An image file. May be repeated.",
+)
+@click.option("--audio", metavar="F", shell_complete=completion.files, help="A WAV file to transcribe.")
 @click.option("--language", metavar="CODE", help="The language of --audio, such as en. Default: detected.")
-@click.option("--lora", metavar="DIR", help="Load this peft adapter. The bundle needs --lora-rank.")
+@click.option(
+    "--lora",
+    metavar="DIR",
+    shell_complete=completion.files,
+    help="Load this peft adapter. The bundle needs --lora-rank.",
+)
 @click.option("--chat", is_flag=True, help="Put the prompt in the model's chat template.")
 @click.option(
     "--max-new-tokens", metavar="N", type=click.IntRange(min=1), help="Default: 128, or all of --audio."
@@ -37,9 +50,16 @@ _LABELS = 5
 @click.option("--top-k", metavar="K", type=click.IntRange(min=1), help="Sample from the K likeliest tokens.")
 @click.option("--top-p", metavar="P", type=click.FloatRange(0, 1, min_open=True), help="Nucleus sampling.")
 @click.option("--seed", metavar="N", type=int, help="Makes sampling repeatable.")
-@click.option("--weights", metavar="DIR", help="Take the weights from this folder.")
+@click.option(
+    "--weights", metavar="DIR", shell_complete=completion.files, help="Take the weights from this folder."
+)
 @click.option("--max-model-len", metavar="N", type=click.IntRange(min=1), help="Cap the context length.")
-@click.option("--target", metavar="T", help="Take only a bundle that this target runs.")
+@click.option(
+    "--target",
+    metavar="T",
+    shell_complete=completion.targets,
+    help="Take only a bundle that this target runs.",
+)
 @choice_options
 @pin_options
 @common_options
@@ -149,6 +169,6 @@ def _look_up(
     **flags: Any,
 ) -> tuple[str, int]:
     choices = one_build(flags, recipe)
-    files = open_model(choices["model"])
-    request = pretrained_request(files, choices, device, 1, key, digest)
-    return find_bundle(store, request, files.spec, recipe).key, request.ranks
+    model = Pretrained.open(choices["model"])
+    request = model.request(choices, device, 1, key, digest)
+    return find_bundle(store, request, model.spec, recipe).key, request.ranks

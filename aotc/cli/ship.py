@@ -8,9 +8,11 @@ from pathlib import Path
 import click
 
 from aotc.bundle.errors import CacheMiss, Error, UsageError
+from aotc.bundle.factory import Factory, as_factory
 from aotc.bundle.lookup import is_for_model
 from aotc.bundle.manifest import parse_manifest
 from aotc.bundle.source import open_model
+from aotc.cli import completion
 from aotc.cli.common import common_options, print_json, warn
 from aotc.cli.progress import show_progress
 from aotc.cli.text import plural, printable, size, table
@@ -22,7 +24,7 @@ from cache_store.transfer import OnProgress, Transfer
 
 _PROGRESS_STEPS = 20  # a CI log gets a line for each
 
-_keys_argument = click.argument("keys", metavar="[KEY]...", nargs=-1)
+_keys_argument = click.argument("keys", metavar="[KEY]...", nargs=-1, shell_complete=completion.keys)
 _digest_option = click.option(
     "--digest",
     "digests",
@@ -34,7 +36,14 @@ _digest_option = click.option(
 
 @click.command()
 @_keys_argument
-@click.option("-o", "--output", metavar="FILE.tar", required=True, help="The archive to write.")
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE.tar",
+    required=True,
+    shell_complete=completion.files,
+    help="The archive to write.",
+)
 @common_options
 def export(keys: tuple[str, ...], output: str, store: Store, as_json: bool) -> None:
     """Write bundles to one tar file. Default: all of them."""
@@ -47,7 +56,7 @@ def export(keys: tuple[str, ...], output: str, store: Store, as_json: bool) -> N
 
 
 @click.command("import")
-@click.argument("files", metavar="FILE.tar...", nargs=-1, required=True)
+@click.argument("files", metavar="FILE.tar...", nargs=-1, required=True, shell_complete=completion.files)
 @_digest_option
 @common_options
 def import_(files: tuple[str, ...], digests: tuple[str, ...], store: Store, as_json: bool) -> None:
@@ -71,7 +80,7 @@ def push(url: str, keys: tuple[str, ...], store: Store, as_json: bool) -> None:
 
 @click.command()
 @click.argument("url")
-@click.option("--model", metavar="X", help="Take only this model's bundles.")
+@click.option("--model", metavar="X", shell_complete=completion.files, help="Take only this model's bundles.")
 @_digest_option
 @common_options
 def pull(url: str, model: str | None, digests: tuple[str, ...], store: Store, as_json: bool) -> None:
@@ -84,14 +93,20 @@ def pull(url: str, model: str | None, digests: tuple[str, ...], store: Store, as
 
 
 def _chooser(model: str) -> Choose:
-    files = open_model(model)
+    named = as_factory(model) or open_model(model)
+
+    def is_wanted(bundle: StoredBundle) -> bool:
+        # A module goes by the name that it was built under, so that none of its code has to be here or run.
+        return (
+            _describe(bundle)[0] == named.name if isinstance(named, Factory) else is_for_model(bundle, named)
+        )
 
     def choose(bundles: list[StoredBundle]) -> list[StoredBundle]:
-        chosen = [bundle for bundle in bundles if is_for_model(bundle, files)]
+        chosen = list(filter(is_wanted, bundles))
         if not chosen:
             raise CacheMiss(
-                f"the remote holds {plural(len(bundles), 'bundle')}, and none is for {files.name}",
-                f"run `aotc build --model {shlex.quote(files.spec)}`, then `aotc push`",
+                f"the remote holds {plural(len(bundles), 'bundle')}, and none is for {named.name}",
+                f"run `aotc build --model {shlex.quote(named.spec)}`, then `aotc push`",
             )
         return chosen
 
@@ -140,9 +155,14 @@ def _report(done: Transfer, verb: str, as_json: bool, **places: str) -> None:
 
 
 def _row(bundle: StoredBundle, status: str) -> dict[str, str]:
+    model, target = _describe(bundle)
+    return {"status": status, "key": bundle.key, "digest": bundle.digest, "model": model, "target": target}
+
+
+def _describe(bundle: StoredBundle) -> tuple[str, str]:
+    """The names of a bundle's model and target."""
     try:
         manifest = parse_manifest(bundle)
-        model, target = manifest.identity.name, manifest.target.name
     except Error:  # another release's bundles can be shipped all the same
-        model = target = "?"
-    return {"status": status, "key": bundle.key, "digest": bundle.digest, "model": model, "target": target}
+        return "?", "?"
+    return manifest.identity.name, manifest.target.name

@@ -51,13 +51,11 @@ class _Step(torch.nn.Module):
         return output.logits[0]
 
 
-def trace_decoder(config: Any, recipe: Recipe) -> FamilyTrace:
+def trace_decoder(config: Any, recipe: Recipe, cls: Any = AutoModelForCausalLM) -> FamilyTrace:
     """Each rank's `backbone`, from one trace."""
     use_cut()
     options = implementation_options()
-    model = instantiate(
-        AutoModelForCausalLM, config, recipe.dtype, attn_implementation=IMPLEMENTATION, **options
-    )
+    model = instantiate(cls, config, recipe.dtype, attn_implementation=IMPLEMENTATION, **options)
     return trace_backbone(_Step(model), recipe, {}, {})
 
 

@@ -6,7 +6,8 @@ from aotc.bundle.errors import BuildError, UsageError
 from aotc.bundle.events import BuildOptions, Outcome
 from aotc.bundle.image_size import config_with_image_size
 from aotc.bundle.manifest import Identity
-from aotc.bundle.recipe import Recipe
+from aotc.bundle.own_code import FLAG, offers_code
+from aotc.bundle.recipe import TASKS, Recipe
 from aotc.bundle.source import ModelFiles
 from aotc.bundle.sources import digest_sources
 from aotc.bundle.target import Target
@@ -15,7 +16,6 @@ from aotc.models.family import FamilyTrace
 from aotc.models.traced_files import traced_modules
 from cache_store import Store
 
-TASKS = ("generate", "embed", "classify", "seq2seq", "vision-language")
 _PROVENANCE = ("_name_or_path", "transformers_version")
 
 
@@ -31,26 +31,46 @@ def build_pretrained(
 def _trace(files: ModelFiles, recipe: Recipe, options: BuildOptions) -> TracedModel:
     options.progress.stage(f"tracing {files.name}")
     # Imported here so that the compile workers start while transformers loads.
+    from aotc.models.own_classes import ATTACH_INSTEAD, own_classes
     from aotc.models.tasks import class_name, detect_task
     from aotc.models.weightless import read_config
 
-    config, saved = read_config(files)
+    own = own_classes(files)
+    config, saved = read_config(files, own and own.config)
     try:
-        task = recipe.task or detect_task(config)
+        task = recipe.task or ("generate" if own else detect_task(config))
         # Saving a model names its class in the config, so a checkpoint of this very model finds the bundle.
-        saved["architectures"] = saved.get("architectures") or [class_name(config, task)]
-        traced = _trace_family(config, recipe, task, files)
+        saved["architectures"] = saved.get("architectures") or [
+            own.model.__name__ if own else class_name(config, task)
+        ]
+        traced = (
+            _trace_own(config, recipe, task, own.model) if own else _trace_family(config, recipe, task, files)
+        )
     except BuildError as error:
         raise BuildError(
             f"{files.name} ({config.model_type}) cannot be served: {error.message}",
-            error.hint or "load it with transformers, then use aotc.build(model, ...) and aotc.attach(model)",
+            error.hint or ATTACH_INSTEAD,
         ) from error
     given = config_with_image_size(files)
     saved |= {name: value for name, value in given.items() if name not in files.config}
-    identity = Identity("transformers", files.name, given, saved, digest_sources(traced_modules(traced.code)))
+    # transformers imports a model's own files from copies, under names that hold its folder's name.
+    modules = [name for name in traced_modules(traced.code) if not name.startswith("transformers_modules.")]
+    sources = digest_sources(modules) | (own.sources if own else {})
+    identity = Identity("transformers", files.name, given, saved, dict(sorted(sources.items())))
+    notes = traced.notes
+    if offers_code(files) and not own:
+        notes = [*notes, f"this is transformers' {config.model_type}; the model's own code needs {FLAG}"]
     # What `aotc verify` makes an eager model from, when the model's own files are not at hand.
     config_record = {name: value for name, value in saved.items() if name not in _PROVENANCE}
-    return TracedModel(identity, task, traced.ranks, {"notes": traced.notes, "config": config_record})
+    return TracedModel(identity, task, traced.ranks, {"notes": notes, "config": config_record})
+
+
+def _trace_own(config: Any, recipe: Recipe, task: str, cls: Any) -> FamilyTrace:
+    from aotc.models.decoder import trace_decoder
+
+    if task != "generate":
+        raise BuildError(f"its own code is built only to generate, not for {task}", "leave out --task")
+    return trace_decoder(config, recipe, cls)
 
 
 def _trace_family(config: Any, recipe: Recipe, task: str, files: ModelFiles) -> FamilyTrace:

@@ -40,8 +40,12 @@ def detect_task(config: Any) -> str:
             return task
     if named in _classes(config, _PRETRAINING):
         return "embed"
-    # Old checkpoints name classes that transformers has since renamed, such as LLaMAForCausalLM.
-    if named and not hasattr(transformers, named) and _usually_generates(config):
+    # Old checkpoints name classes that transformers has since renamed or split, such as LLaMAForCausalLM.
+    if (
+        named
+        and (named.endswith("ForCausalLM") or not hasattr(transformers, named))
+        and _usually_generates(config)
+    ):
         return "generate"
     raise BuildError(f"{named or config.model_type} does none of the tasks {', '.join(_HEADS)}")
 

@@ -3,7 +3,10 @@
 import contextlib
 import copy
 import json
+import re
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -11,20 +14,23 @@ import torch
 import transformers
 
 from aotc.bundle.errors import BuildError
+from aotc.bundle.own_code import FLAG, offers_code
 from aotc.bundle.source import ModelFiles
 from aotc.compiler.dynamo import fake_parameters
 from aotc.ops.dispatch import find_dtype
 
+_KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 
-def read_config(files: ModelFiles) -> tuple[Any, dict[str, Any]]:
-    """The model's config as transformers reads it, and as it would save it again."""
+
+def read_config(files: ModelFiles, own_class: Any = None) -> tuple[Any, dict[str, Any]]:
+    """The model's config as transformers, or its `own_class`, reads it, and as it would be saved again."""
     given = files.config
     kind = given.get("model_type")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        if "auto_map" in given:
+    if own_class is None and not (isinstance(kind, str) and kind in transformers.CONFIG_MAPPING):
+        if offers_code(files) and not files.trusted:
             raise BuildError(
-                f"{files.spec} needs its own code (trust_remote_code), which aotc does not run",
-                "load it yourself, and pass the module to aotc.build",
+                f"{files.spec} needs its own code to be run (trust_remote_code)",
+                f"read that code, then pass {FLAG}",
             )
         raise BuildError(
             f"transformers {transformers.__version__} does not know the model_type {kind!r} of {files.spec}",
@@ -36,15 +42,24 @@ def read_config(files: ModelFiles) -> tuple[Any, dict[str, Any]]:
             f"{files.spec} is quantized with {method}, a format that aotc does not read",
             "use the model's unquantized checkpoint",
         )
-    with _refusing(f"the config of {files.spec} is not valid"):
-        cls = transformers.CONFIG_MAPPING[kind]
-        # A saved config spells infinity as {"__float__": "Infinity"}, which from_dict does not read.
-        config = cls.from_dict(cls._decode_special_floats(copy.deepcopy(given)))
-    return config, json.loads(config.to_json_string())
+    # From a clean copy, since transformers reads no BOM. Through AutoConfig, since it may pick another class
+    # than model_type names.
+    with tempfile.TemporaryDirectory() as folder, _refusing(f"the config of {files.spec} is not valid"):
+        Path(folder, "config.json").write_text(json.dumps(_without_kernels(given)))
+        if own_class is None:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        else:
+            config = own_class.from_pretrained(folder)
+    config.name_or_path = ""
+    saved = json.loads(config.to_json_string())
+    # With this, an auto class that has no model for the config would ask on the terminal whether to run code.
+    vars(config).pop("auto_map", None)
+    return config, saved
 
 
-def instantiate(auto_class: Any, config: Any, dtype: str, **options: Any) -> Any:
-    """The model that `auto_class` makes of `config`, in eval mode, with fake parameters."""
+def instantiate(cls: Any, config: Any, dtype: str, **options: Any) -> Any:
+    """The model that an auto class or a model's class makes of `config`, in eval mode, with fake weights."""
+    make = getattr(cls, "from_config", None) or cls._from_config
     register = torch.nn.Module.register_parameter
 
     def register_on_meta(module: torch.nn.Module, name: str, parameter: Any) -> None:
@@ -55,9 +70,20 @@ def instantiate(auto_class: Any, config: Any, dtype: str, **options: Any) -> Any
     # Buffers such as `inv_freq` are in no checkpoint, so only the parameters may go without values.
     on_meta = mock.patch.object(torch.nn.Module, "register_parameter", register_on_meta)
     with on_meta, _refusing(f"transformers cannot make a {config.model_type} model for aotc"):
-        model = auto_class.from_config(copy.deepcopy(config), dtype=find_dtype(dtype), **options)
+        model = make(copy.deepcopy(config), dtype=find_dtype(dtype), **options)
     fake_parameters(model)
     return model.eval()
+
+
+def _without_kernels(config: Any) -> Any:
+    """`config` less any choice of kernels but torch's. It could name a repository, whose code would run."""
+    if not isinstance(config, dict):
+        return config
+    return {
+        name: _without_kernels(value)
+        for name, value in config.items()
+        if not _KERNEL_CHOICE.fullmatch(name) or value in ("eager", "sdpa")
+    }
 
 
 @contextlib.contextmanager

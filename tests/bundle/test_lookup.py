@@ -5,13 +5,14 @@ import sys
 import pytest
 
 from aotc import CacheMiss, CorruptArtifact, UsageError
+from aotc.api.subjects import Pretrained
 from aotc.bundle import host
 from aotc.bundle.lookup import Difference, Request, build_request, is_for_model, look_up
 from aotc.bundle.manifest import Identity
 from aotc.bundle.source import open_model
 from aotc.bundle.sources import digest_sources
 from aotc.bundle.target import Target
-from aotc.bundle.wanted import find_bundle, one_build, pretrained_request
+from aotc.bundle.wanted import find_bundle, one_build
 from cache_store import Store
 from tests.support.bundles import CONFIG, SAVED, built_with, flip_bit, model_folder, publish, republish
 
@@ -36,9 +37,9 @@ def machine(monkeypatch):
 @pytest.fixture
 def find(store, tmp_path):
     def find(config=CONFIG, *, folder="tiny", device=None, world=1, key=None, digest=None, **choices):
-        files = open_model(model_folder(tmp_path / folder, config))
-        wanted = one_build({"model": files.spec, **choices}, None)
-        return find_bundle(store, pretrained_request(files, wanted, device, world, key, digest), files.spec)
+        model = Pretrained.open(model_folder(tmp_path / folder, config))
+        wanted = one_build({"model": model.spec, **choices}, None)
+        return find_bundle(store, model.request(wanted, device, world, key, digest), model.spec)
 
     return find
 

@@ -1,11 +1,8 @@
-import hashlib
 import json
 import os
 import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -14,8 +11,8 @@ from aotc import Error
 from aotc.bundle.source import open_model
 from cache_store import Store
 from tests.support.bundles import CONFIG, aotc_command, model_folder, publish
+from tests.support.hub import mock_hub, point_at
 
-COMMIT = "a" * 40
 CONFIG_ONLY = {"config.json": json.dumps(CONFIG).encode()}
 REPOS = {
     "org/tiny": {**CONFIG_ONLY, "model.safetensors": b"weights"},
@@ -23,54 +20,10 @@ REPOS = {
 }
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Answers for REPOS as the hub does, except that a missing file gets a mirror's bare 404."""
-
-    def do_HEAD(self):
-        repo, _, rest = self.path[1:].partition("/resolve/")
-        revision, _, name = rest.partition("/")
-        if name:
-            self.server.requests.append((self.command, name))
-        body = REPOS.get(repo, {}).get(name, b"")
-        if repo not in REPOS:
-            status, headers = 401, {"X-Error-Code": "GatedRepo" if repo == "org/gated" else "RepoNotFound"}
-        elif revision not in ("main", COMMIT):
-            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
-        elif not body:
-            status, headers = 404, {}
-        else:
-            status, headers = 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
-        self.send_response(status)
-        for header in {**headers, "Content-Length": str(len(body))}.items():
-            self.send_header(*header)
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *_):
-        pass
-
-
-def point_at(monkeypatch, port):
-    template = f"http://127.0.0.1:{port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
-    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{port}")
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests = []
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        point_at(monkeypatch, server.server_port)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    with mock_hub(REPOS, tmp_path / "hub", monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

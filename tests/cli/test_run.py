@@ -81,6 +81,7 @@ def test_an_adapter_is_loaded_before_the_first_token(run, monkeypatch):
     ("words", "cause"),
     [
         ((), "nothing to run"),
+        (("--prompt", "hi", "--model", "net.py:make"), "a module of your own"),
         (("--audio", "a.wav"), "needs --prompt"),
         (("--prompt", "hi", "--image", "a.png"), "does not take --image"),
     ],

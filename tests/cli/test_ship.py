@@ -108,3 +108,11 @@ def test_a_mistake_gets_one_sentence_and_a_hint(tiny, store, tmp_path, monkeypat
     assert (result.exit_code, result.stdout) == (1, "")
     assert error.startswith("error: ") and message in error and hint.startswith("hint: ")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["origin", "page.tar"]
+
+
+def test_pull_takes_a_modules_bundles_by_name_with_no_source(origin, tiny, store):
+    ranker = publish(origin, identity=Identity("module", "ranker.py:example", {"class": "Ranker"}, {}, {}))
+    result = aotc_command("pull", origin.root, "--model", "ranker.py:other")
+    assert result.exit_code == 1 and "none is for ranker.py:other" in result.stderr
+    assert aotc_command("pull", origin.root, "--model", "src/ranker.py:example").exit_code == 0
+    assert store.keys() == [ranker.key]

@@ -1,0 +1,58 @@
+"""A stand-in for the Hugging Face hub, on loopback."""
+
+import contextlib
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Answers for `server.repos` as the hub does, except that a missing file gets a mirror's bare 404."""
+
+    def do_HEAD(self):
+        repo, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        if name:
+            self.server.requests.append((self.command, name))
+        body = self.server.repos.get(repo, {}).get(name, b"")
+        if repo not in self.server.repos:
+            status, headers = 401, {"X-Error-Code": "GatedRepo" if repo == "org/gated" else "RepoNotFound"}
+        elif revision not in ("main", COMMIT):
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+        elif not body:
+            status, headers = 404, {}
+        else:
+            status, headers = 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        self.send_response(status)
+        for header in {**headers, "Content-Length": str(len(body))}.items():
+            self.send_header(*header)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+def point_at(monkeypatch, port):
+    template = f"http://127.0.0.1:{port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{port}")
+
+
+@contextlib.contextmanager
+def mock_hub(repos, cache, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.repos, server.requests = repos, []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        point_at(monkeypatch, server.server_port)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("HF_HUB_CACHE", str(cache))
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        yield server
+        server.shutdown()
