@@ -8,51 +8,73 @@ prune sees a name and spares it, or prune has finished before the writer looks f
 import fcntl
 import os
 import re
+import stat
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cache_store import disk, layout
 from cache_store.errors import StoreError, writing
+
+if TYPE_CHECKING:
+    import filelock
 
 ALIVE = "alive.lock"
 HELD = "held"
 
 _FOLDER = re.compile(r"aotc-[0-9a-f]{32}")
 _ACTION_LOCK = re.compile(r"[0-9a-f]{64}\.lock")
+_POLL_SECONDS = 0.02
 
 
 @contextmanager
 def lock(path: Path, blocking: bool = True) -> Iterator[bool]:
-    """Exclude other threads and processes. The kernel releases the lock of one that is killed.
+    """Exclude other threads and processes. The kernel releases the lock of one that is killed."""
+    import filelock
 
-    Not filelock: where flock fails, some releases wait forever, and others fall back to a marker file.
-    """
     with writing(path.parent):
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-    with ExitStack() as stack:
-        stack.callback(os.close, descriptor)
-        if acquired := _flock(descriptor, fcntl.LOCK_EX | (0 if blocking else fcntl.LOCK_NB), path):
-            # Closing would not release it while a forked child has the descriptor too.
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-        yield acquired
-
-
-def _flock(descriptor: int, operation: int, path: Path) -> bool:
+        # Old releases of filelock ignore the umask, which would shut a group out of its own cache.
+        with open(path, "ab") as file:
+            mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
+        file_lock = filelock.FileLock(path, mode=mode, thread_local=False)
+        # filelock's own endless wait takes a lock that another thread will release for a deadlock.
+        while not (acquired := _acquire(file_lock, 60 if blocking else 0)) and blocking:
+            pass
     try:
-        fcntl.flock(descriptor, operation)
-    except BlockingIOError:
+        yield acquired
+    finally:
+        if acquired:
+            file_lock.release()
+
+
+def _acquire(file_lock: "filelock.BaseFileLock", seconds: float) -> bool:
+    try:
+        file_lock.acquire(timeout=seconds, poll_interval=_POLL_SECONDS)
+    except TimeoutError:
         return False
-    except OSError as error:
-        raise StoreError(
-            f"cannot lock {path}: {error.strerror}",
-            "write to a cache on a file system where flock works, then copy it here",
-        ) from error
     return True
 
 
 def lock_cache(root: Path) -> AbstractContextManager[bool]:
-    return lock(root / layout.LOCKS / "aotc.lock")
+    path = root / layout.LOCKS / "aotc.lock"
+    _require_flock(path)
+    return lock(path)
+
+
+def _require_flock(path: Path) -> None:
+    """Where flock fails, some releases of filelock wait forever, and others make do with a marker file."""
+    with writing(path.parent), open(path, "a+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_UN)
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            raise StoreError(
+                f"cannot lock {path}: {error.strerror}",
+                "write to a cache on a file system where flock works, then copy it here",
+            ) from error
 
 
 def action_lock_path(root: Path, action: str) -> Path:
@@ -88,11 +110,12 @@ def held_names(folder: Path) -> set[str]:
 
 
 def _is_alive(folder: Path) -> bool:
-    # Only read, since the folder may be another user's.
+    # Probed by hand, because filelock would create the file, and cannot open another user's.
     try:
         with open(folder / ALIVE, "rb") as file:
-            return not _flock(file.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB, folder / ALIVE)
-    except PermissionError:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
         return True
     except (FileNotFoundError, NotADirectoryError):
-        return False
+        pass
+    return False

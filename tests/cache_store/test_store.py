@@ -58,8 +58,8 @@ def test_a_moved_cache_is_read_through_a_link_with_no_write(tmp_path):
     assert times() == before
 
 
-def test_importing_the_store_loads_no_network_library():
-    script = "import sys, cache_store; print({'fsspec', 'torch', 'aotc'} & set(sys.modules))"
+def test_importing_the_store_loads_no_locking_or_network_library():
+    script = "import sys, cache_store; print({'filelock', 'fsspec', 'torch', 'aotc'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
