@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AttentionMaskInterface, masking_utils
 
 from aotc.bundle.errors import BuildError
-from aotc.bundle.expr import evaluate, render, symbols
+from aotc.bundle.expr import Expr, evaluate, render, symbols
 from aotc.bundle.recipe import Recipe
 from aotc.compiler.convert import convert
 from aotc.compiler.dense_attention import cut_views, share_masks
@@ -21,11 +21,13 @@ from aotc.compiler.dynamo import export, quietly
 from aotc.compiler.graph import Graph
 from aotc.compiler.linears import join_linears
 from aotc.compiler.simplify import simplify
+from aotc.compiler.size_one import check_size_one
 from aotc.models.spellings import name_sources
 from aotc.models.weightless import instantiate
 
 # Some models spend their first few positions on padding.
 _MOST_RESERVED_POSITIONS = 4
+_LONG = 600
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,8 @@ def longest(call: Call, sizes: Iterable[str], size: str, positions: int | None) 
     if not positions or positions < 0:
         return None
     for length in range(positions, max(positions - _MOST_RESERVED_POSITIONS, 0), -1):
-        with contextlib.suppress(BuildError):
+        # With no masks, whose memory grows with the square of the length.
+        with contextlib.suppress(BuildError), _masks(lambda **_: None):
             call.rehearse({**dict.fromkeys(sizes, 1), size: length})
             return length
     raise BuildError(f"it does not run on the {positions} positions that its config promises")
@@ -119,17 +122,21 @@ def trace(call: Call, limits: Mapping[str, int | None]) -> tuple[Graph, list[str
     `limits` has an entry for each size that varies, the batch first.
     """
     sizes = {name: min(size, limits[name] or size) for name, size in zip(limits, (3, 7, 5), strict=False)}
-    smallest = call.rehearse(dict.fromkeys(limits, 1))
+    results = list(call.rehearse(dict.fromkeys(limits, 1)))
     dynamic = [[d for d, s in enumerate(each.shape) if isinstance(s, str)] for each in call.inputs.values()]
-    with _lean_masks():
+    with _masks(_lean_mask):
         exported = export(call, call.example(sizes), dynamic)
     graph = convert(exported.program, list(call.inputs), torch.device("cpu"), prefix="root.")
+    _widen(graph, call, limits)
+    for case in _cases_of_one(sizes, limits):
+        described = " and ".join(f"a {name} of 1" for name, size in case.items() if size == 1)
+        with _masks(_lean_mask):
+            check_size_one(graph, call, call.example(case), described)
     name_sources(call.root, [graph])
     simplify(graph)
     share_masks(graph)
-    _widen(graph, call, limits, list(smallest.values()))
     graph.checked = True
-    return graph, list(smallest), exported.code
+    return graph, results, exported.code
 
 
 def finish(graph: Graph) -> Graph:
@@ -139,8 +146,8 @@ def finish(graph: Graph) -> Graph:
     return graph
 
 
-def _widen(graph: Graph, call: Call, limits: Mapping[str, int | None], smallest: list[Any]) -> None:
-    """Admits size 1, which Dynamo rules out, if the graph's shapes are then those of the eager run."""
+def _widen(graph: Graph, call: Call, limits: Mapping[str, int | None]) -> None:
+    """Admits every size from 1, which Dynamo rules out, up to its limit."""
     named: dict[Any, Any] = {}
     for name, expected in call.inputs.items():
         for size, traced in zip(expected.shape, graph.shape(name), strict=True):
@@ -155,15 +162,30 @@ def _widen(graph: Graph, call: Call, limits: Mapping[str, int | None], smallest:
             if not evaluate(guard, dict(zip(names, values, strict=True))):
                 legend = ", ".join(f"{name} is the {named[name]}" for name in names)
                 raise BuildError(f"its trace holds only where {render(guard)} ({legend})")
-    ones = dict.fromkeys(named, 1)
-    end: Any = graph.steps[-1]
-    shapes = [[evaluate(size, ones) for size in graph.shape(ref)] for ref in end.value]
-    if shapes != [list(result.shape) for result in smallest]:
-        raise BuildError("its results have another form when a size is 1")
-    others = [guard for guard in graph.guards if evaluate(guard, ones)]
+    others = [
+        _or_ones(guard) for guard in graph.guards if guard not in [("ge", symbol, 2) for symbol in named]
+    ]
     bounds = [("le", symbol, limit) for symbol, size in named.items() if (limit := limits[size])]
     graph.guards = tuple(dict.fromkeys([*[("ge", symbol, 1) for symbol in named], *bounds, *others]))
     graph.batch = tuple(named)[:1]
+
+
+def _or_ones(guard: Expr) -> Expr:
+    """`guard`, or that all of its sizes are 1. That case is checked apart, and says nothing of the others."""
+    names = symbols(guard)
+    if evaluate(guard, dict.fromkeys(names, 1)):
+        return guard
+    return ("or", guard, ("eq", ("max", 1, *names), 1))
+
+
+def _cases_of_one(usual: Mapping[str, int], limits: Mapping[str, int | None]) -> Iterator[dict[str, int]]:
+    """Each way for some sizes to be 1, and one long sequence alone."""
+    for sizes in itertools.product(*[(1, size) for size in usual.values()]):
+        if 1 in sizes:
+            yield dict(zip(usual, sizes, strict=True))
+    batch, *lengths = limits
+    if lengths:
+        yield {batch: 1} | {name: min(limits[name] or _LONG, _LONG) for name in lengths}
 
 
 def _some_sizes(limit: int | None) -> list[int]:
@@ -185,9 +207,8 @@ class _IndexCheck(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _lean_masks() -> Iterator[None]:
-    """In a trace, transformers spells out every mask in full, even one that hides nothing."""
-    AttentionMaskInterface.register("sdpa", _lean_mask)
+def _masks(make: Callable[..., Any]) -> Iterator[None]:
+    AttentionMaskInterface.register("sdpa", make)
     try:
         yield
     finally:
@@ -195,6 +216,7 @@ def _lean_masks() -> Iterator[None]:
 
 
 def _lean_mask(**options: Any) -> Any:
+    """In a trace, transformers spells out every mask in full, even one that hides nothing."""
     function, padding, queries = options["mask_function"], options["attention_mask"], options["q_length"]
     if function is masking_utils.bidirectional_mask_function:
         if padding is not None:

@@ -221,3 +221,12 @@ def test_what_an_encoder_cannot_do_is_refused_at_build(tmp_path, choices, cause)
     save_tiny(tmp_path / "model", "BertModel")
     with pytest.raises(aotc.Error, match=cause):
         aotc.build(tmp_path / "model", level=0, **choices)
+
+
+def test_a_windowed_model_with_a_million_positions_builds_with_no_mask_of_that_size(tmp_path):
+    window = dict(use_sliding_window=True, sliding_window=4, layer_types=["sliding_attention"])
+    folder, positions = tmp_path / "model", 1 << 20
+    eager = save_tiny(folder, "Qwen3Model", num_hidden_layers=1, max_position_embeddings=positions, **window)
+    model = build_and_load(folder)
+    assert model.max_length == positions
+    assert_same_outputs(model, eager, tiny_inputs(eager, 2))
