@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from aotc.bundle.errors import UsageError
-from aotc.bundle.recipe import Recipe
+from aotc.bundle.recipe import TASKS, Recipe
 from aotc.bundle.target import Target, target_name
 
 # Checked values by name. A choice that nobody made is left out.
@@ -101,6 +101,8 @@ def resolve_recipe(choices: Choices, target: Target, config: Mapping[str, Any]) 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
     """`value`, a number or its digits, if it is in this range."""
     text = "" if isinstance(value, bool) else str(value).strip()
+    if re.fullmatch(r"0[0-9]{2}|[0-9]+\.[0-9]{3}", text):  # As in 1,024, which is not 1 and 24.
+        raise UsageError(f"{name} cannot be {value!r:.80}", "write numbers with no thousands separator")
     if not re.fullmatch(r"\+?[0-9]{1,12}(\.0*)?", text) or not least <= int(float(text)) <= most:
         raise UsageError(f"{name} cannot be {value!r:.80}", f"give a whole number from {least} to {most}")
     return int(float(text))
@@ -140,7 +142,9 @@ def _one_of(values: Mapping[str, Any]) -> Callable[[str, Any], Any]:
 
 
 def _model(name: str, value: Any) -> Any:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip() or "\0" in os.fspath(value):
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
+    # No path holds a NUL, or a surrogate other than those that stand for raw bytes.
+    if not text.strip() or re.search(r"[\0\ud800-\udc7f\udd00-\udfff]", text):
         raise UsageError(f"{name} cannot be {value!r:.80}", "name a folder, or a hub model as org/name")
     return value
 
@@ -155,6 +159,12 @@ def _word(name: str, value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z][\w.-]{0,63}", value.strip(), re.ASCII):
         raise UsageError(f"{name} cannot be {value!r:.80}", "give one word")
     return value.strip().lower()
+
+
+def _task(name: str, value: Any) -> str:
+    if (word := _word(name, value).replace("_", "-")) not in TASKS:
+        raise UsageError(f"there is no task {word!r}", nearest(word, TASKS))
+    return word
 
 
 def _level(name: str, value: Any) -> int:
@@ -188,7 +198,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "pp": _number(1, MAX_RANKS),
     "batch_sizes": _batch_sizes,
     "level": _level,
-    "task": _word,
+    "task": _task,
     "attention": _attention,
     "quantize": _one_of({"int8": "int8", "fp8": "fp8", "none": None}),
     "lora_rank": _number(0, MAX_LORA_RANK),

@@ -186,13 +186,14 @@ def _source_differences(manifest: Manifest, request: Request) -> Iterator[Differ
 
 def _merit(manifest: Manifest, request: Request) -> tuple[Any, ...]:
     recipe = manifest.recipe
+    asked = manifest.identity.given.get("asked", {}) if manifest.identity.kind == "module" else {}
     return (
         bool(model_sources(manifest.identity.sources)),
         manifest.target.device == request.hardware[0].device,
         numbers(manifest.versions.get("aotc", "")),
         numbers(manifest.versions.get("transformers", "")),
         manifest.target.name,  # Those that match are one GPU, or x86 levels, which sort by name.
-        len(manifest.identity.given.get("asked", {}).get("calls", ())),
+        len(asked.get("calls", ())),
         recipe.level,
         len(recipe.batch_sizes),
         -recipe.lora_rank,

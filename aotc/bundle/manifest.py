@@ -18,6 +18,7 @@ from cache_store import NewerFormat, Store, StoredBundle, StoreError, Writer
 # The form of a manifest's contents and of plans. A reader refuses one that it does not know.
 PLAN_FORMAT = 1
 REPAIR = "run the same aotc build again to repair it, or copy the cache again"
+_LONGEST_VERSION = 256
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ def parse_manifest(stored: StoredBundle) -> Manifest:
             requires=_strings(meta["requires"]),
             task=_typed(meta["task"], str),
             programs=tuple(_typed(name, str) for name in _typed(meta["programs"], list)),
-            report=_typed(meta["report"], dict),
+            report=_report(meta["report"]),
         )
     except (KeyError, TypeError) as error:
         raise CorruptArtifact(
@@ -213,11 +214,27 @@ def _typed(value: Any, kind: Any) -> Any:
 
 
 def _strings(value: Any) -> dict[str, str]:
-    return {name: _typed(item, str) for name, item in _typed(value, dict).items()}
+    """Versions or digests, by name."""
+    for item in _typed(value, dict).values():
+        if len(_typed(item, str)) > _LONGEST_VERSION:
+            raise TypeError(f"{item!r:.40} is too long")
+    return value
 
 
 def _identity(kind: Any, name: Any, given: Any, saved: Any, sources: Any) -> Identity:
-    return Identity(kind, _typed(name, str), _typed(given, dict), _typed(saved, dict), _strings(sources))
+    identity = Identity(kind, _typed(name, str), _typed(given, dict), _typed(saved, dict), _strings(sources))
+    if kind == "module":
+        _typed(_typed(given.get("asked", {}), dict).get("calls", []), list)
+        for part in _typed(given.get("parts", {}), dict).values():
+            _typed(_typed(part, dict)["facts"], dict)
+            for place in _typed(part["at"], list):
+                _typed(place, str)
+    return identity
+
+
+def _report(value: Any) -> dict[str, Any]:
+    _typed(_typed(value, dict).get("notes", []), list)
+    return value
 
 
 def _recipe(record: Any) -> Recipe:

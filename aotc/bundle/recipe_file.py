@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,9 @@ MAX_BYTES = 256 << 10
 MAX_DEPTH = 8
 MAX_VALUES = 50_000  # With each alias counted as all that it stands for.
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_DEFAULT = object()  # What null stands for, until it has overridden what a build inherits.
+# Left blank, these mean none. Any other blank is likelier to be a template's variable that was not set.
+_MAY_BE_BLANK = ("task", "attention", "quantize", "cuts", "no_cuts", "compilable", "eager")
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -40,7 +44,7 @@ def find_recipe(name: PathLike) -> Path:
 def read_recipe(name: PathLike) -> list[Choices]:
     """The groups of choices in a recipe: one, or one for each entry of its `builds`."""
     path = find_recipe(name)
-    text = read_text(path, MAX_BYTES, UsageError)
+    text = _plain_spacing(read_text(path, MAX_BYTES, UsageError))
     try:
         _check_size(path, text)
         # Nodes, not values: they keep their lines and repeated keys, and no tag in them is ever acted on.
@@ -50,9 +54,17 @@ def read_recipe(name: PathLike) -> list[Choices]:
     if root is None:
         raise UsageError(f"{path} is empty", "write a choice on each line, as in `batch_sizes: [1, 8]`")
     if isinstance(root, yaml.SequenceNode):
-        return _builds(path, root)
-    shared = _choices(path, root, extra=("builds",))
-    return [{**shared, **build} for build in shared.pop("builds", [{}])]
+        groups = _builds(path, root)
+    else:
+        shared = _choices(path, root, extra=("builds",))
+        groups = [{**shared, **build} for build in shared.pop("builds", [{}])]
+    return [{name: value for name, value in group.items() if value is not _DEFAULT} for group in groups]
+
+
+def _plain_spacing(text: str) -> str:
+    """With one kind of line end, and without the no-break spaces that a copy from a web page leaves."""
+    text = re.sub(r"\r\n?", "\n", text)
+    return re.sub(r"(?m)(^|[:,-])[ \xa0]+", lambda found: found[0].replace("\xa0", " "), text)
 
 
 @contextlib.contextmanager
@@ -78,11 +90,20 @@ def _syntax_error(path: Path, text: str, error: Any) -> UsageError:
     return UsageError(f"{path}, line {line + 1}: this is not valid YAML ({problem})", hint)
 
 
+def _events(text: str) -> Iterator[Any]:
+    loader = yaml.SafeLoader(text)
+    try:
+        while loader.check_event():
+            yield loader.get_event()
+    except (ValueError, OverflowError) as error:  # PyYAML lets these out, as for "\UFFFFFFFF".
+        raise yaml.MarkedYAMLError(problem="a number is too large", problem_mark=loader.get_mark()) from error
+
+
 def _check_size(path: Path, text: str) -> None:
     sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
     total = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
+    for event in _events(text):
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, total))
             sizes[event.anchor] = MAX_VALUES  # An alias inside what it stands for would never end.
@@ -126,8 +147,12 @@ def _choices(path: Path, node: yaml.Node, extra: tuple[str, ...] = (), depth: in
         lines[name] = key.start_mark.line + 1
         if name == "builds":
             choices[name] = _builds(path, value)
-        elif value.tag != _NULL:
+        elif value.tag != _NULL and value.value != "None":
             choices[name] = _value(path, name, value)
+        elif value.value or name in _MAY_BE_BLANK:
+            choices[name] = _DEFAULT
+        else:
+            raise _error(path, key, f"{name} has no value", "give one, or leave the line out")
     return {**merged, **choices}
 
 

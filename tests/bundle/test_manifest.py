@@ -109,6 +109,27 @@ def test_a_field_of_the_wrong_type_is_damage(tmp_path, field, value):
         parse_manifest(replace(stored, meta={**stored.meta, field: value}))
 
 
+def module_given(**given):
+    return {"identity": {"kind": "module", "name": "Net", "given": given, "saved": {}, "sources": {}}}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        module_given(asked=0),
+        module_given(asked={"calls": None}),
+        module_given(parts={"forward": {"at": [1], "facts": {}}}),
+        module_given(parts={"forward": {"at": [""]}}),
+        {"report": {"notes": 1}},
+        {"requires": {"glibc": "9" * 5000}},
+    ],
+)
+def test_an_inner_field_that_a_lookup_reads_is_checked_too(tmp_path, change):
+    stored = publish(Store(tmp_path)).stored
+    with pytest.raises(CorruptArtifact, match=stored.key[:12]):
+        parse_manifest(replace(stored, meta={**stored.meta, **change}))
+
+
 def test_a_damaged_or_absent_program_is_named(tmp_path):
     store = Store(tmp_path)
     bundle = publish(store)

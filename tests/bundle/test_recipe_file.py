@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -49,6 +52,9 @@ def read(tmp_path):
         CLEAN.replace("tp: 2", 'TP: "2"'),
         CLEAN.replace("target: sm_90", "targets: [SM90]"),
         CLEAN.replace("level: 1", "level: -O1"),
+        CLEAN.replace(" ", "\xa0"),
+        CLEAN.replace("\n", "\r"),
+        f"{CLEAN}attention: None\npp: null\ncuts:\n#  - aten.sort\n",
         f"---\n# café\n{CLEAN}task:\n",
     ],
 )
@@ -79,6 +85,15 @@ def test_a_recipe_as_people_save_it_reads_as_the_clean_one(read, content):
         ("tp: 1\n\x01", 2, "not valid YAML"),
         (b"tp: 1\n# caf\xe9", 2, "UTF-8"),
         ("tp: !!python/object/apply:os.getpid []", 1, "tp is empty"),
+        ("tp: 2\ntarget:\n", 2, "target has no value"),
+        ("tp: 2\ntask: embd", 2, "did you mean embed?"),
+        ("batch_sizes: 1,024", 1, "thousands separator"),
+        ("batch_sizes: [512, 1.000]", 1, "thousands separator"),
+        ("tp: 1\r\tlevel: 1", 2, "tab"),
+        ("```yaml\ntp: 2\n```", 1, "not valid YAML"),
+        ('tp: 1\ntask: "\\UFFFFFFFF"', 2, "too large"),
+        ('tp: 1\ntask: "\\U00110000"', 2, "too large"),
+        ('model: "\\ud800"', 1, "name a folder"),
         ("tp: " + "[" * 5000, 1, "limit of 8 levels"),
         ("tp: &self [*self]", 1, "limit of 50,000 values"),
     ],
@@ -90,22 +105,45 @@ def test_a_mistake_is_reported_with_its_line(read, content, line, words):
     assert words in str(caught.value)
 
 
-def test_input_past_the_limits_is_refused(read):
-    aliases = "a0: &a0 [1]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 30))
+def test_input_past_the_limits_is_refused_within_200_mb_of_memory(tmp_path):
     ranks = list(range(1, 1001))
-    for content, words in [
-        (aliases, "50,000 values"),
-        ("#" * (MAX_BYTES + 1), "256 KiB"),
-        (f"tp: {ranks}\npp: {ranks}", "10,000 builds"),
-    ]:
-        with pytest.raises(UsageError, match=words):
-            read(content)
+    recipes = {
+        "50,000 values": "a0: &a0 [1]\n"
+        + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 30)),
+        "8 levels": "[" * MAX_BYTES,
+        "10,000 builds": f"model: {ranks}\ntp: {ranks}\npp: {ranks}",
+        "256 KiB": "",
+    }
+    paths = [tmp_path / f"{number}.yaml" for number in range(len(recipes))]
+    for path, content in zip(paths, recipes.values(), strict=True):
+        path.write_text(content)
+    os.truncate(paths[-1], 100 << 30)
+    script = """if 1:
+        import resource, sys
+        resource.setrlimit(resource.RLIMIT_AS, (200 << 20, 200 << 20))
+        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+        from aotc import UsageError
+        from aotc.bundle.wanted import list_builds
+        for path in sys.argv[1:]:
+            try:
+                list_builds({}, path)
+            except UsageError as error:
+                print(error.message.partition("limit of ")[2])
+    """
+    root = Path(__file__).parents[2]
+    limits = subprocess.check_output([sys.executable, "-c", script, *paths], cwd=root, text=True)
+    assert limits.splitlines() == list(recipes)
 
 
 def test_lists_multiply_and_builds_inherit_from_the_top(read):
     builds = read("models: [a, b]\nlevel: 1\nbuilds:\n- tp: [1, 2]\n- {model: c, level: 0}", model=None)
     expected = [("a", 1, 1), ("a", 2, 1), ("b", 1, 1), ("b", 2, 1), ("c", None, 0)]
     assert [(build["model"], build.get("tp"), build["level"]) for build in builds] == expected
+
+
+def test_null_in_a_build_takes_back_what_it_would_inherit(read):
+    builds = read("quantize: int8\ntp: 2\nbuilds:\n- {quantize: null}\n- {tp: ~}")
+    assert builds == [{"model": "m", "tp": 2}, {"model": "m", "quantize": "int8"}]
 
 
 def test_a_build_can_merge_another(read):
