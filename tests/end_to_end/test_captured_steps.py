@@ -1,4 +1,4 @@
-"""The decode steps of hybrid and vision-language models, replayed on the CPU as a CUDA graph would be."""
+"""Decode steps of hybrid, vision-language and adapted models, replayed on the CPU as a CUDA graph is."""
 
 from dataclasses import replace
 
@@ -20,9 +20,9 @@ def load_capturing(monkeypatch):
     monkeypatch.setattr(backbone, "open_device", Capturing)
     monkeypatch.setattr(kernel_attention, "_BLOCKS_TO_FILL", 1)
 
-    def load(folder):
+    def load(folder, **choices):
         """An -O0 bundle, dressed up with the kernels and the level of one for a GPU."""
-        aotc.build(folder, level=0, target="cpu")
+        aotc.build(folder, level=0, target="cpu", **choices)
         model = aotc.load(folder, device="cpu")
         rank, kernels = model._rank, interpreted_kernels(model.sites)
         rank.manifest = replace(rank.manifest, recipe=replace(rank.manifest.recipe, level=2))
@@ -53,3 +53,16 @@ def test_replays_go_on_from_the_positions_that_images_left(tmp_path, load_captur
         tokens = model.generate(**tensors, max_new_tokens=NEW, ignore_eos=True)
         assert tokens == vision_language.greedy(eager, tensors, NEW)
     assert (aotc.stats(model)["graph_captures"], aotc.stats(model)["graph_replays"]) == (1, 3 * (NEW - 1))
+
+
+def test_replays_follow_an_adapter_that_came_after_the_capture(tmp_path, load_capturing):
+    peft, prompt = pytest.importorskip("peft"), decoders.PROMPTS[2]
+    eager = decoders.save_tiny(tmp_path / "model", "llama", num_hidden_layers=1, num_key_value_heads=1)
+    model, plain = load_capturing(tmp_path / "model", lora_rank=4), decoders.greedy(eager, prompt, NEW)
+    assert model.generate(prompt, NEW, ignore_eos=True) == plain
+    config = peft.LoraConfig(r=4, lora_alpha=32, target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(eager, config).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    model.load_lora(tmp_path / "adapter")
+    assert model.generate(prompt, NEW, ignore_eos=True) == decoders.greedy(adapted, prompt, NEW) != plain
+    assert (aotc.stats(model)["graph_captures"], aotc.stats(model)["graph_replays"]) == (1, 2 * (NEW - 1))

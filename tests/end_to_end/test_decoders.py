@@ -81,10 +81,14 @@ def test_two_ranks_match_transformers(name, models, two_ranks):
         assert_as_eager(rank[name], models[name][1])
 
 
-def test_more_ranks_than_kv_heads_match_transformers(tmp_path):
-    eager = save_tiny(tmp_path / "model", "llama", num_key_value_heads=2)
-    for rank in on_ranks(3, {"llama": (tmp_path / "model", eager)}, tmp_path / "cache"):
-        assert_as_eager(rank["llama"], eager)
+def test_more_ranks_than_kv_heads_and_heads_that_do_not_divide_match_transformers(tmp_path):
+    models = {}
+    for heads in (6, 4):
+        folder, sizes = tmp_path / str(heads), dict(num_attention_heads=heads, num_key_value_heads=2)
+        models[folder.name] = folder, save_tiny(folder, "llama", **sizes)
+    for rank in on_ranks(3, models, tmp_path / "cache"):
+        for name, (_, eager) in models.items():
+            assert_as_eager(rank[name], eager)
 
 
 @pytest.mark.parametrize("name", ["llama", "phi3", "gpt2", "gpt_neox"])
@@ -150,6 +154,17 @@ def test_longrope_is_served_up_to_where_it_changes_and_refused_past_it(tmp_path)
     model = aotc.load(tmp_path / "model", cache_dir=tmp_path / "cache")
     assert model.generate(PROMPTS, NEW, ignore_eos=True) == [greedy(eager, p, NEW) for p in PROMPTS]
     with pytest.raises(aotc.InputMismatch, match="longrope"):
+        model.generate([3] * 25)
+
+
+def test_dynamic_rope_is_served_up_to_where_it_changes_and_refused_past_it(tmp_path):
+    rope = dict(rope_type="dynamic", factor=4.0, rope_theta=1e4)
+    changes = dict(rope_parameters=rope, max_position_embeddings=24, num_hidden_layers=1)
+    eager, ids = save_tiny(tmp_path / "model", "llama", **changes), torch.arange(24)[None]
+    build(tmp_path / "model", tmp_path / "cache")
+    model = aotc.load(tmp_path / "model", cache_dir=tmp_path / "cache")
+    torch.testing.assert_close(model(input_ids=ids).logits, eager(ids).logits, atol=1e-4, rtol=1e-4)
+    with pytest.raises(aotc.InputMismatch, match="context length of 24"):
         model.generate([3] * 25)
 
 

@@ -67,6 +67,16 @@ def test_compiled_code_serves_with_or_without_the_optional_inputs(bert):
 
 
 @pytest.mark.compiled
+def test_inputs_may_have_any_layout_and_autocast_is_refused(bert):
+    folder, cache, eager = bert
+    model, inputs = aotc.load(folder, cache_dir=cache), tiny_inputs(eager, 4)
+    for view in (lambda t: t.t().contiguous().t(), lambda t: t[1:, ::2], lambda t: t[1:2].expand(3, -1)):
+        assert_same_outputs(model, eager, {name: view(tensor) for name, tensor in inputs.items()})
+    with torch.autocast("cpu"), pytest.raises(aotc.InputMismatch, match="autocast"):
+        model(**inputs)
+
+
+@pytest.mark.compiled
 def test_text_is_embedded_with_no_compiler_and_no_transformers(bert):
     folder, cache, eager = bert
     code = 'result = aotc.load(given["model"], cache_dir=given["cache"]).embed("w5 w9").tolist()'

@@ -56,6 +56,15 @@ def test_float32_tokens_equal_transformers_from_cuda_graphs(kind, tmp_path, buil
     assert serve(bundle, eager)["stats"]["graph_replays"] >= 4 * (NEW - 1)
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_bundle_tuned_on_the_first_card_runs_on_the_second(tmp_path, build):
+    if torch.cuda.get_device_capability(0) != torch.cuda.get_device_capability(1):
+        pytest.skip("needs two cards of one architecture")
+    eager = save_tiny(tmp_path / "model", "llama", num_hidden_layers=1)
+    result = serve(build(dtype="float32", level=3) | {"device": "cuda:1"}, eager)
+    assert result["device"] == "cuda:1" and result["stats"]["graph_replays"] > 0
+
+
 def test_two_ranks_that_share_a_card_equal_transformers(tmp_path, build):
     eager = save_tiny(tmp_path / "model", "llama", num_key_value_heads=2, vocab_size=102)
     bundle = build(dtype="float32", tp=2, level=1)

@@ -96,6 +96,31 @@ def test_another_value_of_an_argument_is_named(options, message, cache):
         attached(Nested, cache)(**dict(zip(("box", "pair"), nested(4), strict=True)) | options)
 
 
+class Options(nn.Module):
+    def forward(self, x, bias=None, flip=False, times=1, gain=1.0, mode="sin"):
+        x = (x.sin() if mode == "sin" else x.cos()) * times * gain
+        return (-x if flip else x) + (0 if bias is None else bias)
+
+
+OTHER_VALUES = {"bias": rand(2, 6), "flip": True, "times": 2, "gain": 0.5, "mode": "cos"}
+
+
+def test_another_value_of_an_argument_is_served_once_that_call_is_built(tmp_path):
+    x = rand(2, 6)
+    calls = [{"x": x, name: value} for name, value in OTHER_VALUES.items()]
+    plans.build(Options().eval(), (x,), tmp_path, dynamic={"x": []})
+    for name, call in zip(OTHER_VALUES, calls, strict=True):
+        with pytest.raises(aotc.InputMismatch, match=f"{name} is .*, and was built as"):
+            attached(Options, tmp_path)(**call)
+    plans.build(Options().eval(), [(x,), *calls], tmp_path, dynamic={"x": [], "bias": []})
+    module = attached(Options, tmp_path)
+    for call in [{"x": x}, *calls]:
+        torch.testing.assert_close(module(**call), Options()(**call))
+    for call in ({"flip": 1}, {"times": True}, {"flip": True, "times": 2}):
+        with pytest.raises(aotc.InputMismatch):
+            module(x, **call)
+
+
 def test_keywords_and_stated_defaults_are_the_same_call(cache):
     box, pair = nested(4)
     result = attached(Nested, cache)(pair=pair, box=box, gain=1.5, bias=None)
@@ -128,6 +153,15 @@ def test_training_gradients_and_autocast_are_refused(cache):
         plans.build(Scaled(), (x,), cache)
 
 
+def test_a_module_loaded_without_its_source_refuses_gradients_and_autocast(cache):
+    key = plans.build(CASES["factor"].module(), CASES["factor"].examples(), cache).manifest.key
+    loaded = aotc.load(key=key, cache_dir=cache, weights=Scaled().state_dict())
+    with torch.enable_grad(), pytest.raises(aotc.InputMismatch, match="x requires grad"):
+        loaded(rand(4, 6).requires_grad_())
+    with torch.autocast("cpu"), pytest.raises(aotc.InputMismatch, match="autocast"):
+        loaded(rand(4, 6))
+
+
 CHANGES = {
     r"self.scale \(built 2.0, here 2.5": lambda m, patch: setattr(m, "scale", 2.5),
     "negative_slope": lambda m, patch: setattr(m.inner[1], "negative_slope", 0.3),
@@ -158,6 +192,18 @@ def test_a_change_that_the_trace_read_is_named_before_and_after_attach(named, ca
     with pytest.raises(aotc.CacheMiss, match=named):
         aotc.attach(early, cache_dir=cache)
     with pytest.raises(aotc.CacheMiss, match=named):
+        late(rand(2, 6))
+
+
+def test_an_injected_lora_layer_is_a_miss_before_and_after_attach(cache):
+    peft = pytest.importorskip("peft")
+    early, late = Scaled().eval(), attached(Scaled, cache)
+    assert_eager(late, rand(2, 6))
+    for module in (early, late):
+        peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["first"]), module).eval()
+    with pytest.raises(aotc.CacheMiss, match=r"self\.first"):
+        aotc.attach(early, cache_dir=cache)
+    with pytest.raises(aotc.CacheMiss, match=r"self\.first"):
         late(rand(2, 6))
 
 

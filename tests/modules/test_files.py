@@ -89,6 +89,12 @@ def test_an_edit_to_a_helper_in_another_file_is_a_miss_that_names_it(helper, nam
     assert error.startswith("CacheMiss") and named in error
 
 
+def test_an_edit_to_the_models_own_source_is_a_miss_that_names_it(built, tmp_path):
+    (write_sources(tmp_path) / "net.py").write_text(NET.replace(".cos()", ".tan()"))
+    error = attach(built[0], tmp_path)
+    assert error.startswith("CacheMiss") and "forward" in error
+
+
 def test_a_custom_op_that_belies_its_fake_is_an_error(built, tmp_path):
     assert "example.triple.default returned float32[1, 6]" in attach(built[0], write_sources(tmp_path), 13)
 

@@ -53,3 +53,31 @@ def test_a_graph_follows_its_scalars_and_the_number_of_graphs_is_capped(tmp_path
     torch.testing.assert_close(results, [Scaled.forward(module, x) for x in inputs])
     stats = aotc.stats(module)
     assert (stats["graph_captures"], stats["graph_replays"], stats["steps_past_graph_cap"]) == (3, 9, 3)
+
+
+@torch.no_grad()
+def test_a_replay_follows_weights_that_were_loaded_replaced_or_moved(tmp_path):
+    module, x = attached("factor", tmp_path), rand(4, 6)
+    for change in (
+        lambda: None,
+        lambda: module.load_state_dict(Scaled().state_dict()),
+        lambda: module.load_state_dict(Scaled().state_dict(), assign=True),
+        lambda: module.to(torch.bfloat16).to(torch.float32),
+    ):
+        change()
+        torch.testing.assert_close(module(x), Scaled.forward(module, x))
+    assert aotc.stats(module)["graph_replays"] == 8
+
+
+class Centred(torch.nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+def test_a_module_that_reduces_over_the_batch_is_never_padded_to_a_captured_size(tmp_path):
+    plans.build(Centred().eval(), (rand(4, 6),), tmp_path)
+    module = aotc.attach(Centred().eval(), cache_dir=tmp_path)
+    assert module(torch.full((4, 6), torch.nan)).isnan().all()
+    for x in (rand(3, 6), rand(4, 6)):
+        torch.testing.assert_close(module(x), x - x.mean(0))
+    assert aotc.stats(module)["graph_replays"] == 3

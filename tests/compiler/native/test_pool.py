@@ -3,7 +3,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -18,6 +17,7 @@ from aotc.compiler.native.pool import Pool
 from aotc.compiler.native.process import WorkerProcess
 from cache_store import Store
 from tests.support.pieces import layer
+from tests.support.processes import processes_in, wait_until
 
 pytestmark = pytest.mark.compiled
 
@@ -73,25 +73,6 @@ def start_build(store, results):
     thread = threading.Thread(target=build, daemon=True)
     thread.start()
     return thread
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def processes_in(folder):
-    """The live processes whose working folder is under `folder`."""
-    found = []
-    for link in Path("/proc").glob("[0-9]*/cwd"):
-        try:
-            if os.readlink(link).startswith(str(folder)):
-                found.append(int(link.parent.name))
-        except OSError:
-            continue
-    return found
 
 
 def test_builds_at_once_compile_each_artifact_once(compiled, tmp_path):

@@ -1,0 +1,151 @@
+"""Real builds and real artifacts: interrupted, side by side, damaged, and removed from under a server."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import aotc
+from aotc.runtime import artifacts
+from cache_store import Store
+from cache_store.prune import prune, remove
+from tests.support.processes import ROOT, processes_in, wait_until
+from tests.support.stores import whole_keys
+
+pytestmark = [pytest.mark.compiled, pytest.mark.filterwarnings("error::aotc.FallbackWarning")]
+
+NET = """
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.arange(6.0), persistent=False)
+
+    def forward(self, x):
+        return (x - x.mean(0) + self.shift).sin()
+
+def make():
+    return Net(), (torch.ones(4, 6),)
+"""
+
+
+def start_build(root, sizes):
+    words = ["build", "--model", f"{root}/net.py:make", "--target", "cpu", "--batch-sizes", sizes, "-j", "1"]
+    return subprocess.Popen(
+        [sys.executable, "-m", "aotc", *words, "--cache-dir", root / "cache", "--json"],
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell starts its background jobs deaf to Ctrl-C, and these tests may be one.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("builds")
+    (root / "net.py").write_text(NET)
+    return root
+
+
+@pytest.fixture(scope="module")
+def interrupted(root):
+    """What a build leaves at Ctrl-C, which comes while its worker runs the C++ compiler."""
+    with start_build(root, "2") as build:
+        wait_until(lambda: len(processes_in(root / "cache")) > 1 or build.poll() is not None)
+        build.send_signal(signal.SIGINT)
+        errors = build.communicate()[1]
+    wait_until(lambda: not processes_in(root / "cache"))
+    return SimpleNamespace(
+        status=build.returncode,
+        errors=errors,
+        left=[*root.glob("cache/bundles/*"), *root.glob("cache/staging/*")],
+        finished=len(list(root.glob("cache/actions/*/*"))),
+    )
+
+
+@pytest.fixture(scope="module")
+def reports(root, interrupted):
+    """Of two builds at once, of overlapping bundles."""
+    builds = [start_build(root, sizes) for sizes in ("2", "2,4")]
+    outputs = [build.communicate() for build in builds]
+    assert [build.returncode for build in builds] == [0, 0], outputs
+    return [json.loads(out) for out, _ in outputs]
+
+
+@pytest.fixture
+def store(root, reports, tmp_path):
+    store = Store(shutil.copytree(root / "cache", tmp_path / "cache"))
+    remove(store, reports[0]["keys"])
+    return store
+
+
+def load(store):
+    (key,) = store.keys()
+    return aotc.load(key=key, cache_dir=store.root, weights={})
+
+
+def assert_right(model, rows):
+    x = torch.randn(rows, 6)
+    torch.testing.assert_close(model(x), (x - x.mean(0) + torch.arange(6.0)).sin())
+
+
+def test_ctrl_c_leaves_no_process_no_bundle_and_no_litter(interrupted):
+    assert (interrupted.status, interrupted.left) == (130, []), interrupted.errors
+    assert "Traceback" not in interrupted.errors
+
+
+def test_the_next_builds_finish_side_by_side_and_compile_each_artifact_once(root, interrupted, reports):
+    assert whole_keys(Store(root / "cache")) == {key for report in reports for key in report["keys"]}
+    # Sizes 2 and 4 and any size. A batch of 1 has a trace, and so an artifact, of its own.
+    assert sum(report["compiled"] for report in reports) == 4 - interrupted.finished
+    assert [report["compiled"] + report["reused"] for report in reports] == [3, 4]
+
+
+def test_sizes_between_and_above_those_built_are_served(store):
+    model = load(store)
+    for rows in (1, 2, 3, 4, 5, 300):
+        assert_right(model, rows)
+    assert aotc.stats(model)["calls"] == {"2": 1, "4": 1, "dynamic": 4}
+
+
+def test_200_truncations_flips_and_deletions_are_named_before_any_code_is_loaded(store, monkeypatch):
+    (key,) = store.keys()
+    paths = [store.root / name for name in (*store.read(key).files, f"bundles/{key}/manifest.json")]
+    assert {path.suffix for path in paths} == {".so", ".safetensors", ".json"}
+    generator = random.Random(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(artifacts, "open_artifact", lambda path, device: pytest.fail(f"{path} was loaded"))
+        for _ in range(200):
+            path, kind = generator.choice(paths), generator.random()
+            whole = path.read_bytes()
+            data, position = bytearray(whole), generator.randrange(len(whole))
+            data[position] ^= 1 << generator.randrange(8)
+            path.unlink()
+            if kind < 0.9:
+                path.write_bytes(data if kind < 0.5 else data[:position])
+            with pytest.raises(aotc.CorruptArtifact) as caught:
+                load(store)
+            assert str(path) in caught.value.message
+            path.write_bytes(whole)
+    assert_right(load(store), 3)
+
+
+def test_a_server_opens_its_artifacts_after_a_prune_and_after_they_came_back(store, root):
+    model = load(store)
+    assert_right(model, 2)
+    prune(store, max_size=0)
+    assert not list(store.root.glob("objects/*/*"))
+    assert_right(model, 4)
+    shutil.copytree(root / "cache", store.root, dirs_exist_ok=True)
+    for rows in (3, 1, 2, 4):
+        assert_right(model, rows)
