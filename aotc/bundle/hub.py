@@ -104,7 +104,8 @@ class HubRepo:
         # A mirror sends a bare status where the hub adds a code that says what is missing.
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
         known = self.cached("config.json") is not None
-        if status == 404 and known and not isinstance(error, errors.RepositoryNotFoundError):
+        is_gone = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+        if status == 404 and known and not is_gone:
             self._mark_absent(filename)
         elif isinstance(error, errors.EntryNotFoundError):
             self._absent.add(filename)
@@ -117,7 +118,13 @@ class HubRepo:
             ) from error
         elif isinstance(error, errors.RevisionNotFoundError):
             raise Error(
-                f"{self.name} has no revision {self.revision!r}", "check what follows the @"
+                f"{self.name} has no revision {self._commit or self.revision!r}",
+                f"check what follows the @, or refresh the hub cache with `hf download {self.name}`",
+            ) from error
+        elif status == 401 and not is_gone and "Invalid credentials" in str(error):
+            raise Error(
+                f"the hub refused this machine's token when asked for {self.name}",
+                "set HF_TOKEN to a valid one, or run `hf auth login`",
             ) from error
         else:
             raise Error(

@@ -84,6 +84,7 @@ def test_offline_with_a_read_only_hub_cache_and_no_home_writes_and_imports_nothi
     [
         ("org/tyni", "neither a folder here nor a model", "spelling"),
         ("org/gated", "gated", "HF_TOKEN"),
+        ("org/bad-token", "refused this machine's token", "HF_TOKEN"),
         ("org/tiny@v9", "no revision 'v9'", "@"),
         ("org/old", "only .bin weights", "save_pretrained"),
         ("../no/such folder", "neither a folder here", "config.json"),
@@ -105,6 +106,35 @@ def test_a_model_that_is_not_cached_says_why_the_hub_was_no_help(hub, cut_networ
     assert "the hub cannot be reached" in result.stderr
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert "HF_HUB_OFFLINE is set" in aotc_command("build", "--model", "org/tiny").stderr
+
+
+def test_a_cached_commit_that_the_hub_has_dropped_is_named_and_marks_no_file_absent(
+    hub, tmp_path, monkeypatch
+):
+    assert open_model("org/tiny").config
+    monkeypatch.setattr("tests.support.hub.COMMIT", "b" * 40)
+    with pytest.raises(Error, match=r"(?s)no revision 'aaaa.*hf download"):
+        open_model("org/tiny").checkpoint()
+    assert not list(tmp_path.rglob(".no_exist"))
+
+
+def test_the_hub_cache_is_where_huggingface_hub_looks(tmp_path):
+    code = (
+        "from huggingface_hub import constants; from aotc.bundle.hub import hub_cache, offline;"
+        "print(constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE); print(hub_cache(), offline())"
+    )
+    env = {"HOME": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2])}
+    # Each overrides those before it.
+    for setting in (
+        {},
+        {"XDG_CACHE_HOME": "~/xdg", "TRANSFORMERS_OFFLINE": "yes"},
+        {"HF_HOME": "$HOME/home", "HF_HUB_OFFLINE": "0"},
+        {"HUGGINGFACE_HUB_CACHE": "/old", "HF_HUB_OFFLINE": "True"},
+        {"HF_HUB_CACHE": "~/new"},
+    ):
+        env |= setting
+        theirs, ours = subprocess.check_output([sys.executable, "-c", code], env=env, text=True).splitlines()
+        assert ours == theirs
 
 
 def test_a_folder_lists_the_shards_that_its_index_names(tmp_path):

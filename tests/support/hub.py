@@ -17,7 +17,9 @@ class Hub(BaseHTTPRequestHandler):
         if name:
             self.server.requests.append((self.command, name))
         body = self.server.repos.get(repo, {}).get(name, b"")
-        if repo not in self.server.repos:
+        if repo == "org/bad-token":
+            status, headers = 401, {"X-Error-Message": "Invalid credentials in Authorization header"}
+        elif repo not in self.server.repos:
             status, headers = 401, {"X-Error-Code": "GatedRepo" if repo == "org/gated" else "RepoNotFound"}
         elif revision not in ("main", COMMIT):
             status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
