@@ -20,7 +20,7 @@ def test_the_workflow_passes_actionlint():
     assert (result.returncode, result.stdout) == (0, "")
 
 
-@pytest.mark.parametrize("name", ["examples/Dockerfile", "examples/github-workflow.yml", "docs/ci.md"])
+@pytest.mark.parametrize("name", ["examples/Dockerfile", "examples/github-workflow.yml"])
 def test_the_commands_in_an_example_parse(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "shard-1.tar").touch()

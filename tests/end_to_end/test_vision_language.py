@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import safetensors.torch
-import tokenizers
 import torch
 import transformers
 
@@ -16,13 +15,11 @@ from aotc.runtime.device import Cpu
 from cache_store import Store
 from tests.support.processes import aotc_command, run_ranks, run_without_compiler
 from tests.support.vision_language import (
-    END,
-    IMAGE,
     SETTINGS,
-    START,
     assert_logits_match,
     batch,
     greedy,
+    save_processor,
     save_tiny,
 )
 
@@ -59,23 +56,6 @@ class Built:
             safetensors.torch.save_file(call, path)
         given = {"model": self.folder, "cache": cache, "calls": paths, "new": NEW}
         return given, [greedy(self.eager, call, NEW) for call in calls]
-
-
-def save_processor(folder, kind):
-    names = {IMAGE: "<image>", START: "<fake_token_around_image>", END: "<global-img>"}
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({names.get(i, f"w{i}"): i for i in range(101)}, "w3")
-    )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer.add_special_tokens(list(names.values()))
-    tokenizer.save(str(folder / "tokenizer.json"))
-    parts = (
-        "{% for p in messages[0].content %}{{ '<image>' if p.type == 'image' else p.text }} w5 {% endfor %}"
-    )
-    (folder / "chat_template.json").write_text(json.dumps({"chat_template": parts}))
-    tiles = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}}
-    windows = {"patch_size": 4, "min_pixels": 64, "max_pixels": 4096}
-    (folder / "preprocessor_config.json").write_text(json.dumps(windows if kind == "qwen2_5_vl" else tiles))
 
 
 def noise(width, height):

@@ -1,5 +1,8 @@
 """Tiny random vision-language models, inputs like those of their processors, and transformers' results."""
 
+import json
+
+import tokenizers
 import torch
 import transformers
 
@@ -112,3 +115,20 @@ def greedy(eager, tensors, count):
     """The new tokens of each row, from transformers' own `generate`."""
     options = dict(max_new_tokens=count, do_sample=False, eos_token_id=None, pad_token_id=0)
     return eager.generate(**tensors, **options)[:, tensors["input_ids"].shape[1] :].tolist()
+
+
+def save_processor(folder, kind):
+    names = {IMAGE: "<image>", START: "<fake_token_around_image>", END: "<global-img>"}
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({names.get(i, f"w{i}"): i for i in range(101)}, "w3")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(list(names.values()))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    parts = (
+        "{% for p in messages[0].content %}{{ '<image>' if p.type == 'image' else p.text }} w5 {% endfor %}"
+    )
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": parts}))
+    tiles = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}}
+    windows = {"patch_size": 4, "min_pixels": 64, "max_pixels": 4096}
+    (folder / "preprocessor_config.json").write_text(json.dumps(windows if kind == "qwen2_5_vl" else tiles))

@@ -1,0 +1,144 @@
+"""Runs the manual's examples, on tiny models in folders named as the hub's, and checks its links."""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+import wave
+from pathlib import Path
+
+import click
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+import aotc
+from aotc.api import building
+from aotc.bundle.location import open_store
+from aotc.bundle.wanted import list_builds
+from aotc.cli import main
+from tests.support import decoders, encoders, vision_language
+from tests.support.bundles import aotc_command
+from tests.support.processes import ROOT
+
+peft = pytest.importorskip("peft")
+
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+CHAT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+ENCODERS = {
+    "sentence-transformers/all-MiniLM-L6-v2": "BertModel",
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "BertForSequenceClassification",
+    "google/vit-base-patch16-224": "ViTForImageClassification",
+    "google-t5/t5-small": "T5ForConditionalGeneration",
+    "openai/whisper-tiny": "WhisperForConditionalGeneration",
+}
+# The pages that take a bundle for granted, and its model.
+BUILT = {"generation": CHAT, "vision-language": VISION, "shipping": CHAT, "cache": CHAT}
+
+
+def blocks(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(block):
+    return [shlex.split(line, comments=True)[1:] for line in block.splitlines() if line.startswith("aotc ")]
+
+
+def has_examples(page):
+    return any(language == "python" or commands(block) for language, block in blocks(page))
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """Every model and file that an example names."""
+    root = tmp_path_factory.mktemp("manual")
+    chat = decoders.save_tiny(root / CHAT, "llama", vocab_size=3600, max_position_embeddings=256)
+    (root / CHAT / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    for name, cls in ENCODERS.items():
+        encoders.save_tiny(root / name, cls)
+    for name in (CHAT, *ENCODERS):
+        encoders.save_tokenizer(root / name)
+    for name in ("org/name", "distilbert/distilgpt2"):
+        shutil.copytree(root / CHAT, root / name)
+    vision_language.save_tiny(root / VISION, "idefics3")
+    vision_language.save_processor(root / VISION, "idefics3")
+    image = {"image_processor_type": "ViTImageProcessor", "size": {"height": 24, "width": 24}}
+    (root / "google/vit-base-patch16-224/preprocessor_config.json").write_text(json.dumps(image))
+    sound = transformers.WhisperFeatureExtractor(8, sampling_rate=16000, hop_length=800, chunk_length=1)
+    sound.save_pretrained(root / "openai/whisper-tiny")
+    adapted = peft.get_peft_model(chat, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    for name in ("pirate", "lawyer"):
+        adapted.save_pretrained(root / name)
+    for name in ("cat.jpg", "photo.jpg"):
+        Image.new("RGB", (30, 20), "orange").save(root / name)
+    with wave.open(str(root / "talk.wav"), "wb") as talk:
+        talk.setparams((1, 2, 8000, 0, "NONE", ""))
+        talk.writeframes(bytes(range(256)) * 8)
+    shutil.copy(ROOT / "examples" / "prewarm.yaml", root)
+    return root
+
+
+@pytest.fixture
+def reader(files, tmp_path, monkeypatch):
+    """A working folder with those files, where every build is at -O0 and the hub is not asked."""
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setattr(building, "list_builds", lambda given, file: list_builds(given | {"level": 0}, file))
+
+
+def fill_in(words):
+    """A command, with something real for each of the manual's placeholders."""
+    stored = open_store().scan()[0]
+    real = {"s3://team/aotc": ["remote"], "shard-*.tar": Path().glob("shard-*.tar")}
+    real |= {"KEY...": [each.key for each in stored], "DIGEST": [each.digest for each in stored]}
+    return [each for word in words for each in real.get(word, [word])]
+
+
+def run_python(block, monkeypatch):
+    """Runs a block, with the names that the manual leaves to its reader."""
+    if "MODEL_DIGEST" in block:
+        bundles = json.loads(aotc_command("explain", "--model", "org/name", "--json").stdout)["lookups"]
+        monkeypatch.setenv("MODEL_DIGEST", bundles[0]["digest"])
+    names = {"aotc": aotc, "module": torch.nn.Linear(4, 2), "x": torch.ones(3, 4), "text": "", "images": []}
+    names["processor"] = lambda **_: vision_language.batch("idefics3", [[(1, 1)]])
+    Path("example.py").write_text(block)
+    runpy.run_path("example.py", names)
+
+
+# tests/modules/test_manual.py runs the examples of modules.md, compiled.
+@pytest.mark.parametrize("page", [page for page in PAGES if has_examples(page) and page != "modules"])
+def test_the_examples_of_a_page_run_in_order(page, reader, monkeypatch):
+    if page in BUILT:
+        aotc.build(BUILT[page])
+    if page in ("shipping", "cache"):
+        assert aotc_command("push", "remote").exit_code == 0
+        for name in ("bundles.tar", "shard-1.tar", "shard-2.tar"):
+            assert aotc_command("export", "-o", name).exit_code == 0
+    for language, block in blocks(page):
+        if language == "python":
+            run_python(block, monkeypatch)
+        # What doctor finds depends on the machine.
+        for words in [words for words in commands(block) if words[0] != "doctor"]:
+            result = aotc_command(*fill_in(words))
+            assert result.exit_code == 0, (words, result.output)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_path_and_flag_on_a_page_exists(page):
+    text = PAGES[page].read_text()
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]*))?\)", text):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+    for path in re.findall(r"(?<![\w/.])(?:aotc|scripts|tests|examples)/[\w/.-]*\w", text):
+        assert (ROOT / path.removesuffix("/NAME")).exists(), path
+    for name, rest in re.findall(r"(?:^|`)aotc ([a-z]+) ([^`#\n]*)", text, re.MULTILINE):
+        if command := main.get_command(click.Context(main), name):
+            each = [command, *getattr(command, "commands", {}).values()]
+            flags = {flag for one in each for option in one.params for flag in option.opts}
+            assert set(re.findall(r"--[\w-]+", rest)) <= flags, (name, rest)
