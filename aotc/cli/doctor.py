@@ -23,7 +23,7 @@ from aotc.cli.text import plural, printable, size, table
 from aotc.compiler.native import toolchain
 from cache_store import Store
 
-TESTED_TORCH = ("2.11", "2.13")
+TESTED_TORCH = ("2.11", "2.13", "2.16")
 _LEAST_FREE_BYTES = 500_000_000
 
 
@@ -92,7 +92,7 @@ def _torch_findings() -> Iterator[Finding]:
         cause = result.stderr.strip().rpartition("\n")[2] or f"status {result.returncode}"
         yield Finding(f"torch cannot be imported ({cause})", "pip install --force-reinstall torch", "load")
     if numbers(version)[:2] not in map(numbers, TESTED_TORCH):
-        problem = f"aotc is tested with torch {' and '.join(TESTED_TORCH)}, not with {version}"
+        problem = f"aotc is tested with torch {', '.join(TESTED_TORCH)}, not with {version}"
         yield Finding(problem, f"if anything fails, pip install 'torch=={TESTED_TORCH[-1]}.*'", None)
     if host.gpus() and not torch_build().cuda:
         yield Finding(f"there is a GPU, but torch {version} cannot use it", "install torch for CUDA", None)

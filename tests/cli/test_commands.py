@@ -254,7 +254,7 @@ def test_doctor_gives_each_problem_its_fix(store, monkeypatch):
     report = json.loads(result.stdout)
     assert (result.exit_code, report["can_build"], report["can_load"]) == (1, False, True)
     for problem, fix, stops in [
-        ("2.99.0", "2.13", None),
+        ("2.99.0", "2.16", None),
         ("compiler", "g++", "build"),
         ("anyone", "chmod", None),
     ]:

@@ -107,7 +107,8 @@ def test_compiled_int8_equals_eager_and_widens_no_weight_for_one_token(tmp_path)
     def largest_allocation(ids):
         with torch.profiler.profile(profile_memory=True) as profile:
             model(input_ids=torch.tensor([ids]))
-        return max(event.self_cpu_memory_usage for event in profile.events())
+        # Each allocation itself: an operator's total leaves out what it has freed again.
+        return max(e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
 
     head = eager.lm_head.weight
     assert largest_allocation([5]) < head.nbytes // 2 < largest_allocation([5, 6])

@@ -127,7 +127,7 @@ def _replace_interface(wrapper: str) -> str:
     if not found:
         raise BuildError(
             f"torch {torch.__version__} generates C++ of a form that aotc does not know",
-            "install torch 2.11 or 2.13, or build with -O0",
+            "install a tested torch, which aotc doctor names, or build with -O0",
         )
     return before + strides.CODE + after
 

@@ -50,7 +50,10 @@ JOBS = [
     PieceJob(LINEARS, {"n": 1}, "linears_of_one_row"),
     *[KernelJob(name, SITE, name) for name in KERNELS],
 ]
-DRIVER_CALLS = "cuFuncSetAttribute cuGetErrorString cuLaunchKernel cuModuleGetFunction cuModuleLoadData"
+DRIVER_CALLS = """
+    cuCtxGetDevice cuDeviceGetAttribute cuFuncGetAttribute cuFuncSetAttribute cuFuncSetCacheConfig
+    cuGetErrorString cuLaunchKernel cuModuleGetFunction cuModuleLoadData cuModuleUnload
+"""
 
 
 def compile_jobs(folder, jobs, target, level):
