@@ -1,5 +1,6 @@
-"""Prepares images and sound with the model's own processor. Only this imports transformers, on first use."""
+"""Prepares images and sound with the model's own processor. It imports transformers, on first use."""
 
+import importlib
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -15,22 +16,32 @@ class ImageProcessor:
     """Turns files or PIL images into `pixel_values`."""
 
     def __init__(self, files: ModelFiles) -> None:
-        self._processor = _load("AutoImageProcessor", files, "pixel_values")
+        self._processor = _load("auto.image_processing_auto.AutoImageProcessor", files, "pixel_values")
 
     def __call__(self, images: Sequence[Any]) -> torch.Tensor:
-        return self._processor([_open_image(image) for image in images], return_tensors="pt")["pixel_values"]
+        opened = [open_image(image).convert("RGB") for image in images]
+        return self._processor(opened, return_tensors="pt")["pixel_values"]
 
 
 class AudioProcessor:
     """Turns samples into `input_features`. It takes `rate` samples a second, and `window` at a time."""
 
     def __init__(self, files: ModelFiles) -> None:
-        self._processor = _load("AutoFeatureExtractor", files, "input_features")
+        self._processor = _load("auto.feature_extraction_auto.AutoFeatureExtractor", files, "input_features")
         self.rate: int = self._processor.sampling_rate
         self.window: int = self._processor.n_samples
 
     def __call__(self, samples: np.ndarray) -> torch.Tensor:
         return self._processor(samples, sampling_rate=self.rate, return_tensors="pt")["input_features"]
+
+
+def processor_class(path: str) -> Any:
+    """The class at this path under `transformers.models`.
+
+    Under its top-level name, transformers 5.17 asks for torchvision even where Pillow would do.
+    """
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(f"transformers.models.{module}"), name)
 
 
 def _load(auto_class: str, files: ModelFiles, argument: str) -> Any:
@@ -40,22 +51,24 @@ def _load(auto_class: str, files: ModelFiles, argument: str) -> Any:
             f"{files.name} has no preprocessor_config.json",
             f"save its processor beside config.json with save_pretrained, or pass {argument}",
         )
-    import transformers
-
     try:
-        return getattr(transformers, auto_class).from_pretrained(path.parent, trust_remote_code=False)
+        return processor_class(auto_class).from_pretrained(path.parent, trust_remote_code=False)
     except Exception as error:  # transformers raises whatever a processor's own code does
         cause = " ".join(str(error).split())[:200]
         raise UsageError(f"cannot make a processor from {path}: {cause}", f"pass {argument}") from error
 
 
-def _open_image(image: Any) -> Any:
+def open_image(image: Any) -> Any:
+    """A PIL image as it is, or a file's as transformers' `load_image` reads it."""
     from PIL import Image, ImageOps
 
     if isinstance(image, Image.Image):
-        return image.convert("RGB")
+        return image
     if not isinstance(image, str | os.PathLike):
-        raise InputMismatch(f"an image is a {type(image).__name__}", "pass a file's path or a PIL image")
+        raise InputMismatch(
+            f"an image is a {type(image).__name__}, not a file's path or a PIL image",
+            "pass tensors as pixel_values, as the model's processor gives them",
+        )
     try:
         with Image.open(os.path.expanduser(image)) as opened:
             # Cameras save a photo as the sensor saw it, with a note of which way is up.

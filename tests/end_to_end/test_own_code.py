@@ -150,6 +150,8 @@ def test_verify_and_bench_run_the_code_only_on_the_flag(folder, mark, tmp_path):
 
 def test_a_known_model_type_is_transformers_own_until_its_code_is_trusted(folder, mark):
     change_config(folder, model_type="llama", auto_map=DECODER)
+    model_file = folder / "modeling_odd.py"
+    model_file.write_text(model_file.read_text().replace("config_class = OddConfig", ""))
     (plain,) = aotc.build(folder, level=0).builds
     assert "--trust-remote-code" in plain.outcome.manifest.notes[-1]
     assert aotc_command("verify", "--against-eager", "--model", folder, "--trust-remote-code").exit_code == 0

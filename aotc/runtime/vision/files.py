@@ -1,16 +1,16 @@
-"""Turns image files and PIL images into a processor's tensors. Only this imports transformers and Pillow."""
+"""Turns image files and PIL images into a processor's tensors. It imports transformers and Pillow."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aotc.bundle.errors import InputMismatch, UsageError
 from aotc.bundle.source import ModelFiles
+from aotc.runtime.processors import open_image, processor_class
 
 _PROCESSORS = {
-    "idefics3": "Idefics3ImageProcessorPil",
-    "smolvlm": "SmolVLMImageProcessorPil",
-    "qwen2_5_vl": "Qwen2VLImageProcessorPil",
+    "idefics3": "idefics3.image_processing_pil_idefics3.Idefics3ImageProcessorPil",
+    "smolvlm": "smolvlm.image_processing_pil_smolvlm.SmolVLMImageProcessorPil",
+    "qwen2_5_vl": "qwen2_vl.image_processing_pil_qwen2_vl.Qwen2VLImageProcessorPil",
 }
 _AROUND = "<fake_token_around_image>"
 
@@ -39,18 +39,12 @@ class ImageProcessor:
                 f"{files.name if files else 'this model'} has no preprocessor_config.json to read images",
                 "save the processor beside config.json, or pass the processor's tensors",
             )
-        try:
-            import PIL.Image  # noqa: F401
-        except ImportError:
-            raise UsageError("reading images needs Pillow", "pip install pillow") from None
-        import transformers
-
         self._meta = meta
-        self._processor = getattr(transformers, _PROCESSORS[files.config["model_type"]]).from_dict(settings)
+        self._processor = processor_class(_PROCESSORS[files.config["model_type"]]).from_dict(settings)
 
     def process(self, image: Any) -> tuple[dict[str, Any], list[str | int]]:
         """One image's tensors, and what stands for it in a prompt: text, and counts of image tokens."""
-        opened, merge = _open(image), self._meta["merge"]
+        opened, merge = open_image(image), self._meta["merge"]
         is_tiled = self._meta["layout"] == "tiles"
         try:
             options = {"return_row_col_info": True} if is_tiled else {}
@@ -88,22 +82,3 @@ def by_prompt(images: Any, prompts: int) -> list[Sequence[Any]]:
             "pass a list of images for each prompt, empty if it has none",
         )
     return [item if isinstance(item, list | tuple) else [item] for item in listed]
-
-
-def _open(image: Any) -> Any:
-    from PIL import Image, ImageOps
-
-    if isinstance(image, Image.Image):
-        return image
-    if not isinstance(image, str | os.PathLike):
-        raise InputMismatch(
-            f"an image is a {type(image).__name__}, not a file's path or a PIL image",
-            "pass tensors as pixel_values, as the model's processor gives them",
-        )
-    try:
-        with Image.open(os.path.expanduser(image)) as opened:
-            # As transformers' `load_image` does: a phone saves its photos on their side.
-            return ImageOps.exif_transpose(opened).convert("RGB")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputMismatch(f"cannot read the image {image}: {cause}", "name a PNG or JPEG file") from None
