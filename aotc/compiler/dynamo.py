@@ -134,9 +134,9 @@ def _watching(result: Export) -> Iterator[None]:
         return log(variable, *args)
 
     def looked_up(table: Any, tx: Any, key: Any) -> Any:
-        # Dynamo has no guard for a `KeyError` that is caught, as in `os.environ.get`.
+        # Dynamo has no guard for a `KeyError` that is caught, as in `os.environ.get`. It has one for `in`.
         if table.source and key.is_python_constant() and key not in table:
-            table.install_dict_contains_guard(tx, [key])
+            table.call_method(tx, "__contains__", [key], {})
         return look_up(table, tx, key)
 
     with (

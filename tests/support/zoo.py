@@ -84,7 +84,7 @@ class InPlace(nn.Module):
         x[:, :2].mul_(2)
         self.total += x.sum(0)
         own = x.sin()
-        own[0] = 1
+        own[0] = torch.tensor(1.0)
         return own + early.t() + self.total
 
 
