@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from aotc.bundle.errors import BuildError, UsageError
+from aotc.bundle.errors import BuildError
 from aotc.bundle.events import BuildOptions, Outcome
 from aotc.bundle.image_size import config_with_image_size
 from aotc.bundle.manifest import Identity
 from aotc.bundle.own_code import FLAG, offers_code
-from aotc.bundle.recipe import TASKS, Recipe
+from aotc.bundle.recipe import Recipe
 from aotc.bundle.source import ModelFiles
 from aotc.bundle.sources import digest_sources
 from aotc.bundle.target import Target
@@ -23,8 +23,6 @@ def build_pretrained(
     files: ModelFiles, recipe: Recipe, target: Target, store: Store, options: BuildOptions
 ) -> Outcome:
     """Builds the bundle of one model, recipe and target."""
-    if recipe.task not in (None, *TASKS):
-        raise UsageError(f"there is no task {recipe.task!r}", f"choose from {', '.join(TASKS)}")
     return build_bundle(lambda: _trace(files, recipe, options), recipe, target, store, options)
 
 
