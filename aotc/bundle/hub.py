@@ -103,7 +103,7 @@ class HubRepo:
 
         # A mirror sends a bare status where the hub adds a code that says what is missing.
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-        known = self.cached("config.json") is not None
+        known = self._commit is not None and os.path.isdir(self._folder / "snapshots" / self._commit)
         is_gone = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
         if status == 404 and known and not is_gone:
             self._mark_absent(filename)

@@ -51,6 +51,12 @@ def test_the_hub_is_asked_once_for_what_a_model_has_and_lacks(hub):
     assert hub.requests == []
 
 
+def test_a_mirrors_bare_404_is_a_missing_file_whichever_file_came_first(hub):
+    files = open_model("org/tiny")
+    assert files.find("model.safetensors").read_bytes() == b"weights"
+    assert files.json("generation_config.json") is None
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_filled_hub_cache_needs_no_network(hub, cut_network):
     assert open_model("org/tiny").config
