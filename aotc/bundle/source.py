@@ -33,7 +33,7 @@ class ModelFiles:
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         """The contents of config.json."""
-        path = self._need("config.json")
+        path = self.need("config.json")
         config = read_json(path, MAX_CONFIG_BYTES)
         if not isinstance(config, dict) or not config:
             raise Error(f"{path} is not a model's config", "it should be a JSON object with a model_type")
@@ -58,7 +58,7 @@ class ModelFiles:
         if not sharded and (whole := self.find(_WEIGHTS)):
             return [whole]
         if index := self.find(_INDEX):
-            return [self._need(name) for name in _shard_names(index)]
+            return [self.need(name) for name in _shard_names(index)]
         if isinstance(self.place, Path) and (loose := sorted(self.place.glob("*.safetensors"))):
             return loose
         raise self._no_weights()
@@ -69,7 +69,8 @@ class ModelFiles:
             return self.place.not_cached(filename)
         return Error(f"{self.spec} has no {filename}", "name a whole model, as save_pretrained writes it")
 
-    def _need(self, filename: str) -> Path:
+    def need(self, filename: str) -> Path:
+        """As `find`, for a file that the model must have."""
         if path := self.find(filename):
             return path
         raise self.missing(filename)

@@ -1,10 +1,22 @@
 """Reads text and JSON files as editors save them: with or without a BOM, in UTF-8, 16 or 32."""
 
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from aotc.bundle.errors import Error
+
+_JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*+"|[\w.+-]+)(\s*:)?|[{}\n]')
+
+
+class JsonField(NamedTuple):
+    """A string, number, bool or null, the names of the fields that it lies within, and its line."""
+
+    names: tuple[str, ...]
+    value: Any
+    line: int
 
 
 def read_text(path: Path, limit: int, error: type[Error] = Error) -> str:
@@ -40,3 +52,19 @@ def read_json(path: Path, limit: int) -> Any:
         ) from cause
     except (ValueError, RecursionError) as cause:
         raise Error(f"{path} is nested too deeply or holds too long a number", "copy it again") from cause
+
+
+def json_fields(text: str) -> Iterator[JsonField]:
+    """Each plain value in `text`, which is valid JSON."""
+    names: list[str] = []
+    line = 1
+    for token in _JSON_TOKEN.finditer(text):
+        if token[0] == "{":
+            names.append("")
+        elif token[0] == "}":
+            names.pop()
+        elif token[2]:
+            names[-1] = json.loads(token[1])
+        elif token[1]:
+            yield JsonField(tuple(names), json.loads(token[1]), line)
+        line += token[0].count("\n")

@@ -7,6 +7,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from aotc.bundle.errors import BuildError
 from aotc.bundle.site import Site
+from aotc.models.config_faults import BadConfig
 from aotc.ops.dispatch import dtype_name
 from aotc.ops.library import define_attention
 
@@ -87,6 +88,11 @@ class Survey:
         if not q.dtype == k.dtype == v.dtype:
             raise BuildError(f"{name} mixes dtypes in its attention")
         heads, size = q.shape[1], q.shape[3]
+        if heads % k.shape[1]:
+            raise BadConfig(
+                f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({k.shape[1]})",
+                "check config.json",
+            )
         scale = size**-0.5 if scale is None else float(scale)
         self.sites.append(
             Site(

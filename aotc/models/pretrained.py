@@ -12,6 +12,7 @@ from aotc.bundle.source import ModelFiles
 from aotc.bundle.sources import digest_sources
 from aotc.bundle.target import Target
 from aotc.compiler.build import TracedModel, build_bundle
+from aotc.models.config_faults import naming_lines
 from aotc.models.family import FamilyTrace
 from aotc.models.traced_files import traced_modules
 from cache_store import Store
@@ -41,9 +42,11 @@ def _trace(files: ModelFiles, recipe: Recipe, options: BuildOptions) -> TracedMo
         saved["architectures"] = saved.get("architectures") or [
             own.model.__name__ if own else class_name(config, task)
         ]
-        traced = (
-            _trace_own(config, recipe, task, own.model) if own else _trace_family(config, recipe, task, files)
-        )
+        with naming_lines(files):
+            if own:
+                traced = _trace_own(config, recipe, task, own.model)
+            else:
+                traced = _trace_family(config, recipe, task, files)
     except BuildError as error:
         raise BuildError(
             f"{files.name} ({config.model_type}) cannot be served: {error.message}",

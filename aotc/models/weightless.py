@@ -17,6 +17,7 @@ from aotc.bundle.errors import BuildError
 from aotc.bundle.own_code import FLAG, offers_code
 from aotc.bundle.source import ModelFiles
 from aotc.compiler.dynamo import fake_parameters
+from aotc.models.config_faults import BadConfig, check_names, check_numbers, naming_lines
 from aotc.ops.dispatch import find_dtype
 
 _KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation(_internal)?")
@@ -32,24 +33,27 @@ def read_config(files: ModelFiles, own_class: Any = None) -> tuple[Any, dict[str
                 f"{files.spec} needs its own code to be run (trust_remote_code)",
                 f"read that code, then pass {FLAG}",
             )
-        raise BuildError(
-            f"transformers {transformers.__version__} does not know the model_type {kind!r} of {files.spec}",
-            "check config.json, or upgrade transformers",
-        )
+        with naming_lines(files):
+            raise BadConfig(
+                f"transformers {transformers.__version__} does not know the model_type {kind!r}",
+                "check config.json, or upgrade transformers",
+            )
     if quantized := given.get("quantization_config"):
         method = quantized.get("quant_method", "bitsandbytes") if isinstance(quantized, dict) else quantized
         raise BuildError(
             f"{files.spec} is quantized with {method}, a format that aotc does not read",
             "use the model's unquantized checkpoint",
         )
+    check_numbers(files)
     # From a clean copy, since transformers reads no BOM. Through AutoConfig, since it may pick another class
     # than model_type names.
-    with tempfile.TemporaryDirectory() as folder, _refusing(f"the config of {files.spec} is not valid"):
+    with tempfile.TemporaryDirectory() as folder, naming_lines(files), _refusing("this config is not valid"):
         Path(folder, "config.json").write_text(json.dumps(_without_kernels(given)))
         if own_class is None:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         else:
             config = own_class.from_pretrained(folder)
+    check_names(files, config.to_dict())
     config.name_or_path = ""
     saved = json.loads(config.to_json_string())
     # With this, an auto class that has no model for the config would ask on the terminal whether to run code.
@@ -92,4 +96,4 @@ def _refusing(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise BuildError(f"{what}: {type(error).__name__}: {cause}", "check config.json") from error
+        raise BadConfig(f"{what}: {type(error).__name__}: {cause}", "check config.json") from error

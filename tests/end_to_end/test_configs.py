@@ -1,5 +1,9 @@
 """A config.json is read as transformers reads it."""
 
+import json
+import math
+import re
+
 import pytest
 import torch
 import transformers
@@ -8,7 +12,7 @@ import aotc
 from aotc.bundle.source import open_model
 from aotc.models.weightless import read_config
 from tests.support.bundles import model_folder
-from tests.support.decoders import PROMPTS, save_tiny
+from tests.support.decoders import PROMPTS, save_tiny, tiny_config
 
 
 def test_a_config_that_transformers_gives_another_class_gets_that_class(tmp_path):
@@ -37,3 +41,42 @@ def test_a_config_never_has_transformers_ask_whether_to_run_its_code(tmp_path, m
     with pytest.raises(aotc.BuildError):
         aotc.build(model_folder(tmp_path, config), level=0, task="generate")
     assert asked == []
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "says"),
+    [
+        ("hidden_size", '"hidden_size": "48"', "expected int"),
+        ("hidden_size", '"hidden_size": 50', "not a multiple"),
+        ("num_attention_heads", '"num_attention_heads": 0', "by zero"),
+        ("num_key_value_heads", '"num_key_value_heads": 4', "not a multiple"),
+        ("hidden_act", '"hidden_act": "SiLU"', "'SiLU'"),
+        ("model_type", '"model_type": "LLaMA"', "does not know"),
+        ("model_type", '"Model_Type": "llama"', "does not know"),
+        ("use_cache", '"torch_dtype": "BF16"', "'BF16'"),
+        ("rms_norm_eps", '"RMS-norm-eps": 0.1', "write it as rms_norm_eps"),
+        ("rms_norm_eps", '"rms_norm_eps": NaN', "rms_norm_eps cannot be nan"),
+        ("rope_type", '"rope_type": "Linear"', "'Linear'"),
+        ("rope_theta", '"Rope_Theta": 5.0', "write it as rope_theta"),
+        ("rope_theta", '"rope_theta": "1e6"', "cannot be '1e6'"),
+        ("rope_theta", '"rope_theta": -Infinity', "rope_parameters.rope_theta cannot be -inf"),
+        ("rope_theta", '"rope_theta": 1e999', "cannot be inf"),
+        ("rope_theta", '"rope_theta": {"__float__": "NaN"}', "rope_theta cannot be nan"),
+    ],
+)
+def test_a_bad_field_is_refused_with_its_line(tmp_path, name, text, says):
+    config = {"note": 'a "{" : \n', **json.loads(tiny_config("llama").to_json_string())}
+    lines = json.dumps(config, indent=2).splitlines()
+    (index,) = (index for index, line in enumerate(lines) if f'"{name}":' in line)
+    lines[index] = text + "," * lines[index].endswith(",")
+    (tmp_path / "config.json").write_text("\r\n".join(lines), "utf-8-sig")
+    with pytest.raises(aotc.BuildError, match=re.escape(says)) as caught:
+        aotc.build(tmp_path, level=0)
+    named = re.search(r"config\.json, lines? ([\d and]+):", caught.value.message)[1].split(" and ")
+    assert str(index + 1) in named and len(named) <= 2
+
+
+@pytest.mark.parametrize("infinity", [math.inf, {"__float__": "Infinity"}])
+def test_infinity_may_stand_for_no_bound(tmp_path, infinity):
+    folder = model_folder(tmp_path, {"model_type": "bamba", "time_step_limit": [0.0, infinity]})
+    assert list(read_config(open_model(folder))[0].time_step_limit) == [0.0, math.inf]
