@@ -1,6 +1,7 @@
 """Finds a Hugging Face model's files: in the local hub cache, and only failing that on the hub."""
 
 import contextlib
+import hashlib
 import os
 import re
 import warnings
@@ -48,6 +49,7 @@ class HubRepo:
         self._folder = self._cache / f"models--{name.replace('/', '--')}"
         self._commit = self._cached_commit()
         self._absent: set[str] = set()
+        self._has_fetched = False
 
     def cached(self, filename: str) -> Path | None:
         """The file, if the hub cache has it."""
@@ -62,7 +64,9 @@ class HubRepo:
 
     def lacks(self, filename: str) -> bool:
         """Whether the hub has said that the model has no such file."""
-        return filename in self._absent or os.path.exists(self._mark(filename))
+        return filename in self._absent or any(
+            os.path.exists(self._mark(filename, by_hub)) for by_hub in (True, False)
+        )
 
     def has(self, filename: str) -> bool:
         """Whether the model is known to have this file, which is not fetched."""
@@ -72,7 +76,12 @@ class HubRepo:
         """The error for something that is needed while the hub is out of reach."""
         return Error(
             f"the hub cache ({self._cache}) lacks {what} of {self.name}, and {self.unreachable}",
-            f"run `hf download {self.name}` where the hub can be reached, or name a local folder",
+            f"run `{self._download_command()}` where the hub can be reached, or name a local folder",
+        )
+
+    def _download_command(self) -> str:
+        return f"hf download {self.name}" + (
+            f" --revision {self.revision}" if self.revision != "main" else ""
         )
 
     def _cached_commit(self) -> str | None:
@@ -106,11 +115,11 @@ class HubRepo:
         known = self._commit is not None and os.path.isdir(self._folder / "snapshots" / self._commit)
         is_gone = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
         if status == 404 and known and not is_gone:
-            self._mark_absent(filename)
+            self._mark_absent(filename, by_hub=isinstance(error, errors.EntryNotFoundError))
         elif isinstance(error, errors.EntryNotFoundError):
             self._absent.add(filename)
         elif status not in (401, 403, 404) or self._filled():
-            self._give_up(error)
+            self._give_up(filename, error, is_passing=status not in (None, 401, 403, 404))
         elif isinstance(error, errors.GatedRepoError):
             raise Error(
                 f"{self.name} is a gated model, and this machine has no access to it",
@@ -119,12 +128,18 @@ class HubRepo:
         elif isinstance(error, errors.RevisionNotFoundError):
             raise Error(
                 f"{self.name} has no revision {self._commit or self.revision!r}",
-                f"check what follows the @, or refresh the hub cache with `hf download {self.name}`",
+                f"check what follows the @, or refresh the hub cache with `{self._download_command()}`",
             ) from error
         elif status == 401 and not is_gone and "Invalid credentials" in str(error):
             raise Error(
                 f"the hub refused this machine's token when asked for {self.name}",
                 "set HF_TOKEN to a valid one, or run `hf auth login`",
+            ) from error
+        elif status == 403:
+            reason = error.server_message or "403 Forbidden"  # type: ignore[attr-defined]
+            raise Error(
+                f"the hub refuses this machine access to {self.name}: {' '.join(reason.split())[:200]}",
+                "check the model's page, and that HF_TOKEN is a token that may read it",
             ) from error
         else:
             raise Error(
@@ -132,14 +147,19 @@ class HubRepo:
                 "check the spelling; for a private model, set HF_TOKEN",
             ) from error
 
-    def _mark_absent(self, filename: str) -> None:
+    def _mark_absent(self, filename: str, by_hub: bool) -> None:
         self._absent.add(filename)
+        mark = self._mark(filename, by_hub)
         with contextlib.suppress(OSError):  # The mark only saves later processes from asking.
-            self._mark(filename).parent.mkdir(parents=True, exist_ok=True)
-            self._mark(filename).touch()
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
 
-    def _mark(self, filename: str) -> Path:
-        return self._folder / ".no_exist" / str(self._commit) / filename
+    def _mark(self, filename: str, by_hub: bool) -> Path:
+        """transformers trusts the hub's marks for good. A bare 404 holds only for the server that sent it."""
+        server = hashlib.sha256(os.fsencode(os.environ.get("HF_ENDPOINT", ""))).hexdigest()[:12]
+        return (
+            self._folder / ".no_exist" / str(self._commit) / ("" if by_hub else f".aotc-{server}") / filename
+        )
 
     def _filled(self) -> bool:
         return any(map(self.cached, ("model.safetensors", "model.safetensors.index.json")))
@@ -156,13 +176,18 @@ class HubRepo:
                 "try again, point HF_HOME at a writable folder, or set HF_HUB_OFFLINE=1 to use the cache",
             ) from error
         self._commit = path.parents[len(Path(filename).parts) - 1].name
+        self._has_fetched = True
         return path
 
-    def _give_up(self, cause: BaseException) -> None:
+    def _give_up(self, filename: str, cause: BaseException, is_passing: bool) -> None:
         self.unreachable = f"the hub cannot be reached ({_first_line(cause)})"
         # With its weights there the cache was filled, and what it lacks the model is taken not to have.
-        if self.cached("config.json") and not self._filled():
-            warnings.warn(f"{self.unreachable}; going on with the cached files of {self.name}", stacklevel=2)
+        # Not so if it is being filled now, or if a busy hub may yet have the file.
+        if self.cached("config.json") and (is_passing or self._has_fetched or not self._filled()):
+            warnings.warn(
+                f"{self.unreachable}; going on with the cached files of {self.name}, which lack {filename}",
+                stacklevel=2,
+            )
 
 
 def _first_line(error: BaseException) -> str:

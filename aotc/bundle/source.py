@@ -15,6 +15,7 @@ MAX_CONFIG_BYTES = 16 << 20
 MAX_CONFIG_DEPTH = 32
 MAX_JSON_BYTES = 128 << 20
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SETTINGS = ("_config.json", "special_tokens_map.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
@@ -50,10 +51,16 @@ class ModelFiles:
     def json(self, filename: str) -> Any:
         """The contents of a JSON file of the model's, or None if it has none."""
         path = self.find(filename)
-        return read_json(path, MAX_JSON_BYTES) if path else None
+        contents = read_json(path, MAX_JSON_BYTES) if path else None
+        if path and filename.endswith(_SETTINGS) and not isinstance(contents, dict):
+            raise UsageError(f"{path} is not a JSON object", "mend it, or copy it again")
+        return contents
 
     def checkpoint(self) -> list[Path]:
         """The safetensors files that hold the weights, fetched if need be."""
+        if named := self._named_weights():
+            is_index = named.endswith(".json")
+            return [self.need(name) for name in (_shard_names(self.need(named)) if is_index else [named])]
         sharded = isinstance(self.place, HubRepo) and self.place.cached(_INDEX)
         if not sharded and (whole := self.find(_WEIGHTS)):
             return [whole]
@@ -74,6 +81,19 @@ class ModelFiles:
         if path := self.find(filename):
             return path
         raise self.missing(filename)
+
+    def _named_weights(self) -> str | None:
+        """The checkpoint that the config names, which transformers reads in place of the usual one."""
+        # A folder of weights alone has no config.
+        name = self.config.get("transformers_weights") if self.find("config.json") else None
+        if name is not None and not (
+            _is_inside(name) and name.endswith((".safetensors", ".safetensors.index.json"))
+        ):
+            raise Error(
+                f"the transformers_weights of {self.spec} is {name!r:.80}, not one of its safetensors files",
+                "correct it in config.json, or take it out",
+            )
+        return name
 
     def _no_weights(self) -> Error:
         if any(map(self.place.has if isinstance(self.place, HubRepo) else self.find, _PICKLES)):
@@ -116,9 +136,13 @@ def _shard_names(index: Path) -> list[str]:
     if not shards or not isinstance(shards, dict):
         raise Error(f"{index} has no weight_map", "copy the model again")
     for name in shards.values():
-        if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+        if not _is_inside(name):
             raise Error(f"{index} names {name!r}, which is not a file of the model", "copy the model again")
     return sorted(set(shards.values()))
+
+
+def _is_inside(name: Any) -> bool:
+    return isinstance(name, str) and not name.startswith("/") and ".." not in PurePosixPath(name).parts
 
 
 def _too_deep(value: Any, depth: int) -> bool:

@@ -92,6 +92,8 @@ class _Converter:
             name = f"constant-{dtype_name(value.dtype)}{list(value.shape)}-{tensor_digest(value)}"
         saved = spec.kind == InputKind.PARAMETER or (spec.kind == InputKind.BUFFER and spec.persistent)
         stored = spec.kind != InputKind.PARAMETER
+        if stored and value.dtype in (torch.complex32, torch.complex128):
+            raise TraceError(f"{spec.target} is {dtype_name(value.dtype)}, which safetensors cannot store")
         whole = self._declare(f"@{name}", fake)
         self._graph.weights[f"@{name}"] = Weight(name, whole, (name,) if saved else (), stored=stored)
         if stored:

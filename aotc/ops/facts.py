@@ -113,7 +113,8 @@ def member(root: Any, name: str, watch: Watch) -> Any:
 
 def tensor_digest(tensor: torch.Tensor) -> str:
     """A short hash of a tensor's values."""
-    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+    data = plain.contiguous().reshape(-1).view(torch.uint8).numpy()
     return hashlib.sha256(data).hexdigest()[:16]
 
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
 
 from aotc import Error
 from aotc.bundle.source import open_model
@@ -91,7 +92,8 @@ def test_offline_with_a_read_only_hub_cache_and_no_home_writes_and_imports_nothi
         ("org/tyni", "neither a folder here nor a model", "spelling"),
         ("org/gated", "gated", "HF_TOKEN"),
         ("org/bad-token", "refused this machine's token", "HF_TOKEN"),
-        ("org/tiny@v9", "no revision 'v9'", "@"),
+        ("org/disabled", "this resource is disabled", "HF_TOKEN"),
+        ("org/tiny@v9", "no revision 'v9'", "hf download org/tiny --revision v9"),
         ("org/old", "only .bin weights", "save_pretrained"),
         ("../no/such folder", "neither a folder here", "config.json"),
     ],
@@ -122,6 +124,38 @@ def test_a_cached_commit_that_the_hub_has_dropped_is_named_and_marks_no_file_abs
     with pytest.raises(Error, match=r"(?s)no revision 'aaaa.*hf download"):
         open_model("org/tiny").checkpoint()
     assert not list(tmp_path.rglob(".no_exist"))
+
+
+def test_a_wrong_endpoint_hides_no_file_from_a_later_load_or_from_transformers(hub, tmp_path, monkeypatch):
+    assert open_model("org/tiny").config
+    with monkeypatch.context() as patch, mock_hub({}, tmp_path / "hub", patch) as wrong:
+        wrong.answer = 404, {}
+        assert open_model("org/tiny").find("model.safetensors") is None
+    assert try_to_load_from_cache("org/tiny", "model.safetensors", tmp_path / "hub") is None
+    assert [path.read_bytes() for path in open_model("org/tiny").checkpoint()] == [b"weights"]
+
+
+def test_what_the_hub_itself_says_is_absent_is_marked_as_huggingface_hub_marks_it(hub, tmp_path):
+    assert open_model("org/tiny").config
+    hub.answer = 404, {"X-Error-Code": "EntryNotFound"}
+    assert open_model("org/tiny").find("tokenizer.json") is None
+    assert try_to_load_from_cache("org/tiny", "tokenizer.json", tmp_path / "hub") is _CACHED_NO_EXIST
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_does_not_pass_for_a_model_without_the_file(hub, status):
+    assert open_model("org/tiny").checkpoint()
+    hub.answer = status, {}
+    with pytest.warns(UserWarning, match=rf"{status}.*lack generation_config\.json"):
+        assert open_model("org/tiny").json("generation_config.json") is None
+
+
+def test_a_network_that_fails_after_the_weights_came_is_told(hub, cut_network):
+    files = open_model("org/tiny")
+    assert files.config and files.checkpoint()
+    cut_network()
+    with pytest.warns(UserWarning, match=r"lack generation_config\.json"):
+        assert files.json("generation_config.json") is None
 
 
 def test_the_hub_cache_is_where_huggingface_hub_looks(tmp_path):

@@ -1,7 +1,10 @@
 """Checkpoints as they are really saved."""
 
+import json
+
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import aotc
@@ -67,6 +70,35 @@ def test_a_truncated_checkpoint_is_named(built, tmp_path):
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(aotc.Error, match=r"model\.safetensors cannot be read"):
         built[1](tmp_path)
+
+
+def test_the_checkpoint_that_the_config_names_comes_before_the_usual_one(built, tmp_path):
+    save_tiny(tmp_path, "qwen2", seed=1)
+    (tmp_path / "model.safetensors").rename(tmp_path / "ema.safetensors")
+    built[0].save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"transformers_weights": "ema.safetensors"}))
+    expected = greedy(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), PROMPTS[0], 6)
+    assert tokens(built[1](tmp_path)) == expected != greedy(built[0], PROMPTS[0], 6)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"transformers_weights": "../a.safetensors"}))
+    with pytest.raises(aotc.Error, match="not one of its safetensors files"):
+        built[1](tmp_path)
+
+
+def test_tensors_at_odd_offsets_load(built, tmp_path):
+    built[0].save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    data = file.read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    file.write_bytes((size + 1).to_bytes(8, "little") + data[8 : 8 + size] + b" " + data[8 + size :])
+    assert tokens(built[1](tmp_path)) == greedy(built[0], PROMPTS[0], 6)
+
+
+def test_saving_over_a_checkpoint_leaves_the_model_that_maps_it_as_it_was(built, tmp_path):
+    built[0].save_pretrained(tmp_path)
+    model = built[1](tmp_path)
+    save_tiny(tmp_path, "qwen2", seed=1)
+    assert tokens(model) == greedy(built[0], PROMPTS[0], 6)
 
 
 def test_random_weights_are_the_same_each_time(built):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import aotc
 from aotc.bundle.plan import Op
 from tests.support import plans
 from tests.support.processes import aotc_command, run_without_compiler
@@ -146,3 +147,24 @@ def test_pieces_that_differ_only_in_a_constant_are_two(tmp_path):
 
     outcome = plans.build(Steps().eval(), (rand(4, 6),), tmp_path, cuts=["relu"], dynamic={"x": []})
     assert (outcome.pieces, outcome.distinct) == (4, 3)
+
+
+class Turns(torch.nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return (x * self.factor).imag
+
+
+def test_a_constant_that_is_a_conjugate_view_is_stored_by_its_values(tmp_path):
+    module, x = Turns(torch.full((6,), 1 + 2j).conj()).eval(), rand(4, 6)
+    (key,) = aotc.build(module, (x,), level=0, cache_dir=tmp_path).keys
+    assert torch.equal(aotc.load(key=key, cache_dir=tmp_path, weights={})(x), module(x))
+
+
+def test_a_constant_that_safetensors_cannot_store_is_named(tmp_path):
+    module = Turns(torch.ones(6, dtype=torch.complex128)).eval()
+    with pytest.raises(aotc.BuildError, match="factor is complex128"):
+        aotc.build(module, (rand(4, 6),), level=0, cache_dir=tmp_path)

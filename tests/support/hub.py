@@ -9,7 +9,10 @@ COMMIT = "a" * 40
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Answers for `server.repos` as the hub does, except that a missing file gets a mirror's bare 404."""
+    """Answers for `server.repos` as the hub does, except that a missing file gets a mirror's bare 404.
+
+    `server.answer`, a status and headers, takes the place of every answer.
+    """
 
     def do_HEAD(self):
         repo, _, rest = self.path[1:].partition("/resolve/")
@@ -19,6 +22,10 @@ class Hub(BaseHTTPRequestHandler):
         body = self.server.repos.get(repo, {}).get(name, b"")
         if repo == "org/bad-token":
             status, headers = 401, {"X-Error-Message": "Invalid credentials in Authorization header"}
+        elif repo == "org/disabled":
+            status, headers = 403, {"X-Error-Message": "Access to this resource is disabled."}
+        elif self.server.answer:
+            status, headers = self.server.answer
         elif repo not in self.server.repos:
             status, headers = 401, {"X-Error-Code": "GatedRepo" if repo == "org/gated" else "RepoNotFound"}
         elif revision not in ("main", COMMIT):
@@ -44,12 +51,13 @@ def point_at(monkeypatch, port):
     template = f"http://127.0.0.1:{port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
     monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{port}")
 
 
 @contextlib.contextmanager
 def mock_hub(repos, cache, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.repos, server.requests = repos, []
+        server.repos, server.requests, server.answer = repos, [], None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         point_at(monkeypatch, server.server_port)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
