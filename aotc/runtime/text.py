@@ -3,11 +3,11 @@
 import copy
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from aotc.bundle.errors import InputMismatch, UsageError
+from aotc.runtime.chat_template import compile_template
 
 if TYPE_CHECKING:
     from aotc.bundle.source import ModelFiles
@@ -26,24 +26,6 @@ _TIDY = {
     " 're": "'re",
 }
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
-
-def end_tokens(files: "ModelFiles | None") -> frozenset[int]:
-    """The ids that end a generation: those of generation_config.json, else those of config.json."""
-    if files is None:
-        return frozenset()
-    for config in (files.json("generation_config.json"), files.config, files.config.get("text_config")):
-        found = (config or {}).get("eos_token_id")
-        if found is None:
-            continue
-        ids = found if isinstance(found, list) else [found]
-        if not all(isinstance(token, int) for token in ids):
-            raise UsageError(
-                f"the eos_token_id of {files.name} is {found!r}, not a token id or a list of them",
-                "correct it in generation_config.json or config.json",
-            )
-        return frozenset(ids)
-    return frozenset()
 
 
 class Tokenizer:
@@ -75,6 +57,7 @@ class Tokenizer:
             if name.endswith("_token") and isinstance(value, str | dict)
         }
         self._add_missing_tokens()
+        self._tokenizer.encode_special_tokens = bool(self._config.get("split_special_tokens"))
         self._truncating: dict[int | None, Any] = {None: self._tokenizer}
         is_bpe = isinstance(self._tokenizer.model, tokenizers.models.BPE)
         self._tidy = bool(self._config.get("clean_up_tokenization_spaces")) and not is_bpe
@@ -119,6 +102,7 @@ class Tokenizer:
         if limit is not None and limit not in self._truncating:
             # Truncation is a setting of the tokenizer, which other threads are using.
             tokenizer = copy.copy(self._tokenizer)
+            tokenizer.encode_special_tokens = self._tokenizer.encode_special_tokens  # A copy forgets it.
             tokenizer.enable_truncation(limit, direction=self._config.get("truncation_side", "right"))
             self._truncating[limit] = tokenizer
         return self._truncating[limit].encode_batch(texts)
@@ -185,7 +169,7 @@ class Tokenizer:
                 f"{self._files.name} has no chat template",
                 "pass plain text without chat, or use an instruct model",
             )
-        return _compile_template(source, self._files.name)
+        return compile_template(source, self._files.name)
 
 
 def _check_unicode(text: str) -> None:
@@ -199,49 +183,3 @@ def _check_unicode(text: str) -> None:
 
 def _content(token: str | Mapping[str, Any]) -> str:
     return token if isinstance(token, str) else token["content"]
-
-
-def _compile_template(source: str, model: str) -> Any:
-    """`source` in a sandbox that has what transformers offers to templates."""
-    import jinja2
-    from jinja2.ext import Extension, loopcontrols
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class Generation(Extension):
-        """`{% generation %}` marks the assistant's words for training, and renders as its body."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def tojson(
-        value: Any,
-        ensure_ascii: bool = False,
-        indent: Any = None,
-        separators: Any = None,
-        sort_keys: bool = False,
-    ) -> str:
-        # Jinja's own filter escapes for HTML.
-        return json.dumps(
-            value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-        )
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols]
-    )
-    sandbox.filters["tojson"] = tojson
-    sandbox.globals.update(
-        raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
-    )
-    try:
-        return sandbox.from_string(source)
-    except jinja2.TemplateError as error:
-        raise UsageError(
-            f"the chat template of {model} is not valid: {error}",
-            "correct it, or pass plain text without chat",
-        ) from None

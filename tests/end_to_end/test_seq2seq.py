@@ -119,3 +119,11 @@ def test_limits_and_bad_input_are_named(bart):
         model.generate([5], num_beams=4)
     with pytest.warns(UserWarning, match="40 is the context length"):
         assert len(model.generate([5], 100, ignore_eos=True)) == 39
+
+
+def test_a_stream_that_is_read_under_autocast_is_refused(tmp_path):
+    save_tiny(tmp_path / "model", "BartForConditionalGeneration")
+    aotc.build(tmp_path / "model", level=0)
+    stream = aotc.load(tmp_path / "model").stream([5, 6, 7])
+    with torch.autocast("cpu"), pytest.raises(aotc.InputMismatch, match="autocast"):
+        next(stream)

@@ -1,5 +1,7 @@
 import json
+import warnings
 
+import numpy as np
 import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
@@ -8,7 +10,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from aotc.bundle.errors import InputMismatch, UsageError
 from aotc.bundle.source import open_model
 from aotc.runtime.decoder.model import Decoder
-from aotc.runtime.text import Tokenizer, end_tokens
+from aotc.runtime.decoder.settings import end_tokens
+from aotc.runtime.text import Tokenizer
 from tests.support.toy_decoder import PLAIN, VOCAB, Toy, ToyRank
 
 TEXTS = [
@@ -96,6 +99,23 @@ def test_a_special_token_that_only_the_config_names_is_one_token(tmp_path):
     assert_equal_to_transformers(name)
 
 
+def test_special_tokens_in_a_text_are_split_if_the_config_says_so(tmp_path):
+    name = save_tokenizer(tmp_path, "bytes")
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "split_special_tokens": True}))
+    assert_equal_to_transformers(name)
+    expected = AutoTokenizer.from_pretrained(name)("a </s> b", truncation=True, max_length=6).input_ids
+    assert Tokenizer(open_model(name)).encode_truncated(["a </s> b"], 6)[0].ids == expected
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces"])
+def test_a_stream_of_any_tokens_joins_to_their_text(tmp_path, kind):
+    name = save_tokenizer(tmp_path, kind)
+    ours, theirs = Tokenizer(open_model(name)), AutoTokenizer.from_pretrained(name)
+    for ids in np.random.default_rng(0).integers(len(theirs), size=(300, 12)).tolist():
+        assert "".join(ours.decode_stream(ids)) == theirs.decode(ids, skip_special_tokens=True)
+
+
 def test_a_stream_yields_whole_characters_as_they_come(tmp_path):
     tokenizer = Tokenizer(open_model(save_tokenizer(tmp_path, "bytes")))
     assert list(tokenizer.decode_stream(tokenizer.encode("河🌊"))) == [" ", "河", "🌊"]
@@ -124,6 +144,27 @@ def test_end_tokens_of_the_generation_config_come_first(tmp_path):
     assert end_tokens(open_model(name)) == {1}
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [0, 7]}')
     assert end_tokens(open_model(name)) == {0, 7}
+
+
+@pytest.mark.parametrize("filename", ["generation_config.json", "tokenizer_config.json"])
+def test_settings_that_are_no_object_are_named(tmp_path, filename):
+    files = open_model(save_tokenizer(tmp_path, "bytes"))
+    (tmp_path / filename).write_text("[1]")
+    with pytest.raises(UsageError, match=f"{filename} is not a JSON object"):
+        end_tokens(files), Tokenizer(files)
+
+
+def test_a_rule_of_the_generation_config_that_is_not_applied_is_told_once(tmp_path):
+    toy = Toy([PLAIN])
+    rank = ToyRank(toy)
+    rank.files = open_model(save_tokenizer(tmp_path, "bytes"))
+    settings = {"repetition_penalty": 1.1, "forced_eos_token_id": 0, "num_beams": 1, "temperature": 0.7}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    model = Decoder(rank)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert [model.generate([3, 4], 5) for _ in range(2)] == [toy.greedy([3, 4], 5, [1])] * 2
+    (warning,) = caught
+    assert "sets repetition_penalty, forced_eos_token_id, which" in str(warning.message)
 
 
 def test_a_decoder_gives_text_for_text(tmp_path):

@@ -13,7 +13,8 @@ from aotc.runtime.decoder.engine import Engine
 from aotc.runtime.decoder.fair_lock import FairLock
 from aotc.runtime.decoder.sampling import Mode, Sampling, noise_key
 from aotc.runtime.decoder.scheduler import Request
-from aotc.runtime.text import end_tokens
+from aotc.runtime.decoder.settings import end_tokens, unapplied_rules
+from aotc.runtime.inference import refuse_autocast
 
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
@@ -30,6 +31,7 @@ class Generation:
         self._lock = lock
         self._context = context
         self._end_tokens = end_tokens(rank.files)
+        self._unapplied = unapplied_rules(rank.files)
         self._engine: Engine | None = None
         self._pages = kv_cache_bytes and store_pages(backbone, rank.group, context.tokens, kv_cache_bytes)
 
@@ -54,6 +56,13 @@ class Generation:
     ) -> list[Request]:
         """A request for each of `prompts`, which must be valid and within the limit."""
         most = self.limit().tokens
+        if unapplied := self._unapplied:
+            self._unapplied = []
+            warnings.warn(
+                f"generation_config.json sets {', '.join(unapplied)}, which aotc does not apply here, "
+                "so its tokens may differ from those of transformers' generate",
+                stacklevel=4,
+            )
         ends = frozenset() if ignore_eos else self._end_tokens
         # With no seed each prompt gets its own, so that equal prompts give different samples.
         fresh = self._fresh_seed() if seed is None and sampling.mode is not Mode.GREEDY else 0
@@ -114,6 +123,8 @@ class Generation:
             if pending():
                 engine.advance()
 
+        # A stream may be read under an autocast that was off when it was made.
+        refuse_autocast(self._rank.device)
         while pending():
             self._lock.run(advance)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from aotc.ops.history import HISTORY
+from aotc.runtime.inference import refuse_autocast
 from aotc.runtime.rank import Rank
 
 _FIRST_CAPACITY = 32
@@ -22,6 +23,7 @@ class Stepper:
         self, tokens: torch.Tensor, encoded: Sequence[torch.Tensor], history: dict[int, torch.Tensor]
     ) -> torch.Tensor:
         """The logits that follow `tokens`. `history` has seen all of them but the last, and is given that."""
+        refuse_autocast(tokens.device)
         self._thread.history = history
         try:
             with torch.no_grad():

@@ -243,3 +243,12 @@ def test_a_dropped_stream_is_cancelled_only_once_every_rank_has_dropped_it(toy, 
     next(model.stream(prompt(10), 50))
     assert model.generate(prompt(4), 2) == toy.greedy(prompt(4), 2)
     assert rank.batches == batches
+
+
+def test_a_stream_that_is_read_under_autocast_is_refused_and_harms_no_other(toy):
+    model, ids = Decoder(ToyRank(toy)), prompt(5)
+    refused, other = model.stream(ids, 8), model.stream(ids, 8)
+    first = next(other)
+    with torch.autocast("cpu"), pytest.raises(InputMismatch, match="autocast"):
+        next(refused)
+    assert [first, *other] == toy.greedy(ids, 8)
