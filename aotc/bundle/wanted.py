@@ -14,7 +14,7 @@ from aotc.bundle.lookup import Request, look_up
 from aotc.bundle.manifest import Identity, Manifest
 from aotc.bundle.miss import build_command, failure
 from aotc.bundle.target import LOCAL, Target
-from cache_store import Store, StoreError
+from cache_store import Store, StoreError, layout
 
 
 def list_builds(given: Mapping[str, Any], recipe: PathLike | None) -> list[Choices]:
@@ -77,13 +77,19 @@ def load_request(
     if "tp" in made or "pp" in made:
         made = {"tp": 1, "pp": 1, **made}
         world = made["tp"] * made["pp"]
-    if digest is not None:
-        digest = str(digest).strip().lower().removeprefix("sha256:")
-        if not re.fullmatch(r"[0-9a-f]{64}", digest):
-            raise UsageError(
-                "a digest is 64 hexadecimal digits", "give all of the one that aotc build printed"
-            )
-    return Request(identity, hardware, world, made, key=key, digest=digest)
+    pinned = None if digest is None else parse_digest(digest)
+    return Request(identity, hardware, world, made, key=key, digest=pinned)
+
+
+def parse_digest(given: Any) -> str:
+    """A manifest's digest, however it was typed."""
+    digest = str(given).strip().lower().removeprefix("sha256:")
+    if not layout.is_hash(digest):
+        raise UsageError(
+            f"the digest {given!r:.80} is not 64 hexadecimal digits",
+            "give the whole digest that `aotc build` printed",
+        )
+    return digest
 
 
 def find_bundle(store: Store, request: Request, model: str, recipe: PathLike | None = None) -> Manifest:

@@ -99,7 +99,7 @@ def serve_rank() -> None:
     from torch.distributed import TCPStore
 
     from aotc.cli.run import run_rank
-    from aotc.cli.verify import verify_rank
+    from aotc.cli.verdict import verify_rank
 
     store = TCPStore(_LOOPBACK, int(os.environ["MASTER_PORT"]))
     order = json.loads(store.get(_JOB))

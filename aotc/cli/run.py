@@ -13,7 +13,7 @@ from aotc.bundle.wanted import find_bundle, one_build
 from aotc.bundle.world import world_rank, world_size
 from aotc.cli import completion
 from aotc.cli.common import common_options, print_json
-from aotc.cli.options import choice_options, model_option, pin_options
+from aotc.cli.options import choice_options, model_option, pin_options, targets_option
 from aotc.cli.text import printable
 from cache_store import Store
 
@@ -54,12 +54,7 @@ _LABELS = 5
     "--weights", metavar="DIR", shell_complete=completion.files, help="Take the weights from this folder."
 )
 @click.option("--max-model-len", metavar="N", type=click.IntRange(min=1), help="Cap the context length.")
-@click.option(
-    "--target",
-    metavar="T",
-    shell_complete=completion.targets,
-    help="Take only a bundle that this target runs.",
-)
+@targets_option("Take only a bundle that this target runs.")
 @choice_options
 @pin_options
 @common_options

@@ -12,11 +12,12 @@ from aotc.bundle.factory import Factory, as_factory
 from aotc.bundle.lookup import is_for_model
 from aotc.bundle.manifest import parse_manifest
 from aotc.bundle.source import open_model
+from aotc.bundle.wanted import parse_digest
 from aotc.cli import completion
 from aotc.cli.common import common_options, print_json, warn
 from aotc.cli.progress import show_progress
 from aotc.cli.text import plural, printable, size, table
-from cache_store import Store, StoredBundle, archive, layout
+from cache_store import Store, StoredBundle, archive
 from cache_store.pull import Choose
 from cache_store.pull import pull as pull_bundles
 from cache_store.push import push as push_bundles
@@ -61,7 +62,7 @@ def export(keys: tuple[str, ...], output: str, store: Store, as_json: bool) -> N
 @common_options
 def import_(files: tuple[str, ...], digests: tuple[str, ...], store: Store, as_json: bool) -> None:
     """Verify archives, and add their bundles to the cache."""
-    pins = [_parse_digest(text) for text in digests]
+    pins = [parse_digest(text) for text in digests]
     with _progress("importing") as progress:
         done = archive.import_archives(store, [Path(file).expanduser() for file in files], pins, progress)
     _report(done, "imported", as_json, cache_dir=str(store.root))
@@ -85,7 +86,7 @@ def push(url: str, keys: tuple[str, ...], store: Store, as_json: bool) -> None:
 @common_options
 def pull(url: str, model: str | None, digests: tuple[str, ...], store: Store, as_json: bool) -> None:
     """Copy bundles from a folder, s3://, gs:// or https://."""
-    pins = [_parse_digest(text) for text in digests]
+    pins = [parse_digest(text) for text in digests]
     choose = None if model is None else _chooser(model)
     with _progress("pulling") as progress:
         done = pull_bundles(store, url, choose=choose, digests=pins, progress=progress)
@@ -111,16 +112,6 @@ def _chooser(model: str) -> Choose:
         return chosen
 
     return choose
-
-
-def _parse_digest(text: str) -> str:
-    digest = text.strip().lower().removeprefix("sha256:")
-    if not layout.is_hash(digest):
-        raise UsageError(
-            f"--digest {text!r} is not 64 hexadecimal digits",
-            "give the whole digest that `aotc build` printed",
-        )
-    return digest
 
 
 @contextmanager

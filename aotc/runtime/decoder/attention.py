@@ -5,11 +5,10 @@ from typing import TypeAlias
 
 import torch
 
+from aotc.bundle.choices import ATTENTION_BACKENDS
 from aotc.bundle.errors import InputMismatch, UsageError
 from aotc.bundle.site import Site
 from aotc.runtime.decoder.layout import Attend, Layout
-
-BUILT_IN = ("paged", "sdpa")
 
 UserAttention: TypeAlias = Callable[..., torch.Tensor]
 
@@ -22,7 +21,7 @@ def register_attention(name: str, fn: UserAttention) -> None:
     It is called as `fn(q, k, v, site, number, layout)` for each layer, with `sinks=` too where the site has
     them, and returns `[tokens, heads, value_dim]`.
     """
-    if not isinstance(name, str) or not name or name in BUILT_IN:
+    if not isinstance(name, str) or not name or name in ATTENTION_BACKENDS:
         raise UsageError(f"{name!r} cannot name a new attention backend", "choose a name of your own")
     if not callable(fn):
         raise UsageError(
@@ -34,13 +33,14 @@ def register_attention(name: str, fn: UserAttention) -> None:
 
 def find_attention(choice: str | UserAttention) -> str | UserAttention:
     """The name of a built-in backend, or the user's function."""
-    if callable(choice) or choice in BUILT_IN:
+    if callable(choice) or choice in ATTENTION_BACKENDS:
         return choice
     if isinstance(choice, str) and choice in _registered:
         return _registered[choice]
+    known = ", ".join([*ATTENTION_BACKENDS, *_registered])
     raise UsageError(
         f"there is no attention backend named {choice!r}",
-        f"use one of {', '.join([*BUILT_IN, *_registered])}, or call aotc.register_attention before loading",
+        f"use one of {known}, or call aotc.register_attention before loading",
     )
 
 

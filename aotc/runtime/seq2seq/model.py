@@ -12,6 +12,7 @@ import torch
 from aotc.bundle.errors import InputMismatch, UsageError
 from aotc.bundle.source import ModelFiles
 from aotc.runtime.decoder.inputs import check_token_ids, integers, is_empty, split_prompts
+from aotc.runtime.decoder.model import DEFAULT_NEW_TOKENS
 from aotc.runtime.decoder.sampling import Mode, Sampler, Sampling, check_sampling, is_integer, noise_key
 from aotc.runtime.device import open_device
 from aotc.runtime.outputs import Output
@@ -23,8 +24,6 @@ from aotc.runtime.seq2seq.steps import Stepper
 from aotc.runtime.seq2seq.wav import read_wav
 from aotc.runtime.seq2seq.whisper import transcript_start
 from aotc.runtime.text import Tokenizer
-
-DEFAULT_NEW_TOKENS = 128
 
 
 class Seq2Seq:
