@@ -1,6 +1,7 @@
 """Opens a Hugging Face model, given as a folder or as a name on the hub."""
 
 import functools
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -67,6 +68,7 @@ class ModelFiles:
         if index := self.find(_INDEX):
             return [self.need(name) for name in _shard_names(index)]
         if isinstance(self.place, Path) and (loose := sorted(self.place.glob("*.safetensors"))):
+            _refuse_rivals(loose)
             return loose
         raise self._no_weights()
 
@@ -139,6 +141,27 @@ def _shard_names(index: Path) -> list[str]:
         if not _is_inside(name):
             raise Error(f"{index} names {name!r}, which is not a file of the model", "copy the model again")
     return sorted(set(shards.values()))
+
+
+def _refuse_rivals(paths: list[Path]) -> None:
+    """With no index, files that hold the same tensor are versions of a model, and not its shards."""
+    holders: dict[str, Path] = {}
+    for path in paths:
+        for name in _tensor_names(path):
+            if (first := holders.setdefault(name, path)) != path:
+                raise Error(
+                    f"{first} and {path.name} both hold {name}, and no index says which to read",
+                    "keep one version in the folder, or give aotc.load one file as `weights`",
+                )
+
+
+def _tensor_names(path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MAX_JSON_BYTES)))
+        return sorted(header.keys() - {"__metadata__"})
+    except (OSError, ValueError, RecursionError, AttributeError):
+        return []  # Opening the file for its tensors says what is wrong with it.
 
 
 def _is_inside(name: Any) -> bool:

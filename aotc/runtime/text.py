@@ -139,7 +139,11 @@ class Tokenizer:
         return text
 
     def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
-        """Yields parts of the text as `ids` come. Joined, they are what `decode` gives."""
+        """Yields parts of the text as `ids` come. Joined, they are what `decode` gives.
+
+        One case differs. Where a run of byte-fallback tokens is not UTF-8, `decode` loses all of the run, and
+        a stream has yielded its first whole characters.
+        """
         window: list[int] = []
         given = 0  # tokens at the start of the window, whose text is out already
         shown = ""

@@ -85,6 +85,16 @@ def test_the_checkpoint_that_the_config_names_comes_before_the_usual_one(built, 
         built[1](tmp_path)
 
 
+def test_files_with_no_index_load_unless_two_hold_one_tensor(built, tmp_path):
+    state = {name: tensor.clone() for name, tensor in built[0].state_dict().items()}
+    save_file({UP: state.pop(UP)}, tmp_path / "a.safetensors", {"format": "pt"})
+    save_file(state, tmp_path / "b.safetensors", {"format": "pt"})
+    assert tokens(built[1](tmp_path)) == greedy(built[0], PROMPTS[0], 6)
+    save_file({UP: torch.zeros(70, 48)}, tmp_path / "c.safetensors")
+    with pytest.raises(aotc.Error, match=f"a.safetensors and c.safetensors both hold {UP}"):
+        built[1](tmp_path)
+
+
 def test_tensors_at_odd_offsets_load(built, tmp_path):
     built[0].save_pretrained(tmp_path)
     file = tmp_path / "model.safetensors"
