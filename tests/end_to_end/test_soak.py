@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import aotc
-from tests.support.decoders import save_tiny
+from tests.support.decoders import PROMPTS, greedy, save_tiny
 from tests.support.gpu import build_for_gpu, need_gpu
 from tests.support.zoo import CASES, Scaled
 
@@ -24,17 +24,20 @@ def resources():
     return {"tensors": tensors, "descriptors": len(os.listdir("/proc/self/fd")), "GPU bytes": on_gpu}
 
 
-def soak(module, device):
+def soak_module(module, device):
     inputs = [torch.randn(rows, 6, device=device) for rows in (1, 2, 4, 7, 33, 200)]
     with torch.no_grad():
         expected = [Scaled.forward(module, x) for x in inputs]
+    soak(len(inputs), lambda index: torch.allclose(module(inputs[index]), expected[index], atol=1e-3))
+
+
+def soak(kinds, is_right):
     right, turn, seen = [0] * THREADS, threading.Barrier(THREADS, lambda: seen.append(resources())), []
 
     @torch.no_grad()
     def work(thread):
         for call in range(CALLS // THREADS):
-            index = (call + thread) % len(inputs)
-            right[thread] += torch.allclose(module(inputs[index]), expected[index], atol=1e-3)
+            right[thread] += is_right((call + thread) % kinds)
             if call % 500 == 499:
                 turn.wait(300)
 
@@ -49,7 +52,20 @@ def soak(module, device):
 def test_ten_thousand_calls_from_four_threads(tmp_path):
     case = CASES["factor"]
     aotc.build(case.module(), case.examples(), cache_dir=tmp_path, level=1)
-    soak(aotc.attach(case.module(), cache_dir=tmp_path), "cpu")
+    soak_module(aotc.attach(case.module(), cache_dir=tmp_path), "cpu")
+
+
+def test_ten_thousand_generations_from_four_threads_in_a_small_kv_store(tmp_path):
+    eager = save_tiny(tmp_path / "model", "llama", num_hidden_layers=1)
+    expected = [greedy(eager, prompt, 2) for prompt in PROMPTS]
+    aotc.build(tmp_path / "model", target="cpu", level=0)
+    model = aotc.load(tmp_path / "model", kv_cache_bytes=10_000)  # three pages
+
+    def is_right(index):
+        made = (model.stream if index % 2 else model.generate)(PROMPTS[index], 2, ignore_eos=True)
+        return list(made) == expected[index]
+
+    soak(len(PROMPTS), is_right)
 
 
 @pytest.mark.gpu
@@ -57,7 +73,7 @@ def test_ten_thousand_calls_from_four_threads_on_a_gpu(gpu_cache):
     case = CASES["factor"]
     key = build_for_gpu(case.module(), gpu_cache, case.examples(), batch_sizes=[1, 4])
     need_gpu()
-    soak(aotc.attach(case.module().cuda(), cache_dir=gpu_cache, key=key), "cuda")
+    soak_module(aotc.attach(case.module().cuda(), cache_dir=gpu_cache, key=key), "cuda")
 
 
 def test_loading_and_dropping_a_model_a_hundred_times(tmp_path):
