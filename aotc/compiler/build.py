@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import safetensors.torch
+import torch
 
 from aotc.bundle.errors import BuildError
 from aotc.bundle.events import BuildOptions, Outcome
@@ -57,7 +58,9 @@ def build_bundle(
         if writer and recipe.level:
             pool = stack.enter_context(Pool(target, recipe.level, writer, options))
             pool.warm()
-        model = trace()
+        # The caller's autocast would put other dtypes in the plan, under the same key.
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            model = trace()
         ranks = [{name: _partition(t, recipe, target) for name, t in rank.items()} for rank in model.ranks]
         programs = [program for rank in ranks for program in rank.values()]
         jobs = _jobs(model, programs, recipe, target) if recipe.level else {}

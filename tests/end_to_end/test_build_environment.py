@@ -68,6 +68,7 @@ def build(request, tmp_path_factory):
 
 SETTINGS = {
     "TF32": low_precision,
+    "autocast": lambda: torch.autocast("cpu"),
     "inference mode": torch.inference_mode,
 }
 
