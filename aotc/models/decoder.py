@@ -20,6 +20,7 @@ from aotc.compiler.graph import Graph
 from aotc.compiler.kernels import KERNELS
 from aotc.compiler.rows import mixing_op
 from aotc.compiler.simplify import simplify
+from aotc.compiler.size_one import check_size_one
 from aotc.compiler.transform import RankGraph, transform
 from aotc.models.causal_attention import IMPLEMENTATION, Survey, use_cut
 from aotc.models.experts import implementation_options
@@ -77,9 +78,11 @@ def trace_backbone(
     use_cut()
     exported = export(step, example, [[0]] * len(example))
     graph = convert(exported.program, tuple(inputs), torch.device("cpu"), prefix="root.")
+    as_traced = graph.copy()
     name_sources(model, [graph])
     simplify(graph)
     _as_flat_batch(graph, sites)
+    check_size_one(as_traced, step, [tensor[:1] for tensor in example], "one token")
 
     vocab_size = model.get_input_embeddings().weight.shape[0]
     ranks, notes = transform(graph, sites, vocab_size, recipe)
@@ -160,7 +163,7 @@ def _as_flat_batch(graph: Graph, sites: list[Site]) -> None:
         raise BuildError("its trace holds for only some numbers of tokens")
     if graph.shape(logits)[0] != wanted:
         raise BuildError("its forward does not take logits_to_keep")
-    # Dynamo assumes two tokens or more. As tokens are independent, what holds for two holds for one.
+    # Dynamo assumes two tokens or more. One token is checked apart.
     for guard, count in itertools.product(graph.guards, (2, 3, 64, 1 << 14)):
         if not evaluate(guard, dict.fromkeys(symbols(guard), count)):
             raise BuildError(f"its trace holds only where {render(guard)}, for a number of tokens")

@@ -1,8 +1,9 @@
-"""A trace says nothing of size 1, so an encoder is served only if it computes the same way there."""
+"""A trace says nothing of size 1, so a model is served only if it computes the same way there."""
 
 import pytest
 
 import aotc
+from tests.support.decoders import tiny_config
 from tests.support.encoders import assert_same_outputs, save_tiny, tiny_inputs
 
 
@@ -47,3 +48,11 @@ def test_a_condition_that_size_1_is_excused_from_still_holds_for_other_sizes(tmp
         assert_same_outputs(model, eager, tiny_inputs(eager, 2, length))
     with pytest.raises(aotc.InputMismatch):
         model(**tiny_inputs(eager, 2, 9))
+
+
+def test_a_decoder_that_computes_in_another_way_for_one_token_is_refused(tmp_path, monkeypatch):
+    mlp = "transformers.models.llama.modeling_llama.LlamaMLP.forward"
+    monkeypatch.setattr(mlp, lambda self, x: x * (2 if x.shape[1] == 1 else 3))
+    tiny_config("llama", num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    with pytest.raises(aotc.BuildError, match="another way for one token"):
+        aotc.build(tmp_path / "model", level=0)
