@@ -9,6 +9,7 @@ from typing import Any
 from aotc.api.subjects import Model, is_live, live_model, name_model
 from aotc.bundle import host
 from aotc.bundle.choices import ATTENTION_BACKENDS, Choices, take_shard, whole_number
+from aotc.bundle.collector import seldom_collecting
 from aotc.bundle.errors import BuildError, UsageError
 from aotc.bundle.events import SILENT, BuildOptions, Outcome, Progress
 from aotc.bundle.location import PathLike, open_store
@@ -45,6 +46,7 @@ class BuildResult:
     builds: list[Build]
 
 
+@seldom_collecting()
 def build(
     model: Any = None,
     example_inputs: Any = None,

@@ -5,6 +5,7 @@ from typing import Any
 
 from aotc.api.attaching import attach_bundle
 from aotc.api.subjects import Absent, Own, Pretrained, is_live, live_model, name_model
+from aotc.bundle.collector import seldom_collecting
 from aotc.bundle.errors import CacheMiss, CorruptArtifact, UsageError
 from aotc.bundle.location import PathLike, open_store
 from aotc.bundle.manifest import Manifest, read_manifest
@@ -12,6 +13,7 @@ from aotc.bundle.wanted import find_bundle, one_build, store_errors
 from aotc.bundle.world import world_size
 
 
+@seldom_collecting()
 def load(
     model: Any = None,
     *,

@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo.exc import TorchRuntimeError
-from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.guards import GuardBuilder, PyExprCSEPass
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import ConstantVariable, ConstDictVariable, TensorVariable
 from torch._dynamo.variables.builder import VariableBuilder
@@ -63,7 +63,7 @@ def export(
         shapes[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
     result = Export()
     try:
-        with torch.no_grad(), quietly(), _keeping_values(), _watching(result):
+        with torch.no_grad(), quietly(), _keeping_values(), _plain_guards(), _watching(result):
             result.program = torch.export.export(module, tuple(tensors), dynamic_shapes=shapes, strict=True)
     except Exception as error:
         raise _trace_error(error) from error
@@ -114,6 +114,16 @@ def _keeping_values() -> Iterator[None]:
     with (
         mock.patch.object(VariableBuilder, "_wrap", wrapped),
         mock.patch.object(TensorVariable, "method_attr_data", data),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _plain_guards() -> Iterator[None]:
+    """Dynamo spends an eighth of a trace on making its guards quick to check, and they are checked once."""
+    with (
+        mock.patch.object(PyExprCSEPass, "count", lambda self, expressions: None),
+        mock.patch.object(PyExprCSEPass, "replace", lambda self, expression: ([], expression)),
     ):
         yield
 
