@@ -109,11 +109,15 @@ Step: TypeAlias = Op | Call | Branch | Return
 
 @dataclass(frozen=True)
 class Artifact:
-    """A piece as native code, for calls where the symbols have these `sizes` and every guard holds."""
+    """A piece as native code, for calls where the symbols have these `sizes` and every guard holds.
+
+    It `widens` the float32 inputs at these places as it reads them, so they may come in 16 bits.
+    """
 
     file: str
     sizes: dict[str, int] = field(default_factory=dict)
     guards: tuple[Expr, ...] = ()
+    widens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass
 KERNEL_PAGE = 64  # tokens in a page of the KV store
 KERNEL_TILE = 64  # most query tokens in one tile of a prefill
 KERNEL_SPLITS = 32  # most blocks that share one sequence's context in a decode step
+CPU_ATTENTION = "cpu-attention"  # the key in `Program.kernels` of the library that serves every float32 site
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,14 @@ from aotc.bundle.expr import evaluate, symbols
 from aotc.bundle.manifest import Identity, publish_bundle
 from aotc.bundle.plan import Artifact, Call, Op, Piece, Program, Variant, walk
 from aotc.bundle.recipe import Recipe
-from aotc.bundle.site import Site, kernel_name
+from aotc.bundle.site import CPU_ATTENTION, Site, kernel_name
 from aotc.bundle.target import Target
 from aotc.bundle.versions import numbers
 from aotc.compiler.dump import dump_piece, dump_program
 from aotc.compiler.graph import Graph
-from aotc.compiler.native.jobs import Built, KernelJob, PieceJob
+from aotc.compiler.linears import unjoin_linears
+from aotc.compiler.native.cxx import has_own_kernels
+from aotc.compiler.native.jobs import Built, KernelJob, LibraryJob, PieceJob
 from aotc.compiler.native.pool import Pool, is_cached
 from aotc.compiler.partition import partition
 from aotc.ops.library import EXPERT_LINEAR
@@ -30,7 +32,7 @@ from cache_store import Store
 
 @dataclass(frozen=True)
 class TracedProgram:
-    """A program before the partition: a graph for each variant, and the GPU kernels that its cuts need."""
+    """A program before the partition: a graph for each variant, and the kernels that its cuts need."""
 
     graphs: list[Graph]
     meta: dict[str, Any] = field(default_factory=dict)
@@ -74,7 +76,10 @@ def build_bundle(
 
         built = dict(zip(jobs, pool.compile(list(jobs.values())), strict=True)) if pool else {}
         ranks = [
-            {name: _complete(program, traced[name], jobs, built, writer) for name, program in rank.items()}
+            {
+                name: _complete(program, traced[name], target, jobs, built, writer)
+                for name, program in rank.items()
+            }
             for rank, traced in zip(ranks, model.ranks, strict=True)
         ]
         requires = _newest([item.requires for item in built.values()])
@@ -93,21 +98,26 @@ def _check_target(recipe: Recipe, target: Target) -> None:
 
 
 def _partition(traced: TracedProgram, recipe: Recipe, target: Target) -> Program:
-    graphs = [_cut_at_experts(graph) if target.device == "cpu" else graph for graph in traced.graphs]
+    graphs = [_for_cpu(graph, recipe) if target.device == "cpu" else graph for graph in traced.graphs]
     pieces: dict[str, Piece] = {}
     variants = tuple(partition(graph, recipe, pieces) for graph in graphs)
-    weights = {name: weight for graph in traced.graphs for name, weight in graph.weights.items()}
-    setup = {op.out: op for graph in traced.graphs for op in graph.setup}
+    weights = {name: weight for graph in graphs for name, weight in graph.weights.items()}
+    setup = {op.out: op for graph in graphs for op in graph.setup}
     return Program(variants, weights, tuple(setup.values()), pieces, meta=traced.meta)
 
 
-def _cut_at_experts(graph: Graph) -> Graph:
-    """On a CPU, tokens are sorted by expert outside compiled code, and each expert is one BLAS call."""
-    steps = [
+def _for_cpu(graph: Graph, recipe: Recipe) -> Graph:
+    graph = graph.copy()
+    # A launch costs a CPU little, and copying the weights delays the first token. -O0 keeps the joins, to
+    # show what the passes made.
+    if recipe.level and graph.setup:
+        unjoin_linears(graph)
+    # Tokens are sorted by expert outside compiled code, and each expert is one BLAS call.
+    graph.steps = [
         replace(step, reason="experts") if isinstance(step, Op) and step.op == EXPERT_LINEAR else step
         for step in graph.steps
     ]
-    return replace(graph, steps=steps)
+    return graph
 
 
 def _calls(variant: Variant) -> Iterator[Call]:
@@ -135,10 +145,18 @@ def _jobs(model: TracedModel, programs: list[Program], recipe: Recipe, target: T
                     job = PieceJob(piece, dict.fromkeys(piece.batch, size), f"{label}, batch {size}")
                     jobs.setdefault((call.piece, *job.sizes.items()), job)
                 jobs.setdefault((call.piece,), PieceJob(piece, {}, f"{label}, dynamic"))
-    if target.device == "cuda":
-        for kernel, site in (k for rank in model.ranks for traced in rank.values() for k in traced.kernels):
-            jobs.setdefault(kernel_name(kernel, site), KernelJob(kernel, site, f"{kernel} kernel"))
+    for traced in (traced for rank in model.ranks for traced in rank.values()):
+        jobs |= _kernel_jobs(traced, target)
     return jobs
+
+
+def _kernel_jobs(traced: TracedProgram, target: Target) -> dict[str, KernelJob | LibraryJob]:
+    """What serves a program's attention cuts, by its key in `Program.kernels`."""
+    if target.device == "cuda":
+        return {kernel_name(k, site): KernelJob(k, site, f"{k} kernel") for k, site in traced.kernels}
+    if has_own_kernels(target) and {site.dtype for _, site in traced.kernels} == {"float32"}:
+        return {CPU_ATTENTION: LibraryJob("attention.cpp", "attention kernel")}
+    return {}
 
 
 def _admits(variant: Variant, size: int) -> bool:
@@ -147,15 +165,21 @@ def _admits(variant: Variant, size: int) -> bool:
 
 
 def _complete(
-    program: Program, traced: TracedProgram, jobs: dict[Any, Any], built: dict[Any, Built], writer: Any
+    program: Program,
+    traced: TracedProgram,
+    target: Target,
+    jobs: dict[Any, Any],
+    built: dict[Any, Built],
+    writer: Any,
 ) -> Program:
     """`program` with the files that it needs: artifacts, kernels and constants."""
     pieces = {}
     for name, piece in program.pieces.items():
         keys = sorted((key for key in built if key[0] == name), key=len, reverse=True)
-        artifacts = tuple(Artifact(built[key].file, jobs[key].sizes, built[key].guards) for key in keys)
+        artifacts = tuple(
+            Artifact(built[key].file, jobs[key].sizes, built[key].guards, built[key].widens) for key in keys
+        )
         pieces[name] = replace(piece, artifacts=artifacts)
-    names = [kernel_name(kernel, site) for kernel, site in traced.kernels]
     stored = {weight.name for weight in program.weights.values() if weight.stored}
     constants = {
         name: tensor.detach().cpu().contiguous().clone()
@@ -166,7 +190,7 @@ def _complete(
     return replace(
         program,
         pieces=pieces,
-        kernels={name: built[name].file for name in names if name in built},
+        kernels={name: built[name].file for name in _kernel_jobs(traced, target) if name in built},
         constants=writer.add_object(safetensors.torch.save(constants), ".safetensors") if constants else None,
     )
 

@@ -1,16 +1,18 @@
 """Finds a graph's linear layers, and splits or joins them along their outputs."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from aotc.bundle.plan import Op, Ref, Step, tensors_read, writes
+from aotc.bundle.plan import Op, Ref, Step, leaves, tensors_read, writes
 from aotc.compiler.graph import Graph, resized
 from aotc.compiler.operators import named_arguments
 from aotc.compiler.simplify import RESHAPE, SLICE, shape_arg
 from aotc.ops.library import EXPERT_LINEAR
 
 LINEAR = "aten.linear.default"
+_CAT = "aten.cat.default"
 _ADDMM = "aten.addmm.default"
 
 
@@ -141,6 +143,29 @@ def join_linears(graph: Graph) -> list[Joined]:
     return layers
 
 
+def unjoin_linears(graph: Graph) -> None:
+    """Undoes each join that no other pass has built on, so that its weights can stay mapped."""
+    users, changes = graph.users(), {}
+    joins = {op.out[0]: op for op in graph.setup if op.op == _CAT and op.args[1] == 0}
+    for op in graph.ops():
+        weight, *bias = tensors_read(op)[1:] or [""]
+        if op.op != LINEAR or not all(name in joins for name in (weight, *bias)):
+            continue
+        parts = list(zip(*[leaves(joins[name].args[0]) for name in (weight, *bias)], strict=True))
+        ends = list(itertools.accumulate((graph.shape(part[0])[0] for part in parts), initial=0))
+        by_span = dict(zip(itertools.pairwise(ends), parts, strict=True))
+        readers = users[writes(op)[0]]
+        own = [by_span.get(_last_dim_span(graph, reader) or (0, 0)) for reader in readers]
+        if all(own):
+            for reader, part in zip(readers, filter(None, own), strict=True):
+                name = writes(reader)[0]
+                changes[name] = [
+                    Op(LINEAR, (op.args[0], *part), (name,), module=getattr(reader, "module", ""))
+                ]
+                del graph.bases[name]
+    replace_steps(graph, changes)
+
+
 def routers(graph: Graph) -> set[str]:
     """The results of the layers that choose experts, where a small error changes the choice."""
     wanted, found = set(), set()
@@ -188,4 +213,4 @@ def _joined(graph: Graph, names: list[str], dim: int) -> str:
     if len(names) == 1:
         return names[0]
     type = resized(graph.types[names[0]], dim, sum(graph.shape(name)[dim] for name in names))
-    return graph.emit(graph.setup, "aten.cat.default", (tuple(map(Ref, names)), dim), type).name
+    return graph.emit(graph.setup, _CAT, (tuple(map(Ref, names)), dim), type).name

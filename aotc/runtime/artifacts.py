@@ -1,11 +1,12 @@
 """Opens AOTInductor's shared objects. This is the runtime's one use of torch's private loader."""
 
+import ctypes
 import os
 import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -36,26 +37,34 @@ def open_artifact(path: str | Path, device: torch.device) -> Runner:
     return run
 
 
+def open_library(path: str | Path, device: torch.device) -> ctypes.CDLL:
+    """The C functions in `path`."""
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise Error(f"{path} cannot be loaded: {error}", "run aotc doctor") from error
+
+
 class HeldArtifact:
     """An artifact whose digest was checked, kept open so that it outlives `rm` and `prune`."""
 
     def __init__(self, path: Path, descriptor: int, device: torch.device) -> None:
         self._path, self._descriptor, self._device = path, descriptor, device
         self._close = weakref.finalize(self, os.close, descriptor)
-        self._runner: Runner | None = None
+        self._runner: Any = None
         self._lock = threading.Lock()
 
-    def open(self) -> Runner:
-        """Loads the code, if this is its first use."""
+    def open(self, is_library: bool = False) -> Any:
+        """Loads the code, if this is its first use: a `Runner`, or a library of C functions."""
         with self._lock:
             if self._runner is None:
-                self._runner = self._load()
+                self._runner = self._load(open_library if is_library else open_artifact)
             return self._runner
 
-    def _load(self) -> Runner:
+    def _load(self, opener: Callable[[Any, torch.device], Any]) -> Any:
         try:
             if os.path.samestat(self._path.stat(), os.fstat(self._descriptor)):
-                runner = open_artifact(self._path, self._device)
+                runner = opener(self._path, self._device)
                 self._close()
                 return runner
         except (FileNotFoundError, Error):
@@ -63,4 +72,4 @@ class HeldArtifact:
                 raise
         # The dynamic loader remembers libraries by name, so this descriptor's number must never be reused.
         self._close.detach()
-        return open_artifact(f"/proc/self/fd/{self._descriptor}", self._device)
+        return opener(f"/proc/self/fd/{self._descriptor}", self._device)

@@ -1,5 +1,6 @@
 """Finds a weight in safetensors files or a state dict, under any of its spellings."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -10,12 +11,19 @@ from aotc.bundle.errors import Error
 from aotc.bundle.plan import Merge, Source, Weight
 from aotc.ops.dispatch import dtype_name
 
+_LFS_POINTER = b"version https://git-lfs"
+
 
 class Checkpoint:
-    """Named tensors. Those in files are mapped, so only the parts that are used are ever read."""
+    """Named tensors. Those in files are mapped, so only the parts that are used are ever read.
 
-    def __init__(self, readers: Mapping[str, Callable[[str], torch.Tensor]], origin: str) -> None:
-        self._readers, self.origin = readers, origin
+    `borrowed` ones are the caller's own.
+    """
+
+    def __init__(
+        self, readers: Mapping[str, Callable[[str], torch.Tensor]], origin: str, borrowed: bool
+    ) -> None:
+        self._readers, self.origin, self.borrowed = readers, origin, borrowed
 
     @classmethod
     def from_files(cls, paths: Iterable[Path], origin: str) -> "Checkpoint":
@@ -25,14 +33,23 @@ class Checkpoint:
             try:
                 file = safe_open(path, framework="pt")
             except (SafetensorError, OSError) as error:
-                raise Error(f"{path} cannot be read: {error}", "download or copy it again") from error
+                raise _unreadable(path, error) from error
             readers.update(dict.fromkeys(file.keys(), file.get_tensor))
-        return cls(readers, origin)
+        return cls(readers, origin, borrowed=False)
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, torch.Tensor], origin: str) -> "Checkpoint":
         """The tensors of a state dict."""
-        return cls(dict.fromkeys(tensors, lambda key: tensors[key].detach()), origin)
+
+        def read(key: str) -> torch.Tensor:
+            if not isinstance(tensors[key], torch.Tensor):
+                raise Error(
+                    f"{key} in {origin} is a {type(tensors[key]).__name__}, not a tensor",
+                    "convert it with torch.as_tensor",
+                )
+            return tensors[key].detach()
+
+        return cls(dict.fromkeys(tensors, read), origin, borrowed=True)
 
     def find(self, weight: Weight) -> torch.Tensor | None:
         """The slice that `weight` names, in the checkpoint's own dtype, or `None` if it is not here."""
@@ -103,6 +120,17 @@ class Checkpoint:
                 parts.append(self._read(part, [*before, own, *after]))
             start += size
         return torch.cat(parts, source.dim) if len(parts) > 1 else parts[0]
+
+
+def _unreadable(path: Path, error: Exception) -> Error:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            return Error(f"{path} is a Git LFS pointer, not the weights", "run `git lfs pull` in that folder")
+    if str(path).encode(errors="replace").decode() != str(path):
+        return Error(
+            f"safetensors cannot open {path}, as that path is not UTF-8", "rename the folder or file"
+        )
+    return Error(f"{path} cannot be read: {error}", "download or copy it again")
 
 
 def _spans(weight: Weight, shape: list[int]) -> list[range]:

@@ -1,66 +1,61 @@
-"""Keeps a CPU model's weights on huge pages, where Linux offers them."""
+"""Moves a CPU model's weights to huge pages, where Linux offers them."""
 
-import ctypes
-import math
+import contextlib
 import mmap
-import threading
-from collections.abc import Sequence
+from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 
 _PAGE = 2 << 20
 _CHUNK = 64 << 20
-_SMALLEST = 256 << 10
+_SMALLEST = 64 << 10
 _ALIGNMENT = 64
-_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
+_SHARES = 32
+_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 class HugePages:
-    """Memory for tensors that live and die together. It is returned when the last of them is dropped.
+    """Replaces the `movable` entries of `weights` by copies, a share at a time.
 
     A decode step reads every weight once, so with small pages it spends much of its time on address misses.
+    Copying them all at load would delay the first token.
     """
 
-    def __init__(self) -> None:
-        self._chunks: list[mmap.mmap] = []
-        self._used: list[int] = []
+    def __init__(self, weights: dict[str, torch.Tensor], movable: Iterable[str]) -> None:
+        self._weights = weights
+        self._waiting = [name for name in movable if weights[name].nbytes >= _SMALLEST] if _offered() else []
+        self._left = sum(_room(weights[name]) for name in self._waiting)
+        self._share = self._left // _SHARES
+        self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
 
-    def copy(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """A contiguous copy of `tensor`, in this dtype."""
-        return self._empty(tensor.shape, dtype).copy_(tensor)
+    def move(self, everything: bool = False) -> None:
+        """Moves the next share. Nothing may be running on the weights meanwhile."""
+        until = 0 if everything else self._left - self._share
+        while self._waiting and self._left >= until:
+            name = self._waiting.pop()
+            # An adapter is written in place, which a tensor made in inference mode would refuse.
+            with torch.inference_mode(False), torch.no_grad():
+                self._weights[name] = self._copy(self._weights[name])
 
-    def join(self, parts: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-        """The rows of `parts` as one tensor of this dtype, with no copy in between."""
-        rows = [len(part) for part in parts]
-        joined = self._empty((sum(rows), *parts[0].shape[1:]), dtype)
-        for place, part in zip(joined.split(rows), parts, strict=True):
-            place.copy_(part)
-        return joined
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        room = _room(tensor)
+        if room > len(self._free):
+            size = -(-max(room, min(self._left, _CHUNK)) // _PAGE) * _PAGE
+            chunk = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):
+                chunk.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(chunk, dtype=torch.uint8)
+        memory, self._free, self._left = self._free[: tensor.nbytes], self._free[room:], self._left - room
+        return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
-    def _empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if size < _SMALLEST:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        if not self._chunks or self._used[-1] + size > len(self._chunks[-1]):
-            self._chunks.append(mmap.mmap(-1, -(-max(size, _CHUNK) // _PAGE) * _PAGE, mmap.MAP_PRIVATE))
-            self._used.append(0)
-        memory = torch.frombuffer(self._chunks[-1], dtype=torch.uint8, count=size, offset=self._used[-1])
-        self._used[-1] += -(-size // _ALIGNMENT) * _ALIGNMENT
-        return memory.view(dtype).view(shape)
 
-    def promote(self) -> None:
-        """Has the kernel move what was written to huge pages, while the caller goes on.
+def _room(tensor: torch.Tensor) -> int:
+    return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
 
-        Asking for them at the start would delay the first token: in a virtual machine they are slow to come.
-        """
-        if self._chunks:
-            threading.Thread(target=self._collapse, name="aotc-huge-pages", daemon=True).start()
 
-    def _collapse(self) -> None:
-        # Through ctypes, which lets other threads run meanwhile. A kernel that refuses changes nothing.
-        madvise = ctypes.CDLL(None).madvise
-        madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-        for chunk, used in zip(self._chunks, self._used, strict=True):
-            address = ctypes.addressof(ctypes.c_char.from_buffer(chunk))
-            for advice in (_MADV_HUGEPAGE, _MADV_COLLAPSE):
-                madvise(address, used // _PAGE * _PAGE, advice)
+def _offered() -> bool:
+    try:
+        return "[never]" not in _SETTING.read_text()
+    except OSError:
+        return False

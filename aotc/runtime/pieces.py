@@ -54,6 +54,9 @@ class PieceRunner:
         if self._steps is None:
             end = Return(tuple(Ref(name) for name in piece.outputs))
             self._steps = bind_steps((*piece.steps, end), Scope(self._device, {}, {}))
+        # What compiled code would have widened as it read it.
+        widened = {place for artifact in piece.artifacts for place in artifact.widens}
+        tensors = [tensor.float() if place in widened else tensor for place, tensor in enumerate(tensors)]
         values = dict(zip((*piece.inputs, *self._places), (*tensors, *sizes), strict=True))
         # Compiled code never returns a view of its input, so a result must not be one here either.
         given = {tensor.untyped_storage().data_ptr() for tensor in tensors}

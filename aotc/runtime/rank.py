@@ -1,5 +1,6 @@
 """One rank of a loaded bundle: its programs, artifacts, weights and collectives."""
 
+import ctypes
 import os
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
@@ -11,6 +12,7 @@ import torch
 from aotc.bundle.errors import CorruptArtifact
 from aotc.bundle.manifest import REPAIR, Manifest, program_files, rank_programs, read_program
 from aotc.bundle.plan import Op, Program, walk
+from aotc.bundle.site import CPU_ATTENTION
 from aotc.bundle.source import ModelFiles
 from aotc.ops.dispatch import find_op
 from aotc.ops.library import ALL_GATHER, ALL_REDUCE, RECEIVE, SEND
@@ -20,6 +22,7 @@ from aotc.runtime.checkpoint import Checkpoint
 from aotc.runtime.device import Gpu
 from aotc.runtime.executor import Executor, Setting
 from aotc.runtime.group import Group
+from aotc.runtime.huge_pages import HugePages
 from aotc.runtime.replay import Replayer
 from aotc.runtime.stats import Stats
 from aotc.runtime.weights import Reader, checkpoint_reader, load_weights, random_reader
@@ -46,6 +49,7 @@ class Rank:
         self.manifest, self.device, self.files, self.group = manifest, device, files, group
         self.stats = stats or Stats()
         self._checkpoint = checkpoint
+        self._borrows_weights = False
         define_linears()
         number = group.rank if group else 0
         self._programs = {
@@ -85,14 +89,20 @@ class Rank:
         """The code in one of the bundle's files, opened on first use."""
         return self._artifacts[file].open()
 
+    def library(self, file: str) -> ctypes.CDLL:
+        """The C functions in one of the bundle's files."""
+        return self._artifacts[file].open(is_library=True)
+
     def open_all(self) -> None:
         """Opens every artifact now."""
-        for artifact in self._artifacts.values():
-            artifact.open()
+        libraries = {program.kernels.get(CPU_ATTENTION) for program in self._programs.values()}
+        for file, artifact in self._artifacts.items():
+            artifact.open(is_library=file in libraries)
 
     def reader(self, name: str) -> Reader:
         """Reads a program's weights as the checkpoint holds them."""
         checkpoint, constants = self._checkpoint(), self.constants(name)
+        self._borrows_weights = checkpoint is not None and checkpoint.borrowed
         return (
             checkpoint_reader(checkpoint, constants) if checkpoint else random_reader(self.device, constants)
         )
@@ -121,6 +131,11 @@ class Rank:
         )
         replayer = self._replayer if replay and setting.sizes and self.device.type == "cuda" else None
         return Executor(self._programs[name], weights, {**self._collectives, **ops}, setting, replayer)
+
+    def huge_pages(self, executor: Executor) -> HugePages:
+        """What moves the executor's weights. A caller's own stay, or they would be held twice."""
+        movable = self.device.type == "cpu" and not self._borrows_weights
+        return HugePages(executor.weights, executor.weights if movable else ())
 
     def check_operators(self, name: str) -> None:
         """Raises if a program calls a custom op that this process has not registered."""

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 import torch
 
 from aotc.bundle.errors import Error
-from aotc.bundle.plan import Op, Program, Weight, leaves, reads, tensors_read, writes
+from aotc.bundle.plan import Call, Program, Weight, reads, tensors_read, walk, writes
 from aotc.ops.dispatch import find_dtype
 from aotc.runtime.checkpoint import Checkpoint
-from aotc.runtime.huge_pages import HugePages
 from aotc.runtime.steps import Scope, Values, bind_step, conform
 
 # Gives the slice that a weight names, on any device and in any dtype.
 Reader: TypeAlias = Callable[[Weight], torch.Tensor]
+_MOVES = ("aten.cat.default", "aten.transpose.int")
 
 
 def checkpoint_reader(checkpoint: Checkpoint, constants: Mapping[str, torch.Tensor]) -> Reader:
@@ -56,42 +56,48 @@ def load_weights(
     """Every tensor that the program's steps read. A setup step's sources are freed as soon as it has run."""
     needed = {name for variant in program.variants for step in variant.steps for name in reads(step)}
     last_use = {name: step for step in program.setup for name in tensors_read(step)}
+    narrow = narrow_values(program)
     values: Values = {}
-    pages = HugePages() if device.type == "cpu" else None
 
     def fetch(name: str) -> None:
         if name not in values:
             weight = program.weights[name]
-            values[name] = _place(read(weight), weight, device, pages if name in needed else None)
+            values[name] = _place(read(weight), weight, device, name in narrow)
 
     for step in program.setup:
-        if pages and needed.issuperset(writes(step)) and (parts := _joined_weights(program, step)):
-            values[writes(step)[0]] = pages.join(list(map(read, parts)), find_dtype(parts[0].type.dtype))
-            continue
         for name in tensors_read(step):
             fetch(name)
         bind_step(step, Scope(device, ops, {}))(values)
         for name in writes(step):
-            tensor = values[name]
-            values[name] = pages.copy(tensor, tensor.dtype) if pages and name in needed else conform(tensor)
+            values[name] = conform(values[name])
         for name in tensors_read(step):
             if last_use[name] is step and name not in needed:
                 del values[name]
     for name in program.weights:
         if name in needed:
             fetch(name)
-    if pages:
-        pages.promote()
     return values
 
 
-def _joined_weights(program: Program, step: Op) -> list[Weight]:
-    """The weights whose rows `step` joins, if that is all that it does."""
-    if step.op != "aten.cat.default" or step.args[1:] != (0,):
-        return []
-    parts = [program.weights.get(getattr(leaf, "name", "")) for leaf in leaves(step.args[0])]
-    weights = [part for part in parts if part]
-    return weights if len(weights) == len(parts) and len({w.type.dtype for w in weights}) == 1 else []
+def narrow_values(program: Program) -> set[str]:
+    """The weights that may stay in 16 bits, because all that reads them widens them or only moves them."""
+    widened = {
+        name: set.intersection(*[set(artifact.widens) for artifact in piece.artifacts])
+        for name, piece in program.pieces.items()
+        if piece.artifacts
+    }
+    narrow: set[str] = set()
+    wide: set[str] = set()
+    for step in (step for variant in program.variants for step in walk(variant.steps)):
+        if isinstance(step, Call):
+            for place, name in enumerate(step.args):
+                (narrow if place in widened.get(step.piece, ()) else wide).add(name)
+        else:
+            wide.update(tensors_read(step))
+    for step in reversed(program.setup):
+        moves = step.op in _MOVES and all(name in narrow and name not in wide for name in writes(step))
+        (narrow if moves else wide).update(tensors_read(step))
+    return narrow - wide
 
 
 def _sliced(tensor: torch.Tensor, weight: Weight) -> torch.Tensor:
@@ -100,11 +106,8 @@ def _sliced(tensor: torch.Tensor, weight: Weight) -> torch.Tensor:
     return tensor
 
 
-def _place(
-    tensor: torch.Tensor, weight: Weight, device: torch.device, pages: HugePages | None
-) -> torch.Tensor:
-    # A slice is copied, or it would keep the whole tensor alive. What needs no copy stays mapped.
+def _place(tensor: torch.Tensor, weight: Weight, device: torch.device, may_be_narrow: bool) -> torch.Tensor:
+    is_narrow = may_be_narrow and tensor.dtype in (torch.bfloat16, torch.float16)
     place, dtype = "cpu" if weight.type.host else device, find_dtype(weight.type.dtype)
-    if pages and (weight.slices or tensor.dtype != dtype):
-        return pages.copy(tensor, dtype)
-    return conform(tensor.to(place, dtype, copy=bool(weight.slices)))
+    # A slice is copied, or it would keep the whole tensor alive. What needs no copy stays mapped.
+    return conform(tensor.to(place, tensor.dtype if is_narrow else dtype, copy=bool(weight.slices)))

@@ -98,20 +98,25 @@ def test_fp8_is_refused_where_the_target_lacks_it(target, root, models):
 
 
 @pytest.mark.compiled
-def test_compiled_int8_equals_eager_and_widens_no_weight_for_one_token(tmp_path):
+def test_compiled_int8_equals_eager_and_widens_no_weight_for_a_few_tokens(tmp_path):
     eager = save_model(tmp_path / "model", "llama", num_hidden_layers=1)
     build(tmp_path / "model", tmp_path / "cache", quantize="int8", level=2)
     model = aotc.load(tmp_path / "model", cache_dir=tmp_path / "cache", device="cpu")
     assert_as_eager(answers(model), round_weights(eager, "int8"))
 
-    def largest_allocation(ids):
+    def largest_allocation(model, ids):
         with torch.profiler.profile(profile_memory=True) as profile:
             model(input_ids=torch.tensor([ids]))
         # Each allocation itself: an operator's total leaves out what it has freed again.
         return max(e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
 
-    head = eager.lm_head.weight
-    assert largest_allocation([5]) < head.nbytes // 2 < largest_allocation([5, 6])
+    build(tmp_path / "model", tmp_path / "plain", quantize="int8")
+    plain, half = (
+        aotc.load(tmp_path / "model", cache_dir=tmp_path / "plain"),
+        eager.lm_head.weight.nbytes // 2,
+    )
+    for ids in ([5], [5, 6]):
+        assert largest_allocation(model, ids) < half < largest_allocation(plain, ids)
 
 
 @pytest.mark.hub

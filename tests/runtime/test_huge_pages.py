@@ -1,28 +1,64 @@
 import weakref
 
+import pytest
 import torch
 
+from aotc.runtime import huge_pages
 from aotc.runtime.huge_pages import HugePages
 
 
+@pytest.fixture(autouse=True)
+def setting(tmp_path, monkeypatch):
+    path = tmp_path / "enabled"
+    path.write_text("always [madvise] never")
+    monkeypatch.setattr(huge_pages, "_SETTING", path)
+    return path
+
+
+def moved(weights, before):
+    return {name for name in weights if weights[name] is not before[name]}
+
+
 def test_copies_are_equal_aligned_and_apart_across_chunks():
-    pages = HugePages()
-    sources = [torch.randn(rows, 1027).bfloat16().t() for rows in (3, 101, 9000, 9001, 17_000, 77)]
-    copies = [pages.copy(source, torch.float32) for source in sources]
-    pages.promote()
-    for source, copy in zip(sources, copies, strict=True):
-        assert torch.equal(copy, source.float()) and copy.is_contiguous() and copy.data_ptr() % 64 == 0
+    before = {str(rows): torch.randn(rows, 1027).bfloat16() for rows in (3, 101, 20_000, 20_001, 35_000, 77)}
+    weights = dict(before)
+    HugePages(weights, set(weights) - {"77"}).move(everything=True)
+    assert moved(weights, before) == {"101", "20000", "20001", "35000"}
+    for name, copy in weights.items():
+        assert torch.equal(copy, before[name]) and copy.dtype == torch.bfloat16 and copy.data_ptr() % 64 == 0
 
 
-def test_memory_lasts_exactly_as_long_as_its_tensors():
-    pages = HugePages()
-    copy, chunk = pages.copy(torch.ones(1 << 18), torch.float32), weakref.ref(pages._chunks[0])
+def test_each_step_moves_a_share_until_nothing_is_left():
+    before = {str(number): torch.full((1 << 15,), number) for number in range(96)}
+    weights = dict(before)
+    pages, counts = HugePages(weights, weights), []
+    for _ in range(33):
+        pages.move()
+        counts.append(len(moved(weights, before)))
+    assert 0 < counts[0] <= 4 and counts[-2:] == [96, 96]
+
+
+def test_the_original_is_let_go():
+    weights = {"w": torch.ones(1 << 18)}
+    original, pages = weakref.ref(weights["w"]), HugePages(weights, weights)
+    pages.move()
     del pages
-    assert chunk() is not None and copy.sum() == 1 << 18
-    del copy
-    assert chunk() is None
+    assert original() is None and weights["w"].sum() == 1 << 18
 
 
-def test_joined_rows_equal_a_cat():
-    parts = [torch.randn(rows, 300).bfloat16() for rows in (500, 1, 70)]
-    assert torch.equal(HugePages().join(parts, torch.float32), torch.cat(parts).float())
+def test_a_weight_moved_in_inference_mode_can_be_changed_outside_it():
+    weights = {name: torch.ones(1 << 18) for name in "ab"}
+    pages = HugePages(weights, weights)
+    with torch.inference_mode():
+        pages.move()
+    pages.move()
+    assert [int(weight.add_(1).sum()) for weight in weights.values()] == [1 << 19] * 2
+
+
+def test_nothing_is_copied_where_there_are_no_huge_pages(setting):
+    before = {"w": torch.ones(1 << 18)}
+    for change in (lambda: setting.write_text("always madvise [never]"), setting.unlink):
+        change()
+        weights = dict(before)
+        HugePages(weights, weights).move(everything=True)
+        assert not moved(weights, before)

@@ -24,7 +24,13 @@ PAGES = [np.array([4]), np.array([5, 1, 3]), np.array([2])]
 
 
 def check_steps(site, kernels, device, steps=STEPS, pages=PAGES):
-    """Runs `steps` through the runtime's own use of the kernels, on a store full of NaN."""
+    """`check_backend` for the runtime's own use of Triton kernels."""
+    bind = kernel_attention.KernelAttention([site], {name: name for name in kernels}, kernels.get)
+    check_backend(site, bind, device, steps, pages)
+
+
+def check_backend(site, bind, device, steps=STEPS, pages=PAGES):
+    """Runs `steps` on a store full of NaN."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape):
@@ -47,7 +53,6 @@ def check_steps(site, kernels, device, steps=STEPS, pages=PAGES):
         kept.fill_(torch.nan)
     for number, own in enumerate(pages):
         store.assign(number + 1, own)
-    bind = kernel_attention.KernelAttention([site], {name: name for name in kernels}, kernels.get)
 
     fed = [0] * len(pages)
     for decodes, parts in steps:

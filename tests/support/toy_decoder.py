@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from aotc.bundle.site import Site
+from aotc.runtime.huge_pages import HugePages
 
 VOCAB = 61
 HIDDEN = 24
@@ -121,6 +122,9 @@ class ToyRank:
             return self.toy.forward(attend, *tensors)
 
         return SimpleNamespace(run=run)
+
+    def huge_pages(self, executor):
+        return HugePages({}, ())
 
     def artifact(self, file):
         return self._kernels[file]

@@ -19,6 +19,7 @@ from aotc.compiler.native import toolchain
 # The files in the folder that `prebuilt` fills.
 HEADER = "common.h"
 INTERFACE = "interface.o"
+WEIGHTS = "weights.o"
 
 _FLAGS = (
     "-O2", "-fPIC", "-fopenmp", "-w", "-DNDEBUG",
@@ -44,6 +45,7 @@ class Sources:
     code: str
     blobs: dict[str, bytes]
     guards: tuple[Expr, ...]
+    widens: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Compiler:
     path: str
     flags: tuple[str, ...]
     device: str
+    own_kernels: bool
 
     def run(self, arguments: list[str], folder: Path) -> None:
         """Runs the compiler in `folder`. Headers there, and in any `-I` argument, win over torch's."""
@@ -63,6 +66,16 @@ class Compiler:
             telling = [line for line in lines if re.search("error|undefined|cannot", line)] or lines
             message = "\n".join(["the C++ compiler failed", *[line[:300] for line in telling[:5]]])
             raise BuildError(message, "--dump DIR writes the generated code; -O0 builds without a compiler")
+
+
+def has_own_kernels(target: Target) -> bool:
+    """Whether the C++ in `cpu/` is written for this instruction set."""
+    return target.name in ("x86-64-v3", "x86-64-v4")
+
+
+def own_sources() -> dict[str, str]:
+    """The text of each file in `cpu/`."""
+    return {path.name: path.read_text() for path in sorted(Path(__file__).with_name("cpu").iterdir())}
 
 
 def compiler_for(target: Target, cuda_includes: list[str]) -> Compiler:
@@ -76,7 +89,7 @@ def compiler_for(target: Target, cuda_includes: list[str]) -> Compiler:
         flags += _INSTRUCTION_SETS[target.name]
     for number, folder in enumerate([str(torch / "include"), *cuda_includes]):
         flags += [f"-I{folder}", f"-ffile-prefix-map={folder}=include{number or ''}"]
-    return Compiler(toolchain.compiler() or "g++", tuple(flags), target.device)
+    return Compiler(toolchain.compiler() or "g++", tuple(flags), target.device, has_own_kernels(target))
 
 
 def link(compiler: Compiler, sources: Sources, shared: Path, folder: Path) -> Path:
@@ -96,9 +109,18 @@ def link(compiler: Compiler, sources: Sources, shared: Path, folder: Path) -> Pa
     else:
         libraries += ["-Wl,-z,defs"]
     objects = ["model.o", "blobs.s", str(shared / INTERFACE)]
+    objects += [str(shared / WEIGHTS)] * compiler.own_kernels
     options = ["-shared", "-s", "-Wl,--gc-sections", "-Wl,--version-script=exports.map"]
     compiler.run([*options, *objects, *libraries, "-Wl,--as-needed", "-o", "model.so"], folder)
     return folder / "model.so"
+
+
+def link_library(compiler: Compiler, source: str, folder: Path) -> Path:
+    """Builds one file of `cpu/` in `folder`, as a library that needs nothing of torch."""
+    for name, text in own_sources().items():
+        (folder / name).write_text(text)
+    compiler.run(["-shared", "-s", "-Wl,-z,defs", source, "-o", "library.so"], folder)
+    return folder / "library.so"
 
 
 def requirements(file: Path) -> dict[str, str]:

@@ -11,8 +11,8 @@ from aotc.bundle import codec
 from aotc.bundle.plan import Piece
 from aotc.bundle.site import Site
 from aotc.bundle.target import Target
-from aotc.compiler.native import graph, inductor
-from aotc.compiler.native.cxx import Sources
+from aotc.compiler.native import cpu_weights, graph, inductor
+from aotc.compiler.native.cxx import Sources, has_own_kernels
 from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 
 # Inductor plans for the example sizes, so they are those of a usual prompt. They are smaller where many
@@ -67,10 +67,13 @@ class Generator:
             }
             # With tuning, Inductor makes its own one-row kernels, and fuses their neighbours into them.
             return ours if self._tuned else {**ours, "aten.linear.default": gpu_linears.linear}
-        lowered: dict[str, Callable[..., Any]] = {QUANTIZED_LINEAR: inductor.quantized_linear}
-        if inductor.is_vectorised(self._target):
-            lowered["aten.linear.default"] = inductor.one_row_linear
-        return lowered
+        if not has_own_kernels(self._target):
+            return {QUANTIZED_LINEAR: _dequantized_linear}
+        return {
+            QUANTIZED_LINEAR: cpu_weights.quantized_linear,
+            "aten.linear.default": cpu_weights.linear,
+            "aten.embedding.default": cpu_weights.embedding,
+        }
 
     def _trace_kernel(self, name: str, site: Site) -> graph.Traced:
         from aotc.compiler.kernels import KERNELS
@@ -78,6 +81,12 @@ class Generator:
         spec = KERNELS[name](site)
         examples = next(_examples(graph.free_symbols(spec.inputs, {})))
         return graph.trace_launcher(spec.module, spec.inputs, examples, self._device)
+
+
+def _dequantized_linear(
+    x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, bias: Any
+) -> torch.Tensor:
+    return torch.ops.aten.linear.default(x, (weight * scale.unsqueeze(1)).to(x.dtype), bias)
 
 
 def _examples(names: list[str]) -> Iterator[dict[str, int]]:

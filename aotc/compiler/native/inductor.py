@@ -10,17 +10,16 @@ from unittest import mock
 import sympy
 import torch
 from torch._export.utils import _compiling_state_context
-from torch._inductor import codecache, config, cpu_vec_isa, inductor_prims
+from torch._inductor import codecache, config, cpu_vec_isa
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.compile_fx import compile_fx_aot
 from torch._inductor.utils import ALIGN_BYTES
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from aotc.bundle.errors import BuildError
 from aotc.bundle.target import Target
-from aotc.compiler.native import any_size, openmp, prebuilt, strides
-from aotc.compiler.native.cxx import Sources
+from aotc.compiler.native import any_size, cpu_weights, openmp, prebuilt, strides
+from aotc.compiler.native.cxx import Sources, has_own_kernels
 from aotc.compiler.native.graph import Traced, guards_of
 
 _VECTOR_SETS = {"x86-64-v3": "VecAVX2", "x86-64-v4": "VecAVX512", "aarch64": "VecNEON"}
@@ -31,12 +30,14 @@ def configure(target: Target) -> None:
     torch.set_grad_enabled(False)
     any_size.install()
     strides.install()
+    if has_own_kernels(target):
+        cpu_weights.install()
 
     config.cpp.dynamic_threads = True
     config.cpp.threads = 16  # only what Inductor plans for: it decides how many loops are split
     _keep_small_loops_serial()
     config.cpp.vec_isa_ok = True
-    vector_sets = [getattr(cpu_vec_isa, _VECTOR_SETS[target.name])()] if is_vectorised(target) else []
+    vector_sets = [getattr(cpu_vec_isa, _VECTOR_SETS[target.name])()] if target.name in _VECTOR_SETS else []
     cpu_vec_isa.valid_vec_isa_list = lambda: vector_sets
     cpu_vec_isa.VecISA.check_build = lambda self, code: False
 
@@ -75,50 +76,23 @@ def _share_no_size_arrays() -> None:
     CppWrapperCpu.codegen_int_array_var = declare_anew
 
 
-def is_vectorised(target: Target) -> bool:
-    """Whether Inductor has vector code for this CPU."""
-    return target.name in _VECTOR_SETS
-
-
-def one_row_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`linear`, as a multiply and a sum if `x` is one row: BLAS reads the weight at half the speed."""
-    if weight.dim() != 2 or not x.is_floating_point() or not statically_known_true(x.numel() == x.shape[-1]):
-        return torch.ops.aten.linear.default(x, weight, bias)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    # Stored first, or Inductor would work out `x` again for each row of the weight.
-    row = inductor_prims.force_stride_order(x.reshape(-1).to(wide), [1])
-    result = (weight.to(wide) * row).sum(-1)
-    if bias is not None:
-        result = result + bias
-    return result.to(x.dtype).reshape(*x.shape[:-1], weight.shape[0])
-
-
-def quantized_linear(
-    x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None
-) -> torch.Tensor:
-    """As `aotc.ops.linears.quantized_linear`, on a CPU. For one row, no weight is stored widened."""
-    if not statically_known_true(x.numel() == x.shape[-1]):
-        return torch.ops.aten.linear.default(x, (weight * scale.unsqueeze(1)).to(x.dtype), bias)
-    result = one_row_linear(x.float(), weight) * scale
-    return (result if bias is None else result + bias).to(x.dtype)
-
-
 def generate(traced: Traced) -> Sources:
     """The C++, the constants and the GPU kernels for a graph."""
-    captured: list[tuple[str, dict[str, bytes]]] = []
+    captured: list[tuple[str, dict[str, bytes], tuple[int, ...]]] = []
 
     def capture(graph: Any, wrapper: str, kernels: str, foreign_calls: str | None, **_: Any) -> str:
         if foreign_calls:
             raise _unsupported(foreign_calls)
         blobs = {"_binary_constants_bin": _constants(graph), **_cubins(wrapper)}
-        captured.append((_replace_interface(wrapper) + openmp.catch_failed_checks(kernels), blobs))
+        code = _replace_interface(wrapper) + openmp.catch_failed_checks(kernels)
+        captured.append((code, blobs, cpu_weights.widened_inputs(graph)))
         return "unused.so"
 
     codecache.CudaKernelParamCache.cache_clear()
     with mock.patch.object(codecache.AotCodeCompiler, "compile", capture), _compiling_state_context():
         compile_fx_aot(traced.module, traced.inputs)
-    [(code, blobs)] = captured
-    return Sources(code, blobs, guards_of(traced))
+    [(code, blobs, widens)] = captured
+    return Sources(code, blobs, guards_of(traced), widens)
 
 
 def _replace_interface(wrapper: str) -> str:

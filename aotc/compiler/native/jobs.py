@@ -17,6 +17,7 @@ from aotc.compiler.native import toolchain
 # The files of aotc whose text decides what an artifact holds.
 _SOURCES = (
     "compiler/native/*.py",
+    "compiler/native/cpu/*",
     "compiler/symbolic.py",
     "ops/dispatch.py",
     "ops/linears.py",
@@ -43,20 +44,29 @@ class KernelJob:
     label: str
 
 
-Job: TypeAlias = PieceJob | KernelJob
+@dataclass(frozen=True)
+class LibraryJob:
+    """A C++ file in `cpu/` that the runtime calls itself."""
+
+    source: str
+    label: str
+
+
+Job: TypeAlias = PieceJob | KernelJob | LibraryJob
 
 
 @dataclass(frozen=True)
 class Built:
     """An object in the store, which is right for every call that meets `guards`.
 
-    `requires` holds the oldest `glibc` and `libstdc++` that can load it.
+    `requires` holds the oldest `glibc` and `libstdc++` that can load it. `widens` is as in `Artifact`.
     """
 
     file: str
     guards: tuple[Expr, ...]
     requires: dict[str, str]
     reused: bool
+    widens: tuple[int, ...]
 
 
 def is_tuned(target: Target, level: int) -> bool:
@@ -66,6 +76,8 @@ def is_tuned(target: Target, level: int) -> bool:
 
 def describe(job: Job) -> dict[str, Any]:
     """`job` as JSON data, less everything that cannot change its artifact."""
+    if isinstance(job, LibraryJob):
+        return {"library": job.source}
     if isinstance(job, KernelJob):
         return {"kernel": job.kernel, "site": codec.dumps(job.site).decode()}
     steps = tuple(replace(step, module="", reason="") for step in job.piece.steps)

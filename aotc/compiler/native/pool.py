@@ -149,7 +149,8 @@ def is_cached(job: Job, target: Target, level: int, store: Store) -> bool:
 
 
 def _built(file: str, info: dict[str, Any], reused: bool) -> Built:
-    return Built(file, tuple(_as_expr(guard) for guard in info["guards"]), info["requires"], reused)
+    guards = tuple(_as_expr(guard) for guard in info.get("guards", ()))
+    return Built(file, guards, info["requires"], reused, tuple(info.get("widens", ())))
 
 
 def _as_expr(data: Any) -> Expr:

@@ -1,6 +1,7 @@
-"""Compiles what all artifacts have in common, once a machine: torch's headers and AOTInductor's C interface.
+"""Compiles what all artifacts have in common, once a machine: torch's headers, AOTInductor's C interface,
+and the CPU kernels that read weights.
 
-Both are kept in a private folder under the system's temporary one, which can be deleted between builds.
+They are kept in a private folder under the system's temporary one, which can be deleted between builds.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from pathlib import Path
 
 from aotc.bundle.versions import torch_build
 from aotc.compiler.native import toolchain
-from aotc.compiler.native.cxx import HEADER, INTERFACE, Compiler
+from aotc.compiler.native.cxx import HEADER, INTERFACE, WEIGHTS, Compiler, own_sources
 
 _KEEP_SECONDS = 7 * 24 * 3600
 _MODEL_BASE = "torch/csrc/inductor/aoti_runtime/model_base.h"
@@ -60,10 +61,10 @@ def prepare(compiler: Compiler, folder: Path, wait: bool) -> None:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / "source.part").write_text(text)
                 _commit(folder / "source.part", folder / name)
-    for name, arguments in (
-        (f"{HEADER}.gch", ["-xc++-header", HEADER]),
-        (INTERFACE, ["-c", "interface.cpp"]),
-    ):
+    products = {f"{HEADER}.gch": ["-xc++-header", HEADER], INTERFACE: ["-c", "interface.cpp"]}
+    if compiler.own_kernels:
+        products[WEIGHTS] = ["-c", "weights.cpp"]
+    for name, arguments in products.items():
         with locked(folder / f"{name}.lock", wait) as held:
             if held and not (folder / name).exists():
                 compiler.run([*arguments, "-o", f"{name}.part"], folder)
@@ -93,6 +94,7 @@ def _source_files(compiler: Compiler) -> dict[str, str]:
         HEADER: f"{wrapper}{kernels}#include <iostream>\n#include <sstream>\n",
         "interface.cpp": wrapper + interface_code(),
         _MODEL_BASE: parser.sub(_DEVICE_PARSER, model_base, count=1),
+        **(own_sources() if compiler.own_kernels else {}),
     }
 
 

@@ -12,6 +12,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from aotc.bundle.collector import SELDOM
 from aotc.bundle.errors import Error
 from aotc.bundle.target import Target
 from aotc.compiler.native import cxx, prebuilt
@@ -33,19 +34,21 @@ def main() -> None:
     threading.Thread(target=_prebuild, args=(compiler, shared), daemon=True).start()
 
     # Imported only now, so that the threads above run during the seconds that it takes.
-    gc.disable()  # importing torch makes no garbage worth the scans
+    gc.set_threshold(*SELDOM)
     from aotc.compiler.native.generate import Generator
 
     gc.freeze()
-    gc.enable()
     generator = Generator(target, settings["tuned"], shared.parent / "tuning.lock")
     while True:
         request = json.loads(requests.get())
         try:
-            sources = generator.generate(request["job"])
-            if request["dump"]:
-                _dump(sources, Path(request["dump"]))
-            reply = _link(compiler, shared, sources) if request["link"] else {}
+            if "library" in request["job"]:
+                reply = _reply(cxx.link_library(compiler, request["job"]["library"], Path.cwd()))
+            else:
+                sources = generator.generate(request["job"])
+                if request["dump"]:
+                    _dump(sources, Path(request["dump"]))
+                reply = _link(compiler, shared, sources) if request["link"] else {}
         except Exception as error:
             traceback.print_exc()
             reply = _failure(error)
@@ -79,7 +82,11 @@ def _dump(sources: cxx.Sources, path: Path) -> None:
 def _link(compiler: cxx.Compiler, shared: Path, sources: cxx.Sources) -> dict[str, Any]:
     prebuilt.prepare(compiler, shared, wait=True)
     file = cxx.link(compiler, sources, shared, Path.cwd())
-    return {"file": str(file), "info": {"guards": sources.guards, "requires": cxx.requirements(file)}}
+    return _reply(file, guards=sources.guards, widens=sources.widens)
+
+
+def _reply(file: Path, **info: Any) -> dict[str, Any]:
+    return {"file": str(file), "info": {**info, "requires": cxx.requirements(file)}}
 
 
 def _failure(error: Exception) -> dict[str, Any]:

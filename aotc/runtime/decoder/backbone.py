@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from aotc.bundle.site import KERNEL_PAGE, Site
+from aotc.bundle.site import CPU_ATTENTION, KERNEL_PAGE, Site
 from aotc.ops.library import ATTENTION
 from aotc.ops.mixers import CONVOLUTION, SCAN
 from aotc.runtime.decoder.attention import UserAttention, bind_user_attention, find_attention
+from aotc.runtime.decoder.cpu_attention import CpuAttention
 from aotc.runtime.decoder.kernel_attention import KernelAttention
 from aotc.runtime.decoder.kv_store import KVStore, pages_for
 from aotc.runtime.decoder.layout import Attend, Layout, Span
@@ -63,6 +64,8 @@ class Backbone:
         self.bind: Callable[[Layout], Attend]
         if callable(backend):
             self.bind = partial(bind_user_attention, backend, self.sites)
+        elif backend == "paged" and CPU_ATTENTION in program.kernels:
+            self.bind = CpuAttention(self.sites, rank.library(program.kernels[CPU_ATTENTION]))
         elif backend == "paged" and program.kernels:
             self.bind = self.kernels = KernelAttention(self.sites, program.kernels, rank.artifact)
         else:
@@ -75,6 +78,7 @@ class Backbone:
         cuts = self._cuts = _Cuts()
         ops: dict[str, Any] = {ATTENTION: cuts.attention, CONVOLUTION: cuts.convolve, SCAN: cuts.scan}
         self.executor = rank.executor("backbone", ops)
+        self.huge_pages = rank.huge_pages(self.executor)
 
     def run(
         self,

@@ -153,8 +153,9 @@ class Decoder:
         return self._forward(ids, where, rows, lengths)
 
     def warmup(self) -> None:
-        """Opens every artifact, makes the KV store, captures every graph and runs the model once."""
+        """Does what the first calls would: opens artifacts, settles weights, and captures every graph."""
         self._rank.open_all()
+        self._lock.run(lambda: self._backbone.huge_pages.move(everything=True))
         self._generation.capture_graphs()
         if self._generation.limit().tokens >= 4:
             self.generate([0, 0], 2, ignore_eos=True)

@@ -49,6 +49,8 @@ class Runner:
         self._latest.index_copy_(0, seats, self._sampler.choose(logits, seats, positions, mode))
 
     def _run(self, step: Step) -> None:
+        if step.decodes:
+            self._backbone.huge_pages.move()
         upload = self.store.device.upload
         seats = upload(np.array([span.seat for span in step.spans]))
         positions = upload(row_indices(step.spans))

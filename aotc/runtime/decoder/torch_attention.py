@@ -1,4 +1,4 @@
-"""Attention over the KV store with torch's own operators, for the CPU, `-O0` and the `sdpa` backend."""
+"""Attention over the KV store with torch's own operators, for `sdpa` and where a bundle has no kernel."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

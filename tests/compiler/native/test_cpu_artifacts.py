@@ -91,15 +91,12 @@ def test_an_assumption_about_a_size_comes_back_as_a_guard(build):
     assert not all(evaluate(guard, {"n": 41}) for guard in build.built["positions"].guards)
 
 
-@pytest.mark.skipif(TARGET.name == "x86-64-v2", reason="has no vector code")
-def test_one_row_linears_are_threaded_vector_loops_with_no_large_temporary(build):
+@pytest.mark.skipif(TARGET != V3, reason="needs an x86 CPU with AVX2")
+def test_linears_are_our_kernel_between_vector_loops_with_no_fixed_thread_count(build):
     code = (build.dump / "one-row.cpp").read_text()
     assert "mm_out" not in code and "num_threads(" not in code
-    for rows in (2 * INNER, HIDDEN):
-        assert re.search(rf"#pragma omp for\n.*x0<static_cast<int64_t>\({rows}L\)", code)
+    assert len(re.findall(r"CHECK\(aoti_torch_cpu_wide_linear\(", code)) == 2
     assert "Vectorized<float>::loadu" in code
-    shapes = re.findall(r"int_array_\d+\[\] = \{(.*)\}", code)
-    assert shapes and f"{2 * INNER}L, {HIDDEN}L" not in shapes and f"{HIDDEN}L, {INNER}L" not in shapes
 
 
 def test_an_index_out_of_range_raises_and_the_next_call_works(build):

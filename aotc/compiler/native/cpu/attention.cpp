@@ -1,0 +1,173 @@
+// Float32 attention over the paged KV store, for steps with few rows. `runtime/decoder/cpu_attention.py`
+// calls it.
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <new>
+
+#include "lanes.h"
+
+namespace aotc {
+namespace {
+
+// A row's context is split by its length alone, so its result depends on neither the batch nor the threads.
+constexpr int64_t BLOCK = 32, MOST_PARTS = 32;
+constexpr int64_t WORTH_THREADS = 1 << 14;  // multiplications
+
+// As `Site` in `bundle/site.py`, with the store that holds this layer's keys and values.
+struct Layer {
+    int64_t heads, kv_heads, head_dim, value_dim, window, chunk;
+    float scale, softcap;
+    float *keys, *values;
+};
+
+// Row `r` is the token at `indices[r]` of the sequence whose pages are in row `seats[r]` of `table`.
+struct Step {
+    int64_t rows, page_size, table_width;
+    const int32_t* table;
+    const int64_t *seats, *indices;
+
+    int64_t slot(int64_t row, int64_t index) const {
+        return table[seats[row] * table_width + index / page_size] * page_size + index % page_size;
+    }
+};
+
+struct Context {
+    int64_t first, stop, part_length, parts;
+    Context(const Layer& layer, int64_t index) : first(0), stop(index + 1) {
+        if (layer.window) first = std::max(first, stop - layer.window);
+        if (layer.chunk) first = std::max(first, index / layer.chunk * layer.chunk);
+        part_length = (stop - first + BLOCK * MOST_PARTS - 1) / (BLOCK * MOST_PARTS) * BLOCK;
+        parts = (stop - first + part_length - 1) / part_length;
+    }
+};
+
+// `count` is rounded up to four, so `keys` must have that many.
+void dot_products(const float* query, const float* const* keys, int64_t at, int64_t count, int64_t size,
+                  float* out) {
+    for (int64_t key = 0; key < count; key += 4) {
+        Lanes sums[4] = {};
+        int64_t d = 0;
+        for (; d + LANES <= size; d += LANES)
+#pragma GCC unroll 4
+            for (int n = 0; n < 4; n++)
+                sums[n] = multiply_add(load(query + d), load(keys[key + n] + at + d), sums[n]);
+        _mm_storeu_ps(out + key, totals(sums));
+        for (; d < size; d++)
+            for (int n = 0; n < 4; n++) out[key + n] += query[d] * keys[key + n][at + d];
+    }
+}
+
+// sum = sum * kept + the `values`, each times its weight.
+void add_weighted(float* sum, float kept, const float* weights, const float* const* values, int64_t at,
+                  int64_t count, int64_t size) {
+    int64_t d = 0;
+    for (; d + LANES <= size; d += LANES) {
+        Lanes sums[4] = {load(sum + d) * kept};
+        for (int64_t key = 0; key < count; key += 4)
+#pragma GCC unroll 4
+            for (int n = 0; n < 4; n++)
+                sums[n] = multiply_add(splat(weights[key + n]), load(values[key + n] + at + d), sums[n]);
+        store(sum + d, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+    for (; d < size; d++) {
+        sum[d] *= kept;
+        for (int64_t key = 0; key < count; key++) sum[d] += weights[key] * values[key][at + d];
+    }
+}
+
+void fetch(const float* at, int64_t count) {
+    for (int64_t d = 0; d < count; d += 16) __builtin_prefetch(at + d, 0, 2);
+}
+
+// For each head, `out` gets the top score, the sum of the weights relative to it, and the weighted values.
+void attend_part(const Layer& layer, const Step& step, int64_t row, int64_t first, int64_t stop,
+                 const float* q, float* out) {
+    const int64_t width = layer.value_dim + 2, group = layer.heads / layer.kv_heads;
+    const int64_t key_size = layer.kv_heads * layer.head_dim, value_size = layer.kv_heads * layer.value_dim;
+    std::fill_n(out, layer.heads * width, 0.f);
+    for (int64_t head = 0; head < layer.heads; head++) out[head * width] = -INFINITY;
+    for (; first < stop; first += BLOCK) {
+        const int64_t count = std::min(BLOCK, stop - first);
+        // A short block is filled with its last token, at no weight: an unused slot may hold NaN.
+        const float *keys[BLOCK], *values[BLOCK];
+        for (int64_t key = 0; key < BLOCK; key++) {
+            const int64_t slot = step.slot(row, first + std::min(key, count - 1));
+            keys[key] = layer.keys + slot * key_size, values[key] = layer.values + slot * value_size;
+            fetch(keys[key], key_size), fetch(values[key], value_size);
+        }
+        for (int64_t head = 0; head < layer.heads; head++) {
+            float scores[BLOCK], *own = out + head * width, top = own[0], sum = 0;
+            dot_products(q + head * layer.head_dim, keys, head / group * layer.head_dim, count,
+                         layer.head_dim, scores);
+            for (int64_t key = 0; key < count; key++) {
+                scores[key] *= layer.scale;
+                if (layer.softcap) scores[key] = layer.softcap * std::tanh(scores[key] / layer.softcap);
+                top = std::max(top, scores[key]);
+            }
+            const float base = top == -INFINITY ? 0 : top, kept = std::exp(own[0] - base);
+            for (int64_t key = 0; key < count; key++) sum += scores[key] = std::exp(scores[key] - base);
+            std::fill(scores + count, scores + BLOCK, 0.f);
+            own[0] = top, own[1] = own[1] * kept + sum;
+            add_weighted(own + 2, kept, scores, values, head / group * layer.value_dim, count,
+                         layer.value_dim);
+        }
+    }
+}
+
+void join_parts(const Layer& layer, const float* parts, int64_t count, float sink, float* out) {
+    const int64_t stride = layer.heads * (layer.value_dim + 2);
+    float top = sink, shares[MOST_PARTS] = {};
+    for (int64_t part = 0; part < count; part++) top = std::max(top, parts[part * stride]);
+    float sum = std::exp(sink - top);
+    for (int64_t part = 0; part < count; part++)
+        sum += parts[part * stride + 1] * (shares[part] = std::exp(parts[part * stride] - top));
+    const float* values[MOST_PARTS];
+    for (int64_t part = 0; part < MOST_PARTS; part++)
+        values[part] = parts + std::min(part, count - 1) * stride, shares[part] /= sum;
+    std::fill_n(out, layer.value_dim, 0.f);
+    add_weighted(out, 0, shares, values, 2, count, layer.value_dim);
+}
+
+}  // namespace
+}  // namespace aotc
+
+using namespace aotc;
+
+// Writes `k` and `v` to the store, then attends. `sinks` may be null. Returns false if memory ran out.
+extern "C" bool aotc_attend(const void* layer_at, const void* step_at, const float* q, const float* k,
+                            const float* v, const float* sinks, float* out) {
+    const Layer& layer = *(const Layer*)layer_at;
+    const Step& step = *(const Step*)step_at;
+    const int64_t key_size = layer.kv_heads * layer.head_dim, value_size = layer.kv_heads * layer.value_dim;
+    const int64_t width = layer.value_dim + 2;
+    std::unique_ptr<int64_t[]> starts(new (std::nothrow) int64_t[step.rows + 1]());
+    if (!starts) return false;
+    for (int64_t row = 0; row < step.rows; row++) {
+        const int64_t slot = step.slot(row, step.indices[row]);
+        std::copy_n(k + row * key_size, key_size, layer.keys + slot * key_size);
+        std::copy_n(v + row * value_size, value_size, layer.values + slot * value_size);
+        starts[row + 1] = starts[row] + Context(layer, step.indices[row]).parts;
+    }
+    const int64_t tasks = starts[step.rows];
+    std::unique_ptr<float[]> parts(new (std::nothrow) float[tasks * layer.heads * width]);
+    if (!parts) return false;
+#pragma omp parallel if (tasks > 1 && tasks * BLOCK * layer.heads * layer.head_dim > WORTH_THREADS)
+    {
+#pragma omp for schedule(dynamic)
+        for (int64_t task = 0; task < tasks; task++) {
+            const int64_t row = std::upper_bound(&starts[0], &starts[step.rows], task) - &starts[1];
+            const Context context(layer, step.indices[row]);
+            const int64_t first = context.first + (task - starts[row]) * context.part_length;
+            attend_part(layer, step, row, first, std::min(first + context.part_length, context.stop),
+                        q + row * layer.heads * layer.head_dim, &parts[task * layer.heads * width]);
+        }
+#pragma omp for collapse(2) nowait
+        for (int64_t row = 0; row < step.rows; row++)
+            for (int64_t head = 0; head < layer.heads; head++)
+                join_parts(layer, &parts[(starts[row] * layer.heads + head) * width],
+                           starts[row + 1] - starts[row], sinks ? sinks[head] : -INFINITY,
+                           out + (row * layer.heads + head) * layer.value_dim);
+    }
+    return true;
+}
