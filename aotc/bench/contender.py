@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from aotc import api
+import aotc
 from aotc.bench.timing import seconds_per_call
 from aotc.bundle.errors import Error
 
@@ -21,8 +21,8 @@ _TOKENS = range(3, 64)
 
 
 def _load_aotc(job: dict[str, Any]) -> Generate:
-    weights = "random" if job["random"] else None
-    model = api.load(job["model"], device=job["device"], weights=weights, **job["load"])
+    options = ({"weights": "random"} if job["random"] else {}) | job["load"]
+    model = aotc.load(job["model"], device=job["device"], **options)
     return partial(model.generate, ignore_eos=True)
 
 
@@ -55,8 +55,8 @@ def _load_floor(job: dict[str, Any]) -> Generate:
     from safetensors.torch import load_file
 
     tensors = [tensor for path in job["checkpoint"] for tensor in load_file(path).values()]
-    weights = [tensor.to(job["device"], getattr(torch, job["dtype"])) for tensor in (*tensors, torch.ones(1))]
-    return lambda prompts, count: [weight.sum().item() for weight in weights]
+    weights = [tensor.to(job["device"]).reshape(-1) for tensor in (*tensors, torch.ones(1))]
+    return lambda prompts, count: [weight.view(torch.uint8).amax().item() for weight in weights]
 
 
 def _kernels(run: Callable[[], object], count: int) -> list[Any]:
@@ -81,7 +81,13 @@ def _serve(job: dict[str, Any]) -> None:
         batch, length, count, profiled = json.loads(line)
         call = partial(generate, [numbers.choices(_TOKENS, k=length) for _ in range(batch)], count)
         result = _kernels(call, count) if profiled else seconds_per_call(call, 1)
-        print("=" + json.dumps({"result": result, "loaded_bytes": loaded_bytes}), flush=True)
+        used_bytes = _bytes_in_use(job["device"]) - before
+        # A weight that is mapped from its file counts only once it has been read.
+        sizes = {
+            "loaded_bytes": used_bytes if job["device"] == "cpu" else loaded_bytes,
+            "used_bytes": used_bytes,
+        }
+        print("=" + json.dumps({"result": result, **sizes}), flush=True)
 
 
 if __name__ == "__main__":

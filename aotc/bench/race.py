@@ -32,10 +32,13 @@ class Load:
 
 
 class Contender:
-    """A process that has loaded the model in one way. `loaded_bytes` is what that took."""
+    """A process that has loaded the model in one way. `loaded_bytes` is what that took.
+
+    `used_bytes` also counts what its calls have kept, such as a KV store.
+    """
 
     def __init__(self, name: str, job: Job) -> None:
-        self._name, self.loaded_bytes = name, 0
+        self._name, self.loaded_bytes, self.used_bytes = name, 0, 0
         command = [sys.executable, "-P", "-m", "aotc.bench.contender", json.dumps(job)]
         self._process: Any = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -54,7 +57,7 @@ class Contender:
                 answer = json.loads(line[1:])
                 if "error" in answer:
                     raise Error(f"{self._name} failed: {answer['error']}", answer["hint"])
-                self.loaded_bytes = answer["loaded_bytes"]
+                self.loaded_bytes, self.used_bytes = answer["loaded_bytes"], answer["used_bytes"]
                 return answer["result"]
         raise Error(f"the process that runs {self._name} stopped", "look at its output, above")
 

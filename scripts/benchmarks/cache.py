@@ -2,15 +2,12 @@
 
 import argparse
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from harness import print_table
+from harness import print_table, run_aotc
 
 from aotc.bench.timing import in_turns
 from aotc.bundle.manifest import publish_bundle, read_program, scan_manifests
@@ -19,9 +16,7 @@ from cache_store import Store
 
 def timed(*words: object) -> float:
     """The seconds that one aotc command takes, from the start of its process."""
-    started = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "aotc", *map(str, words)], check=True, capture_output=True)
-    return time.perf_counter() - started
+    return run_aotc(*words)[0]
 
 
 def fill(store: Store, count: int) -> None:

@@ -1,118 +1,248 @@
-"""Measures a decoder's start-up and speed, beside its peers and the machine's limits."""
+"""Measures a decoder beside its peers and the machine's limits. With no section named, it runs them all."""
 
 import argparse
-import math
+import compileall
+import contextlib
 import os
 import statistics
 import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from harness import add_cache, add_gate, pass_gate, print_table
+from harness import add_cache, add_gate, pass_gate, print_table, run_aotc
+from limits import Matmuls, bandwidth, bytes_per_step, weight_bytes
+from llama_cpp import LlamaCpp
+from scaling import report_scaling
 
 import aotc
-from aotc.bench.race import Job, Load, make_jobs, race, start_up, warmed
-from aotc.bench.timing import seconds_per_call
+import cache_store
+from aotc.bench.race import PEERS, Contender, Job, Load, make_jobs, race, start_up, warmed
+from aotc.bench.timing import in_turns
 from aotc.bundle.manifest import read_program
+from aotc.bundle.plan import Program
 from aotc.bundle.source import open_model
-from cache_store import Store
+from aotc.runtime.decoder.kv_store import token_bytes
 
 
-def bandwidth(data: torch.Tensor) -> float:
-    """Bytes a second that a sum reads, at best."""
-    return data.nbytes / min(seconds_per_call(lambda: data.sum().item(), 3) for _ in range(5))
+@dataclass
+class Run:
+    """A built bundle, and what every section needs to measure it."""
+
+    arguments: argparse.Namespace
+    scratch: Path
+    program: Program
+    jobs: dict[str, Job]
+    build_seconds: float | None  # if the build was cold
+
+    @cached_property
+    def copy(self) -> Path:
+        """The checkpoint, saved again in the dtype that it runs in."""
+        import transformers
+
+        job, auto = self.jobs["aotc"], transformers.AutoModelForCausalLM
+        transformers.logging.disable_progress_bar()
+        if job["random"]:
+            config = transformers.AutoConfig.from_pretrained(job["model"])
+            with torch.device(job["device"]):
+                model = auto.from_config(config, dtype=getattr(torch, job["dtype"]))
+        else:
+            model = auto.from_pretrained(job["model"], dtype=job["dtype"])
+        model.save_pretrained(self.scratch / "checkpoint")
+        return self.scratch / "checkpoint"
+
+    @cached_property
+    def job(self) -> Job:
+        """aotc, reading as many bytes as its peers do. On a CPU it would leave 16-bit weights as they are."""
+        job = self.jobs["aotc"]
+        if job["random"] or job["device"] != "cpu":
+            return job
+        return job | {"load": job["load"] | {"weights": str(self.copy)}}
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[Contender]:
+        """aotc with no peers, warm."""
+        with warmed({"aotc": self.job}, Load(1, 16, 40)) as contenders:
+            yield contenders["aotc"]
 
 
-def bytes_per_step(store: Store, manifest: Any) -> int:
-    """The checkpoint's weights that a step reads: all, less an embedding that is not also the output head."""
-    weights = read_program(store, manifest, 0, "backbone").weights.values()
-    read = [w for w in weights if "embed_tokens" not in w.name or "lm_head.weight" in w.sources]
-    return sum(math.prod(w.type.shape) * getattr(torch, w.type.dtype).itemsize for w in read)
-
-
-def report_start_up(jobs: dict[str, Job], arguments: argparse.Namespace) -> None:
-    checkpoint = [] if arguments.random else list(map(str, open_model(arguments.model).checkpoint()))
+def report_start_up(run: Run) -> None:
+    jobs = run.jobs
+    if run.arguments.random:
+        jobs = {name: job | {"model": str(run.copy), "random": False} for name, job in jobs.items()}
+    checkpoint = list(map(str, open_model(jobs["aotc"]["model"]).checkpoint()))
     cold = start_up({f"{name}, cold": job for name, job in jobs.items() if job["kind"] == "compile"}, 1)
-    floor = jobs["aotc"] | {"kind": "floor", "checkpoint": checkpoint}
-    warm = start_up(jobs | {"floor": floor}, arguments.rounds)
-    rows = [(name, f"{s:.2f}", f"{s / warm['aotc']:.2f}") for name, s in (warm | cold).items()]
-    print_table("Process start to first token", ("", "seconds", "times aotc's"), rows)
+    times = start_up({name: job for name, job in jobs.items() if name != "aotc"}, run.arguments.rounds)
+    # These two differ by less than the noise of one start, so they get more rounds.
+    close = {"aotc": jobs["aotc"], "floor": jobs["aotc"] | {"kind": "floor", "checkpoint": checkpoint}}
+    times = start_up(close, 5 * run.arguments.rounds) | times | cold
+    rows = [(name, f"{s:.2f}", f"{s / times['floor']:.2f}") for name, s in times.items()]
+    print_table("Process start to first token", ("", "seconds", "times the floor"), rows)
+    if run.build_seconds and "compile, cold" in cold:
+        ratio = run.build_seconds / cold["compile, cold"]
+        print(
+            f"\nThe cold build took {run.build_seconds:.1f} s, {ratio:.2f} times torch.compile's cold start."
+        )
 
 
-def report_speed(jobs: dict[str, Job], arguments: argparse.Namespace, size: int) -> None:
-    load = Load(arguments.batch, arguments.prompt, arguments.new)
-    with warmed(jobs, load) as contenders:
-        pass_gate(arguments.wait_for)
-        # Bandwidth is measured in each round too, since on a shared machine it changes by the minute.
-        data = torch.rand(1 << 28, device=arguments.device)
-        rounds = [(bandwidth(data), race(contenders, load, 1)) for _ in range(arguments.rounds)]
-        limit = statistics.median(each for each, _ in rounds)
-        rates = {name: statistics.median(each[name] for _, each in rounds) for name in contenders}
-        rows = [
-            (
-                name,
-                f"{rate:.1f}",
-                f"{rates['aotc'] / rate:.2f}",
-                f"{size * rate / load.batch / limit:.0%}",
-                f"{contenders[name].loaded_bytes / 1e9:.2f}",
+def report_speed(run: Run) -> None:
+    arguments, jobs = run.arguments, run.jobs | {"aotc": run.job}
+    if run.job is not run.jobs["aotc"]:
+        jobs["aotc, on the checkpoint as published"] = run.jobs["aotc"]
+    for other in arguments.other:
+        small = {"cache_dir": other, "max_model_len": arguments.prompt + arguments.new}
+        jobs[f"aotc from {other}"] = run.job | {"load": small | {"kv_cache_bytes": 1 << 28}}
+    for batch in arguments.batch or [1, 8]:
+        load = Load(batch, arguments.prompt, arguments.new)
+        with warmed(jobs, load) as contenders:
+            rivals: dict[str, Any] = dict(contenders)
+            if "llama.cpp" in arguments.peers:
+                rivals["llama.cpp"] = LlamaCpp(run.copy, load)
+            pass_gate(arguments.wait_for)
+            _print_race(run, rivals, load)
+            if arguments.profile:
+                kernels = contenders["aotc"].generate(Load(batch, load.prompt, 64), profiled=True)
+                print_table("aotc's kernels, for each of 64 new tokens", ("", "launches", "µs"), kernels)
+
+
+def _print_race(run: Run, rivals: dict[str, Any], load: Load) -> None:
+    # Bandwidth is measured in each round too, since on a shared machine it changes by the minute.
+    data = torch.rand(1 << 28, device=run.arguments.device)
+    rounds = [(bandwidth(data), race(rivals, load, 1)) for _ in range(run.arguments.rounds)]
+    limit = statistics.median(each for each, _ in rounds)
+    rates = {name: statistics.median(each[name] for _, each in rounds) for name in rivals}
+    share = bytes_per_step(run.program) / load.batch / limit
+    rows = [
+        (
+            name,
+            f"{rate:.1f}",
+            f"{rates['aotc'] / rate:.2f}",
+            "" if "published" in name else f"{rate * share:.0%}",
+        )
+        for name, rate in rates.items()
+    ]
+    print_table(f"Decode: {load}", ("", "tok/s", "aotc's speed-up", f"share of {limit / 1e9:.1f} GB/s"), rows)
+
+
+def report_prefill(run: Run) -> None:
+    matmuls, rows = Matmuls(run.program, run.job["device"], run.job["dtype"]), []
+    with run.alone() as contender:
+        for tokens in (64, 2048):
+            ours = partial(contender.generate, Load(1, tokens, 1))
+            ours()
+            taken, limit = in_turns({"": ours, "limit": partial(matmuls.seconds, tokens)}, 5).values()
+            rate = matmuls.operations(tokens) / limit / 1e12
+            rows.append(
+                (tokens, f"{taken * 1e3:.1f}", f"{limit * 1e3:.1f}", f"{rate:.2f}", f"{taken / limit:.2f}")
             )
-            for name, rate in rates.items()
-        ]
-        header = ("", "tok/s", "aotc's speed-up", f"share of {limit / 1e9:.0f} GB/s", "GB when loaded")
-        print_table(f"{arguments.model}: {load}", header, rows)
-        for other in [Load(*map(int, text.split(","))) for text in arguments.also]:
-            best = min(contenders["aotc"].generate(other) for _ in range(2))
-            rate = other.batch * (other.prompt + other.new) / best
-            print(f"aotc, {other}: {best * 1e3:.1f} ms, {rate:.0f} tok/s in and out", flush=True)
-        if arguments.profile:
-            kernels = contenders["aotc"].generate(Load(load.batch, load.prompt, 64), profiled=True)
-            print_table("aotc's kernels, for each of 64 new tokens", ("", "launches", "µs"), kernels)
+    print_table("Prefill", ("tokens", "ms", "matmuls alone", "their TFLOP/s", "ratio"), rows)
+
+
+def report_context(run: Run) -> None:
+    new = run.arguments.new
+    with run.alone() as contender:
+
+        def rate(context: int) -> float:
+            prompt = contender.generate(Load(1, context, 1))
+            return (new - 1) / (contender.generate(Load(1, context, new)) - prompt)
+
+        contexts = (run.arguments.prompt, run.arguments.context)
+        rates = in_turns({str(context): partial(rate, context) for context in contexts}, run.arguments.rounds)
+    rows = [(name, f"{rate:.1f}", f"{rate / rates[str(contexts[0])]:.0%}") for name, rate in rates.items()]
+    print_table("Decode after a long prompt, less the prompt's time", ("context", "tok/s", "share"), rows)
+
+
+def report_throughput(run: Run) -> None:
+    load = Load(run.arguments.requests or (1000 if run.job["device"] == "cuda" else 32), 256, 256)
+    with run.alone() as contender:
+        seconds = min(contender.generate(load) for _ in range(2))
+    rate = load.batch * (load.prompt + load.new) / seconds
+    print_table(f"Throughput: {load}", ("seconds", "tok/s, in and out"), [(f"{seconds:.1f}", f"{rate:.0f}")])
+
+
+def report_memory(run: Run) -> None:
+    load = Load(1, run.arguments.prompt, run.arguments.new)
+    kv_bytes = token_bytes(run.program.meta["sites"]) * (load.prompt + load.new)
+    jobs = {
+        "aotc": run.job | {"load": run.job["load"] | {"kv_cache_bytes": kv_bytes}},
+        "floor": run.job | {"kind": "floor", "checkpoint": []},
+    }
+    with warmed(jobs, load) as contenders:
+        used = contenders["aotc"].used_bytes - contenders["floor"].used_bytes
+    weights = weight_bytes(run.program.weights.values())
+    figures = [f"{size / 1e6:.0f}" for size in (used, weights, kv_bytes)]
+    header = ("MB above torch's own", "weights", "KV store", "ratio")
+    print_table("Memory when warm", header, [(*figures, f"{used / (weights + kv_bytes):.2f}")])
+
+
+SECTIONS: dict[str, Callable[[Run], None]] = {
+    "start-up": report_start_up,
+    "speed": report_speed,
+    "prefill": report_prefill,
+    "context": report_context,
+    "throughput": report_throughput,
+    "memory": report_memory,
+    "scaling": lambda run: report_scaling(run.jobs["aotc"], run.scratch),
+}
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "start-up"])
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--random", action="store_true", help="use random weights")
-    parser.add_argument("--other", action="append", default=[], metavar="DIR", help="also run this cache")
-    parser.add_argument("--peers", default="eager,compile", help="any of eager, compile and max-autotune")
+    parser.add_argument("--other", action="append", default=[], metavar="DIR", help="also race this cache")
+    parser.add_argument("--peers", default="eager,compile", help=f"any of {', '.join(PEERS)} and llama.cpp")
     parser.add_argument("-O", dest="level", type=int, default=2)
     parser.add_argument("--batch-sizes")
     parser.add_argument("--quantize")
-    for name, default in {"batch": 1, "prompt": 128, "new": 256, "rounds": 3}.items():
+    parser.add_argument("--batch", type=int, action="append", help="for speed; default: 1 and 8")
+    for name, default in {"prompt": 128, "new": 256, "context": 7900, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--also", action="append", default=[], metavar="BATCH,IN,OUT", help="time aotc on it")
+    parser.add_argument(
+        "--requests", type=int, help="for throughput; default: 1,000 on a GPU and 32 on a CPU"
+    )
     parser.add_argument("--kv-cache-bytes", type=int)
     parser.add_argument("--profile", action="store_true", help="list aotc's GPU kernels")
     add_cache(parser)
     add_gate(parser)
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    arguments.peers = list(filter(None, arguments.peers.split(",")))
+    if unknown := {*arguments.sections} - {*SECTIONS} | {*arguments.peers} - {*PEERS, "llama.cpp"}:
+        parser.error(f"there is no section or peer named {', '.join(sorted(unknown))}")
+    return arguments
 
 
 def main() -> None:
     arguments = parse()
+    # An installed package has its bytecode, as the peers do.
+    for package in (aotc, cache_store):
+        compileall.compile_dir(package.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/inductor"
-        store = Store(arguments.cache_dir or Path(scratch, "cache"))
-        choices = {name: getattr(arguments, name) for name in ("level", "batch_sizes", "quantize")}
-        target = arguments.build_for or arguments.device
-        built = aotc.build(arguments.model, cache_dir=store.root, target=target, **choices)
-        print(f"built in {built.seconds:.1f} s: {built.compiled} compiled, {built.reused} reused", flush=True)
+        # Both compilers keep headers there, so a cold start is cold for both.
+        os.environ |= {"TMPDIR": scratch, "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor"}
+        store = cache_store.Store(arguments.cache_dir or Path(scratch, "cache"))
+        choices = {"batch_sizes": arguments.batch_sizes, "quantize": arguments.quantize}
+        choices = {name: value for name, value in choices.items() if value}
+        choices |= {"model": arguments.model, "target": arguments.build_for or arguments.device}
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in choices.items()]
+        seconds, peak = run_aotc("build", f"-O{arguments.level}", "--cache-dir", store.root, *flags)
+        print(f"built in {seconds:.1f} s; the largest process peaked at {peak / 1e6:.0f} MB", flush=True)
         if arguments.build_for:
             return
+        built = aotc.build(cache_dir=store.root, level=arguments.level, **choices)
         manifest: Any = built.builds[0].outcome.manifest
-        peers = filter(None, arguments.peers.split(","))
+        peers = [peer for peer in arguments.peers if peer in PEERS]
         jobs = make_jobs(arguments.model, store, manifest, peers, arguments.random)
         jobs["aotc"]["load"]["kv_cache_bytes"] = arguments.kv_cache_bytes
-        for other in arguments.other:
-            small = {"cache_dir": other, "max_model_len": arguments.prompt + arguments.new}
-            jobs[f"aotc from {other}"] = jobs["aotc"] | {"load": small | {"kv_cache_bytes": 1 << 28}}
-        if arguments.what == "speed":
-            report_speed(jobs, arguments, bytes_per_step(store, manifest))
-        else:
-            report_start_up(jobs, arguments)
+        program = read_program(store, manifest, 0, "backbone")
+        run = Run(arguments, Path(scratch), program, jobs, None if arguments.cache_dir else seconds)
+        for name in arguments.sections or SECTIONS:
+            SECTIONS[name](run)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,17 @@
-"""What the benchmarks share: options, a gate for a shared device, and tables."""
+"""What the benchmarks share: options, a gate for a shared device, timed commands, and tables."""
 
 import argparse
+import subprocess
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+_PEAK = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, "-m", "aotc", *sys.argv[1:]], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def add_cache(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +36,16 @@ def pass_gate(gate: Path | None) -> None:
         Path(f"{gate}.ready").touch()
         while not gate.exists():
             time.sleep(0.1)
+
+
+def run_aotc(*words: object) -> tuple[float, int]:
+    """The seconds that one aotc command takes from its start, and the peak bytes of its largest process."""
+    started = time.perf_counter()
+    # A child's peak starts from its parent's, so the parent is a small process of its own.
+    done = subprocess.run([sys.executable, "-c", _PEAK, *map(str, words)], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    return time.perf_counter() - started, int(done.stdout.split()[-1]) * 1024
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
