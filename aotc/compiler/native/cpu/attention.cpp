@@ -80,36 +80,67 @@ void fetch(const float* at, int64_t count) {
     for (int64_t d = 0; d < count; d += 16) __builtin_prefetch(at + d, 0, 2);
 }
 
+// Where a block's keys and values are. A short block is filled with its last token, as an unused slot may
+// hold NaN.
+struct Block {
+    const float *keys[BLOCK], *values[BLOCK];
+    int64_t count;
+    Block(const Layer& layer, const Step& step, int64_t row, int64_t first, int64_t stop)
+        : count(std::clamp<int64_t>(stop - first, 0, BLOCK)) {
+        for (int64_t key = 0, slot = 0, left = 0; key < BLOCK && count; key++) {
+            if (key < count && !left--) {
+                slot = step.slot(row, first + key);
+                left = step.page_size - 1 - slot % step.page_size;
+            } else if (key < count) {
+                slot++;
+            }
+            keys[key] = layer.keys + slot * layer.kv_heads * layer.head_dim;
+            values[key] = layer.values + slot * layer.kv_heads * layer.value_dim;
+        }
+    }
+};
+
+// Turns scores into weights relative to the new top score, and updates `own`. Returns what is kept of the
+// old.
+float soften(const Layer& layer, float* scores, int64_t count, float* own) {
+    for (int64_t key = 0; key < BLOCK; key += LANES) store(scores + key, load(scores + key) * layer.scale);
+    if (layer.softcap)
+        for (int64_t key = 0; key < count; key++)
+            scores[key] = layer.softcap * std::tanh(scores[key] / layer.softcap);
+    std::fill(scores + count, scores + BLOCK, -INFINITY);
+    Lanes tops = splat(own[0]), sums = {};
+    for (int64_t key = 0; key < BLOCK; key += LANES) tops = greater(tops, load(scores + key));
+    const float top = greatest(tops), base = top == -INFINITY ? 0 : top;
+    for (int64_t key = 0; key < BLOCK; key += LANES) {
+        const Lanes weights = exp_of_negative(load(scores + key) - base);
+        store(scores + key, weights);
+        sums += weights;
+    }
+    const float kept = exp_of_negative(splat(own[0] - base))[0];
+    own[0] = top, own[1] = own[1] * kept + total(sums);
+    return kept;
+}
+
 // For each head, `out` gets the top score, the sum of the weights relative to it, and the weighted values.
 void attend_part(const Layer& layer, const Step& step, int64_t row, int64_t first, int64_t stop,
                  const float* q, float* out) {
     const int64_t width = layer.value_dim + 2, group = layer.heads / layer.kv_heads;
     const int64_t key_size = layer.kv_heads * layer.head_dim, value_size = layer.kv_heads * layer.value_dim;
+    const int64_t share = (BLOCK + layer.heads - 1) / layer.heads, end = step.indices[row] + 1;
     std::fill_n(out, layer.heads * width, 0.f);
     for (int64_t head = 0; head < layer.heads; head++) out[head * width] = -INFINITY;
     for (; first < stop; first += BLOCK) {
-        const int64_t count = std::min(BLOCK, stop - first);
-        // A short block is filled with its last token, at no weight: an unused slot may hold NaN.
-        const float *keys[BLOCK], *values[BLOCK];
-        for (int64_t key = 0; key < BLOCK; key++) {
-            const int64_t slot = step.slot(row, first + std::min(key, count - 1));
-            keys[key] = layer.keys + slot * key_size, values[key] = layer.values + slot * value_size;
-            fetch(keys[key], key_size), fetch(values[key], value_size);
-        }
+        const Block block(layer, step, row, first, stop), next(layer, step, row, first + BLOCK, end);
         for (int64_t head = 0; head < layer.heads; head++) {
-            float scores[BLOCK], *own = out + head * width, top = own[0], sum = 0;
-            dot_products(q + head * layer.head_dim, keys, head / group * layer.head_dim, count,
+            // Each head asks memory for a share of the next block, which is likely this thread's too.
+            const int64_t from = head * share, until = std::min(from + share, next.count);
+            float scores[BLOCK] = {}, *own = out + head * width;
+            for (int64_t key = from; key < until; key++) fetch(next.keys[key], key_size);
+            dot_products(q + head * layer.head_dim, block.keys, head / group * layer.head_dim, block.count,
                          layer.head_dim, scores);
-            for (int64_t key = 0; key < count; key++) {
-                scores[key] *= layer.scale;
-                if (layer.softcap) scores[key] = layer.softcap * std::tanh(scores[key] / layer.softcap);
-                top = std::max(top, scores[key]);
-            }
-            const float base = top == -INFINITY ? 0 : top, kept = std::exp(own[0] - base);
-            for (int64_t key = 0; key < count; key++) sum += scores[key] = std::exp(scores[key] - base);
-            std::fill(scores + count, scores + BLOCK, 0.f);
-            own[0] = top, own[1] = own[1] * kept + sum;
-            add_weighted(own + 2, kept, scores, values, head / group * layer.value_dim, count,
+            for (int64_t key = from; key < until; key++) fetch(next.values[key], value_size);
+            const float kept = soften(layer, scores, block.count, own);
+            add_weighted(own + 2, kept, scores, block.values, head / group * layer.value_dim, block.count,
                          layer.value_dim);
         }
     }
@@ -154,7 +185,7 @@ extern "C" bool aotc_attend(const void* layer_at, const void* step_at, const flo
     if (!parts) return false;
 #pragma omp parallel if (tasks > 1 && tasks * BLOCK * layer.heads * layer.head_dim > WORTH_THREADS)
     {
-#pragma omp for schedule(dynamic)
+#pragma omp for schedule(guided)
         for (int64_t task = 0; task < tasks; task++) {
             const int64_t row = std::upper_bound(&starts[0], &starts[step.rows], task) - &starts[1];
             const Context context(layer, step.indices[row]);

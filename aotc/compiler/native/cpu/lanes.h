@@ -72,4 +72,27 @@ inline __m128 totals(const Lanes* four) {
     return _mm256_castps256_ps128(pairs) + _mm256_extractf128_ps(pairs, 1);
 }
 
+inline Lanes greater(Lanes a, Lanes b) { return a < b ? b : a; }
+
+inline float greatest(Lanes lanes) {
+    float top = lanes[0];
+#pragma GCC unroll 16
+    for (int lane = 1; lane < LANES; lane++) top = top < lanes[lane] ? lanes[lane] : top;
+    return top;
+}
+
+// e to the power of `x` <= 0, to two units in the last place. It gives 0 below -87, and NaN for NaN.
+inline Lanes exp_of_negative(Lanes x) {
+    using Integers = int32_t __attribute__((vector_size(sizeof(Lanes))));
+    // x = n ln 2 + rest. Adding 1.5 * 2^23 rounds n and leaves it in the low bits.
+    const Lanes shifted = multiply_add(x, splat(1.44269504f), splat(12582912.f)), n = shifted - 12582912.f;
+    const Lanes rest = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+    Lanes series = splat(1.f / 5040);
+    constexpr float TERMS[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+#pragma GCC unroll 7
+    for (float term : TERMS) series = multiply_add(series, rest, splat(term));
+    const Lanes power = (Lanes)(((Integers)shifted + 127) << 23);
+    return x < -87.f ? Lanes{} : series * power;
+}
+
 }  // namespace aotc
