@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,23 +10,27 @@ import torch
 
 _PAGE = 2 << 20
 _CHUNK = 64 << 20
-_SMALLEST = 64 << 10
 _ALIGNMENT = 64
 _SHARES = 32
 _SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_MEMORY = Path("/proc/meminfo")
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 class HugePages:
     """Replaces the `movable` entries of `weights` by copies, a share at a time.
 
     A decode step reads every weight once, so with small pages it spends much of its time on address misses.
-    Copying them all at load would delay the first token.
+    Copying them all at load would delay the first token. Small ones move too, since any one of them would
+    keep the whole checkpoint mapped.
     """
 
     def __init__(self, weights: dict[str, torch.Tensor], movable: Iterable[str]) -> None:
         self._weights = weights
-        self._waiting = [name for name in movable if weights[name].nbytes >= _SMALLEST] if _offered() else []
+        self._waiting = [name for name in movable if weights[name].numel()]
         self._left = sum(_room(weights[name]) for name in self._waiting)
+        if self._waiting and self._left > _spare_bytes():
+            self._waiting = []
         self._share = self._left // _SHARES
         self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
 
@@ -54,8 +59,17 @@ def _room(tensor: torch.Tensor) -> int:
     return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def _offered() -> bool:
+def _spare_bytes() -> int:
+    """Half of the memory that is left. The kernel can evict a mapped file, and it cannot evict a copy."""
     try:
-        return "[never]" not in _SETTING.read_text()
+        if "[never]" in _SETTING.read_text():
+            return 0
+        spare = sum(
+            int(kilobytes) << 10 for kilobytes in re.findall(r"MemAvailable: +(\d+)", _MEMORY.read_text())
+        )
     except OSError:
-        return False
+        return 0
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            spare = min(spare, int(path.read_text()))
+    return spare // 2

@@ -1,6 +1,7 @@
 """A float32 bundle for the CPU, run on a checkpoint that stores 16 bits."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import aotc
 from aotc.bundle import host
 from aotc.bundle.plan import Artifact, Call, Op, Piece, Program, Ref, Return, Variant
 from aotc.compiler.native.cxx import has_own_kernels
+from aotc.runtime import huge_pages
 from aotc.runtime.weights import narrow_values
 from tests.support.passes import answers, assert_as_eager, build, programs, save_model
 
@@ -70,6 +72,7 @@ def test_results_are_those_of_the_checkpoint_in_float32(built, dtype, tmp_path):
     narrow.warmup()
     wide.warmup()
     assert first == answers(narrow) == answers(wide)
+    assert (str(tmp_path) in Path("/proc/self/maps").read_text()) == (huge_pages._spare_bytes() == 0)
     # The caller's tensors are used where they are.
     given = {parameter.data_ptr() for parameter in rounded.parameters()}
     assert given <= {weight.data_ptr() for weight in wide._backbone.executor.weights.values()}

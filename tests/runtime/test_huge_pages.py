@@ -23,7 +23,7 @@ def test_copies_are_equal_aligned_and_apart_across_chunks():
     before = {str(rows): torch.randn(rows, 1027).bfloat16() for rows in (3, 101, 20_000, 20_001, 35_000, 77)}
     weights = dict(before)
     HugePages(weights, set(weights) - {"77"}).move(everything=True)
-    assert moved(weights, before) == {"101", "20000", "20001", "35000"}
+    assert moved(weights, before) == {"3", "101", "20000", "20001", "35000"}
     for name, copy in weights.items():
         assert torch.equal(copy, before[name]) and copy.dtype == torch.bfloat16 and copy.data_ptr() % 64 == 0
 
@@ -53,6 +53,22 @@ def test_a_weight_moved_in_inference_mode_can_be_changed_outside_it():
         pages.move()
     pages.move()
     assert [int(weight.add_(1).sum()) for weight in weights.values()] == [1 << 19] * 2
+
+
+@pytest.mark.parametrize(
+    ("available", "limit", "moves"), [(2048, "max", True), (2047, "max", False), (9999, "2000000", False)]
+)
+def test_weights_move_only_if_they_take_half_of_the_memory_left(
+    available, limit, moves, tmp_path, monkeypatch
+):
+    (tmp_path / "meminfo").write_text(f"MemFree:  1 kB\nMemAvailable:    {available} kB\n")
+    (tmp_path / "limit").write_text(f"{limit}\n")
+    monkeypatch.setattr(huge_pages, "_MEMORY", tmp_path / "meminfo")
+    monkeypatch.setattr(huge_pages, "_CONTAINER_LIMITS", (tmp_path / "absent", tmp_path / "limit"))
+    before = {"w": torch.ones(1 << 18)}
+    weights = dict(before)
+    HugePages(weights, weights).move()
+    assert bool(moved(weights, before)) == moves
 
 
 def test_nothing_is_copied_where_there_are_no_huge_pages(setting):
