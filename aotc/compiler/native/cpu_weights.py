@@ -5,6 +5,7 @@ as they read it, so a float32 model can leave a 16-bit checkpoint as it is, with
 """
 
 import math
+from collections import Counter
 from typing import Any
 
 import torch
@@ -60,19 +61,20 @@ def embedding(table: Tensor, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 def widened_inputs(graph: Any) -> tuple[int, ...]:
     """The places of the float32 inputs of Inductor's `graph` that are only ever read as a weight of ours."""
-    weights, others = set(), set(graph.get_output_names())
-    for operation in graph.operations:
-        reads = set(operation.get_read_names())
-        if getattr(operation, "op_overload", None) in config.aot_inductor.custom_ops_to_c_shims:
-            first, weight = operation.inputs
-            if isinstance(weight, ir.InputBuffer):
-                weights.add(weight.get_name())
-                reads = {first.get_name()}
-        others |= reads
+    ours = config.aot_inductor.custom_ops_to_c_shims
+    # Where Inductor makes a copy or a view for the call, that reads the weight as float32.
+    given_as_is = Counter(
+        operation.inputs[1].get_name()
+        for operation in graph.operations
+        if getattr(operation, "op_overload", None) in ours and isinstance(operation.inputs[1], ir.InputBuffer)
+    )
+    # Readers come from the fx graph: Inductor's own lists leave out torch's kernels and a scatter's index.
     return tuple(
         place
-        for place, (name, value) in enumerate(graph.graph_inputs.items())
-        if name in weights - others and value.get_dtype() == torch.float32
+        for place, node in enumerate(graph.graph.find_nodes(op="placeholder"))
+        if 0 < len(node.users) == given_as_is[node.target]
+        and all(user.target in ours and user.args[0] is not node for user in node.users)
+        and node.meta["val"].dtype == torch.float32
     )
 
 

@@ -9,9 +9,10 @@ import torch
 
 from aotc.bundle import host
 from aotc.bundle.events import BuildOptions
-from aotc.bundle.plan import Op, Piece, Ref, TensorType
+from aotc.bundle.plan import Const, Op, Piece, Ref, TensorType
 from aotc.bundle.site import Site
 from aotc.bundle.target import Target
+from aotc.compiler.native.cxx import has_own_kernels
 from aotc.compiler.native.jobs import LibraryJob, PieceJob
 from aotc.compiler.native.pool import Pool
 from aotc.ops.library import QUANTIZED_LINEAR
@@ -19,7 +20,7 @@ from aotc.runtime.artifacts import open_artifact
 from aotc.runtime.decoder.cpu_attention import CpuAttention
 from cache_store import Store
 from tests.support.kernel_steps import check_backend
-from tests.support.pieces import op
+from tests.support.pieces import op, random_inputs, run_eagerly
 
 pytestmark = pytest.mark.compiled
 
@@ -95,6 +96,38 @@ def test_linears_and_embeddings_match_float64(built, rows):
 
 def test_only_an_input_that_nothing_else_reads_may_be_narrow(built):
     assert [list(_SHAPES)[place] for place in built["widens"]] == ["weight"]
+
+
+def test_a_weight_with_any_other_reader_is_right_from_a_16_bit_checkpoint(tmp_path):
+    """Inductor lists reads in one way for a loop, in others for a call of torch and a scatter's index."""
+    other_reads = {
+        "alone": (),
+        "multiplied": (op("mm.default", "product", "%x", "%multiplied"),),
+        "searched": (op("cummax.default", ("tops", None), "%searched", 0),),
+        "as_input": (op("linear.default", "square", "%as_input", "%as_input"),),
+        "as_index": (
+            op("gt.Scalar", "positive", "%as_index", 0),
+            op("to.dtype", "index", "%positive", Const("dtype", "int64")),
+            op("index_put.default", "marked", "%table", ("%index",), "%one", True),
+        ),
+    }
+    shapes = {"x": (3, 64), "table": (2,), "one": ()} | dict.fromkeys(other_reads, (64, 64))
+    steps = [op("linear.default", f"by_{name}", "%x", f"%{name}") for name in other_reads]
+    piece = Piece(
+        {name: TensorType(shape, "float32") for name, shape in shapes.items()},
+        (*steps, *[step for reads in other_reads.values() for step in reads]),
+        (*[step.out[0] for step in steps], "product", "tops", "square", "marked"),
+    )
+    if not has_own_kernels(host.cpu()):
+        pytest.skip("needs an x86 CPU with AVX2")
+    store = Store(tmp_path)
+    with store.writer() as writer, Pool(host.cpu(), 1, writer, BuildOptions(jobs=1)) as pool:
+        (artifact,) = pool.compile([PieceJob(piece, {}, "piece")])
+    assert [list(shapes)[place] for place in artifact.widens] == ["alone"]
+    wide = [tensor.bfloat16().float() for tensor in random_inputs(piece, {})]
+    given = [tensor.bfloat16() if place in artifact.widens else tensor for place, tensor in enumerate(wide)]
+    results = open_artifact(store.root / artifact.file, torch.device("cpu"))(given)
+    torch.testing.assert_close(results, run_eagerly(piece, {}, wide))
 
 
 @pytest.mark.parametrize("rows", [1, 7, 193])
