@@ -24,10 +24,12 @@ pytestmark = pytest.mark.compiled
 TARGET = host.cpu()
 JOBS = [PieceJob(layer(), {"n": n}, f"size {n}") for n in range(1, 7)]
 PARENT = """
-import sys, time, pathlib
+import signal, sys, time, pathlib
 from aotc.bundle import events, host
 from aotc.compiler.native.pool import Pool
 from cache_store import Store
+# A shell starts a background job with SIGINT ignored, and children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 with Store(pathlib.Path(sys.argv[1])).writer() as writer:
     with Pool(host.cpu(), 2, writer, events.BuildOptions()) as pool:
         pool.warm()
