@@ -3,11 +3,14 @@ from pathlib import Path
 
 import pytest
 
+from aotc.api import building
 from aotc.bundle import host
 from tests.support.gpu import SHARED_CACHE
 
 # Test processes run side by side, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Many images set this, and then each of the hundreds of processes that tests start compiles its imports again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_collection_modifyitems(items):
@@ -15,6 +18,15 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu") and not (SHARED_CACHE and "gpu_cache" in item.fixturenames):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def share_the_cores():
+    """Each compile worker takes seconds to start, and gains nothing on a core that another test is using."""
+    share = max(host.cores() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)), 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(building, "_DEFAULT_JOBS_LIMIT", min(share, building._DEFAULT_JOBS_LIMIT))
+        yield
 
 
 @pytest.fixture(autouse=True)
