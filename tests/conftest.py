@@ -9,7 +9,7 @@ from tests.support.gpu import SHARED_CACHE
 
 # Test processes run side by side, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Many images set this, and then each of the hundreds of processes that tests start compiles its imports again.
+# Many images set this, and then every process that the tests start compiles its imports again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
