@@ -14,6 +14,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 PANELS = {
     "decode, batch 1": "SmolLM2-135M, 2 CPU cores, batch 1",
     "decode, batch 8": "SmolLM2-135M, 2 CPU cores, batch 8",
+    "beside llama.cpp, batch 1": "The same beside llama.cpp, batch 1",
+    "beside llama.cpp, batch 8": "The same beside llama.cpp, batch 8",
     "llama-1b": "llama-1b, H100, batch 1",
     "llama-8b": "llama-8b, H100, batch 1",
 }
@@ -35,7 +37,7 @@ def main() -> None:
     page = (DOCS / "performance.md").read_text()
     # A fixed salt and no date, so that the same figures give the same file.
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "aotc", "font.size": 9})
-    figure, panels = plt.subplots(2, 2, figsize=(9, 3.8), layout="constrained")
+    figure, panels = plt.subplots(3, 2, figsize=(9, 4.8), layout="constrained")
     for axes, (label, title) in zip(panels.flat, PANELS.items(), strict=True):
         row = rates(page, label)
         colours = ["#1f6feb" if name == "aotc" else "#9aa4b2" for name in row]

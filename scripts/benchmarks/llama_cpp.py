@@ -1,4 +1,7 @@
-"""llama.cpp as a peer on the CPU. It needs `llama-batched-bench` on PATH, and `pip install gguf`."""
+"""llama.cpp as a peer on the CPU. It needs `llama-batched-bench` on PATH, and `pip install gguf`.
+
+Build it for the machine (`-DGGML_NATIVE=ON`). A packaged build may use no AVX, and is then much slower.
+"""
 
 import json
 import subprocess
