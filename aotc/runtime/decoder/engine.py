@@ -10,6 +10,7 @@ from aotc.runtime.decoder.backbone import Backbone
 from aotc.runtime.decoder.capacity import seat_count
 from aotc.runtime.decoder.graphs import Graphs, graph_sizes
 from aotc.runtime.decoder.kv_store import KVStore
+from aotc.runtime.decoder.prompt_graphs import PromptGraphs
 from aotc.runtime.decoder.runner import Runner
 from aotc.runtime.decoder.scheduler import Request, Scheduler, Seated
 
@@ -40,13 +41,16 @@ class Engine:
             )
             self._runner = Runner(backbone, store)
         self.capacity = pages * backbone.page_size
-        self._graphs = None
+        self._graphs = self._prompt_graphs = None
         recipe = rank.manifest.recipe
         capturable = device.can_capture and rank.capturable
         if capturable and backbone.kernels is not None and recipe.level >= 2:
             self._graphs = Graphs(
                 self._runner.decode, device, graph_sizes(recipe.batch_sizes, seats), rank.stats
             )
+            # The host places a prompt's states and images.
+            if not (backbone.states or backbone.overlays):
+                self._prompt_graphs = PromptGraphs(self._runner.prefill, device, rank.stats)
         self._requests: list[Request] = []
         self._interrupted = False
         self._launched: deque[tuple[list[Seated], Callable[[], list[int]]]] = deque()
@@ -54,9 +58,9 @@ class Engine:
 
     def capture_graphs(self) -> None:
         """Captures every graph that generation can use."""
-        if self._graphs is not None:
-            with torch.inference_mode(), self._device.in_order():
-                self._graphs.capture_all()
+        with torch.inference_mode(), self._device.in_order():
+            for graphs in filter(None, (self._graphs, self._prompt_graphs)):
+                graphs.capture_all()
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queues `requests` behind those that are there."""
@@ -84,7 +88,8 @@ class Engine:
         ahead = 0
         if step is not None:
             with torch.inference_mode(), self._device.in_order():
-                self._launched.append((step.takers, self._runner.launch(step, self._graphs)))
+                wait = self._runner.launch(step, self._graphs, self._prompt_graphs)
+            self._launched.append((step.takers, wait))
             self._stats.count("steps")
             # With graphs, a step is read once the next is launched, so the device never waits for the host.
             # The last prompt's is read now: its first token should not wait for a capture.

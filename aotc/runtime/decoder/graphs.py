@@ -1,4 +1,4 @@
-"""Keeps a decoder's CUDA graphs: one for each padded batch size and way of sampling."""
+"""Keeps the CUDA graphs of decode steps: one for each padded batch size and way of sampling."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence

@@ -7,11 +7,22 @@ import torch
 
 from aotc.bundle.site import KERNEL_SPLITS, KERNEL_TILE, Site, kernel_name
 from aotc.runtime.decoder.kv_store import KVStore
-from aotc.runtime.decoder.layout import Attend, Layout
+from aotc.runtime.decoder.layout import Attend, Layout, Span
 
 _BLOCKS_TO_FILL = 384  # about as many as a large GPU runs at once
 
 Kernel = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+
+
+def prefill_tiles(spans: Sequence[Span]) -> list[tuple[int, int, int, int]]:
+    """The prefill kernel's work: a first row, a number of rows, the first's index in its sequence, a seat."""
+    tiles = [
+        (span.row + start, min(KERNEL_TILE, span.length - start), span.cached + start, span.seat)
+        for span in spans
+        for start in range(0, span.length, KERNEL_TILE)
+    ]
+    # Those with the most context start first, so that none is left running alone at the end.
+    return sorted(tiles, key=lambda tile: -tile[2])
 
 
 class KernelAttention:
@@ -28,13 +39,15 @@ class KernelAttention:
     def __call__(self, layout: Layout) -> Attend:
         store, count = layout.store, layout.decodes
         assert store is not None
+        upload = store.device.upload
+        tiles = np.array(prefill_tiles(layout.spans[count:]), dtype=np.int32)
         if not count:
-            return self._prefill(layout, store)
-        seats = store.device.upload(np.array([span.seat for span in layout.spans[:count]]))
+            return self.prefill(store, upload(tiles))
+        seats = upload(np.array([span.seat for span in layout.spans[:count]]))
         decode = self.decode(store, seats, layout.positions[:count])
         if count == len(layout.spans):
             return decode
-        prefill = self._prefill(layout, store)
+        prefill = self.prefill(store, upload(tiles))
 
         def attend(
             q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
@@ -66,23 +79,13 @@ class KernelAttention:
 
         return attend
 
-    def _prefill(self, layout: Layout, store: KVStore) -> Attend:
-        """The cut for the spans that are not decodes. It leaves the other rows of its result unwritten."""
-        tiles = [
-            (span.row + start, min(KERNEL_TILE, span.length - start), span.cached + start, span.seat)
-            for span in layout.spans[layout.decodes :]
-            for start in range(0, span.length, KERNEL_TILE)
-        ]
-        # Those with the most context start first, so that none is left running alone at the end.
-        tiles.sort(key=lambda tile: -tile[2])
-        uploaded = store.device.upload(np.array(tiles, dtype=np.int32))
+    def prefill(self, store: KVStore, tiles: torch.Tensor) -> Attend:
+        """The cut for the rows in `tiles`. It leaves the other rows of its result unwritten."""
 
         def attend(
             q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
         ) -> torch.Tensor:
-            return self._run(
-                "prefill", number, [q, k, v, *store.layers[number], store.table, uploaded], sinks
-            )
+            return self._run("prefill", number, [q, k, v, *store.layers[number], store.table, tiles], sinks)
 
         return attend
 

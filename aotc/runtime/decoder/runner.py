@@ -11,6 +11,7 @@ from aotc.runtime.decoder.kv_store import KVStore
 from aotc.runtime.decoder.layout import Layout, row_indices
 from aotc.runtime.decoder.mixers import Mixing, allocate_states
 from aotc.runtime.decoder.overlay import SeatedImages
+from aotc.runtime.decoder.prompt_graphs import PaddedPrompts, PromptGraphs
 from aotc.runtime.decoder.sampling import Mode, Sampler
 from aotc.runtime.decoder.scheduler import Step
 
@@ -26,14 +27,20 @@ class Runner:
         self._states = allocate_states(backbone.states or (), store.seats, store.device.torch)
         self._images = SeatedImages(backbone.overlays, store.seats) if backbone.overlays else None
 
-    def launch(self, step: Step, graphs: Graphs | None) -> Callable[[], list[int]]:
+    def launch(
+        self, step: Step, graphs: Graphs | None, prompt_graphs: PromptGraphs | None
+    ) -> Callable[[], list[int]]:
         """Starts `step`. The result waits for it and gives the latest token of each seat."""
         for seated in step.admitted:
             self.store.assign(seated.seat, seated.pages)
             self._sampler.assign(seated.seat, seated.request.sampling, seated.request.key)
             if self._images:
                 self._images.assign(seated.seat, seated.request.images)
-        if step.chunks or graphs is None or not graphs.replay(step.spans, step.mode):
+        if step.chunks:
+            done = prompt_graphs is not None and prompt_graphs.run(step)
+        else:
+            done = graphs is not None and graphs.replay(step.spans, step.mode)
+        if not done:
             self._run(step)
         return self.store.device.read(self._latest)
 
@@ -46,6 +53,17 @@ class Runner:
         logits = self._backbone.run(
             self._latest.index_select(0, seats), positions, rows, attend, mixing, overlay
         )
+        self._choose(logits, seats, positions, mode)
+
+    def prefill(self, prompts: PaddedPrompts, mode: Mode) -> None:
+        """Chunks of prompts, with no help from the host. It serves no model with states or images."""
+        assert self._backbone.kernels is not None
+        token_ids, positions, seats, last_rows, tiles = prompts
+        attend = self._backbone.kernels.prefill(self.store, tiles)
+        logits = self._backbone.run(token_ids, positions, last_rows, attend, None, None)
+        self._choose(logits, seats, positions.index_select(0, last_rows), mode)
+
+    def _choose(self, logits: torch.Tensor, seats: torch.Tensor, positions: torch.Tensor, mode: Mode) -> None:
         self._latest.index_copy_(0, seats, self._sampler.choose(logits, seats, positions, mode))
 
     def _run(self, step: Step) -> None:
@@ -64,5 +82,4 @@ class Runner:
         overlay = self._images.step(step.spans) if self._images else None
         logits = self._backbone.run(token_ids, positions, last_rows, attend, mixing, overlay)
         # A chunk in the middle of a prompt gets a token too, which nothing reads.
-        chosen = self._sampler.choose(logits, seats, positions.index_select(0, last_rows), step.mode)
-        self._latest.index_copy_(0, seats, chosen)
+        self._choose(logits, seats, positions.index_select(0, last_rows), step.mode)

@@ -49,6 +49,33 @@ def test_a_graph_is_captured_once_and_then_runs_without_the_host(toy, load):
     assert rank.counts["graph_captures"] == 1
 
 
+def test_a_size_of_prompt_is_captured_when_it_comes_again(toy, load):
+    model, rank = load()
+    assert model.generate(prompt(5), 1) == toy.greedy(prompt(5), 1)
+    assert rank.counts["prompt_graph_captures"] == 0
+    for prompts in ([prompt(9)], [prompt(1), prompt(12), prompt(3)], [prompt(2)]):
+        assert model.generate(prompts, 2) == [toy.greedy(ids, 2) for ids in prompts]
+    assert (rank.counts["prompt_graph_captures"], rank.counts["prompt_graph_replays"]) == (1, 3)
+    # The first call, and the two passes of the capture.
+    assert rank.batches.count(16) == 3
+
+
+def test_chunks_of_a_long_prompt_replay_with_the_context_before_them(toy, load):
+    model, rank = load()
+    assert model.generate(prompt(70), 2) == toy.greedy(prompt(70), 2)
+    assert rank.counts["prompt_graph_replays"] == 4
+
+
+def test_the_most_prompts_and_their_padding_have_tiles_and_more_run_plainly(toy, load, monkeypatch):
+    monkeypatch.setattr(Capturing, "step_tokens", 128)
+    monkeypatch.setattr(Capturing, "max_sequences", 9)
+    model, rank = load(pages=10)
+    for count, rows in ((8, 128), (9, 73)):
+        prompts = [prompt(65), *[prompt(1, seed) for seed in range(count - 1)]]
+        assert model.generate(prompts, 1) == [toy.greedy(ids, 1) for ids in prompts]
+        assert rank.batches[-1] == rows
+
+
 def test_each_decode_step_is_launched_before_the_last_is_read(load):
     model, _ = load()
     model.generate(prompt(5), 4)
@@ -101,6 +128,7 @@ def test_warmup_captures_every_graph_up_to_the_cap(toy, load, monkeypatch):
     model, rank = load()
     model.warmup()
     assert (rank.counts["open_all"], rank.counts["graph_captures"]) == (1, 4)
+    assert rank.counts["prompt_graph_captures"] == 3
     assert model.generate(prompt(3), 3, top_k=1) == toy.greedy(prompt(3), 3)
     assert (rank.counts["graph_captures"], rank.counts["steps_past_graph_cap"]) == (4, 2)
 
@@ -125,7 +153,8 @@ def test_graphs_keep_no_dropped_model_alive(load):
     gc.disable()
     try:
         model, _ = load()
-        model.generate(prompt(3), 2)
+        for _ in range(2):
+            model.generate(prompt(3), 2)
         runner = weakref.ref(model._generation._engine._runner)
         del model
         assert runner() is None
