@@ -11,6 +11,7 @@ from aotc.bundle.plan import Call, Program, Weight, reads, tensors_read, walk, w
 from aotc.ops.dispatch import find_dtype
 from aotc.runtime.checkpoint import Checkpoint
 from aotc.runtime.steps import Scope, Values, bind_step, conform
+from aotc.runtime.uploads import Uploads
 
 # Gives the slice that a weight names, on any device and in any dtype.
 Reader: TypeAlias = Callable[[Weight], torch.Tensor]
@@ -58,11 +59,12 @@ def load_weights(
     last_use = {name: step for step in program.setup for name in tensors_read(step)}
     narrow = narrow_values(program)
     values: Values = {}
+    uploads = Uploads()
 
     def fetch(name: str) -> None:
         if name not in values:
             weight = program.weights[name]
-            values[name] = _place(read(weight), weight, device, name in narrow)
+            values[name] = _place(read(weight), weight, device, name in narrow, uploads)
 
     for step in program.setup:
         for name in tensors_read(step):
@@ -76,6 +78,7 @@ def load_weights(
     for name in program.weights:
         if name in needed:
             fetch(name)
+    uploads.finish()
     return values
 
 
@@ -106,8 +109,12 @@ def _sliced(tensor: torch.Tensor, weight: Weight) -> torch.Tensor:
     return tensor
 
 
-def _place(tensor: torch.Tensor, weight: Weight, device: torch.device, may_be_narrow: bool) -> torch.Tensor:
+def _place(
+    tensor: torch.Tensor, weight: Weight, device: torch.device, may_be_narrow: bool, uploads: Uploads
+) -> torch.Tensor:
     is_narrow = may_be_narrow and tensor.dtype in (torch.bfloat16, torch.float16)
-    place, dtype = "cpu" if weight.type.host else device, find_dtype(weight.type.dtype)
+    place, dtype = torch.device("cpu") if weight.type.host else device, find_dtype(weight.type.dtype)
     # A slice is copied, or it would keep the whole tensor alive. What needs no copy stays mapped.
-    return conform(tensor.to(place, tensor.dtype if is_narrow else dtype, copy=bool(weight.slices)))
+    return conform(
+        uploads.place(tensor, place, tensor.dtype if is_narrow else dtype, copy=bool(weight.slices))
+    )

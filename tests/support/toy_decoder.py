@@ -97,7 +97,7 @@ class ToyRank:
         self.counts = Counter()
         self.stats = SimpleNamespace(count=lambda name, n=1, counts=self.counts: counts.update({name: n}))
         self.manifest = SimpleNamespace(
-            recipe=SimpleNamespace(level=level, batch_sizes=batch_sizes, attention=None)
+            recipe=SimpleNamespace(level=level, batch_sizes=batch_sizes, attention=None, dtype="float32")
         )
         self.files = SimpleNamespace(
             name="toy", config={"eos_token_id": end_tokens}, json=lambda name: None, find=lambda name: None

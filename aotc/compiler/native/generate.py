@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ from aotc.bundle import codec
 from aotc.bundle.plan import Piece
 from aotc.bundle.site import Site
 from aotc.bundle.target import Target
-from aotc.compiler.native import cpu_weights, graph, inductor
+from aotc.compiler.native import cpu_weights, graph, inductor, overlap
 from aotc.compiler.native.cxx import Sources, has_own_kernels
-from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
+from aotc.compiler.native.jobs import Launches
+from aotc.compiler.native.row_fusion import ROW_LINEAR, fuse_rows
+from aotc.ops.library import QUANTIZED_LINEAR
 
 # Inductor plans for the example sizes, so they are those of a usual prompt. They are smaller where many
 # sizes multiply, or where the piece cannot take large ones.
@@ -21,52 +24,68 @@ _EXAMPLE_UNITS = (96, 12, 2)
 
 
 class Generator:
-    """Generates code for one target. It changes torch's settings, so a process can have only one."""
+    """Generates code for one target. It changes torch's settings, so a process can have only one.
 
-    def __init__(self, target: Target, tuned: bool, tuning_lock: Path) -> None:
-        self._target, self._tuned, self._tuning_lock = target, tuned, tuning_lock
+    Only with a `timing_lock` does it use the GPU.
+    """
+
+    def __init__(self, target: Target, timing_lock: Path | None) -> None:
+        self._target, self._timing_lock = target, timing_lock
         self._device = torch.device("cuda", 0) if target.device == "cuda" else torch.device("cpu")
         inductor.configure(target)
-        if target.device == "cuda" and not tuned:
+        if target.device == "cuda" and timing_lock is None:
             from aotc.compiler.native import gpu
 
             gpu.pretend(target)
 
-    def generate(self, job: dict[str, Any]) -> Sources:
-        """The code for a job in the form that `jobs.describe` gives."""
-        with self._choosing_launches(is_piece="piece" in job):
+    def generate(self, job: dict[str, Any], known: Launches | None) -> tuple[Sources, Launches]:
+        """The code for a job in the form that `jobs.describe` gives, and what timing chose for its kernels.
+
+        `known` is given if the build is tuned, and holds the choices of earlier builds.
+        """
+        # Attention kernels are never timed: Inductor would run them on made-up block tables.
+        with self._choosing_launches(known if "piece" in job else None) as chosen:
             if "piece" in job:
-                return inductor.generate(self._trace_piece(codec.loads(job["piece"], Piece), job["sizes"]))
-            return inductor.generate(self._trace_kernel(job["kernel"], codec.loads(job["site"], Site)))
+                traced = self._trace_piece(codec.loads(job["piece"], Piece), job["sizes"], known is not None)
+            else:
+                traced = self._trace_kernel(job["kernel"], codec.loads(job["site"], Site))
+            sources = inductor.generate(traced)
+        if overlap.is_possible(self._target):
+            sources = replace(sources, code=overlap.launch_early(sources.code))
+        return sources, chosen
 
-    def _choosing_launches(self, is_piece: bool) -> contextlib.AbstractContextManager[None]:
+    def _choosing_launches(self, known: Launches | None) -> contextlib.AbstractContextManager[Launches]:
         if self._target.device == "cpu":
-            return contextlib.nullcontext()
-        from aotc.compiler.native import gpu
+            return contextlib.nullcontext({})
+        from aotc.compiler.native import launches
 
-        if self._tuned:
-            gpu.require(self._target)
-        # Our own kernels are never timed: Inductor would run them on made-up block tables.
-        return gpu.timed(self._tuning_lock) if self._tuned and is_piece else gpu.untimed()
+        return (
+            launches.by_rule()
+            if known is None
+            else launches.by_timing(self._target, known, self._timing_lock)
+        )
 
-    def _trace_piece(self, piece: Piece, sizes: dict[str, int]) -> graph.Traced:
-        lowered = self._lowerings()
+    def _trace_piece(self, piece: Piece, sizes: dict[str, int], tuned: bool) -> graph.Traced:
+        lowered = self._lowerings(tuned)
+
+        def trace(examples: dict[str, int]) -> graph.Traced:
+            traced = graph.trace_piece(piece, sizes, examples, self._device, lowered)
+            fused = fuse_rows(piece, traced.tensors, self._device) if ROW_LINEAR in lowered else piece
+            return (
+                traced if fused == piece else graph.trace_piece(fused, sizes, examples, self._device, lowered)
+            )
+
         *usual, smallest = _examples(graph.free_symbols(piece.inputs, sizes))
         for examples in usual:
             with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
-                return graph.trace_piece(piece, sizes, examples, self._device, lowered)
-        return graph.trace_piece(piece, sizes, smallest, self._device, lowered)
+                return trace(examples)
+        return trace(smallest)
 
-    def _lowerings(self) -> dict[str, Callable[..., Any]]:
+    def _lowerings(self, tuned: bool) -> dict[str, Callable[..., Any]]:
         if self._target.device == "cuda":
-            from aotc.compiler.native import gpu_linears
+            from aotc.compiler.native.gpu_linears import GpuLinears
 
-            ours: dict[str, Any] = {
-                QUANTIZED_LINEAR: gpu_linears.quantized_linear,
-                EXPERT_LINEAR: gpu_linears.expert_linear,
-            }
-            # With tuning, Inductor makes its own one-row kernels, and fuses their neighbours into them.
-            return ours if self._tuned else {**ours, "aten.linear.default": gpu_linears.linear}
+            return GpuLinears(overlap.is_possible(self._target), tuned).lowerings()
         if not has_own_kernels(self._target):
             return {QUANTIZED_LINEAR: _dequantized_linear}
         return {

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -34,12 +34,16 @@ _SYMBOLIC_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Traced:
-    """A graph, its fake inputs, and the plan's expression for each of torch's size symbols."""
+    """A graph, its fake inputs, and the plan's expression for each of torch's size symbols.
+
+    `tensors` has a fake one for each name in a piece.
+    """
 
     module: torch.fx.GraphModule
     inputs: list[torch.Tensor]
     shape_env: ShapeEnv
     names: dict[sympy.Symbol, Any]
+    tensors: dict[str | None, Any] = field(default_factory=dict)
 
 
 def free_symbols(inputs: Mapping[str, TensorType], sizes: Mapping[str, int]) -> list[str]:
@@ -66,13 +70,22 @@ def trace_piece(
         values[name] = shape_env.create_symintnode(symbol, hint=example, source=source)
         names[symbol] = name
 
+    made: dict[str | None, Any] = {}
+
     def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return _run_steps(piece, sizes, tensors, device, replacements)
+        made.update(run_steps(piece, sizes, tensors, device, replacements))
+        held = {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
+        return tuple(
+            output.clone(memory_format=torch.contiguous_format)
+            if StorageWeakRef(output.untyped_storage()) in held
+            else contiguous(output)
+            for output in [made[name] for name in piece.outputs]
+        )
 
     with FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True):
         inputs = _empty_inputs(piece.inputs, values, device)
     module = make_fx(run, tracing_mode="symbolic")(*inputs)
-    return Traced(_with_flat_inputs(module), inputs, shape_env, names)
+    return Traced(_with_flat_inputs(module), inputs, shape_env, names, made)
 
 
 def trace_launcher(
@@ -133,13 +146,14 @@ def _empty_inputs(
     ]
 
 
-def _run_steps(
+def run_steps(
     piece: Piece,
     sizes: Mapping[str, int],
     tensors: tuple[torch.Tensor, ...],
     device: torch.device,
     replacements: Mapping[str, Callable[..., Any]],
-) -> tuple[torch.Tensor, ...]:
+) -> dict[str | None, Any]:
+    """Every tensor of `piece`, by name, when it is given `tensors`."""
     values: dict[str | None, Any] = dict(zip(piece.inputs, tensors, strict=True))
     scalars: dict[str, Any] = dict(sizes)
     for tensor, kind in zip(tensors, piece.inputs.values(), strict=True):
@@ -159,14 +173,7 @@ def _run_steps(
         kwargs = {name: map_leaves(value, resolve) for name, value in step.kwargs.items()}
         result = operator(*map_leaves(step.args, resolve), **kwargs)
         values.update(zip(step.out, result if step.unpack else [result], strict=False))
-
-    held = {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
-    return tuple(
-        output.clone(memory_format=torch.contiguous_format)
-        if StorageWeakRef(output.untyped_storage()) in held
-        else contiguous(output)
-        for output in [values[name] for name in piece.outputs]
-    )
+    return values
 
 
 def _with_flat_inputs(module: torch.fx.GraphModule) -> torch.fx.GraphModule:

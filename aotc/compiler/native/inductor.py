@@ -44,6 +44,8 @@ def configure(target: Target) -> None:
     config.aot_inductor.embed_kernel_binary = True
     config.shape_padding = False  # it times matmuls on the device, and copies weights on every call
     config.size_asserts = False
+    if target.device == "cuda":
+        config.joint_graph_constant_folding = False  # it runs operators on the device
     _share_no_size_arrays()
     # The runtime checks every call, and these checks take longer to compile than the rest of a wrapper.
     CppWrapperCpu.generate_input_output_runtime_checks = lambda self: self.prefix.writeline(

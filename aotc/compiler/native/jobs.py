@@ -13,6 +13,7 @@ from aotc.bundle.plan import Piece
 from aotc.bundle.site import Site
 from aotc.bundle.target import Target
 from aotc.compiler.native import toolchain
+from cache_store import Store
 
 # The files of aotc whose text decides what an artifact holds.
 _SOURCES = (
@@ -53,6 +54,9 @@ class LibraryJob:
 
 
 Job: TypeAlias = PieceJob | KernelJob | LibraryJob
+# What timing chose for each GPU kernel, by its hash: block sizes, `num_warps` and `num_stages`.
+Launches: TypeAlias = dict[str, dict[str, int]]
+LAUNCHES = "launches"  # where an action's record keeps them
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,14 @@ class Built:
 
 
 def is_tuned(target: Target, level: int) -> bool:
-    """Whether kernels are timed on the device. It is all that a level changes in an artifact."""
+    """Whether kernels are launched as timing chose. It is all that a level changes in an artifact."""
     return level >= 3 and target.device == "cuda"
+
+
+def known_launches(store: Store) -> Launches:
+    """What the bundles in `store` were built with. A manifest holds that, so it ships with its bundle."""
+    records = [info.get(LAUNCHES) for bundle in store.scan()[0] for _, info in bundle.actions.values()]
+    return {name: choice for record in records if isinstance(record, dict) for name, choice in record.items()}
 
 
 def describe(job: Job) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Triton kernels for linear layers whose weights are quantized, chosen by token, or both.
+"""Triton kernels for linear layers that have one row, or weights that are quantized or chosen by token.
 
 Weights are widened in registers, so memory is read once and nothing the size of a weight is written. A pair
 is one token with one of its experts; without experts it is a token. `FAN` pairs share each row of `x`.
@@ -20,39 +20,100 @@ def _to_float(values):
 
 
 @triton.jit
+def _wait_for_earlier(OVERLAP: tl.constexpr):
+    # Gives 0 once the kernel before this one has ended: see overlap.py. Adding it to a pointer keeps the load
+    # after the wait. An impure instruction would too, but torch would then copy every argument.
+    zero = 0
+    if OVERLAP:
+        wait: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 $0, 0;"
+        zero = tl.inline_asm_elementwise(wait, "=r", [], dtype=tl.int32, is_pure=True, pack=1) * 16
+    return zero
+
+
+@triton.jit
+def _run_sums(terms, RUN: tl.constexpr):
+    # A thread adds up its own terms, so threads meet only once, at the end.
+    return tl.sum(tl.reshape(terms, [terms.shape[0], terms.shape[1] // RUN, RUN]), 2)
+
+
+@triton.jit
+def _add_products(
+    sums, squares, values, x, gain, k, K: tl.constexpr, NORMED: tl.constexpr, RUN: tl.constexpr
+):
+    inputs = tl.load(x + k, k < K, 0.0).to(tl.float32)
+    if NORMED:
+        squares += _run_sums(inputs * inputs, RUN)
+        inputs *= tl.load(gain + k, k < K, 0.0).to(tl.float32)
+    return sums + _run_sums(_to_float(values) * inputs, RUN), squares
+
+
+@triton.jit
 def row_products(
-    x,
     weight,
+    x,
     scale,
     ids,
+    bias,
+    gain,
+    added,
     out,
     N: tl.constexpr,
     K: tl.constexpr,
     FAN: tl.constexpr,
     SCALED: tl.constexpr,
     ROUTED: tl.constexpr,
+    BIASED: tl.constexpr,
+    NORMED: tl.constexpr,
+    EPSILON: tl.constexpr,
+    GATE: tl.constexpr,
+    ADDED: tl.constexpr,
+    OVERLAP: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    # A block makes a few outputs of one pair.
+    # A block makes a few outputs of one pair. With a GATE, 1 for SiLU or 2 for GELU, an output takes a row
+    # from each half of the weight.
+    PARTS: tl.constexpr = 2 if GATE else 1
+    OUTPUTS: tl.constexpr = N // PARTS
     pair = tl.program_id(1)
-    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    rows = tl.minimum(n, N - 1).to(tl.int64)
+    first = tl.program_id(0) * (BLOCK_N // PARTS)
+    place = tl.arange(0, BLOCK_N)
+    rows = (tl.minimum(first + place // PARTS, OUTPUTS - 1) + place % PARTS * OUTPUTS).to(tl.int64)
+    n = first + tl.arange(0, BLOCK_N // PARTS)
     if ROUTED:
-        rows += tl.load(ids + pair) * N
+        rows += tl.load(ids + _wait_for_earlier(OVERLAP) + pair) * N
+
     # A thread loads as many weights at once as it does inputs, or they would be passed between threads.
-    # It adds up its own products, so threads meet only once, at the end.
     RUN: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
-    sums = tl.zeros([BLOCK_N, BLOCK_K // RUN], tl.float32)
-    for start in range(0, K, BLOCK_K):
+    k = tl.max_contiguous(tl.arange(0, BLOCK_K), RUN)[None, :]
+    values = tl.load(weight + rows[:, None] * K + k, k < K, 0.0, eviction_policy="evict_first")
+    ready = _wait_for_earlier(OVERLAP)
+    x += ready + pair // FAN * K
+    if NORMED:
+        gain += ready
+    if ADDED:
+        other = tl.load(added + ready + n, n < OUTPUTS, 0.0).to(tl.float32)
+    sums, squares = tl.zeros([BLOCK_N, BLOCK_K // RUN], tl.float32), tl.zeros([1, BLOCK_K // RUN], tl.float32)
+    sums, squares = _add_products(sums, squares, values, x, gain, k, K, NORMED, RUN)
+    for start in tl.range(BLOCK_K, K, BLOCK_K, loop_unroll_factor=8):
         k = tl.max_contiguous(start + tl.arange(0, BLOCK_K), RUN)[None, :]
         values = tl.load(weight + rows[:, None] * K + k, k < K, 0.0, eviction_policy="evict_first")
-        inputs = tl.load(x + pair // FAN * K + k, k < K, 0.0).to(tl.float32)
-        sums += tl.sum(tl.reshape(_to_float(values) * inputs, [BLOCK_N, BLOCK_K // RUN, RUN]), 2)
+        sums, squares = _add_products(sums, squares, values, x, gain, k, K, NORMED, RUN)
+
     result = tl.sum(sums, 1)
+    if NORMED:
+        result *= tl.rsqrt(tl.sum(squares) / K + EPSILON)
     if SCALED:
-        result *= tl.load(scale + rows)
-    tl.store(out + pair * N + n, result.to(out.dtype.element_ty), n < N)
+        result *= tl.load(scale + ready + rows)
+    if BIASED:
+        result += tl.load(bias + ready + rows).to(tl.float32)
+    if GATE:
+        gate, value = tl.split(tl.reshape(result, [BLOCK_N // 2, 2]))
+        slope = 1.0 if GATE == 1 else 1.5957691216057308 * (1.0 + 0.044715 * gate * gate)
+        result = gate * tl.sigmoid(gate * slope) * value
+    if ADDED:
+        result += other
+    tl.store(out + pair * OUTPUTS + n, result.to(out.dtype.element_ty), n < OUTPUTS)
 
 
 @triton.jit

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from aotc.bundle import host
 from aotc.bundle.errors import BuildError
 from aotc.bundle.events import BuildOptions
 from aotc.bundle.expr import Expr
 from aotc.bundle.target import Target
 from aotc.compiler.native import toolchain
-from aotc.compiler.native.jobs import Built, Job, action_key, describe, is_tuned
+from aotc.compiler.native.jobs import Built, Job, action_key, describe, is_tuned, known_launches
 from aotc.compiler.native.process import WorkerProcess
 from cache_store import Store, Writer
 
@@ -38,6 +39,8 @@ class Pool:
 
     def __init__(self, target: Target, level: int, writer: Writer, options: BuildOptions) -> None:
         self._target, self._level, self._writer, self._options = target, level, writer, options
+        self._tuned = is_tuned(target, level)
+        self._launches = known_launches(writer.store) if self._tuned else None
         self._idle: list[WorkerProcess] = []
         self._busy: dict[WorkerProcess, _Running] = {}
 
@@ -90,7 +93,8 @@ class Pool:
     def _start(self) -> WorkerProcess:
         for problem, fix in toolchain.problems(self._target):
             raise BuildError(problem, fix)
-        return WorkerProcess(self._target, is_tuned(self._target, self._level), self._writer.scratch)
+        timed = self._tuned and host.gpu(0) == self._target
+        return WorkerProcess(self._target, timed, self._writer.scratch)
 
     def _find(self, action: str) -> Built | None:
         found = self._writer.find_action(action)
@@ -108,6 +112,7 @@ class Pool:
                 "job": describe(job),
                 "dump": dump and str(_dump_file(dump, job.label)),
                 "link": found is None,
+                "launches": self._launches,
             }
             worker = self._idle.pop(0) if self._idle else self._start()
             self._busy[worker] = _Running(action, job, lock.pop_all(), found)

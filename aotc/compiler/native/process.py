@@ -21,13 +21,13 @@ _INHERITED = (
 
 
 class WorkerProcess:
-    """A worker that takes one JSON request a line and answers each with one line."""
+    """Takes one JSON request a line and answers each with one line. If `timed`, it sees the GPU."""
 
-    def __init__(self, target: Target, tuned: bool, scratch: Path) -> None:
+    def __init__(self, target: Target, timed: bool, scratch: Path) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="worker-", dir=scratch)).absolute()
         settings = {
             "target": target.name,
-            "tuned": tuned,
+            "timed": timed,
             "cuda_includes": [str(f) for f in toolchain.cuda_includes()] if target.device == "cuda" else [],
             "temp": tempfile.gettempdir(),
         }
@@ -39,7 +39,7 @@ class WorkerProcess:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=self.folder,
-                env=_environment(self.folder, tuned),
+                env=_environment(self.folder, timed),
                 start_new_session=True,
             )
         assert self._process.stdin and self._process.stdout
@@ -78,13 +78,13 @@ class WorkerProcess:
         self._replies.close()
 
 
-def _environment(folder: Path, tuned: bool) -> dict[str, str]:
+def _environment(folder: Path, timed: bool) -> dict[str, str]:
     """A worker's variables. They are listed, not filtered, so that no setting of torch's slips through."""
-    inherited = (*_INHERITED, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if tuned else _INHERITED
+    inherited = (*_INHERITED, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if timed else _INHERITED
     packages = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     return {
         # Hiding the GPU makes a machine that has one build what a machine without one builds.
-        **({} if tuned else {"CUDA_VISIBLE_DEVICES": ""}),
+        **({} if timed else {"CUDA_VISIBLE_DEVICES": ""}),
         **{name: os.environ[name] for name in inherited if name in os.environ},
         "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), *packages]),
         "PYTHONHASHSEED": "0",

@@ -16,6 +16,7 @@ from aotc.bundle.collector import SELDOM
 from aotc.bundle.errors import Error
 from aotc.bundle.target import Target
 from aotc.compiler.native import cxx, prebuilt
+from aotc.compiler.native.jobs import LAUNCHES, Launches
 
 _MOST_MESSAGE_LINES = 8
 
@@ -38,17 +39,17 @@ def main() -> None:
     from aotc.compiler.native.generate import Generator
 
     gc.freeze()
-    generator = Generator(target, settings["tuned"], shared.parent / "tuning.lock")
+    generator = Generator(target, shared.parent / "tuning.lock" if settings["timed"] else None)
     while True:
         request = json.loads(requests.get())
         try:
             if "library" in request["job"]:
                 reply = _reply(cxx.link_library(compiler, request["job"]["library"], Path.cwd()))
             else:
-                sources = generator.generate(request["job"])
+                sources, chosen = generator.generate(request["job"], request["launches"])
                 if request["dump"]:
                     _dump(sources, Path(request["dump"]))
-                reply = _link(compiler, shared, sources) if request["link"] else {}
+                reply = _link(compiler, shared, sources, chosen) if request["link"] else {}
         except Exception as error:
             traceback.print_exc()
             reply = _failure(error)
@@ -79,10 +80,12 @@ def _dump(sources: cxx.Sources, path: Path) -> None:
         ) from error
 
 
-def _link(compiler: cxx.Compiler, shared: Path, sources: cxx.Sources) -> dict[str, Any]:
+def _link(compiler: cxx.Compiler, shared: Path, sources: cxx.Sources, chosen: Launches) -> dict[str, Any]:
     prebuilt.prepare(compiler, shared, wait=True)
     file = cxx.link(compiler, sources, shared, Path.cwd())
-    return _reply(file, guards=sources.guards, widens=sources.widens)
+    return _reply(
+        file, guards=sources.guards, widens=sources.widens, **({LAUNCHES: chosen} if chosen else {})
+    )
 
 
 def _reply(file: Path, **info: Any) -> dict[str, Any]:

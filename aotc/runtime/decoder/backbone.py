@@ -17,6 +17,7 @@ from aotc.runtime.decoder.kv_store import KVStore, pages_for
 from aotc.runtime.decoder.layout import Attend, Layout, Span
 from aotc.runtime.decoder.mixers import Mixing, StateType
 from aotc.runtime.decoder.overlay import Overlay, Overlays
+from aotc.runtime.decoder.preload import preloading
 from aotc.runtime.decoder.torch_attention import TorchAttention
 from aotc.runtime.device import open_device
 
@@ -77,7 +78,8 @@ class Backbone:
             self.overlays = Overlays(program.meta, rank.manifest.recipe.dtype, self.device)
         cuts = self._cuts = _Cuts()
         ops: dict[str, Any] = {ATTENTION: cuts.attention, CONVOLUTION: cuts.convolve, SCAN: cuts.scan}
-        self.executor = rank.executor("backbone", ops)
+        with preloading(self.device.torch, getattr(torch, rank.manifest.recipe.dtype)):
+            self.executor = rank.executor("backbone", ops)
         self.huge_pages = rank.huge_pages(self.executor)
 
     def run(

@@ -59,8 +59,10 @@ class Engine:
     def capture_graphs(self) -> None:
         """Captures every graph that generation can use."""
         with torch.inference_mode(), self._device.in_order():
-            for graphs in filter(None, (self._graphs, self._prompt_graphs)):
-                graphs.capture_all()
+            if self._graphs is not None:
+                self._graphs.capture_all()
+            if self._prompt_graphs is not None:
+                self._prompt_graphs.capture_all()
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queues `requests` behind those that are there."""

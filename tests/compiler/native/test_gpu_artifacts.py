@@ -52,7 +52,7 @@ JOBS = [
 ]
 DRIVER_CALLS = """
     cuCtxGetDevice cuDeviceGetAttribute cuFuncGetAttribute cuFuncSetAttribute cuFuncSetCacheConfig
-    cuGetErrorString cuLaunchKernel cuModuleGetFunction cuModuleLoadData cuModuleUnload
+    cuGetErrorString cuLaunchKernel cuLaunchKernelEx cuModuleGetFunction cuModuleLoadData cuModuleUnload
 """
 
 

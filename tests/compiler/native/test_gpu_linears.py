@@ -50,7 +50,7 @@ def assert_close(out, expected, dtype):
 def test_quantized_linear_equals_plain_torch(tokens, inputs, dtype, stored):
     values, scale, exact = weights((67, inputs), dtype, stored)
     x, bias = torch.randn(1, tokens, inputs).to(dtype), torch.randn(67).to(dtype)
-    out = gpu_linears.quantized_linear(x, values, scale, bias)
+    out = gpu_linears.GpuLinears().quantized_linear(x, values, scale, bias)
     assert_close(out, x.float() @ exact.T + bias, dtype)
 
 
@@ -70,9 +70,9 @@ def test_expert_linear_equals_plain_torch_and_reads_only_the_chosen_experts(toke
     (values if scale is None else scale)[2] = float("nan")
 
     x = torch.randn(tokens, 40).to(dtype)
-    out = gpu_linears.expert_linear(x, values, scale, ids, None, False)
+    out = gpu_linears.GpuLinears().expert_linear(x, values, scale, ids, None, False)
     assert_close(out, torch.einsum("ti,tkoi->tko", x.float(), exact[ids]), dtype)
 
     x, shares = torch.randn(tokens, 2, 40).to(dtype), torch.rand(tokens, 2)
-    out = gpu_linears.expert_linear(x, values.mT.contiguous(), scale, ids, shares, True)
+    out = gpu_linears.GpuLinears().expert_linear(x, values.mT.contiguous(), scale, ids, shares, True)
     assert_close(out, torch.einsum("tki,tkoi,tk->to", x.float(), exact[ids], shares), dtype)

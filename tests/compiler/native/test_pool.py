@@ -44,7 +44,7 @@ def compiled(monkeypatch):
     sizes = []
 
     class InstantWorker:
-        def __init__(self, target, tuned, scratch):
+        def __init__(self, target, timed, scratch):
             self.file, (self.ready, self.signal) = scratch / str(id(self)), os.pipe()
 
         def fileno(self):
