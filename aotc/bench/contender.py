@@ -67,9 +67,9 @@ def _kernels(run: Callable[[], object], count: int) -> list[Any]:
     return [[e.key[:70], round(e.count / count, 1), round(e.device_time_total / count, 1)] for e in events]
 
 
-def _bytes_in_use(device: str) -> int:
+def _bytes_in_use(device: str, reserved: bool = False) -> int:
     if device == "cuda":
-        return torch.cuda.memory_allocated()
+        return torch.cuda.memory_reserved() if reserved else torch.cuda.memory_allocated()
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -81,7 +81,7 @@ def _serve(job: dict[str, Any]) -> None:
         batch, length, count, profiled = json.loads(line)
         call = partial(generate, [numbers.choices(_TOKENS, k=length) for _ in range(batch)], count)
         result = _kernels(call, count) if profiled else seconds_per_call(call, 1)
-        used_bytes = _bytes_in_use(job["device"]) - before
+        used_bytes = _bytes_in_use(job["device"], reserved=True) - before
         # A weight that is mapped from its file counts only once it has been read.
         sizes = {
             "loaded_bytes": used_bytes if job["device"] == "cpu" else loaded_bytes,

@@ -34,7 +34,7 @@ class Load:
 class Contender:
     """A process that has loaded the model in one way. `loaded_bytes` is what that took.
 
-    `used_bytes` also counts what its calls have kept, such as a KV store.
+    `used_bytes` also counts what its calls have kept, such as a KV store and the memory of CUDA graphs.
     """
 
     def __init__(self, name: str, job: Job) -> None:

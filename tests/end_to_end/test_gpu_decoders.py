@@ -1,6 +1,9 @@
 """Compiled decoders on a GPU, against transformers."""
 
 import copy
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -53,7 +56,41 @@ def build(tmp_path, gpu_cache):
 def test_float32_tokens_equal_transformers_from_cuda_graphs(kind, tmp_path, build):
     eager = save_tiny(tmp_path / "model", kind)
     bundle = build(dtype="float32")
-    assert serve(bundle, eager)["stats"]["graph_replays"] >= 4 * (NEW - 1)
+    stats = serve(bundle, eager)["stats"]
+    assert stats["graph_replays"] >= 4 * (NEW - 1) and stats["prompt_graph_replays"] > 0
+
+
+def test_a_build_with_no_gpu_takes_the_choices_that_an_imported_bundle_timed(tmp_path, monkeypatch):
+    eager = save_tiny(tmp_path / "model", "llama", num_hidden_layers=1)
+
+    def build(cache, **choices):
+        built = aotc.build(
+            tmp_path / "model", cache_dir=cache, target="cuda", level=3, batch_sizes=[1], **choices
+        )
+        return built, {"model": tmp_path / "model", "cache_dir": cache, "key": built.keys[0]}
+
+    timed, bundle = build(tmp_path / "with")
+    serve(bundle, eager)
+    archive = tmp_path / "timed.tar"
+    for command in (
+        ["export", "-o", archive, "--cache-dir", tmp_path / "with"],
+        ["import", archive, "--cache-dir", tmp_path / "without"],
+    ):
+        subprocess.run([sys.executable, "-m", "aotc", *command], check=True)
+
+    # Another compiler can reuse no artifact.
+    monkeypatch.setattr("aotc.compiler.native.toolchain.versions", lambda target: {"compiler": "another"})
+    monkeypatch.setattr("aotc.compiler.native.pool.host", SimpleNamespace(gpu=lambda index: None))
+    recalled, bundle = build(tmp_path / "without", attention="paged")
+    assert (
+        recalled.compiled == timed.compiled and launches(recalled).keys() == launches(timed).keys() != set()
+    )
+    serve(bundle, eager)
+
+
+def launches(built):
+    actions = built.builds[0].outcome.manifest.stored.actions.values()
+    return {name: choice for _, info in actions for name, choice in info.get("launches", {}).items()}
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")

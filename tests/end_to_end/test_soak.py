@@ -57,9 +57,12 @@ def test_ten_thousand_calls_from_four_threads(tmp_path):
 
 def test_ten_thousand_generations_from_four_threads_in_a_small_kv_store(tmp_path):
     eager = save_tiny(tmp_path / "model", "llama", num_hidden_layers=1)
-    expected = [greedy(eager, prompt, 2) for prompt in PROMPTS]
     aotc.build(tmp_path / "model", target="cpu", level=0)
-    model = aotc.load(tmp_path / "model", kv_cache_bytes=10_000)  # three pages
+    soak_decoder(aotc.load(tmp_path / "model", kv_cache_bytes=10_000), eager)  # three pages
+
+
+def soak_decoder(model, eager):
+    expected = [greedy(eager, prompt, 2) for prompt in PROMPTS]
 
     def is_right(index):
         made = (model.stream if index % 2 else model.generate)(PROMPTS[index], 2, ignore_eos=True)
@@ -76,20 +79,36 @@ def test_ten_thousand_calls_from_four_threads_on_a_gpu(gpu_cache):
     soak_module(aotc.attach(case.module().cuda(), cache_dir=gpu_cache, key=key), "cuda")
 
 
+@pytest.mark.gpu
+def test_ten_thousand_generations_and_a_hundred_loads_on_a_gpu(tmp_path, gpu_cache):
+    eager = save_tiny(tmp_path / "model", "llama")
+    key = build_for_gpu(tmp_path / "model", gpu_cache, batch_sizes=[1], dtype="float32")
+    need_gpu()
+    options = {"cache_dir": gpu_cache, "key": key, "kv_cache_bytes": 1 << 18}
+    load_and_drop(tmp_path / "model", **options)
+    model = aotc.load(tmp_path / "model", **options)
+    model.warmup()
+    soak_decoder(model, eager)
+
+
 def test_loading_and_dropping_a_model_a_hundred_times(tmp_path):
     save_tiny(tmp_path / "model", "llama", num_hidden_layers=1, num_key_value_heads=1)
     aotc.build(tmp_path / "model", cache_dir=tmp_path / "cache", target="cpu", level=1)
+    load_and_drop(tmp_path / "model", tmp_path / "cache")
 
+
+def load_and_drop(folder, cache_dir, **options):
     def once():
-        model = aotc.load(tmp_path / "model", cache_dir=tmp_path / "cache")
-        model.generate([3, 4], 2)
+        model = aotc.load(folder, cache_dir=cache_dir, **options)
+        for _ in range(2):
+            model.generate([3, 4], 2)
         # With one KV head, strides tie at size 1, which must not become a guard of the dynamic code.
         assert not aotc.stats(model)["fallbacks"]
         return weakref.ref(model)
 
     def mappings():
         with open("/proc/self/maps") as lines:
-            return sum(str(tmp_path) in line for line in lines)
+            return sum(str(folder) in line or str(cache_dir) in line for line in lines)
 
     once()
     before = resources(), mappings()

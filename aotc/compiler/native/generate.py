@@ -71,9 +71,10 @@ class Generator:
         def trace(examples: dict[str, int]) -> graph.Traced:
             traced = graph.trace_piece(piece, sizes, examples, self._device, lowered)
             fused = fuse_rows(piece, traced.tensors, self._device) if ROW_LINEAR in lowered else piece
-            return (
-                traced if fused == piece else graph.trace_piece(fused, sizes, examples, self._device, lowered)
-            )
+            if fused == piece:
+                return traced
+            traced = graph.trace_piece(fused, sizes, examples, self._device, lowered)
+            return replace(traced, is_one_row=not examples)
 
         *usual, smallest = _examples(graph.free_symbols(piece.inputs, sizes))
         for examples in usual:

@@ -36,7 +36,8 @@ _SYMBOLIC_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
 class Traced:
     """A graph, its fake inputs, and the plan's expression for each of torch's size symbols.
 
-    `tensors` has a fake one for each name in a piece.
+    `tensors` has a fake one for each name in a piece. One that `is_one_row` has fixed sizes, and GPU
+    linears of one row.
     """
 
     module: torch.fx.GraphModule
@@ -44,6 +45,7 @@ class Traced:
     shape_env: ShapeEnv
     names: dict[sympy.Symbol, Any]
     tensors: dict[str | None, Any] = field(default_factory=dict)
+    is_one_row: bool = False
 
 
 def free_symbols(inputs: Mapping[str, TensorType], sizes: Mapping[str, int]) -> list[str]:

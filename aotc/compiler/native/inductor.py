@@ -80,6 +80,8 @@ def _share_no_size_arrays() -> None:
 
 def generate(traced: Traced) -> Sources:
     """The C++, the constants and the GPU kernels for a graph."""
+    # Between kernels of one row, a launch costs more than its work, so RoPE of q and of k share one.
+    combining = config.patch(combo_kernels=traced.is_one_row, combo_kernels_pointwise_only=True)
     captured: list[tuple[str, dict[str, bytes], tuple[int, ...]]] = []
 
     def capture(graph: Any, wrapper: str, kernels: str, foreign_calls: str | None, **_: Any) -> str:
@@ -91,7 +93,11 @@ def generate(traced: Traced) -> Sources:
         return "unused.so"
 
     codecache.CudaKernelParamCache.cache_clear()
-    with mock.patch.object(codecache.AotCodeCompiler, "compile", capture), _compiling_state_context():
+    with (
+        mock.patch.object(codecache.AotCodeCompiler, "compile", capture),
+        _compiling_state_context(),
+        combining,
+    ):
         compile_fx_aot(traced.module, traced.inputs)
     [(code, blobs, widens)] = captured
     return Sources(code, blobs, guards_of(traced), widens)

@@ -66,4 +66,4 @@ def test_the_norms_of_q_and_k_are_each_one_kernel_with_rope(tmp_path):
     # Inductor names a kernel after its operators: `rsqrt` is a norm's, and `neg` is RoPE's.
     after_projection = ours[max(i for i, name in enumerate(ours) if name.startswith("row_products")) + 1 :]
     assert len(after_projection) == 2 and all("rsqrt" in name and "neg" in name for name in after_projection)
-    assert len(ours) <= 9 and len(eager) >= 5 * len(ours)
+    assert len(ours) <= 6 and len(eager) >= 5 * len(ours)

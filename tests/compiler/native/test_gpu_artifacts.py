@@ -22,7 +22,7 @@ from aotc.compiler.native.toolchain import compiler
 from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 from aotc.runtime.artifacts import open_artifact
 from cache_store import Store
-from tests.support.pieces import layer, random_inputs, run_eagerly
+from tests.support.pieces import layer, op, random_inputs, run_eagerly
 
 pytestmark = [
     pytest.mark.compiled,
@@ -140,6 +140,34 @@ def test_tuning_without_the_device_is_refused(tmp_path):
     absent = Target("sm_80" if host.gpu() == Target("sm_90") else "sm_90")
     with pytest.raises(BuildError, match=r"(?s)-O3 times kernels on the GPU.*-O2"):
         compile_jobs(tmp_path, JOBS[:1], absent, 3)
+
+
+@pytest.mark.gpu
+def test_kernels_that_start_early_see_weights_and_inputs_that_were_just_written(tmp_path):
+    steps = []
+    for n in range(6):
+        steps += [
+            op("linear.default", f"y{n}", f"%x{n}", "%weight"),
+            op("add.Tensor", f"x{n + 1}", f"%x{n}", f"%y{n}"),
+        ]
+    types = {"x0": TensorType((1, 2048), "float32"), "weight": TensorType((2048, 2048), "float32")}
+    piece, device = Piece(types, tuple(steps), ("x6",)), torch.device("cuda", 0)
+    (built,) = compile_jobs(tmp_path, [PieceJob(piece, {}, "chain")], host.gpu(), 2)
+    assert (tmp_path / "dump" / "chain.cpp").read_text().count("starts_early = true;") == 5
+    run, (x, weight) = open_artifact(tmp_path / built.file, device), random_inputs(piece, {}, device)
+
+    def step():
+        inputs = [x.normal_(), weight.normal_(0, 0.02)]
+        return run(list(inputs)), run_eagerly(piece, {}, inputs)
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+    for _ in range(500):
+        torch.testing.assert_close(*step(), atol=1e-3, rtol=1e-3)
+        graph.replay()
+        torch.testing.assert_close(*captured, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ import pytest
 from aotc.bundle import host
 from aotc.bundle.errors import BuildError
 from aotc.bundle.events import BuildOptions
+from aotc.bundle.target import Target
 from aotc.compiler.native import pool as pool_module
 from aotc.compiler.native.cxx import compiler_for
 from aotc.compiler.native.jobs import PieceJob, action_key
@@ -65,6 +66,23 @@ def compiled(monkeypatch):
 
     monkeypatch.setattr(pool_module, "WorkerProcess", InstantWorker)
     return sizes
+
+
+def test_a_tuned_build_hands_its_workers_the_choices_of_the_bundles_in_the_cache(
+    tmp_path, compiled, monkeypatch
+):
+    store, choices, sent = Store(tmp_path), {"kernel": {"XBLOCK": 64, "num_warps": 2, "num_stages": 1}}, []
+    with store.writer() as writer:
+        file = writer.add_object(b"code", ".so")
+        writer.record_action("a" * 64, file, {"launches": choices})
+        writer.publish("b" * 64, {}, {}, [file])
+    worker, send = pool_module.WorkerProcess, pool_module.WorkerProcess.send
+    monkeypatch.setattr(worker, "send", lambda self, request: sent.append(request) or send(self, request))
+    monkeypatch.setattr(pool_module.toolchain, "problems", lambda target: [])
+    for level in (2, 3):
+        with store.writer() as writer, Pool(Target("sm_90"), level, writer, BuildOptions()) as pool:
+            pool.compile(JOBS[:1])
+    assert [request["launches"] for request in sent] == [None, choices]
 
 
 def start_build(store, results):
