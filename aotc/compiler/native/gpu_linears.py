@@ -146,7 +146,7 @@ def _flat(tensor: Tensor | None) -> Tensor | None:
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
     """An outer product, such as RoPE's angles, is a multiplication, which fuses with its neighbours."""
     is_outer = min(left.dim(), right.dim()) > 1 and statically_known_true(left.shape[-1] == 1)
-    return left * right if is_outer else torch.ops.aten.matmul.default(left, right)
+    return contiguous(left * right) if is_outer else torch.ops.aten.matmul.default(left, right)
 
 
 def _tile(dtype: torch.dtype, few: bool) -> dict[str, int]:

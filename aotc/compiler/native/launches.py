@@ -119,6 +119,8 @@ def _name(kernel: Any, target: Target) -> str:
     """Leaves out the kernel's own name, which holds its number within a piece."""
     code = kernel.fn.src.replace(kernel.fn.__name__, "")
     facts = [kernel.triton_meta["signature"], kernel.triton_meta["constants"], kernel.size_hints]
+    # A kernel of our own has a grid for each block size that it offers, and for no other.
+    facts += [] if kernel.size_hints else map(_as_data, kernel.configs)
     return hashlib.sha256(repr([target.name, code, *facts]).encode()).hexdigest()[:32]
 
 

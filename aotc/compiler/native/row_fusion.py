@@ -23,7 +23,6 @@ LINEARS = ("aten.linear.default", QUANTIZED_LINEAR)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _CASTS = ("aten.to.dtype", "aten.to.dtype_layout", "aten.type_as.default", "aten._to_copy.default")
 _RESHAPES = ("aten.reshape.default", "aten.view.default", "aten.unsqueeze.default")
-_HALVES = ("aten.chunk.default", "aten.slice.Tensor")
 _MUL, _ADD = "aten.mul.Tensor", "aten.add.Tensor"
 
 
@@ -73,16 +72,15 @@ class _Fuser:
             gate = activation and _gate_name(activation)
             if not activation or not gate:
                 continue
-            halves = self._only_use(activation.args[0]), self._only_use(second)
-            if halves[0] is None or halves[1] is None or halves[0].op not in _HALVES:
+            low, high = self._only_use(activation.args[0]), self._only_use(second)
+            if low is None or high is None or not low.op == high.op == "aten.slice.Tensor":
                 continue
-            whole: Any = halves[0].args[0]
+            whole: Any = low.args[0]
             linear = self._maker(whole, ROW_LINEAR)
-            cuts = [halves[0]] if halves[0] is halves[1] else [halves[0], halves[1]]
-            if not linear or {"gate", "added"} & linear.kwargs.keys() or self._uses[whole.name] != len(cuts):
+            if not linear or {"gate", "added"} & linear.kwargs.keys() or self._uses[whole.name] != 2:
                 continue
-            if (self._half(activation.args[0], whole), self._half(second, whole)) == (0, 1):
-                return self._put(step, linear.kwargs | {"gate": gate}, [linear, *cuts, activation])
+            if (self._half(low, whole), self._half(high, whole)) == (0, 1):
+                return self._put(step, linear.kwargs | {"gate": gate}, [linear, low, high, activation])
 
     def take_sum(self, step: Op) -> None:
         """Folds `other + linear` into the linear."""
@@ -127,17 +125,15 @@ class _Fuser:
         is_whole = self._is_row(factor, 1) and self._source(square.args[0]) == self._source(x)
         return total.args[1] if is_whole else None
 
-    def _half(self, part: Any, whole: Ref) -> int | None:
-        """0 or 1, if `part` is that half of `whole`."""
-        step, tensor = self._makers[part.name], self._values[whole.name]
-        half, last = tensor.numel() // 2, (-1, tensor.dim() - 1)
-        if step.args[:1] != (whole,) or step.kwargs or tensor.numel() % 2 or not self._is_row(part, half):
+    def _half(self, cut: Op, whole: Ref) -> int | None:
+        """0 or 1, if the slice `cut` is that half of `whole`."""
+        half, odd = divmod(self._values[whole.name].numel(), 2)
+        # Only a slice along the row can leave half of it, and one with a step would skip some.
+        is_plain = cut.args[0] == whole and not cut.kwargs and cut.args[4:] in ((), (1,))
+        if odd or not is_plain or not self._is_row(Ref(writes(cut)[0]), half):
             return None
-        if step.op == "aten.chunk.default" and len(step.out) == 2:
-            return step.out.index(part.name)
-        if step.op == "aten.slice.Tensor" and step.args[1] in last and step.args[4:] in ((), (1,)):
-            return {0: 0, None: 0, half: 1}.get(step.args[2])  # type: ignore[arg-type]
-        return None
+        starts: dict[Any, int] = {0: 0, None: 0, half: 1}
+        return starts.get(cut.args[2])
 
     def _source(self, value: Any, dtype: torch.dtype = torch.float32) -> Any:
         """`value` before any reshapes, and casts to float32 or `dtype`: the kernel works in float32."""

@@ -1,8 +1,8 @@
 """Has CUDA load cuBLAS and the kernels of a first step while the weights are read."""
 
+import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import torch
@@ -13,13 +13,22 @@ from aotc.runtime.decoder.sampling import greatest
 @contextmanager
 def preloading(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     """CUDA loads each library and kernel at its first call, so another thread makes those calls meanwhile."""
-    if device.type != "cuda":
+
+    def call() -> None:
+        # The first step makes the same calls, and reports what stops them.
+        with suppress(RuntimeError):
+            _call_once(device, dtype)
+
+    thread = threading.Thread(target=call)
+    # Python may refuse a new thread once the main one has ended.
+    with suppress(RuntimeError):
+        if device.type == "cuda":
+            thread.start()
+    try:
         yield
-        return
-    with ThreadPoolExecutor(1) as thread:
-        called = thread.submit(_call_once, device, dtype)
-        yield
-        called.result()
+    finally:
+        if thread.is_alive():
+            thread.join()
 
 
 @cache

@@ -104,6 +104,15 @@ CASES = {
         ),
         ["gain"],
     ),
+    "halves of another tensor": (
+        block(
+            op("chunk.default", ("low", "high"), "%gain", 2),
+            op("silu.default", "open", "%low"),
+            op("mul.Tensor", "gated", "%open", "%high"),
+            other=(WIDTH // 2,),
+        ),
+        ["gain"],
+    ),
     "every other element": (block(op("slice.Tensor", "first", "%both", -1, 0, 10, 2)), ["gain"]),
     "a product that is also a result": (block(outputs=("sum", "both")), ["gain"]),
     "a half that is also a result": (block(outputs=("sum", "second")), ["gain"]),
@@ -132,6 +141,18 @@ def test_a_decoders_layer_is_four_kernels_up_to_its_heads(kind, expected, tmp_pa
     (program,) = programs(tmp_path / "cache", build(tmp_path / "model", tmp_path / "cache").manifest)
     piece = list(program.pieces.values())[1]
     assert folded(piece, dict.fromkeys(piece.batch, 1)) == expected
+
+
+def test_an_outer_product_keeps_the_layout_that_later_views_rely_on():
+    steps = (
+        op("transpose.int", "left", "%a", 0, 1),
+        op("transpose.int", "right", "%b", 0, 1),
+        op("matmul.default", "outer", "%left", "%right"),
+        op("reshape.default", "flat", "%outer", (15, 24)),
+        op("mul_.Tensor", "doubled", "%flat", 2),
+    )
+    types = {"a": TensorType((3, 5, 4, 1), "float32"), "b": TensorType((3, 5, 1, 6), "float32")}
+    assert folded(Piece(types, steps, ("outer",)), {}) == []
 
 
 def test_a_kernel_starts_early_only_after_another_of_its_piece_and_on_weights_that_are_an_input():
