@@ -110,7 +110,7 @@ def report_speed(run: Run) -> None:
 
 def _print_race(run: Run, rivals: dict[str, Any], load: Load) -> None:
     # Bandwidth is measured in each round too, since on a shared machine it changes by the minute.
-    data = torch.rand(1 << 28, device=run.arguments.device)
+    data = torch.rand(1 << (30 if run.job["device"] == "cuda" else 28), device=run.arguments.device)
     rounds = [(bandwidth(data), race(rivals, load, 1)) for _ in range(run.arguments.rounds)]
     limit = statistics.median(each for each, _ in rounds)
     rates = {name: statistics.median(each[name] for _, each in rounds) for name in rivals}
@@ -120,7 +120,7 @@ def _print_race(run: Run, rivals: dict[str, Any], load: Load) -> None:
             name,
             f"{rate:.1f}",
             f"{rates['aotc'] / rate:.2f}",
-            "" if "published" in name else f"{rate * share:.0%}",
+            "" if "published" in name or run.arguments.quantize else f"{rate * share:.0%}",
         )
         for name, rate in rates.items()
     ]

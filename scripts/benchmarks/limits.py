@@ -12,7 +12,9 @@ from aotc.ops.library import QUANTIZED_LINEAR
 
 def bandwidth(data: torch.Tensor) -> float:
     """Bytes a second that a sum reads, at best."""
-    return data.nbytes / min(seconds_per_call(lambda: data.sum().item(), 3) for _ in range(5))
+    # A GPU reads it too fast for a wait after each sum to go unnoticed.
+    count, wait = (30, torch.cuda.synchronize) if data.is_cuda else (3, lambda: None)
+    return data.nbytes / min(seconds_per_call(data.sum, count, wait) for _ in range(5))
 
 
 def weight_bytes(weights: Iterable[Weight]) -> int:
