@@ -9,12 +9,13 @@ import re
 
 from aotc.bundle.target import Target
 
+# It takes the arguments of Inductor's launcher, to which newer torch adds a flag.
 CODE = """
 static thread_local bool starts_early;
 
 static inline void launchRowKernel(
         CUfunction kernel, uint32_t x, uint32_t y, uint32_t z, uint32_t warps, uint32_t shared_bytes,
-        void* arguments[], cudaStream_t stream) {
+        void* arguments[], cudaStream_t stream, bool = false) {
     CUlaunchAttribute early{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
     early.value.programmaticStreamSerializationAllowed = 1;
     CUlaunchConfig launch{x, y, z, 32 * warps, 1, 1, shared_bytes, stream, &early, starts_early ? 1u : 0u};

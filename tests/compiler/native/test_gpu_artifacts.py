@@ -78,14 +78,14 @@ def build(tmp_path_factory):
     )
 
 
-def embedded_kernels(path, folder):
+def embedded_kernels(path, folder, form="-elf"):
     """The disassembler's description of each cubin inside a shared object."""
     import triton
 
     tool, data = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump", path.read_bytes()
     for start in re.finditer(rb"\x7fELF.{14}\xbe\x00", data, re.DOTALL):  # machine 190 is CUDA
         (folder / "kernel.cubin").write_bytes(data[start.start() :])
-        yield subprocess.check_output([tool, "-elf", folder / "kernel.cubin"], text=True)
+        yield subprocess.check_output([tool, form, folder / "kernel.cubin"], text=True)
 
 
 @pytest.mark.parametrize("name", [job.label for job in JOBS])
@@ -126,6 +126,15 @@ def test_one_row_reads_weights_where_they_are_and_allocates_only_results(build):
     body = build.code["linears_of_one_row"].partition("::run_impl(")[2]
     assert re.findall(r"\b(call_[a-z_]+|aoti_torch_cuda_\w+)", body) == ["call_row_products_"] * 2
     assert body.count("aoti_torch_empty_strided(") == 2 and "aoti_torch_copy_" not in body
+
+
+def test_one_row_touches_nothing_but_its_weights_before_it_waits(build, tmp_path):
+    listings = list(embedded_kernels(build.paths["linears_of_one_row"], tmp_path, "-sass"))
+    assert len(listings) == 2
+    for listing in listings:
+        # ACQBULK is the wait, PREEXIT lets the next kernel start, and only weights are evicted first.
+        before, wait, after = listing.partition("ACQBULK")
+        assert wait and "PREEXIT" in after and not re.search(r"PREEXIT|STG|LDG(?!\S*\.EF)", before)
 
 
 def test_every_symbol_is_found_once_there_is_a_driver(build, tmp_path):
