@@ -88,10 +88,10 @@ def warmed(jobs: Mapping[str, Job], load: Load) -> Iterator[dict[str, Contender]
 
     def warm(name: str) -> None:
         # A static cache is compiled for its length, so torch.compile must see the whole call, twice.
+        # On a GPU eager must too: it is several times slower the first time that it meets a length.
+        is_short = name == "eager" and jobs[name]["device"] == "cpu"
         for _ in range(2):
-            contenders[name].generate(
-                Load(load.batch, load.prompt, min(4, load.new)) if name == "eager" else load
-            )
+            contenders[name].generate(Load(load.batch, load.prompt, min(4, load.new)) if is_short else load)
 
     with contextlib.ExitStack() as stack:
         contenders = {
