@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, get_args, get_origin
 
@@ -47,7 +47,8 @@ class Identity:
 class Manifest:
     """A stored bundle with its contents checked and typed.
 
-    `requires` holds the least version of each system library that its artifacts load with.
+    `requires` holds the least version of each system library that its artifacts load with. `attachments`
+    maps the name of each JSON document that belongs to no program to its object.
     """
 
     stored: StoredBundle
@@ -59,6 +60,7 @@ class Manifest:
     task: str
     programs: tuple[str, ...]
     report: dict[str, Any]
+    attachments: dict[str, str]
 
     @property
     def key(self) -> str:
@@ -79,6 +81,11 @@ class Manifest:
     def notes(self) -> tuple[str, ...]:
         """What the build wanted its user to know."""
         return tuple(map(str, self.report.get("notes", ())))
+
+    @property
+    def checked(self) -> bool:
+        """Whether the build ran each artifact beside its steps, which release 0.2.0 did not."""
+        return "checks" in self.report
 
 
 def bundle_key(identity: Identity, recipe: Recipe, target: Target, versions: dict[str, str]) -> str:
@@ -113,9 +120,11 @@ def publish_bundle(
     ranks: list[dict[str, Program]],
     requires: dict[str, str],
     report: dict[str, Any],
+    attachments: Mapping[str, bytes] | None = None,
 ) -> Manifest:
     """Makes a bundle of each rank's programs, whose objects `writer` already holds."""
     versions = build_versions(identity.kind, target)
+    attached = {name: writer.add_object(data, ".json") for name, data in (attachments or {}).items()}
     meta = {
         "format": PLAN_FORMAT,
         "identity": asdict(identity.recorded()),
@@ -126,6 +135,7 @@ def publish_bundle(
         "task": task,
         "programs": list(dict.fromkeys(name for programs in ranks for name in programs)),
         "report": report,
+        "attachments": attached,
     }
     documents = {
         _document(rank, name): codec.dumps(program)
@@ -133,6 +143,7 @@ def publish_bundle(
         for name, program in programs.items()
     }
     objects = {file for programs in ranks for program in programs.values() for file in program_files(program)}
+    objects.update(attached.values())
     key = bundle_key(identity, recipe, target, versions)
     return parse_manifest(writer.publish(key, json.loads(json.dumps(meta)), documents, sorted(objects)))
 
@@ -156,6 +167,7 @@ def parse_manifest(stored: StoredBundle) -> Manifest:
             task=_typed(meta["task"], str),
             programs=tuple(_typed(name, str) for name in _typed(meta["programs"], list)),
             report=_report(meta["report"]),
+            attachments=_strings(meta.get("attachments", {})),
         )
     except (KeyError, TypeError) as error:
         raise CorruptArtifact(
@@ -201,6 +213,17 @@ def read_program(store: Store, manifest: Manifest, rank: int, name: str) -> Prog
         if file not in manifest.stored.files:
             raise CorruptArtifact(f"{path} needs {file}, which its manifest does not list", REPAIR)
     return program
+
+
+def read_attachment(store: Store, manifest: Manifest, name: str) -> bytes:
+    """One of a bundle's attachments, once its digest is checked."""
+    file = manifest.attachments.get(name)
+    if file is None or file not in manifest.stored.files:
+        raise CorruptArtifact(f"bundle {manifest.key[:12]} lacks its attachment {name!r}", REPAIR)
+    try:
+        return store.read_file(manifest.stored, file)
+    except StoreError as error:
+        raise _unreadable(error) from error
 
 
 def _unreadable(error: StoreError) -> Error:
