@@ -21,7 +21,6 @@ from aotc.runtime.processors import AudioProcessor
 from aotc.runtime.rank import Rank
 from aotc.runtime.seq2seq.rules import Rules, generation_config
 from aotc.runtime.seq2seq.steps import Stepper
-from aotc.runtime.seq2seq.wav import read_wav
 from aotc.runtime.seq2seq.whisper import transcript_start
 from aotc.runtime.text import Tokenizer
 
@@ -68,13 +67,15 @@ class Seq2Seq:
         return self.text_stream(ids) if texts else ids
 
     def transcribe(self, path: str | os.PathLike[str], *, ids: bool = False, **options: Any) -> Any:
-        """The text of a WAV file or, with `ids`, an iterator of its tokens. It takes `generate`'s options.
+        """The text of a sound file or, with `ids`, an iterator of its tokens. It takes `generate`'s options.
 
         A long recording is taken one window at a time, and `max_new_tokens` holds for each.
         """
         if not self.takes_audio:
             raise UsageError(f"{self._files.name} takes text, not sound", "use generate")
-        samples, window = read_wav(path, self._processor.rate), self._processor.window
+        from aotc.runtime.seq2seq.sound import read_sound
+
+        samples, window = read_sound(path, self._processor.rate), self._processor.window
         options.setdefault("max_new_tokens", None)
         features = (
             self._processor(samples[start : start + window]) for start in range(0, len(samples), window)
@@ -139,7 +140,9 @@ class Seq2Seq:
         if prompts is None or isinstance(prompts, Mapping):
             return {**(prompts or {}), **inputs}, set(), False
         if self.takes_audio and isinstance(prompts, str | os.PathLike):
-            raise InputMismatch(f"{self._files.name} takes sound, not text", "pass a WAV file to transcribe")
+            raise InputMismatch(
+                f"{self._files.name} takes sound, not text", "pass a sound file to transcribe"
+            )
         if self.takes_audio or inputs:
             single = self.takes_audio and getattr(prompts, "ndim", 0) == 2
             return by_name((main,), [prompts[None] if single else prompts], inputs), set(), single
