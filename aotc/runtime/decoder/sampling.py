@@ -12,6 +12,8 @@ import torch
 
 from aotc.bundle.errors import UsageError
 from aotc.runtime.device import Cpu
+from aotc.runtime.generation.params import SamplingParams
+from aotc.runtime.generation.scores import log_min_p, lowest_kept
 
 # Odd multipliers that mix well, as signed 32-bit numbers: MurmurHash3's two, and the golden ratio.
 _MIX_A, _MIX_B, _GOLDEN = -2048144789, -1028477387, -1640531527
@@ -26,20 +28,21 @@ class Mode(IntEnum):
     RANDOM = 1
     FILTERED = 2
 
+    @classmethod
+    def of(cls, params: SamplingParams) -> "Mode":
+        """The least that these settings need."""
+        if not params.temperature:
+            return cls.GREEDY
+        return cls.FILTERED if params.top_k or params.top_p < 1 else cls.RANDOM
+
 
 @dataclass(frozen=True)
-class Sampling:
+class Sampling(SamplingParams):
     """How to choose. A `temperature` of 0 is greedy, and a `top_k` of 0 or `top_p` of 1 is off."""
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
 
     @property
     def mode(self) -> Mode:
-        if not self.temperature:
-            return Mode.GREEDY
-        return Mode.FILTERED if self.top_k or self.top_p < 1 else Mode.RANDOM
+        return Mode.of(self)
 
 
 def is_integer(value: Any) -> bool:
@@ -85,17 +88,17 @@ class Sampler:
     def __init__(self, device: Cpu, seats: int, vocab_size: int) -> None:
         self._device = device
         self._vocab_size = vocab_size
-        greedy = self._row(Sampling(), (0, 0))
+        greedy = self._row(SamplingParams(), (0, 0))
         self._settings = device.upload(np.tile(greedy, (seats + 1, 1)))
         self._token_keys = device.upload(np.arange(vocab_size, dtype=np.int32) * np.int32(_GOLDEN))
 
-    def _row(self, sampling: Sampling, key: tuple[int, int]) -> np.ndarray:
+    def _row(self, sampling: SamplingParams, key: tuple[int, int]) -> np.ndarray:
         top_k = min(sampling.top_k, self._vocab_size) or self._vocab_size
         # A sum of probabilities can round to more than 1.
         top_p = sampling.top_p if sampling.top_p < 1 else 2.0
-        return np.array([sampling.temperature, top_k, top_p, *key], dtype=np.float64)
+        return np.array([sampling.temperature, top_k, top_p, log_min_p(sampling), *key], dtype=np.float64)
 
-    def assign(self, seat: int, sampling: Sampling, key: tuple[int, int]) -> None:
+    def assign(self, seat: int, sampling: SamplingParams, key: tuple[int, int]) -> None:
         """Records the choices of the request that takes `seat`."""
         self._device.write(self._settings[seat], self._row(sampling, key))
 
@@ -111,11 +114,13 @@ class Sampler:
     def _draw(
         self, logits: torch.Tensor, seats: torch.Tensor, positions: torch.Tensor, mode: Mode
     ) -> torch.Tensor:
-        temperature, top_k, top_p, *key = self._settings.index_select(0, seats).split(1, dim=1)
+        temperature, top_k, top_p, lowest, *key = self._settings.index_select(0, seats).split(1, dim=1)
         scores = logits.float()
         scores = (scores - scores.amax(-1, keepdim=True)).div_(temperature.float().clamp(min=1e-20))
+        lowest = lowest.float()
         if mode is Mode.FILTERED:
-            scores.masked_fill_(scores < _lowest_kept(scores, top_k.long(), top_p), -torch.inf)
+            lowest = lowest.maximum(lowest_kept(scores, top_k.long(), top_p))
+        scores.masked_fill_(scores < lowest, -torch.inf)
         # Gumbel-max. Unlike a search of cumulative sums, it rarely notices how a batch rounded the logits.
         drawn = scores.add_(self._gumbel(key[0].int(), key[1].int(), positions.int()[:, None])).argmax(-1)
         return torch.where(temperature[:, 0] > 0, drawn, logits.argmax(-1))
@@ -138,11 +143,3 @@ def greatest(logits: torch.Tensor) -> torch.Tensor:
     tops, places = logits.view(len(logits), -1, _RUN).max(-1)
     run = tops.argmax(-1, keepdim=True)
     return places.gather(1, run).add_(run, alpha=_RUN)[:, 0]
-
-
-def _lowest_kept(scores: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
-    """Each row's lowest score that passes `top_k` and then `top_p`, in transformers' order."""
-    ranked = scores.sort(-1, descending=True).values
-    ranked = ranked.masked_fill(ranked < ranked.gather(1, top_k - 1), -torch.inf)
-    short_of_p = (ranked.softmax(-1).cumsum(-1) < top_p.float()).sum(-1, keepdim=True)
-    return ranked.gather(1, torch.minimum(short_of_p, top_k - 1))

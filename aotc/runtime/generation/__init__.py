@@ -1,0 +1,1 @@
+"""What every family that generates shares: its settings, their file, and the rules on its logits."""
