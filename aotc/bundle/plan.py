@@ -153,7 +153,9 @@ class Weight:
 
     `name` is the module's own name for it and `type` describes all of it. `sources` are the spellings that
     a checkpoint may use. Each slice is a dimension, a start and a stop. A `stored` weight is in the
-    program's constants file, which serves when no checkpoint has it.
+    program's constants file, which serves when no checkpoint has it. `tied` has the spellings of the weights
+    that the model ties it to, its own among them. The first that a checkpoint holds serves if it has none of
+    `sources`.
     """
 
     name: str
@@ -161,6 +163,7 @@ class Weight:
     sources: tuple[Source, ...] = ()
     slices: tuple[tuple[int, int, int], ...] = ()
     stored: bool = False
+    tied: tuple[Source, ...] = ()
 
 
 @dataclass(frozen=True)
