@@ -22,6 +22,7 @@ INDEX = "indexes or divides by data, which compiled code would not check"
 CUSTOM = "custom op"
 NO_CODE = "Inductor has no native code for it"
 VIEW = "only makes a view"
+SHARED = "makes a view whose memory matters"
 SIZE = "passes a size to a piece"
 # A cut for one of these reasons may move past ops that it does not depend on, to share a gap with another.
 MOVABLE = {HOST_READ, HOST_VALUE, DATA_SIZE, ON_HOST, IN_PLACE, INDEX, NO_CODE}
@@ -140,11 +141,16 @@ def _with_tensor_operand(graph: Graph, op: Any) -> list[Op]:
     (x, scalar), type = op.args, graph.types[op.out[0]]
     # Eager does half-precision arithmetic in float32, and does not round the scalar first.
     wide = replace(type, dtype="float64" if type.dtype == "float64" else "float32")
-    options = {"dtype": Const("dtype", wide.dtype), "device": Const("device", "target")}
-    operand = graph.emit(steps, SCALAR_TENSOR, (scalar,), TensorType((), wide.dtype), kwargs=options)
+    options = {"dtype": Const("dtype", "float64"), "device": Const("device", "target")}
+    operand = graph.emit(steps, SCALAR_TENSOR, (scalar,), TensorType((), "float64"), kwargs=options)
     steps[0] = replace(steps[0], reason=HOST_VALUE, module=op.module)
+    # A cast takes a number past float32's range to infinity, as eager does, where `scalar_tensor` raises.
+    cast = Const("dtype", wide.dtype)
+    operand = graph.emit(
+        steps, "aten.to.dtype", (operand, cast), TensorType((), wide.dtype), module=op.module
+    )
     if wide == type:
         return [*steps, replace(op, args=(x, operand))]
-    x = graph.emit(steps, "aten.to.dtype", (x, options["dtype"]), wide, module=op.module)
+    x = graph.emit(steps, "aten.to.dtype", (x, cast), wide, module=op.module)
     result = graph.emit(steps, op.op, (x, operand), wide, module=op.module)
     return [*steps, Op("aten.to.dtype", (result, Const("dtype", type.dtype)), op.out, module=op.module)]

@@ -88,12 +88,13 @@ class Forward:
                 raise CacheMiss(attachment.miss)
             arguments = self._signature.bind(args, kwargs)
             refuse_autocast(attachment.rank.device)
+            executor = self._program.executor()
             if not torch.is_grad_enabled():
-                return self._program.executor().call(arguments)
+                return executor.call(arguments)
             if self.is_root:
                 refuse_gradient(arguments)
             with torch.no_grad():
-                result = self._program.executor().call(arguments)
+                result = executor.call(arguments)
             return refuse_backward(result, [*self._program.weights, *needing_gradient(arguments)])
         except (CacheMiss, InputMismatch) as error:
             # The build said that such sizes would run in Python.
