@@ -27,8 +27,13 @@ class HugePages:
 
     def __init__(self, weights: dict[str, torch.Tensor], movable: Iterable[str]) -> None:
         self._weights = weights
-        self._waiting = [name for name in movable if weights[name].numel()]
-        self._left = sum(_room(weights[name]) for name in self._waiting)
+        # Tied weights are one tensor under several names.
+        names_of: dict[torch.Tensor, list[str]] = {}
+        for name in movable:
+            if weights[name].numel():
+                names_of.setdefault(weights[name], []).append(name)
+        self._waiting = list(names_of.values())
+        self._left = sum(map(_room, names_of))
         if self._waiting and self._left > _spare_bytes():
             self._waiting = []
         self._share = self._left // _SHARES
@@ -38,10 +43,10 @@ class HugePages:
         """Moves the next share. Nothing may be running on the weights meanwhile."""
         until = 0 if everything else self._left - self._share
         while self._waiting and self._left >= until:
-            name = self._waiting.pop()
+            names = self._waiting.pop()
             # An adapter is written in place, which a tensor made in inference mode would refuse.
             with torch.inference_mode(False), torch.no_grad():
-                self._weights[name] = self._copy(self._weights[name])
+                self._weights.update(dict.fromkeys(names, self._copy(self._weights[names[0]])))
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         room = _room(tensor)

@@ -38,6 +38,13 @@ def test_each_step_moves_a_share_until_nothing_is_left():
     assert 0 < counts[0] <= 4 and counts[-2:] == [96, 96]
 
 
+def test_tied_weights_share_one_copy():
+    original = torch.ones(1 << 18)
+    weights = {"embedding": original, "head": original}
+    HugePages(weights, weights).move(everything=True)
+    assert weights["embedding"] is weights["head"] is not original
+
+
 def test_the_original_is_let_go():
     weights = {"w": torch.ones(1 << 18)}
     original, pages = weakref.ref(weights["w"]), HugePages(weights, weights)
