@@ -6,6 +6,7 @@ from typing import Any
 
 from aotc.bundle import host
 from aotc.bundle.choices import Choices
+from aotc.bundle.compiler_source import compiler_digest
 from aotc.bundle.config import ABSENT, changes, config_changes, significant
 from aotc.bundle.errors import Error
 from aotc.bundle.image_size import config_with_image_size
@@ -18,7 +19,7 @@ from aotc.bundle.versions import build_versions, numbers, torch_build
 from cache_store import Store, StoredBundle
 
 # A load that leaves one of these open will not guess between bundles that differ in it.
-_CHANGES_RESULTS = ("dtype", "quantize", "task")
+_CHANGES_RESULTS = ("dtype", "task")
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,11 @@ def look_up(store: Store, request: Request) -> Lookup:
             refused.append((manifest, found))
         else:
             matches.append(manifest)
+    # Digesting aotc's source takes milliseconds, so a load does it only to choose between compilers.
+    compilers = {match.versions.get("aotc_source") for match in matches}
+    own_source = compiler_digest() if len(compilers) > 1 else ""
     # Keys come sorted and the sorts are stable, so the lowest key wins a tie.
-    matches.sort(key=lambda match: _merit(match, request), reverse=True)
+    matches.sort(key=lambda match: _merit(match, request, own_source), reverse=True)
     refused.sort(key=lambda near: _distance(near[0], near[1], request))
     return Lookup(request, matches, refused, unreadable)
 
@@ -147,6 +151,9 @@ def _choice_differences(manifest: Manifest, request: Request) -> Iterator[Differ
     recipe = manifest.recipe
     if "tp" not in request.choices and recipe.ranks != request.ranks:
         yield Difference("ranks", recipe.ranks, request.ranks)
+    # Quantizing changes a model's answers, so it takes the choice, or the bundle's own key or digest.
+    if recipe.quantize and "quantize" not in request.choices and not (request.key or request.digest):
+        yield Difference("quantize", recipe.quantize, None)
     for name, wanted in request.choices.items():
         built = getattr(recipe, name) if request.building else _built(manifest, name)
         # Attention is bound at load, and room for an adapter holds any smaller one.
@@ -184,13 +191,15 @@ def _source_differences(manifest: Manifest, request: Request) -> Iterator[Differ
                 yield Difference(f"source of {name}", built, digest[:12] if digest else ABSENT)
 
 
-def _merit(manifest: Manifest, request: Request) -> tuple[Any, ...]:
+def _merit(manifest: Manifest, request: Request, own_source: str) -> tuple[Any, ...]:
     recipe = manifest.recipe
     asked = manifest.identity.given.get("asked", {}) if manifest.identity.kind == "module" else {}
     return (
         bool(model_sources(manifest.identity.sources)),
         manifest.target.device == request.hardware[0].device,
+        manifest.checked,
         numbers(manifest.versions.get("aotc", "")),
+        manifest.versions.get("aotc_source") == own_source,
         numbers(manifest.versions.get("transformers", "")),
         manifest.target.name,  # Those that match are one GPU, or x86 levels, which sort by name.
         len(asked.get("calls", ())),

@@ -4,6 +4,7 @@ import functools
 import re
 from dataclasses import dataclass
 
+from aotc.bundle.compiler_source import compiler_digest
 from aotc.bundle.errors import Error
 from aotc.bundle.sources import source_file
 from aotc.bundle.target import Target
@@ -35,7 +36,12 @@ def package_version(name: str) -> str | None:
 
 def build_versions(kind: str, target: Target) -> dict[str, str]:
     """The versions that go into the key of a bundle built here, for this kind of model."""
-    versions = {"aotc": __version__, "torch": torch_build().version, "cuda": torch_build().cuda}
+    versions = {
+        "aotc": __version__,
+        "aotc_source": compiler_digest(),
+        "torch": torch_build().version,
+        "cuda": torch_build().cuda,
+    }
     if target.device == "cuda":
         versions["triton"] = package_version("triton")
     if kind == "transformers":

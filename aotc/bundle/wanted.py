@@ -96,7 +96,7 @@ def find_bundle(store: Store, request: Request, model: str, recipe: PathLike | N
     """The bundle that a load takes. `model` and `recipe` are as the user typed them, for the hint."""
     with store_errors(CacheMiss):
         lookup = look_up(store, request)
-    command = build_command(store, request, model, os.fspath(recipe) if recipe else None)
+    command = build_command(store, lookup, model, os.fspath(recipe) if recipe else None)
     if error := failure(store, lookup, command):
         raise error
     return lookup.matches[0]

@@ -12,7 +12,7 @@ from aotc.bundle.config import ABSENT
 from aotc.bundle.errors import CacheMiss, Error
 from aotc.bundle.lookup import Difference, Lookup, look_up
 from aotc.bundle.manifest import Manifest
-from aotc.bundle.miss import build_command, failure, show
+from aotc.bundle.miss import build_command, failure, rebuild_command, show
 from aotc.bundle.wanted import list_builds, load_request, local_hardware
 from aotc.bundle.world import world_size
 from aotc.cli.common import common_options, print_json
@@ -27,6 +27,7 @@ _NEAR_SHOWN = 5
 class _Answer:
     lookup: Lookup
     error: Error | None
+    rebuild: str | None  # the command that replaces an unchecked bundle
 
     @property
     def taken(self) -> Manifest | None:
@@ -60,11 +61,13 @@ def explain(
         )
         request = model.refine(load_request(model.identity(), choices, hardware, world_size(), key, digest))
         lookup = look_up(store, request)
-        error = failure(store, lookup, build_command(store, request, model.spec, recipe))
+        error = failure(store, lookup, build_command(store, lookup, model.spec, recipe))
         # A gate must not pass a bundle that the load would go on to refuse.
         if error is None and (damage := store.verify(lookup.matches[0].key)):
             error = Error(damage[0].message, damage[0].hint)
-        answers.append(_Answer(lookup, error))
+        unchecked = error is None and not lookup.matches[0].checked
+        rebuild = rebuild_command(store, lookup.matches[0], model.spec, recipe) if unchecked else None
+        answers.append(_Answer(lookup, error, rebuild))
     errors = [answer.error for answer in answers if answer.error]
     if as_json:
         keys = [answer.taken.key for answer in answers if answer.taken]
@@ -86,8 +89,9 @@ def _record(answer: _Answer) -> dict[str, Any]:
         "hit": taken is not None,
         "key": taken.key if taken else None,
         "digest": taken.digest if taken else None,
+        "checked": taken.checked if taken else None,
         "error": answer.error.message if answer.error else None,
-        "hint": answer.error.hint if answer.error else None,
+        "hint": answer.error.hint if answer.error else answer.rebuild,
         "matches": [match.key for match in answer.lookup.matches],
         "refused": [
             {"key": manifest.key, "differences": list(map(_difference, found))}
@@ -108,6 +112,9 @@ def _lines(answer: _Answer) -> Iterator[str]:
         yield _title("takes" if match is answer.taken else "could take", match)
         if match is answer.taken:
             yield f"    digest {match.digest}"
+        if match is answer.taken and answer.rebuild:
+            yield "    unchecked: an older aotc built it, and did not compare its artifacts with their steps"
+            yield printable(f"    hint: to build it again, run {answer.rebuild}")
     if answer.taken:
         return
     for manifest, found in lookup.refused[:_NEAR_SHOWN]:

@@ -6,7 +6,7 @@ import pytest
 
 from aotc import CacheMiss, CorruptArtifact, UsageError
 from aotc.api.subjects import Pretrained
-from aotc.bundle import host
+from aotc.bundle import host, lookup
 from aotc.bundle.lookup import Difference, Request, build_request, is_for_model, look_up
 from aotc.bundle.manifest import Identity
 from aotc.bundle.source import open_model
@@ -169,6 +169,63 @@ def test_the_newest_transformers_is_taken(store, find):
     assert find().key == newest.key
 
 
+def test_a_load_prefers_checks_then_a_later_release_then_its_own_source(store, find):
+    def add(level, checked, **versions):
+        bundle = publish(store, level=level, batch_sizes=(len(store.keys()) + 1,))
+        report = {"checks": {}} if checked else {}
+        return republish(store, bundle, report=report, versions=bundle.versions | versions).key
+
+    assert add(3, False, aotc="99.0") == find().key
+    assert add(3, True, aotc="0.1", aotc_source="other") == find().key
+    assert add(2, True, aotc_source="other") == find().key
+    assert add(1, True) == find().key
+    assert add(0, True, aotc="99.0", aotc_source="other") == find().key
+
+
+def test_a_load_digests_no_source_unless_the_compilers_differ(store, find, monkeypatch):
+    publish(store, level=1)
+    best = publish(store)
+    monkeypatch.setattr(lookup, "compiler_digest", lambda: pytest.fail("the source was read"))
+    assert find().key == best.key
+
+
+def test_a_quantized_bundle_is_taken_only_when_asked_for(store, find):
+    small = publish(store, quantize="int8")
+    error = miss(find)
+    assert "quantize (built int8, here none)" in error.message and 'quantize="int8"' in error.hint
+    assert "--quantize" not in shlex.split(error.hint, comments=True)
+    for asked in ({"quantize": "int8"}, {"key": small.key[:8]}, {"digest": small.digest}):
+        assert find(**asked).key == small.key
+    assert "quantize" in miss(find, quantize="none", key=small.key).message
+    plain = publish(store, level=0)
+    assert (find().key, find(quantize="int8").key) == (plain.key, small.key)
+
+
+def test_no_hint_offers_a_format_that_the_hardware_lacks(store, find, machine):
+    publish(store, quantize="fp8", target="sm_90")
+    assert "fp8" not in miss(find).hint
+    for gpu in (None, "sm_80"):
+        machine(gpu=gpu)
+        error = miss(find, quantize="fp8")
+        assert "fp8 needs a GPU of sm_89" in error.message
+        assert "--quantize int8" in error.hint and "fp8" not in error.hint
+    machine(gpu="sm_89")
+    assert "--quantize fp8" in miss(find, quantize="fp8").hint
+
+
+def test_the_hint_trusts_a_models_code_only_where_the_build_needs_it(store, find):
+    known = {**CONFIG, "auto_map": {"AutoModelForCausalLM": "modeling.Net"}}
+    assert "--trust-remote-code" not in miss(find, known).hint
+    assert "--trust-remote-code" in miss(find, {**known, "model_type": "homemade"}).hint
+    publish(store, identity=Identity("transformers", "tiny", known, known, {"./modeling.py": "0" * 64}))
+    assert "--trust-remote-code" in miss(find, known, dtype="float16").hint
+
+
+def test_the_hint_names_the_flag_that_starts_a_bundles_ranks(store, find):
+    publish(store, pp=2)
+    assert miss(find).hint.endswith("start 2 ranks, with --pp 2 or torchrun")
+
+
 def test_bundles_whose_results_differ_ask_the_caller_to_choose(store, find):
     publish(store)
     half = publish(store, dtype="bfloat16")
@@ -280,7 +337,7 @@ def test_only_a_build_checks_the_sources_of_transformers(store, helper, find):
     assert not look_up(store, build_request(identity.recorded(), bundle.recipe, bundle.target)).matches
 
 
-@pytest.mark.parametrize("package", ["aotc", "torch", "triton", "transformers"])
+@pytest.mark.parametrize("package", ["aotc", "aotc_source", "torch", "triton", "transformers"])
 def test_a_build_needs_the_same_versions(store, package):
     bundle = built_with(store, publish(store, target="sm_90"), **{package: "0.0.1"})
     assert fields_that_differ(store, build_request(bundle.identity, bundle.recipe, bundle.target)) == [

@@ -51,14 +51,14 @@ def models(root):
 @pytest.mark.parametrize("kind", MODELS)
 def test_int8_equals_eager_on_rounded_weights(kind, root, models):
     build(root / kind, root / "cache", quantize="int8")
-    model = aotc.load(root / kind, cache_dir=root / "cache", device="cpu")
+    model = aotc.load(root / kind, cache_dir=root / "cache", device="cpu", quantize="int8")
     assert_as_eager(answers(model), round_weights(copy.deepcopy(models[kind]), "int8"))
 
 
 def test_two_ranks_are_as_close_to_the_exact_model_as_one(root, models):
     build(root / "llama", root / "cache", quantize="int8", tp=2)
     code = """
-    result = answers(aotc.load(f"{given}/llama", cache_dir=f"{given}/cache", device="cpu"))
+    result = answers(aotc.load(f"{given}/llama", cache_dir=f"{given}/cache", device="cpu", quantize="int8"))
     """
     first, second = run_ranks(2, ANSWERS + code, root)
     ids = torch.tensor(PROMPTS[:1])
@@ -101,7 +101,7 @@ def test_fp8_is_refused_where_the_target_lacks_it(target, root, models):
 def test_compiled_int8_equals_eager_and_widens_no_weight_for_a_few_tokens(tmp_path):
     eager = save_model(tmp_path / "model", "llama", num_hidden_layers=1)
     build(tmp_path / "model", tmp_path / "cache", quantize="int8", level=2)
-    model = aotc.load(tmp_path / "model", cache_dir=tmp_path / "cache", device="cpu")
+    model = aotc.load(tmp_path / "model", cache_dir=tmp_path / "cache", device="cpu", quantize="int8")
     assert_as_eager(answers(model), round_weights(eager, "int8"))
 
     def largest_allocation(model, ids):
@@ -112,7 +112,7 @@ def test_compiled_int8_equals_eager_and_widens_no_weight_for_a_few_tokens(tmp_pa
 
     build(tmp_path / "model", tmp_path / "plain", quantize="int8")
     plain, half = (
-        aotc.load(tmp_path / "model", cache_dir=tmp_path / "plain"),
+        aotc.load(tmp_path / "model", cache_dir=tmp_path / "plain", quantize="int8"),
         eager.lm_head.weight.nbytes // 2,
     )
     for ids in ([5], [5, 6]):
@@ -123,7 +123,7 @@ def test_compiled_int8_equals_eager_and_widens_no_weight_for_a_few_tokens(tmp_pa
 def test_int8_raises_the_perplexity_of_smollm2_by_less_than_2_percent(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     build(name, tmp_path, quantize="int8")
-    model = aotc.load(name, cache_dir=tmp_path, device="cpu")
+    model = aotc.load(name, cache_dir=tmp_path, device="cpu", quantize="int8")
     eager = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ids = torch.tensor([model.encode(TEXT)])
     with torch.no_grad():

@@ -8,7 +8,9 @@ import copy
 import gzip
 import importlib.util
 import io
+import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -96,10 +98,23 @@ def test_every_bundle_is_whole_and_can_be_shown(cache):
     assert all(aotc_command("inspect", each.key, "--cache-dir", cache).exit_code == 0 for each in manifests)
 
 
+def test_explain_calls_a_bundle_unchecked_and_its_hint_builds_what_a_load_prefers(cache, tmp_path):
+    if lookup.torch_build().version != TORCH:
+        pytest.skip(f"a build beside the pinned bundles needs their torch, {TORCH}")
+    cache = shutil.copytree(cache, tmp_path / "a cache")
+    asked = ("--model", PINNED / "bert", "--target", "x86-64-v2", "--cache-dir", cache)
+    assert "unchecked" in aotc_command("explain", *asked).stdout
+    (old,) = json.loads(aotc_command("explain", *asked, "--json").stdout)["lookups"]
+    assert old["hit"] and old["checked"] is False
+    (built,) = json.loads(aotc_command(*shlex.split(old["hint"])[1:], "--json").stdout)["keys"]
+    (new,) = json.loads(aotc_command("explain", *asked, "--json").stdout)["lookups"]
+    assert new["matches"] == [built, old["key"]]
+
+
 @pytest.mark.parametrize("name", ["llama", "mixtral", "bamba", "lfm2"])
 def test_decoders(name, pinned, tmp_path):
     eager = save_checkpoint(name, tmp_path)
-    assert_as_eager(answers(aotc.load(tmp_path, quantize="none", **pinned)), eager)
+    assert_as_eager(answers(aotc.load(tmp_path, **pinned)), eager)
 
 
 def test_a_quantized_decoder(pinned, tmp_path):
