@@ -7,6 +7,7 @@ import json
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -15,10 +16,58 @@ import torch.distributed as dist
 from aotc.bundle import errors
 from aotc.bundle.errors import Error
 from aotc.ops.dispatch import find_dtype
+from aotc.runtime.device import Cpu
 
 T = TypeVar("T")
 # A rank that dies closes its sockets, which the others see at once. This bounds the wait for one that hangs.
 _TIMEOUT = datetime.timedelta(minutes=10)
+
+
+class _World:
+    """torch's default group, which the models of a process share. It is aotc's to end if aotc started it."""
+
+    def __init__(self) -> None:
+        self.groups: weakref.WeakSet[Group] = weakref.WeakSet()
+        self._pid = os.getpid()
+        self._started: dist.ProcessGroup | None = None
+        self._rendezvous: tuple[dist.Store, int, int] | None = None
+        self._starts = 0
+        # Only `leave` counts down: ranks may collect a dropped model at different times.
+        self._members = 0
+        atexit.register(self._at_exit)
+
+    def join(self, group: "Group") -> None:
+        if not dist.is_initialized():
+            self._rendezvous = self._rendezvous or next(dist.rendezvous("env://", timeout=_TIMEOUT))
+            store, rank, size = self._rendezvous
+            # The store still has the addresses of any earlier world, so each gets keys of its own.
+            self._starts += 1
+            store = dist.PrefixStore(f"aotc/world/{self._starts}", store)
+            dist.init_process_group("gloo", timeout=_TIMEOUT, store=store, rank=rank, world_size=size)
+            self._started = dist.group.WORLD
+        self.groups.add(group)
+        self._members += 1
+
+    def leave(self) -> None:
+        self._members -= 1
+        if not self._members:
+            self._end()
+
+    def _end(self) -> None:
+        started, self._started = self._started, None
+        if started is not None and started is dist.group.WORLD:
+            dist.destroy_process_group()
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            for group in list(self.groups):
+                group.release_graphs()
+            self._end()
+
+
+@cache
+def _world(pid: int) -> _World:
+    return _World()
 
 
 class Group:
@@ -26,16 +75,33 @@ class Group:
 
     def __init__(self) -> None:
         self.rank = int(os.environ.get("RANK", "0"))
+        self._pid = os.getpid()
+        self._graph_holders: list[Cpu] = []
         with self._reporting():
-            if not dist.is_initialized():
-                dist.init_process_group("gloo", timeout=_TIMEOUT)
-                atexit.register(_leave)
+            _world(self._pid).join(self)
             # Never the default group, which other code may hold on to.
             control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
         self._groups = dict.fromkeys(("control", "tensors", "stage"), control)
-        weakref.finalize(self, _release, self._groups, os.getpid())
+        # NCCL's groups stay when a model is only dropped: ending one may wait for the other ranks.
+        weakref.finalize(self, _release, self._groups, self._pid, ("gloo",))
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.capturable = False
+
+    def captured_on(self, device: Cpu) -> None:
+        """Notes that the graphs of `device` hold this group's collectives."""
+        self._graph_holders.append(device)
+
+    def release_graphs(self) -> None:
+        """Destroys those graphs. NCCL waits for ever to end a group whose collectives a graph holds."""
+        while self._graph_holders:
+            self._graph_holders.pop().release_graphs()
+
+    def leave(self) -> None:
+        """Ends this model's groups, and the default one if aotc started it and no other model is in it."""
+        if self._groups and os.getpid() == self._pid:
+            self.release_graphs()
+            _release(self._groups, self._pid, ("gloo", "nccl"))
+            _world(self._pid).leave()
 
     def use_device(self, device: torch.device) -> None:
         """Switches to NCCL, unless ranks are on the CPU or share a card, which NCCL refuses."""
@@ -124,6 +190,11 @@ class Group:
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
+        if os.getpid() != self._pid:
+            raise Error(
+                f"this process is a fork of rank {self.rank}, and a fork cannot reach the other ranks",
+                "call the model in the process that loaded it",
+            )
         try:
             yield
         except (RuntimeError, ValueError) as error:
@@ -134,8 +205,8 @@ class Group:
             ) from error
 
 
-def _release(groups: dict[str, Any], owner: int) -> None:
-    """Ends gloo's threads, when the model is dropped or before the interpreter stops.
+def _release(groups: dict[str, Any], owner: int, backends: Sequence[str]) -> None:
+    """Ends gloo's threads, when the model is closed or dropped, or before the interpreter stops.
 
     One of them may still have to free a collective's tensors, and if it asks for the GIL while the
     interpreter stops, the process aborts. They end only with the last reference to their group.
@@ -144,11 +215,6 @@ def _release(groups: dict[str, Any], owner: int) -> None:
         return
     for group in set(groups.values()):
         with contextlib.suppress(ValueError):  # the caller has destroyed every group
-            if dist.get_backend(group) == "gloo":
+            if dist.get_backend(group) in backends:
                 dist.destroy_process_group(group)
     groups.clear()
-
-
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()

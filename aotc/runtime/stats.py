@@ -1,11 +1,11 @@
 """Counts how a model's calls were served."""
 
-import threading
 import warnings
 from collections import Counter
 from typing import Any
 
 from aotc.bundle.errors import FallbackWarning
+from aotc.runtime.locks import new_lock
 
 _MOST_REASONS = 64
 
@@ -14,7 +14,7 @@ class Stats:
     """The counters of one loaded or attached model."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._counts = Counter({"graph_captures": 0, "graph_replays": 0})
         self._calls: Counter[str] = Counter()
         self._fallbacks: Counter[str] = Counter()

@@ -1,0 +1,76 @@
+"""Locks that a fork waits for, so that the child finds each one free and no work half done."""
+
+import ctypes
+import os
+import threading
+import weakref
+from enum import IntEnum
+from functools import cache
+from typing import Protocol
+
+import torch
+
+_OMP_PAUSE_SOFT = 1
+
+
+class Depth(IntEnum):
+    """The order in which locks nest. A thread that holds one may take only deeper ones."""
+
+    MODEL = 0  # a decoder's step
+    BINDING = 1  # an attached module's weights
+    REPLAY = 2
+    CAPTURE = 3
+    OPENING = 4  # an artifact's first use
+    INNERMOST = 5
+
+
+class Lockable(Protocol):
+    """A lock that its holder may take again, as a thread that forks within a call does."""
+
+    def acquire(self) -> object: ...
+
+    def release(self) -> None: ...
+
+
+_LOCKS: "weakref.WeakKeyDictionary[Lockable, Depth]" = weakref.WeakKeyDictionary()
+
+
+def new_lock(depth: Depth = Depth.INNERMOST) -> "threading.RLock":
+    """A lock for a loaded or attached model to hold."""
+    lock = threading.RLock()
+    hold_across_forks(lock, depth)
+    return lock
+
+
+def hold_across_forks(lock: Lockable, depth: Depth) -> None:
+    """Has each fork take `lock` first, and release it in both processes."""
+    _watch_forks()
+    _LOCKS[lock] = depth
+
+
+@cache
+def _watch_forks() -> None:
+    forking = threading.local()
+
+    def take() -> None:
+        held = vars(forking).setdefault("held", [])
+        for depth in Depth:
+            # Listed afresh, since work under one lock may have made deeper ones.
+            for reference in _LOCKS.keyrefs():
+                if (lock := reference()) is not None and _LOCKS[lock] is depth:
+                    lock.acquire()
+                    held.append(lock)
+        _end_openmp_threads()
+
+    def release() -> None:
+        for lock in reversed(vars(forking).pop("held", [])):
+            lock.release()
+
+    os.register_at_fork(before=take, after_in_parent=release, after_in_child=release)
+
+
+def _end_openmp_threads() -> None:
+    """Ends this thread's pool, for which a child would wait for ever. The next loop starts another."""
+    # A torch that was built without OpenMP has no such function, and no such pool.
+    if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
