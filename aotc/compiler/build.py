@@ -41,12 +41,16 @@ class TracedProgram:
 
 @dataclass(frozen=True)
 class TracedModel:
-    """Every rank's programs, by name. `report` goes into the manifest, for people to read."""
+    """Every rank's programs, by name. `report` goes into the manifest, for people to read.
+
+    `attachments` are JSON documents that the bundle holds beside its programs.
+    """
 
     identity: Identity
     task: str
     ranks: list[dict[str, TracedProgram]]
     report: dict[str, Any]
+    attachments: dict[str, bytes] = field(default_factory=dict)
 
 
 def build_bundle(
@@ -84,7 +88,15 @@ def build_bundle(
         ]
         requires = _newest([item.requires for item in built.values()])
         manifest = publish_bundle(
-            writer, model.identity, recipe, target, model.task, ranks, requires, model.report
+            writer,
+            model.identity,
+            recipe,
+            target,
+            model.task,
+            ranks,
+            requires,
+            model.report,
+            model.attachments,
         )
         reused = sum(item.reused for item in built.values())
         return replace(outcome, manifest=manifest, compiled=len(jobs) - reused, reused=reused)
