@@ -2,9 +2,9 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import re
-import warnings
 from pathlib import Path
 
 from aotc.bundle.errors import Error
@@ -14,6 +14,10 @@ _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _NAME = re.compile(rf"(?:https://huggingface\.co/)?((?:{_PART}/)?{_PART})/?(?:@([\w.+/-]+))?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 30
+
+
+class NotFetched(Error):
+    """A file that the hub cache lacks and the model may have, while the hub is out of reach."""
 
 
 def hub_cache() -> Path:
@@ -49,7 +53,8 @@ class HubRepo:
         self._folder = self._cache / f"models--{name.replace('/', '--')}"
         self._commit = self._cached_commit()
         self._absent: set[str] = set()
-        self._has_fetched = False
+        self._listed = self._cached_listing()
+        self._may_list = True
 
     def cached(self, filename: str) -> Path | None:
         """The file, if the hub cache has it."""
@@ -59,11 +64,19 @@ class HubRepo:
         return path if os.path.isfile(path) else None
 
     def find(self, filename: str) -> Path | None:
-        """The file, fetched if need be. None if the model has none, or if the hub is out of reach."""
-        return self.cached(filename) or (self._fetch(filename) if self._offered(filename) else None)
+        """The file, fetched if need be, or None if the model is known to have none."""
+        if path := self.cached(filename):
+            return path
+        if self._offered(filename):
+            return self._fetch(filename)
+        if self.lacks(filename):
+            return None
+        raise self.not_cached(filename)
 
     def lacks(self, filename: str) -> bool:
         """Whether the hub has said that the model has no such file."""
+        if self._listed is not None and filename not in self._listed:
+            return True
         return filename in self._absent or any(
             os.path.exists(self._mark(filename, by_hub)) for by_hub in (True, False)
         )
@@ -72,11 +85,14 @@ class HubRepo:
         """Whether the model is known to have this file, which is not fetched."""
         return self.cached(filename) is not None or self._offered(filename)
 
-    def not_cached(self, what: str) -> Error:
+    def not_cached(self, what: str) -> NotFetched:
         """The error for something that is needed while the hub is out of reach."""
-        return Error(
-            f"the hub cache ({self._cache}) lacks {what} of {self.name}, and {self.unreachable}",
-            f"run `{self._download_command()}` where the hub can be reached, or name a local folder",
+        is_known = self._listed is not None or what in ("config.json", "the weights")
+        doubt = "" if is_known else ", which may or may not have one"
+        return NotFetched(
+            f"the hub cache ({self._cache}) lacks {what} of {self.name}{doubt}, and {self.unreachable}",
+            f"where the hub can be reached, load the model once or run `{self._download_command()}`; "
+            "or name a local folder",
         )
 
     def _download_command(self) -> str:
@@ -92,6 +108,29 @@ class HubRepo:
         except (OSError, ValueError):
             return None
         return commit if _COMMIT.fullmatch(commit) else None
+
+    def _listing_paths(self) -> tuple[Path, Path]:
+        """Where `hf download` keeps its list of the commit's files, and where aotc keeps one."""
+        theirs = self._folder / "trees" / f"{self._commit}.json"
+        return theirs, self._folder / ".no_exist" / str(self._commit) / ".aotc-files.json"
+
+    def _cached_listing(self) -> frozenset[str] | None:
+        for path in self._listing_paths():
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                if "config.json" in (listed := frozenset(json.loads(path.read_bytes())["files"])):
+                    return listed
+        return None
+
+    def _list_files(self) -> None:
+        """One answer for all the files that the model lacks. Where a mirror gives none, each is asked for."""
+        from huggingface_hub import HfApi
+
+        self._may_list = False
+        with contextlib.suppress(Exception):  # The HTTP client, and so its errors, differ between releases.
+            listed = HfApi().list_repo_files(self.name, revision=self._commit)
+            if "config.json" in listed:
+                self._listed = frozenset(listed)
+                self._listing_paths()[1].write_text(json.dumps({"files": listed}))
 
     def _offered(self, filename: str) -> bool:
         """Asks the hub, once. Left to itself, a download with no network retries for half a minute."""
@@ -116,10 +155,12 @@ class HubRepo:
         is_gone = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
         if status == 404 and known and not is_gone:
             self._mark_absent(filename, by_hub=isinstance(error, errors.EntryNotFoundError))
+            if self._may_list and self._listed is None:
+                self._list_files()
         elif isinstance(error, errors.EntryNotFoundError):
             self._absent.add(filename)
         elif status not in (401, 403, 404) or self._filled():
-            self._give_up(filename, error, is_passing=status not in (None, 401, 403, 404))
+            self.unreachable = f"the hub cannot be reached ({_first_line(error)})"
         elif isinstance(error, errors.GatedRepoError):
             raise Error(
                 f"{self.name} is a gated model, and this machine has no access to it",
@@ -176,18 +217,7 @@ class HubRepo:
                 "try again, point HF_HOME at a writable folder, or set HF_HUB_OFFLINE=1 to use the cache",
             ) from error
         self._commit = path.parents[len(Path(filename).parts) - 1].name
-        self._has_fetched = True
         return path
-
-    def _give_up(self, filename: str, cause: BaseException, is_passing: bool) -> None:
-        self.unreachable = f"the hub cannot be reached ({_first_line(cause)})"
-        # With its weights there the cache was filled, and what it lacks the model is taken not to have.
-        # Not so if it is being filled now, or if a busy hub may yet have the file.
-        if self.cached("config.json") and (is_passing or self._has_fetched or not self._filled()):
-            warnings.warn(
-                f"{self.unreachable}; going on with the cached files of {self.name}, which lack {filename}",
-                stacklevel=2,
-            )
 
 
 def _first_line(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from aotc.bundle.config import ABSENT
-from aotc.bundle.hub import hub_repo
+from aotc.bundle.hub import NotFetched, hub_repo
 from aotc.bundle.lookup import Difference
 from aotc.bundle.manifest import Identity, Manifest
 from aotc.bundle.source import ModelFiles
@@ -30,10 +30,13 @@ def has_own_code(manifest: Manifest) -> bool:
 
 
 def find_code(files: ModelFiles, name: str) -> Path | None:
-    """The code file of this name, fetched if need be, or None if there is none."""
+    """The code file of this name, fetched if need be, or None if there is none to be had."""
     match = _FILE.fullmatch(name)
     home = match and (files if match[1] == "." else hub_repo(match[1]))
-    return home.find(match[2]) if match and home else None
+    try:
+        return home.find(match[2]) if match and home else None
+    except NotFetched:
+        return None
 
 
 def code_differences(built: Identity, files: ModelFiles, building: bool) -> Iterator[Difference]:

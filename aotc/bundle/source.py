@@ -1,23 +1,32 @@
 """Opens a Hugging Face model, given as a folder or as a name on the hub."""
 
+import contextlib
 import functools
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from aotc.bundle.errors import Error, UsageError
-from aotc.bundle.hub import HubRepo, hub_repo
+from aotc.bundle.hub import HubRepo, NotFetched, hub_repo
 from aotc.bundle.location import PathLike
-from aotc.bundle.textfile import read_json
+from aotc.bundle.textfile import parse_json, read_bytes, read_json
 
 MAX_CONFIG_BYTES = 16 << 20
 MAX_CONFIG_DEPTH = 32
-MAX_JSON_BYTES = 128 << 20
+MAX_FILE_BYTES = 128 << 20
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_SETTINGS = ("_config.json", "special_tokens_map.json")
+_SETTINGS = ("_config.json", "special_tokens_map.json", "chat_template.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+class File(NamedTuple):
+    """The bytes of a file, and where they were read."""
+
+    path: Path
+    data: bytes
 
 
 @dataclass(frozen=True)
@@ -25,18 +34,29 @@ class ModelFiles:
     """A model's files. `name` is for display, and `spec` is what the user typed, for hints.
 
     `trusted` is the caller's word that the model's own code may run. No file can set it.
+    `tokenizer_record` is what the build of a loaded bundle made of the tokenizer that it had.
     """
 
     name: str
     spec: str
     place: Path | HubRepo
     trusted: bool = False
+    tokenizer_record: bytes | None = field(default=None, repr=False, compare=False)
+    _held: dict[str, File | None] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         """The contents of config.json."""
-        path = self.need("config.json")
-        config = read_json(path, MAX_CONFIG_BYTES)
+        file = self.read("config.json")
+        config = parse_json(file.data, file.path) if file else {}
+        if isinstance(config, dict) and config.keys() <= {"__version__"} and self.find("modules.json"):
+            raise Error(
+                f"{self.spec} is a sentence-transformers model with no transformer at the top of its folder",
+                "if it has one, load it with sentence-transformers and call save_pretrained, which moves it",
+            )
+        if file is None:
+            raise self.missing("config.json")
+        path = file.path
         if not isinstance(config, dict) or not config:
             raise Error(f"{path} is not a model's config", "it should be a JSON object with a model_type")
         if _too_deep(config, MAX_CONFIG_DEPTH):
@@ -44,17 +64,33 @@ class ModelFiles:
         return config
 
     def find(self, filename: str) -> Path | None:
-        """The model's file of this name, fetched if need be, or None if it has none."""
+        """The model's file of this name, fetched if need be, or None if it has none.
+
+        Raises NotFetched if only the hub could tell, and it is out of reach.
+        """
         if isinstance(self.place, HubRepo):
             return self.place.find(filename)
         return self.place / filename if (self.place / filename).is_file() else None
 
+    def read(self, filename: str) -> File | None:
+        """As `find`, with the bytes of the file."""
+        if filename in self._held:
+            return self._held[filename]
+        path = self.find(filename)
+        limit = MAX_CONFIG_BYTES if filename == "config.json" else MAX_FILE_BYTES
+        return File(path, read_bytes(path, limit)) if path else None
+
+    def hold(self, filenames: Iterable[str]) -> None:
+        """Reads these files now. From here on `read` and `json` give them as they are now, or as absent."""
+        for filename in filenames:
+            self._held[filename] = self.read(filename)
+
     def json(self, filename: str) -> Any:
         """The contents of a JSON file of the model's, or None if it has none."""
-        path = self.find(filename)
-        contents = read_json(path, MAX_JSON_BYTES) if path else None
-        if path and filename.endswith(_SETTINGS) and not isinstance(contents, dict):
-            raise UsageError(f"{path} is not a JSON object", "mend it, or copy it again")
+        file = self.read(filename)
+        contents = parse_json(file.data, file.path) if file else None
+        if file and filename.endswith(_SETTINGS) and not isinstance(contents, dict):
+            raise UsageError(f"{file.path} is not a JSON object", "mend it, or copy it again")
         return contents
 
     def checkpoint(self) -> list[Path]:
@@ -63,10 +99,11 @@ class ModelFiles:
             is_index = named.endswith(".json")
             return [self.need(name) for name in (_shard_names(self.need(named)) if is_index else [named])]
         sharded = isinstance(self.place, HubRepo) and self.place.cached(_INDEX)
-        if not sharded and (whole := self.find(_WEIGHTS)):
-            return [whole]
-        if index := self.find(_INDEX):
-            return [self.need(name) for name in _shard_names(index)]
+        with contextlib.suppress(NotFetched):  # The error below names the weights, not one form of them.
+            if not sharded and (whole := self.find(_WEIGHTS)):
+                return [whole]
+            if index := self.find(_INDEX):
+                return [self.need(name) for name in _shard_names(index)]
         if isinstance(self.place, Path) and (loose := sorted(self.place.glob("*.safetensors"))):
             _refuse_rivals(loose)
             return loose
@@ -89,7 +126,7 @@ class ModelFiles:
         # A folder of weights alone has no config.
         name = self.config.get("transformers_weights") if self.find("config.json") else None
         if name is not None and not (
-            _is_inside(name) and name.endswith((".safetensors", ".safetensors.index.json"))
+            is_inside(name) and name.endswith((".safetensors", ".safetensors.index.json"))
         ):
             raise Error(
                 f"the transformers_weights of {self.spec} is {name!r:.80}, not one of its safetensors files",
@@ -133,12 +170,12 @@ def open_model(name: PathLike, trusted: bool = False) -> ModelFiles:
 
 
 def _shard_names(index: Path) -> list[str]:
-    contents = read_json(index, MAX_JSON_BYTES)
+    contents = read_json(index, MAX_FILE_BYTES)
     shards = contents.get("weight_map") if isinstance(contents, dict) else None
     if not shards or not isinstance(shards, dict):
         raise Error(f"{index} has no weight_map", "copy the model again")
     for name in shards.values():
-        if not _is_inside(name):
+        if not is_inside(name):
             raise Error(f"{index} names {name!r}, which is not a file of the model", "copy the model again")
     return sorted(set(shards.values()))
 
@@ -158,13 +195,14 @@ def _refuse_rivals(paths: list[Path]) -> None:
 def _tensor_names(path: Path) -> list[str]:
     try:
         with path.open("rb") as file:
-            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MAX_JSON_BYTES)))
+            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MAX_FILE_BYTES)))
         return sorted(header.keys() - {"__metadata__"})
     except (OSError, ValueError, RecursionError, AttributeError):
         return []  # Opening the file for its tensors says what is wrong with it.
 
 
-def _is_inside(name: Any) -> bool:
+def is_inside(name: Any) -> bool:
+    """Whether `name`, which one of a model's files gave, is a path within the model's folder."""
     return isinstance(name, str) and not name.startswith("/") and ".." not in PurePosixPath(name).parts
 
 

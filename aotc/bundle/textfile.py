@@ -21,6 +21,11 @@ class JsonField(NamedTuple):
 
 def read_text(path: Path, limit: int, error: type[Error] = Error) -> str:
     """The text of a file of at most `limit` bytes. Trouble is raised as `error`."""
+    return decode_text(read_bytes(path, limit, error), path, error)
+
+
+def read_bytes(path: Path, limit: int, error: type[Error] = Error) -> bytes:
+    """The bytes of a file that has at most `limit`."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -32,6 +37,11 @@ def read_text(path: Path, limit: int, error: type[Error] = Error) -> str:
         raise error(
             f"{path} is larger than the limit of {limit >> 10:,} KiB", "check that it is the right file"
         )
+    return data
+
+
+def decode_text(data: bytes, path: Path, error: type[Error] = Error) -> str:
+    """The text in `data`, which was read from `path`."""
     encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding)
@@ -44,8 +54,13 @@ def read_text(path: Path, limit: int, error: type[Error] = Error) -> str:
 
 def read_json(path: Path, limit: int) -> Any:
     """The contents of a JSON file of at most `limit` bytes."""
+    return parse_json(read_bytes(path, limit), path)
+
+
+def parse_json(data: bytes, path: Path) -> Any:
+    """The JSON in `data`, which was read from `path`."""
     try:
-        return json.loads(read_text(path, limit))
+        return json.loads(decode_text(data, path))
     except json.JSONDecodeError as cause:
         raise Error(
             f"{path}, line {cause.lineno}: this is not valid JSON ({cause.msg})", "mend it, or copy it again"

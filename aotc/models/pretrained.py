@@ -11,10 +11,12 @@ from aotc.bundle.recipe import Recipe
 from aotc.bundle.source import ModelFiles
 from aotc.bundle.sources import digest_sources
 from aotc.bundle.target import Target
+from aotc.bundle.tokenizer_record import ATTACHMENT
 from aotc.compiler.build import TracedModel, build_bundle
 from aotc.models.config_faults import naming_lines
 from aotc.models.family import FamilyTrace
 from aotc.models.traced_files import traced_modules
+from aotc.ops.auto_tokenizer import record_tokenizer
 from cache_store import Store
 
 _PROVENANCE = ("_name_or_path", "transformers_version")
@@ -63,7 +65,9 @@ def _trace(files: ModelFiles, recipe: Recipe, options: BuildOptions) -> TracedMo
         notes = [*notes, f"this is transformers' {config.model_type}; the model's own code needs {FLAG}"]
     # What `aotc verify` makes an eager model from, when the model's own files are not at hand.
     config_record = {name: value for name, value in saved.items() if name not in _PROVENANCE}
-    return TracedModel(identity, task, traced.ranks, {"notes": notes, "config": config_record})
+    record = None if options.dry_run else record_tokenizer(files)
+    report = {"notes": notes, "config": config_record}
+    return TracedModel(identity, task, traced.ranks, report, {ATTACHMENT: record} if record else {})
 
 
 def _trace_own(config: Any, recipe: Recipe, task: str, cls: Any) -> FamilyTrace:

@@ -15,6 +15,7 @@ from aotc.bundle.world import world_size
 from aotc.runtime.checkpoint import Checkpoint
 from aotc.runtime.decoder.model import Decoder
 from aotc.runtime.group import Group
+from aotc.runtime.model_files import files_for_load, hold_files
 from aotc.runtime.rank import Rank
 from aotc.runtime.standalone import Standalone
 from cache_store import Store
@@ -23,7 +24,7 @@ from cache_store import Store
 def load_bundle(
     find: Callable[[], Manifest],
     store: Store,
-    files: ModelFiles | None,
+    files: ModelFiles,
     *,
     device: Any = None,
     weights: Any = None,
@@ -40,7 +41,10 @@ def load_bundle(
                 f"start it with torchrun --nproc-per-node {manifest.recipe.ranks}",
             )
         place = pick_device(manifest, device)
-        return Rank(store, manifest, place, lambda: _checkpoint(weights, files), files, group)
+        beside = files_for_load(store, manifest, files, weights)
+        rank = Rank(store, manifest, place, lambda: _checkpoint(weights, files), beside, group)
+        hold_files(rank, beside)
+        return rank
 
     rank = group.together(open_rank) if group else open_rank()
     if group:
@@ -55,14 +59,14 @@ def load_bundle(
         return VisionLanguage(rank, **options)
     if given := [name for name, value in options.items() if value is not None]:
         raise UsageError(f"{given[0]} is for decoders, and this model's task is {task}", "leave it out")
-    assert files is not None
+    assert rank.files is not None
     if task == "seq2seq":
         from aotc.runtime.seq2seq.model import Seq2Seq
 
-        return Seq2Seq(rank, files)
+        return Seq2Seq(rank, rank.files)
     from aotc.runtime.encoder.model import Encoder
 
-    return Encoder(rank, files, _checkpoint(weights, files))
+    return Encoder(rank, rank.files, _checkpoint(weights, files))
 
 
 def load_module(store: Store, manifest: Manifest, device: Any, weights: Any) -> Standalone:

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from aotc.bundle.as_folder import as_folder
 from aotc.bundle.errors import InputMismatch, UsageError
+from aotc.bundle.file_groups import PROCESSOR
 from aotc.bundle.source import ModelFiles
 
 
@@ -45,17 +47,20 @@ def processor_class(path: str) -> Any:
 
 
 def _load(auto_class: str, files: ModelFiles, argument: str) -> Any:
-    path = files.find("preprocessor_config.json") or files.find("processor_config.json")
-    if path is None:
+    if not any(map(files.read, PROCESSOR)):
         raise UsageError(
             f"{files.name} has no preprocessor_config.json",
             f"save its processor beside config.json with save_pretrained, or pass {argument}",
         )
-    try:
-        return processor_class(auto_class).from_pretrained(path.parent, trust_remote_code=False)
-    except Exception as error:  # transformers raises whatever a processor's own code does
-        cause = " ".join(str(error).split())[:200]
-        raise UsageError(f"cannot make a processor from {path}: {cause}", f"pass {argument}") from error
+    with as_folder(files, PROCESSOR) as folder:
+        try:
+            return processor_class(auto_class).from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # transformers raises whatever a processor's own code does
+            cause = " ".join(str(error).split())[:200]
+            raise UsageError(
+                f"cannot make a processor from the preprocessor_config.json of {files.name}: {cause}",
+                f"pass {argument}",
+            ) from error
 
 
 def open_image(image: Any) -> Any:

@@ -1,111 +1,97 @@
-"""Turns text and chats into token ids and back, as transformers does, without importing it."""
+"""Turns text and chats into token ids and back, as AutoTokenizer does.
+
+With the files that the build had, it works from the build's record and does not import transformers.
+"""
 
 import copy
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from aotc.bundle.errors import InputMismatch, UsageError
+from aotc.bundle.errors import Error, InputMismatch, UsageError
+from aotc.bundle.file_groups import VOCABULARIES
+from aotc.bundle.source import ModelFiles
+from aotc.bundle.tokenizer_record import has_tokenizer, read_record
+from aotc.ops.auto_tokenizer import SAVE_HINT, backend_of, describe, make_tokenizer, tidy_spaces
 from aotc.runtime.chat_template import compile_template
+from aotc.runtime.locks import new_lock
+from aotc.runtime.text_stream import stream_text
 
 if TYPE_CHECKING:
-    from aotc.bundle.source import ModelFiles
+    import tokenizers
+    from transformers import PreTrainedTokenizerBase
 
-# What `clean_up_tokenization_spaces` replaces, in transformers' order.
-_TIDY = {
-    " .": ".",
-    " ?": "?",
-    " !": "!",
-    " ,": ",",
-    " ' ": "'",
-    " n't": "n't",
-    " 'm": "'m",
-    " 's": "'s",
-    " 've": "'ve",
-    " 're": "'re",
-}
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# transformers copies a message's reasoning between these fields, by rules that differ between its releases.
+_REASONING = {"reasoning", "reasoning_content", "thinking"}
+# A character may be spread over several tokens, and tidying may yet take a space away.
+_UNFINISHED = ("\ufffd",)
+_UNTIDIED = (" ", "'", " n", "'v", "'r")
+
+
+class Encoded(NamedTuple):
+    """The tokens of a text or of a pair of texts. `type_ids` is None if the tokenizer gives none."""
+
+    ids: list[int]
+    type_ids: list[int] | None
 
 
 class Tokenizer:
-    """A model's tokenizer.json, with the special tokens and the chat template of its other files."""
+    """A model's tokenizer. Threads may share it.
 
-    def __init__(self, files: "ModelFiles | None") -> None:
-        path = files.find("tokenizer.json") if files else None
-        if files is None or path is None:
+    `chat_template` takes the place of its own. `lower_case` is sentence-transformers' `do_lower_case`.
+    """
+
+    def __init__(
+        self, files: ModelFiles | None, chat_template: str | None = None, lower_case: bool = False
+    ) -> None:
+        if files is None or not has_tokenizer(files):
+            if files:
+                files.hold(VOCABULARIES)  # Raises if one may exist and was never fetched.
+            name = files.name if files else "this model"
             raise UsageError(
-                f"{files.name if files else 'this model'} has no tokenizer.json, so it cannot use text",
-                "pass token ids, or save the tokenizer beside config.json with save_pretrained",
+                f"{name} has no tokenizer.json or other tokenizer, so it cannot use text", SAVE_HINT
             )
         import tokenizers
 
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise UsageError(f"cannot read {path}: {error}", "download or save the tokenizer again") from None
-        # Saved along with a tokenizer that was last used with them, but off in transformers unless asked for.
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._files = files
-        self._config = files.json("tokenizer_config.json") or {}
-        if "added_tokens_decoder" not in self._config:
-            self._config = {**self._config, **(files.json("special_tokens_map.json") or {})}
-        self._special = {
-            name: _content(value)
-            for name, value in self._config.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
-        self._add_missing_tokens()
-        self._tokenizer.encode_special_tokens = bool(self._config.get("split_special_tokens"))
-        self._truncating: dict[int | None, Any] = {None: self._tokenizer}
-        is_bpe = isinstance(self._tokenizer.model, tokenizers.models.BPE)
-        self._tidy = bool(self._config.get("clean_up_tokenization_spaces")) and not is_bpe
-
-    def _add_missing_tokens(self) -> None:
-        """Adds the tokens that only the config names, in transformers' order, which fixes their ids."""
-        from tokenizers import AddedToken
-
-        listed = sorted(self._config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-        tokens = [
-            AddedToken(token["content"], **{flag: token[flag] for flag in _TOKEN_FLAGS if flag in token})
-            for _, token in listed
-        ]
-        extra = (
-            self._config.get("extra_special_tokens") or self._config.get("additional_special_tokens") or []
-        )
-        names = [
-            *self._special.values(),
-            *map(_content, extra.values() if isinstance(extra, dict) else extra),
-        ]
-        tokens += [AddedToken(name, special=True) for name in names]
-        present = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
-        if missing := [token for token in tokens if token.content not in present]:
-            self._tokenizer.add_tokens(missing)
+        self._files, self._lower_case = files, lower_case
+        # A call sets the truncation of transformers' tokenizer.
+        self._lock = new_lock()
+        if recorded := read_record(files):
+            self._settings, self._backend = recorded[0], tokenizers.Tokenizer.from_str(recorded[1])
+            if lower_case:
+                _lower_first(self._backend)
+        else:
+            self._settings, self._backend = describe(self._theirs), backend_of(self._theirs)
+        if self._backend:
+            self._backend.encode_special_tokens = self._settings.split_special_tokens
+        self._truncating: dict[int | None, tokenizers.Tokenizer] = {None: self._backend}
+        self._template_source = chat_template or self._settings.chat_template
+        self.max_length, self.special_ids = self._settings.max_length, self._settings.special_ids
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`."""
         _check_unicode(text)
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        if self._settings.python_encode:
+            return self._encode_in_python([text], add_special_tokens=add_special_tokens).ids
+        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
-    @property
-    def max_length(self) -> int | None:
-        """The length that the tokenizer's own files say to truncate to."""
-        length = self._config.get("model_max_length")
-        # transformers saves 1e30 for none.
-        return length if isinstance(length, int) and 0 < length < 1 << 31 else None
-
-    def encode_truncated(self, texts: Sequence[str | tuple[str, ...]], limit: int | None) -> list[Any]:
-        """The `ids` and `type_ids` of each text or pair of texts, cut to `limit` tokens."""
+    def encode_truncated(self, texts: Sequence[str | tuple[str, ...]], limit: int | None) -> list[Encoded]:
+        """Each text or pair of texts, cut to `limit` tokens."""
         for text in texts:
             _check_unicode("".join(text) if isinstance(text, tuple) else text)
+        if self._settings.python_encode:
+            options = {"truncation": limit is not None, "max_length": limit}
+            return [self._encode_in_python(t if isinstance(t, tuple) else [t], **options) for t in texts]
         if limit is not None and limit not in self._truncating:
-            # Truncation is a setting of the tokenizer, which other threads are using.
-            tokenizer = copy.copy(self._tokenizer)
-            tokenizer.encode_special_tokens = self._tokenizer.encode_special_tokens  # A copy forgets it.
-            tokenizer.enable_truncation(limit, direction=self._config.get("truncation_side", "right"))
-            self._truncating[limit] = tokenizer
-        return self._truncating[limit].encode_batch(texts)
+            # Truncation is a setting of the backend, which other threads are using.
+            backend = copy.copy(self._backend)
+            backend.encode_special_tokens = self._settings.split_special_tokens  # A copy forgets it.
+            backend.enable_truncation(limit, direction=self._settings.truncation_side)
+            self._truncating[limit] = backend
+        has_types = self._settings.gives_token_types
+        encoded = self._truncating[limit].encode_batch(texts)
+        return [Encoded(each.ids, each.type_ids if has_types else None) for each in encoded]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of `messages` in the chat template, up to where the assistant's answer starts."""
@@ -120,9 +106,14 @@ class Tokenizer:
                 {key: value for key, value in message.items() if value is not None} for message in messages
             ]
             plain = json.loads(json.dumps(given, default=lambda value: f"<{type(value).__name__}>"))
+            if self._settings.python_chat or any(_REASONING & message.keys() for message in plain):
+                return self._chat_in_python(plain)
+            special = self._settings.special_tokens
             text = template.render(
-                messages=plain, tools=None, documents=None, add_generation_prompt=True, **self._special
+                messages=plain, tools=None, documents=None, add_generation_prompt=True, **special
             )
+        except Error:
+            raise
         except Exception as error:  # a template can raise anything that Python can
             raise InputMismatch(
                 f"the chat template of {self._files.name} refused these messages: {error}",
@@ -132,11 +123,10 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without special tokens."""
-        text = self._tokenizer.decode(ids, skip_special_tokens=True)
-        if self._tidy:
-            for spaced, joined in _TIDY.items():
-                text = text.replace(spaced, joined)
-        return text
+        if self._settings.python_decode:
+            return self._decode_in_python(ids)
+        text = self._backend.decode(ids, skip_special_tokens=True)
+        return tidy_spaces(text) if self._settings.tidies_spaces else text
 
     def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
         """Yields parts of the text as `ids` come. Joined, they are what `decode` gives.
@@ -144,36 +134,72 @@ class Tokenizer:
         One case differs. Where a run of byte-fallback tokens is not UTF-8, `decode` loses all of the run, and
         a stream has yielded its first whole characters.
         """
-        window: list[int] = []
-        given = 0  # tokens at the start of the window, whose text is out already
-        shown = ""
-        for token in ids:
-            window.append(int(token))
-            text = self.decode(window)
-            # A character may be spread over several tokens, and tidying may yet take a space away.
-            unsettled = text.endswith("\ufffd") or (
-                self._tidy and text.endswith((" ", "'", " n", "'v", "'r"))
+        if self._settings.python_decode:
+            tidies, skipped = self._theirs.clean_up_tokenization_spaces, frozenset[int]()
+        else:
+            tidies, skipped = self._settings.tidies_spaces, self._skipped
+        kept = (token for token in map(int, ids) if token not in skipped)
+        return stream_text(kept, self.decode, (*_UNFINISHED, *_UNTIDIED) if tidies else _UNFINISHED)
+
+    def _encode_in_python(self, parts: Sequence[str], **options: Any) -> Encoded:
+        try:
+            with self._lock:
+                encoded = self._theirs(*parts, verbose=False, **options)
+        except (ValueError, TypeError, AssertionError) as error:
+            raise InputMismatch(
+                f"the tokenizer of {self._files.name} refused this text: {error}", "pass token ids"
+            ) from error
+        return Encoded(encoded["input_ids"], encoded.get("token_type_ids"))
+
+    def _decode_in_python(self, ids: Sequence[int]) -> str:
+        try:
+            with self._lock:
+                return str(self._theirs.decode(list(ids), skip_special_tokens=True))
+        except (LookupError, ValueError, TypeError) as error:
+            raise InputMismatch(
+                f"the tokenizer of {self._files.name} cannot decode these ids: {error}",
+                "check that the tokenizer belongs to this model",
+            ) from error
+
+    def _chat_in_python(self, messages: list[dict[str, Any]]) -> list[int]:
+        with self._lock:
+            encoded: Any = self._theirs.apply_chat_template(
+                messages, chat_template=self._template_source, add_generation_prompt=True, return_dict=True
             )
-            if len(text) > len(shown) and not unsettled:
-                yield text[len(shown) :]
-                # A token's text depends on what precedes it, so the last part stays as context.
-                window = window[given:]
-                given, shown = len(window), self.decode(window)
-        if rest := self.decode(window)[len(shown) :]:
-            yield rest
+        return encoded["input_ids"]
+
+    @cached_property
+    def _theirs(self) -> "PreTrainedTokenizerBase":
+        tokenizer = make_tokenizer(self._files)
+        if self._lower_case and (backend := backend_of(tokenizer)):
+            _lower_first(backend)
+        elif self._lower_case:
+            getattr(tokenizer, "basic_tokenizer", tokenizer).do_lower_case = True
+        return tokenizer
+
+    @cached_property
+    def _skipped(self) -> frozenset[int]:
+        added = self._backend.get_added_tokens_decoder()
+        return frozenset(number for number, token in added.items() if token.special)
 
     @cached_property
     def _template(self) -> Any:
-        path = self._files.find("chat_template.jinja")
-        source = path.read_text(encoding="utf-8-sig") if path else self._config.get("chat_template")
-        if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        if not source:
+        if not self._template_source:
             raise UsageError(
                 f"{self._files.name} has no chat template",
                 "pass plain text without chat, or use an instruct model",
             )
-        return compile_template(source, self._files.name)
+        return compile_template(self._template_source, self._files.name)
+
+
+def _lower_first(backend: "tokenizers.Tokenizer") -> None:
+    """As a step of the normalizer, which special tokens in a text do not pass through."""
+    from tokenizers import normalizers
+
+    given = backend.normalizer
+    steps = list(given) if isinstance(given, normalizers.Sequence) else [given] if given else []
+    if not any(isinstance(step, normalizers.Lowercase) for step in steps):
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
 
 
 def _check_unicode(text: str) -> None:
@@ -183,7 +209,3 @@ def _check_unicode(text: str) -> None:
         raise InputMismatch(
             f"the text is not valid Unicode at character {error.start}", "decode it as UTF-8 first"
         ) from None
-
-
-def _content(token: str | Mapping[str, Any]) -> str:
-    return token if isinstance(token, str) else token["content"]

@@ -16,7 +16,7 @@ from aotc.runtime.decoder.scheduler import Request
 from aotc.runtime.inference import refuse_autocast
 from aotc.runtime.text import Tokenizer
 from aotc.runtime.vision import prompts as marks
-from aotc.runtime.vision.files import ImageProcessor, ProcessorFiles, by_prompt
+from aotc.runtime.vision.files import ImageProcessor, by_prompt, processor_template
 from aotc.runtime.vision.pictures import Picture, cut_tiles, cut_windows
 from aotc.runtime.vision.tower import Tower
 
@@ -121,7 +121,7 @@ class VisionLanguage(Decoder):
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         files = self._rank.files
-        return Tokenizer(files and ProcessorFiles(files.name, files.spec, files.place))
+        return Tokenizer(files, processor_template(files) if files else None)
 
     @cached_property
     def _processor(self) -> ImageProcessor:

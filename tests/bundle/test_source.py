@@ -31,7 +31,13 @@ def hub(tmp_path, monkeypatch):
 def cut_network(monkeypatch):
     with socket.socket() as refuser:  # Bound but not listening.
         refuser.bind(("127.0.0.1", 0))
-        yield lambda: point_at(monkeypatch, refuser.getsockname()[1])
+
+        def cut():
+            endpoint = os.environ["HF_ENDPOINT"]
+            point_at(monkeypatch, refuser.getsockname()[1])
+            monkeypatch.setenv("HF_ENDPOINT", endpoint)
+
+        yield cut
 
 
 def test_a_build_fetches_only_the_config_to_look_up(hub, tmp_path):
@@ -60,16 +66,36 @@ def test_a_mirrors_bare_404_is_a_missing_file_whichever_file_came_first(hub):
 
 @pytest.mark.filterwarnings("error")
 def test_a_filled_hub_cache_needs_no_network(hub, cut_network):
-    assert open_model("org/tiny").config
-    weights = open_model("org/tiny").checkpoint()
+    files = open_model("org/tiny")
+    assert files.config and files.find("chat_template.jinja") is None
+    weights = files.checkpoint()
     cut_network()
     files = open_model("org/tiny")
     assert (files.config, files.find("chat_template.jinja"), files.checkpoint()) == (CONFIG, None, weights)
 
 
-def test_offline_with_a_read_only_hub_cache_and_no_home_writes_and_imports_nothing(hub, tmp_path):
+def test_one_listing_tells_of_every_file_that_a_model_lacks_even_offline(hub, monkeypatch):
+    hub.lists = True
     files = open_model("org/tiny")
-    assert files.config and files.checkpoint()
+    assert files.config and [files.find(name) for name in ("a.json", "b.json")] == [None, None]
+    assert ("HEAD", "b.json") not in hub.requests
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert open_model("org/tiny").find("c.json") is None
+    with pytest.raises(Error, match=r"lacks model\.safetensors of org/tiny, and HF_HUB_OFFLINE"):
+        open_model("org/tiny").find("model.safetensors")
+
+
+def test_offline_a_file_that_was_never_asked_for_is_not_absent(hub, monkeypatch):
+    assert open_model("org/tiny").config and open_model("org/tiny").checkpoint()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(Error, match=r"(?s)lacks modules\.json.*may or may not.*hf download org/tiny"):
+        open_model("org/tiny").find("modules.json")
+
+
+def test_offline_with_a_read_only_hub_cache_and_no_home_writes_and_imports_nothing(hub, tmp_path):
+    hub.lists = True
+    files = open_model("org/tiny")
+    assert files.config and files.checkpoint() and not files.find("other.json")
     before = {path: path.lstat().st_mtime_ns for path in tmp_path.rglob("*")}
     for path in filter(Path.is_dir, before):
         path.chmod(0o555)
@@ -146,16 +172,16 @@ def test_what_the_hub_itself_says_is_absent_is_marked_as_huggingface_hub_marks_i
 def test_a_busy_hub_does_not_pass_for_a_model_without_the_file(hub, status):
     assert open_model("org/tiny").checkpoint()
     hub.answer = status, {}
-    with pytest.warns(UserWarning, match=rf"{status}.*lack generation_config\.json"):
-        assert open_model("org/tiny").json("generation_config.json") is None
+    with pytest.raises(Error, match=rf"lacks generation_config\.json.*{status}"):
+        open_model("org/tiny").json("generation_config.json")
 
 
 def test_a_network_that_fails_after_the_weights_came_is_told(hub, cut_network):
     files = open_model("org/tiny")
     assert files.config and files.checkpoint()
     cut_network()
-    with pytest.warns(UserWarning, match=r"lack generation_config\.json"):
-        assert files.json("generation_config.json") is None
+    with pytest.raises(Error, match=r"lacks generation_config\.json.*cannot be reached"):
+        files.json("generation_config.json")
 
 
 def test_the_hub_cache_is_where_huggingface_hub_looks(tmp_path):

@@ -149,7 +149,10 @@ def test_embed_adds_the_default_prompt_and_runs_a_dense_module(bert, tmp_path):
     _, cache, eager = bert
     folder, dense = shutil.copytree(bert[0], tmp_path / "model"), torch.nn.Linear(32, 3)
     files = {
-        "modules.json": [{"type": "Pooling", "path": "pool"}, {"type": "Dense", "path": "dense"}],
+        "modules.json": [
+            {"type": f"sentence_transformers.models.{kind}", "path": path}
+            for kind, path in [("Transformer", ""), ("Pooling", "pool"), ("Dense", "dense")]
+        ],
         "pool/config.json": {"pooling_mode": "mean", "include_prompt": False},
         "dense/config.json": {"in_features": 32, "out_features": 3, "activation_function": "torch.nn.Tanh"},
         "config_sentence_transformers.json": {"prompts": {"query": "w7 "}, "default_prompt_name": "query"},

@@ -45,10 +45,15 @@ def image(tmp_path_factory):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCAB)}, "w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     words.save(str(image / "model" / "tokenizer.json"))
+    (image / "model" / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
     repository = image / "hub" / "models--example--tiny"
     shutil.copytree(image / "model", repository / "snapshots" / COMMIT)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(COMMIT)
+    # The list of the model's files, as `hf download` leaves it.
+    listing = {"format_version": 1, "files": {path.name: {} for path in (image / "model").iterdir()}}
+    (repository / "trees").mkdir()
+    (repository / "trees" / f"{COMMIT}.json").write_text(json.dumps(listing))
 
     shutil.copy(image / "model" / "config.json", runner)
     built = aotc.build(runner, cache_dir=runner / "cache", target=["x86-64-v2", "x86-64-v3"], level=1)

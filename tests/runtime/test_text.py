@@ -1,5 +1,6 @@
 import json
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from aotc.bundle.errors import InputMismatch, UsageError
 from aotc.bundle.source import open_model
+from aotc.ops.auto_tokenizer import record_tokenizer
 from aotc.runtime.decoder.model import Decoder
 from aotc.runtime.decoder.settings import end_tokens
 from aotc.runtime.text import Tokenizer
@@ -66,7 +68,12 @@ def save_tokenizer(folder, kind, vocab_size=300):
 
 
 def assert_equal_to_transformers(name):
-    ours, theirs = Tokenizer(open_model(name)), AutoTokenizer.from_pretrained(name)
+    files, theirs = open_model(name), AutoTokenizer.from_pretrained(name)
+    for given in (files, replace(files, tokenizer_record=record_tokenizer(files))):
+        assert_same_tokenizer(Tokenizer(given), theirs)
+
+
+def assert_same_tokenizer(ours, theirs):
     for text in TEXTS:
         ids = theirs(text).input_ids
         assert ours.encode(text) == ids

@@ -1,5 +1,7 @@
 """Tiny random encoders and encoder-decoders, and inputs for them."""
 
+import json
+
 import tokenizers
 import torch
 import transformers
@@ -96,6 +98,9 @@ def save_tokenizer(folder):
     tokenizer.post_processor = tokenizers.processors.BertProcessing(("w2", 2), ("w1", 1))
     tokenizer.add_special_tokens([tokenizers.AddedToken(f"w{i}", single_word=True) for i in range(3)])
     tokenizer.save(str(folder / "tokenizer.json"))
+    inputs = ["input_ids", "token_type_ids", "attention_mask"]
+    settings = {"tokenizer_class": "TokenizersBackend", "model_input_names": inputs, "pad_token": "w0"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def tiny_inputs(model, batch, length=9):

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,7 +12,8 @@ COMMIT = "a" * 40
 class Hub(BaseHTTPRequestHandler):
     """Answers for `server.repos` as the hub does, except that a missing file gets a mirror's bare 404.
 
-    `server.answer`, a status and headers, takes the place of every answer.
+    `server.answer`, a status and headers, takes the place of every answer. With `server.lists`, it also
+    lists a model's files, which not every mirror does.
     """
 
     def do_HEAD(self):
@@ -41,6 +43,13 @@ class Hub(BaseHTTPRequestHandler):
         return body
 
     def do_GET(self):
+        if self.server.lists and self.path.startswith("/api/models/"):
+            names = self.server.repos[self.path.removeprefix("/api/models/").partition("/tree/")[0]]
+            self.send_response(200)
+            self.end_headers()
+            rows = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]
+            self.wfile.write(json.dumps(rows).encode())
+            return
         self.wfile.write(self.do_HEAD())
 
     def log_message(self, *_):
@@ -57,7 +66,7 @@ def point_at(monkeypatch, port):
 @contextlib.contextmanager
 def mock_hub(repos, cache, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.repos, server.requests, server.answer = repos, [], None
+        server.repos, server.requests, server.answer, server.lists = repos, [], None, False
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         point_at(monkeypatch, server.server_port)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)

@@ -125,6 +125,7 @@ def save_processor(folder, kind):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens(list(names.values()))
     tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
     parts = (
         "{% for p in messages[0].content %}{{ '<image>' if p.type == 'image' else p.text }} w5 {% endfor %}"
     )

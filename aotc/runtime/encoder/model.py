@@ -1,23 +1,26 @@
 """The encoder that `aotc.load` returns."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from aotc.bundle.errors import InputMismatch, UsageError
+from aotc.bundle.errors import Error, InputMismatch, UsageError
 from aotc.bundle.plan import Program, Weight
 from aotc.bundle.source import ModelFiles
 from aotc.ops.dispatch import find_dtype
 from aotc.runtime.checkpoint import Checkpoint
-from aotc.runtime.encoder.sentences import Sentences
+from aotc.runtime.closing import Closable
+from aotc.runtime.encoder.sentence_modules import BY_HAND
+from aotc.runtime.encoder.sentences import Sentences, read_cross_encoder, read_embedder
 from aotc.runtime.executor import Executor
 from aotc.runtime.outputs import Output
 from aotc.runtime.padded import PaddedProgram, by_name, pad, padded_ids
 from aotc.runtime.processors import ImageProcessor
 from aotc.runtime.rank import Rank
-from aotc.runtime.text import Tokenizer
+from aotc.runtime.text import Encoded, Tokenizer
 from aotc.runtime.weights import load_weights
 
 _BATCH = 32
@@ -25,7 +28,7 @@ _BATCH = 32
 _GPU_LENGTH_STEP = 16
 
 
-class Encoder:
+class Encoder(Closable):
     """A compiled model of text or images that runs in one pass. Threads may share it."""
 
     def __init__(self, rank: Rank, files: ModelFiles, checkpoint: Checkpoint | None) -> None:
@@ -46,8 +49,11 @@ class Encoder:
         self._has_head = "head" in rank.manifest.programs and (
             checkpoint is None or _holds(checkpoint, list(rank.program("head").weights.values()))
         )
+        # The head is made on first use, from the files as they are now.
+        self._read_head = rank.reader("head") if self._has_head else None
         self.takes_images = self._forward.main == "pixel_values"
         self.max_length, self.input_shape = self._forward.max_length, self._forward.shape
+        self._sentences_or_refusal = self._read_sentences()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The eager model's outputs, for what its tokenizer or processor gives."""
@@ -58,19 +64,30 @@ class Encoder:
             output = Output(logits=logits, **output)
         return tuple(output.values()) if kwargs.get("return_dict") is False else output
 
-    def embed(self, inputs: Any) -> torch.Tensor:
-        """A float32 vector for a text or an image, or a row for each of a list."""
+    def embed(
+        self, inputs: Any, *, prompt: str | None = None, prompt_name: str | None = None
+    ) -> torch.Tensor:
+        """A float32 vector for a text or an image, or a row for each of a list.
+
+        `prompt` goes before each text. `prompt_name` picks one of the model's own, in place of its default.
+        """
         if "last_hidden_state" not in self._names:
             raise UsageError(f"{self._files.name} was built to classify", "build it with --task embed")
-        if self.takes_images:
-            return self._each(inputs, self._image_batches, _image_vector)
         sentences = self._sentences
+        prompt = sentences.prompt(prompt, prompt_name)
+        if self.takes_images:
+            if prompt:
+                raise InputMismatch(f"{self._files.name} takes images, which have no prompt", "leave it out")
+            return self._each(inputs, self._image_batches, lambda out, _: _image_vector(out, sentences))
+        skipped = self._prompt_length(prompt) if prompt else 0
 
         def batches(texts: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
             _check_texts(texts, pairs=False)
-            return self._text_batches([sentences.prepare(text) for text in texts], sentences.max_length)
+            return self._text_batches([prompt + text for text in texts])
 
-        return self._each(inputs, batches, lambda out, mask: sentences.pool(out.last_hidden_state, mask))
+        return self._each(
+            inputs, batches, lambda out, mask: sentences.pool(out.last_hidden_state, mask, skipped)
+        )
 
     def classify(self, inputs: Any) -> torch.Tensor:
         """The float32 logits of a text, a tuple of two texts or an image, or a row for each of a list."""
@@ -82,8 +99,9 @@ class Encoder:
 
         def batches(texts: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
             _check_texts(texts, pairs=True)
+            prompt = self._sentences.default_prompt
             return self._text_batches(
-                [text if isinstance(text, str) else tuple(text) for text in texts], None
+                [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in texts]
             )
 
         return self._each(inputs, self._image_batches if self.takes_images else batches, _whole_logits)
@@ -91,7 +109,9 @@ class Encoder:
     def rank_labels(self, logits: torch.Tensor) -> list[dict[str, Any]]:
         """The `label` and `score` of each class for one row of logits, the likeliest first."""
         config = self._files.config
-        if config.get("problem_type") == "regression":
+        if activation := self._sentences.activation:
+            scores = activation(logits)
+        elif config.get("problem_type") == "regression":
             scores = logits
         elif config.get("problem_type") == "multi_label_classification" or len(logits) == 1:
             scores = logits.sigmoid()
@@ -104,6 +124,9 @@ class Encoder:
     def warmup(self) -> None:
         """Opens every artifact and runs each batch size. Another length's CUDA graph comes on first use."""
         self._rank.open_all()
+        if not self.takes_images:
+            with contextlib.suppress(Error):  # Ids need no tokenizer, and a call with text raises again.
+                self._encode([""])
         rest = [
             size if isinstance(size, int) else min(16, self.max_length or 16)
             for size in self._forward.shape[1:]
@@ -127,11 +150,26 @@ class Encoder:
         rows = torch.cat(parts)[torch.tensor(order).argsort().to(self.device)]
         return rows if many else rows[0]
 
-    def _text_batches(
-        self, texts: list[Any], limit: int | None
-    ) -> Iterator[tuple[list[int], dict[str, Any]]]:
-        limits = (limit or self._tokenizer.max_length, self.max_length)
-        encoded = self._tokenizer.encode_truncated(texts, min(filter(None, limits), default=None))
+    def _read_sentences(self) -> Sentences | UsageError:
+        """A setting that is refused stops `embed` and `classify`, and not a call of the model itself."""
+        try:
+            if self.manifest.task == "classify":
+                return read_cross_encoder(self._files, self.takes_images, self.manifest.recipe.dtype)
+            return read_embedder(self._files, self.takes_images, self.device)
+        except UsageError as refusal:
+            return refusal
+
+    def _encode(self, texts: list[Any]) -> list[Encoded]:
+        limits = (self._sentences.max_length or self._tokenizer.max_length, self.max_length)
+        return self._tokenizer.encode_truncated(texts, min(filter(None, limits), default=None))
+
+    def _prompt_length(self, prompt: str) -> int:
+        """How many of a text's first tokens count as its prompt: all of the prompt's but a closing one."""
+        ids = self._encode([prompt])[0].ids
+        return len(ids) - 1 if ids and ids[-1] in self._tokenizer.special_ids else len(ids)
+
+    def _text_batches(self, texts: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        encoded = self._encode(texts)
         if not all(each.ids for each in encoded):
             raise InputMismatch("a text has no tokens", "pass some text")
         # Texts of like length share a batch, so that little of it is padding.
@@ -143,8 +181,9 @@ class Encoder:
                 length += -length % _GPU_LENGTH_STEP
             length = min(length, self.max_length or length)
             batch = padded_ids([encoded[place].ids for place in places], length, self._files.config)
-            if self._forward.stops.get("token_type_ids", 0) > 1:
-                batch["token_type_ids"] = pad([encoded[place].type_ids for place in places], length)
+            types = [own for place in places if (own := encoded[place].type_ids)]
+            if types and self._forward.stops.get("token_type_ids", 0) > 1:
+                batch["token_type_ids"] = pad(types, length)
             yield places, batch
 
     def _image_batches(self, images: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
@@ -154,15 +193,20 @@ class Encoder:
 
     @cached_property
     def _head(self) -> Executor:
-        return self._rank.executor("head", {})
+        assert self._read_head is not None
+        weights = load_weights(self._rank.program("head"), self._read_head, self.device, {})
+        return self._rank.bind("head", weights, {}, replay=False)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._files)
+        return Tokenizer(self._files, lower_case=self._sentences.lower_case)
 
-    @cached_property
+    @property
     def _sentences(self) -> Sentences:
-        return Sentences(self._files, self._tokenizer, self.device)
+        found = self._sentences_or_refusal
+        if isinstance(found, UsageError):
+            raise UsageError(found.message, found.hint)
+        return found
 
     @cached_property
     def _processor(self) -> ImageProcessor:
@@ -196,7 +240,11 @@ def _check_texts(texts: Sequence[Any], pairs: bool) -> None:
             )
 
 
-def _image_vector(output: Output, _: None) -> torch.Tensor:
+def _image_vector(output: Output, sentences: Sentences) -> torch.Tensor:
+    if sentences.pooling:
+        if output.last_hidden_state.dim() != 3:
+            raise UsageError("the Pooling module needs tokens, and this model gives feature maps", BY_HAND)
+        return sentences.pool(output.last_hidden_state, None)
     if "pooler_output" in output:
         return output.pooler_output.flatten(1)
     hidden = output.last_hidden_state

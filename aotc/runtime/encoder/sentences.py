@@ -1,125 +1,186 @@
-"""Makes one vector of a text's hidden states, as the model's sentence-transformers files say."""
+"""Reads a model's sentence-transformers files. Each setting in them is followed, or refused by name."""
 
-from collections.abc import Callable
-from pathlib import PurePosixPath
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 
-from aotc.bundle.errors import UsageError
-from aotc.bundle.plan import TensorType, Weight
-from aotc.bundle.source import ModelFiles
-from aotc.runtime.checkpoint import Checkpoint
-from aotc.runtime.text import Tokenizer
-from aotc.runtime.weights import checkpoint_reader
+from aotc.bundle.errors import InputMismatch, UsageError
+from aotc.bundle.source import ModelFiles, is_inside
+from aotc.runtime.encoder.sentence_modules import BY_HAND, VECTOR_MODULES, Pooling, Settings, VectorStep
 
-# Each pooling mode and its flag in older files, in the order in which their results are joined.
-_FLAGS = {
-    "cls": "pooling_mode_cls_token",
-    "max": "pooling_mode_max_tokens",
-    "mean": "pooling_mode_mean_tokens",
-    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
-    "weightedmean": "pooling_mode_weightedmean_tokens",
-    "lasttoken": "pooling_mode_lasttoken",
-}
-_ACTIVATIONS = {"Identity": torch.clone, "Tanh": torch.tanh, "ReLU": torch.relu, "GELU": functional.gelu}
-_BY_HAND = "call the model, and pool its last_hidden_state yourself"
+# Early releases named the transformer's settings after its architecture.
+_ARCHITECTURES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+_MODEL_SETTINGS = "config_sentence_transformers.json"
 
 
+@dataclass(frozen=True)
 class Sentences:
-    """The steps before and after the transformer. With no modules.json, it is the mean of the tokens."""
+    """The steps before and after the transformer, for an embedding model or a cross-encoder."""
 
-    def __init__(self, files: ModelFiles, tokenizer: Tokenizer, device: torch.device) -> None:
-        self._files, self._device = files, device
-        settings = self._json("sentence_bert_config.json")
-        self.max_length: int | None = settings.get("max_seq_length")
-        self._lower = bool(settings.get("do_lower_case"))
-        model = self._json("config_sentence_transformers.json")
-        self._prompt = (model.get("prompts") or {}).get(model.get("default_prompt_name"), "")
-        is_causal = any(str(name).endswith("ForCausalLM") for name in files.config.get("architectures") or ())
-        self._modes, self._skipped = ["lasttoken" if is_causal else "mean"], 0
-        self._after: list[Callable[[torch.Tensor], torch.Tensor]] = []
-        for kind, folder in self._modules():
-            if kind == "Pooling":
-                self._read_pooling(f"{folder}/config.json", tokenizer)
-            elif kind == "Dense":
-                self._after.append(self._dense(folder))
-            elif kind == "Normalize":
-                self._after.append(functional.normalize)
-            elif kind != "Transformer":
-                raise UsageError(f"{files.name} has a {kind} module, which embed does not run", _BY_HAND)
+    max_length: int | None = None
+    lower_case: bool = False
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt: str = ""
+    pooling: Pooling | None = None
+    steps: tuple[VectorStep, ...] = ()
+    dimensions: int | None = None
+    activation: VectorStep | None = None
 
-    def prepare(self, text: str) -> str:
-        """`text` as the tokenizer should get it."""
-        text = (self._prompt + text).strip()
-        return text.lower() if self._lower else text
-
-    def pool(self, hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        """A vector for each row of a batch that is padded on the right."""
-        weights = mask.to(hidden.device, torch.float32, copy=True)
-        weights[:, : self._skipped] = 0
-        vectors = torch.cat([_pool(mode, hidden.float(), weights[..., None]) for mode in self._modes], 1)
-        for step in self._after:
-            vectors = step(vectors)
-        return vectors
-
-    def _modules(self) -> list[tuple[str, str]]:
-        modules = self._files.json("modules.json") or []
-        if not isinstance(modules, list) or not all(isinstance(each, dict) for each in modules):
-            raise UsageError(f"the modules.json of {self._files.name} is not a list of modules", _BY_HAND)
-        found = [(str(each.get("type")).rpartition(".")[2], str(each.get("path", ""))) for each in modules]
-        for _, folder in found:
-            if folder.startswith("/") or ".." in PurePosixPath(folder).parts:
-                raise UsageError(
-                    f"the modules.json of {self._files.name} names {folder!r}, which is outside the model",
-                    "copy the model again",
-                )
-        return [(kind, folder or ".") for kind, folder in found]
-
-    def _json(self, name: str, needed: bool = False) -> dict[str, Any]:
-        found = self._files.json(name)
-        if not isinstance(found, dict) and (needed or found is not None):
-            raise UsageError(
-                f"{name} of {self._files.name} is missing or not an object", "copy the model again"
+    def prompt(self, prompt: str | None, name: str | None) -> str:
+        """What goes before each text: `prompt`, else the model's prompt of this name, else its default."""
+        if prompt is not None and (name is not None or not isinstance(prompt, str)):
+            raise InputMismatch("prompt must be a string, with no prompt_name", "pass one of the two")
+        if name is not None and (not isinstance(name, str) or name not in self.prompts):
+            raise InputMismatch(
+                f"this model has no prompt named {name!r}",
+                f"choose from {', '.join(self.prompts)}" if self.prompts else "pass the text as prompt",
             )
-        return found or {}
+        if prompt is not None:
+            return prompt
+        return self.default_prompt if name is None else self.prompts[name]
 
-    def _read_pooling(self, name: str, tokenizer: Tokenizer) -> None:
-        config = self._json(name, needed=True)
-        modes = config.get("pooling_mode") or [mode for mode, flag in _FLAGS.items() if config.get(flag)]
-        self._modes = modes if isinstance(modes, list) else [modes]
-        if not self._modes or not all(isinstance(mode, str) and mode in _FLAGS for mode in self._modes):
-            raise UsageError(f"{name} of {self._files.name} names no pooling mode that aotc knows", _BY_HAND)
-        if self._prompt and not config.get("include_prompt", True):
-            self._skipped = len(tokenizer.encode(self.prepare(""))) - 1
-
-    def _dense(self, folder: str) -> Callable[[torch.Tensor], torch.Tensor]:
-        config = self._json(f"{folder}/config.json", needed=True)
-        name = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
-        path = self._files.find(f"{folder}/model.safetensors")
-        if name not in _ACTIVATIONS or path is None:
-            problem = "has no model.safetensors" if path is None else f"uses {name}, which embed does not run"
-            raise UsageError(f"{folder} of {self._files.name} {problem}", _BY_HAND)
-        read = checkpoint_reader(Checkpoint.from_files([path], str(path)), {})
-
-        def tensor(key: str, *sizes: str) -> torch.Tensor:
-            type = TensorType(tuple(config.get(size, 0) for size in sizes), "float32")
-            return read(Weight(key, type, (key,))).to(self._device, torch.float32)
-
-        weight = tensor("linear.weight", "out_features", "in_features")
-        bias = tensor("linear.bias", "out_features") if config.get("bias", True) else None
-        return lambda vectors: _ACTIVATIONS[name](functional.linear(vectors, weight, bias))
+    def pool(self, hidden: torch.Tensor, mask: torch.Tensor | None, prompt_length: int = 0) -> torch.Tensor:
+        """A vector for each row of a batch that is padded on the right."""
+        assert self.pooling is not None
+        vectors = self.pooling(hidden, mask, prompt_length)
+        for step in self.steps:
+            vectors = step(vectors)
+        return vectors[:, : self.dimensions]
 
 
-def _pool(mode: str, hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    places = torch.arange(1, hidden.shape[1] + 1, device=hidden.device)[:, None]
-    if mode == "cls":
-        return hidden[:, 0]
-    if mode == "lasttoken":
-        return hidden.take_along_dim((mask * places).argmax(1, keepdim=True), 1)[:, 0]
-    if mode == "max":
-        return hidden.masked_fill(mask == 0, -1e9).amax(1)
-    weights = mask * places if mode == "weightedmean" else mask
-    total = weights.sum(1).clamp(min=1e-9)
-    return (hidden * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+class _Module(NamedTuple):
+    kind: str
+    folder: str
+
+
+def read_embedder(files: ModelFiles, takes_images: bool, device: torch.device) -> Sentences:
+    """The steps of `embed`. With no modules.json, text is pooled as sentence-transformers would."""
+    modules = _modules(files)
+    if not modules:
+        names = files.config.get("architectures") or [""]
+        is_causal = str(names[0]).endswith("ForCausalLM") and files.config.get("is_causal", True)
+        return Sentences(pooling=None if takes_images else Pooling(("lasttoken" if is_causal else "mean",)))
+    model = Settings.read(files, _MODEL_SETTINGS)
+    if model.values.get("model_type", "SentenceTransformer") != "SentenceTransformer":
+        raise model.refusal("model_type")
+    _check_order(files, modules, ("Transformer", "Pooling"), tuple(VECTOR_MODULES))
+    transformer = _transformer_settings(files)
+    _check_transformer(transformer, "feature-extraction", "token_embeddings")
+    _check_modality(transformer, takes_images, "last_hidden_state")
+    return replace(
+        _before_transformer(transformer, model),
+        pooling=Pooling.read(files, modules[1].folder),
+        steps=tuple(VECTOR_MODULES[kind](files, folder, device) for kind, folder in modules[2:]),
+        dimensions=model.size("truncate_dim"),
+    )
+
+
+def read_cross_encoder(files: ModelFiles, takes_images: bool, dtype: str) -> Sentences:
+    """The steps of `classify`. Earlier releases kept a cross-encoder's activation in config.json."""
+    config = Settings(files.config, f"config.json of {files.name}")
+    sentences, activation = Sentences(), None
+    modules = _modules(files)
+    model = Settings.read(files, _MODEL_SETTINGS) if modules else None
+    if model and model.values.get("model_type") == "CrossEncoder":
+        _check_order(files, modules, ("Transformer",), ())
+        if model.values.get("keep_in_fp32_modules") and dtype != "float32":
+            raise UsageError(model.refusal("keep_in_fp32_modules").message, "build it with --dtype float32")
+        transformer = _transformer_settings(files)
+        _check_transformer(transformer, "sequence-classification", "scores")
+        _check_modality(transformer, takes_images, "logits")
+        sentences, activation = _before_transformer(transformer, model), model.activation("activation_fn")
+    activation = (
+        activation
+        or config.within("sentence_transformers").activation("activation_fn")
+        or config.activation("sbert_ce_default_activation_function")
+    )
+    return replace(sentences, activation=activation)
+
+
+def _modules(files: ModelFiles) -> list[_Module]:
+    listed = files.json("modules.json") or []
+    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+        raise UsageError(f"modules.json of {files.name} is not a list of modules", "copy the model again")
+    modules = []
+    for each in listed:
+        kind, folder = str(each.get("type")), each.get("path", "")
+        if not is_inside(folder):
+            raise UsageError(
+                f"modules.json of {files.name} names {folder!r}, which is outside the model",
+                "copy the model again",
+            )
+        # Another package's class keeps its whole name, as it may do something else under a familiar one.
+        is_theirs = kind.startswith("sentence_transformers.")
+        modules.append(_Module(kind.rpartition(".")[2] if is_theirs else kind, folder))
+    return modules
+
+
+def _check_order(
+    files: ModelFiles, modules: list[_Module], first: tuple[str, ...], later: tuple[str, ...]
+) -> None:
+    for place, module in enumerate(modules):
+        if module.kind not in (first[place : place + 1] or later):
+            raise UsageError(
+                f"module {place} in modules.json of {files.name} is a {module.kind}, "
+                "which aotc does not run there",
+                BY_HAND,
+            )
+    if len(modules) < len(first):
+        raise UsageError(f"modules.json of {files.name} has no {first[len(modules)]} module", BY_HAND)
+    if modules[0].folder not in ("", "."):
+        raise UsageError(
+            f"modules.json of {files.name} takes its transformer from {modules[0].folder}, not from the top",
+            "load the model with sentence-transformers and call save_pretrained, which moves it there",
+        )
+
+
+def _transformer_settings(files: ModelFiles) -> Settings:
+    for architecture in _ARCHITECTURES:
+        settings = Settings.read(files, f"sentence_{architecture}_config.json")
+        if settings.values:
+            break
+    return settings
+
+
+def _check_transformer(settings: Settings, task: str, result: str) -> None:
+    # Each of these has an older name and a newer one, and holds arguments for one of transformers' classes.
+    arguments = {
+        **dict.fromkeys(("tokenizer_args", "processor_kwargs"), ("trust_remote_code", "model_max_length")),
+        **dict.fromkeys(
+            ("model_args", "model_kwargs", "config_args", "config_kwargs"), ("trust_remote_code",)
+        ),
+    }
+    # unpad_inputs only picks a kernel.
+    followed = {"max_seq_length", "do_lower_case", "modality_config", "unpad_inputs", *arguments}
+    settings.allow(followed, {"transformer_task": task, "module_output_name": result})
+    for name, allowed in arguments.items():
+        settings.within(name).allow(allowed)
+
+
+def _check_modality(settings: Settings, takes_images: bool, output: str) -> None:
+    """A model with the modality `message` has even plain text put in its chat template."""
+    plain = {"method": "forward", "method_output_name": output}
+    settings.within("modality_config").allow((), {"image" if takes_images else "text": plain})
+
+
+def _before_transformer(transformer: Settings, model: Settings) -> Sentences:
+    prompts = {name: text or "" for name, text in model.within("prompts").values.items()}
+    if not all(isinstance(text, str) for text in prompts.values()):
+        raise model.refusal("prompts")
+    if model.values.get("model_type") != "CrossEncoder":
+        prompts = {"query": "", "document": ""} | prompts
+    default = model.values.get("default_prompt_name")
+    if default is not None and default not in list(prompts):
+        raise UsageError(
+            f"{model.where} sets default_prompt_name to {default!r:.80}, which is none of its prompts",
+            "correct it, or copy the model again",
+        )
+    return Sentences(
+        max_length=transformer.within("tokenizer_args").size("model_max_length")
+        or transformer.within("processor_kwargs").size("model_max_length")
+        or transformer.size("max_seq_length"),
+        lower_case=bool(transformer.values.get("do_lower_case")),
+        prompts=prompts,
+        default_prompt=prompts.get(default, ""),
+    )

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aotc.bundle.errors import InputMismatch, UsageError
+from aotc.bundle.file_groups import PROCESSOR_TEMPLATE
 from aotc.bundle.source import ModelFiles
 from aotc.runtime.processors import open_image, processor_class
 
@@ -15,12 +16,13 @@ _PROCESSORS = {
 _AROUND = "<fake_token_around_image>"
 
 
-class ProcessorFiles(ModelFiles):
-    """A model's files as its processor reads them: the chat template that knows images may be in its own."""
-
-    def json(self, filename: str) -> Any:
-        own = super().json("chat_template.json") if filename == "tokenizer_config.json" else None
-        return (super().json(filename) or {}) | own if isinstance(own, dict) else super().json(filename)
+def processor_template(files: ModelFiles) -> str | None:
+    """The chat template that the model's processor has apart from its tokenizer's. It knows images."""
+    if legacy := files.json(PROCESSOR_TEMPLATE):
+        return legacy.get("chat_template")
+    if files.read("chat_template.jinja"):
+        return None
+    return (files.json("processor_config.json") or {}).get("chat_template")
 
 
 class ImageProcessor:

@@ -1,0 +1,97 @@
+"""Lists a tokenizer's files, and keeps what transformers made of them under their digests."""
+
+import contextlib
+import fnmatch
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from aotc.bundle.as_folder import clean_contents
+from aotc.bundle.file_groups import NAMED_TEMPLATE, TOKENIZER, VOCABULARIES
+from aotc.bundle.hub import HubRepo, NotFetched
+from aotc.bundle.source import ModelFiles, is_inside
+
+ATTACHMENT = "tokenizer"
+# Raised when a record comes to mean something else. A load passes over any other, and asks transformers.
+_FORMAT = 1
+# The fields of config.json by which AutoTokenizer picks a class and mends it.
+_CONFIG_FIELDS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    """What one of transformers' tokenizers adds to its backend, which is a `tokenizers.Tokenizer`.
+
+    The three `python_` flags say where its class does more than that, so that transformers has to run.
+    """
+
+    special_tokens: dict[str, str]
+    special_ids: list[int]
+    chat_template: str | None
+    max_length: int | None
+    truncation_side: str
+    gives_token_types: bool
+    split_special_tokens: bool
+    tidies_spaces: bool
+    python_encode: bool
+    python_decode: bool
+    python_chat: bool
+
+
+def hold_tokenizer(files: ModelFiles) -> list[str]:
+    """Fetches and reads the tokenizer's files. Returns the names that were looked for, found or not."""
+    names = [*TOKENIZER, *_versioned_names(files)]
+    files.hold(names)
+    # Only transformers knows which of these it reads. Making the tokenizer raises if it needed one.
+    for name in (*VOCABULARIES, NAMED_TEMPLATE):
+        with contextlib.suppress(NotFetched):
+            files.hold([name])
+            names.append(name)
+    return names
+
+
+def has_tokenizer(files: ModelFiles | None) -> bool:
+    """Whether the model has any file of a tokenizer."""
+    return files is not None and any(map(files.read, hold_tokenizer(files)))
+
+
+def is_listed(files: ModelFiles, patterns: Sequence[str]) -> bool:
+    """Whether the model is among the repositories that AutoTokenizer treats specially, by name."""
+    name = files.place.name.lower() if isinstance(files.place, HubRepo) else ""
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
+
+
+def write_record(
+    files: ModelFiles, patterns: Sequence[str], settings: TokenizerSettings, backend: str
+) -> bytes:
+    """The attachment from which a load makes this tokenizer. `backend` is in the form of tokenizer.json."""
+    record = {"sources": _sources(files, patterns), "patterns": list(patterns), "settings": asdict(settings)}
+    return json.dumps({"format": _FORMAT, **record, "backend": backend}, ensure_ascii=False).encode()
+
+
+def read_record(files: ModelFiles) -> tuple[TokenizerSettings, str] | None:
+    """The settings and the backend that the build recorded, if it had the very same files."""
+    record = json.loads(files.tokenizer_record or b"{}")
+    if record.get("format") != _FORMAT or record["sources"] != _sources(files, record["patterns"]):
+        return None
+    return TokenizerSettings(**record["settings"]), record["backend"]
+
+
+def _sources(files: ModelFiles, patterns: Sequence[str]) -> dict[str, object]:
+    contents = clean_contents(files, hold_tokenizer(files))
+    return {
+        **{name: hashlib.sha256(data).hexdigest() for name, data in contents.items() if data is not None},
+        **{name: files.config.get(name) for name in _CONFIG_FIELDS},
+        "is_listed": is_listed(files, patterns),
+    }
+
+
+def _versioned_names(files: ModelFiles) -> list[str]:
+    """The files that tokenizer_config.json offers in place of tokenizer.json, for some releases."""
+    files.hold(["tokenizer_config.json"])
+    file = files.read("tokenizer_config.json")
+    if file is None or b"fast_tokenizer_files" not in file.data:
+        return []
+    offered = files.json("tokenizer_config.json").get("fast_tokenizer_files") or ()
+    return [name for name in offered if is_inside(name)]
