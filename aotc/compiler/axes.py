@@ -30,7 +30,7 @@ def operand_dims(graph: Graph, op: Op, out: str, dim: int) -> dict[str, int] | N
     """
     name, shape, operands = base_name(op), graph.shape(out), tensors_read(op)
     if is_pointwise(op) or name == "expand":
-        return _broadcast(graph, operands[:1] if name == "type_as" else operands, len(shape) - dim)
+        return _broadcast(graph, operands, len(shape) - dim)
     if op.op.startswith("aotc.") or not operands:
         return None
     given, first = named_arguments(op), operands[0]

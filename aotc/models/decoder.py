@@ -21,6 +21,7 @@ from aotc.compiler.kernels import KERNELS
 from aotc.compiler.rows import mixing_op
 from aotc.compiler.simplify import simplify
 from aotc.compiler.size_one import check_size_one
+from aotc.compiler.templates import drop_templates
 from aotc.compiler.transform import RankGraph, transform
 from aotc.models.causal_attention import IMPLEMENTATION, Survey, use_cut
 from aotc.models.experts import implementation_options
@@ -81,6 +82,7 @@ def trace_backbone(
     as_traced = graph.copy()
     name_sources(model, [graph])
     simplify(graph)
+    drop_templates(graph)
     _as_flat_batch(graph, sites)
     check_size_one(as_traced, step, [tensor[:1] for tensor in example], "one token")
 

@@ -22,6 +22,7 @@ from aotc.compiler.graph import Graph
 from aotc.compiler.linears import join_linears
 from aotc.compiler.simplify import simplify
 from aotc.compiler.size_one import check_size_one
+from aotc.models.overflow import unbranch_overflow
 from aotc.models.spellings import name_sources
 from aotc.models.weightless import instantiate
 
@@ -94,6 +95,8 @@ def make_model(name: str, config: Any, recipe: Recipe) -> Any:
         raise BuildError(f"{names[0]} is for decoders, and {name} is not one", "leave it out")
     maker = SimpleNamespace(from_config=getattr(transformers, name)._from_config)
     model = instantiate(maker, config, recipe.dtype)
+    if recipe.dtype == "float16":
+        unbranch_overflow(model)
     # Marian's sinusoidal positions are parameters that its checkpoints leave out, so the bundle holds them.
     for key in model._keys_to_ignore_on_save or ():
         table = model.get_submodule(key.rpartition(".")[0]) if key in model.state_dict() else None
