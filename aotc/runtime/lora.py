@@ -27,8 +27,10 @@ def load_adapter(rank: "Rank", executor: Executor, folder: str | os.PathLike[str
         )
 
     def prepare() -> list[tuple[torch.Tensor, torch.Tensor]]:
-        modules = {row[0]: Adaptable(*row) for row in rank.program(_PROGRAM).meta["lora_modules"]}
-        adapter = read_adapter(folder, modules, most)
+        program = rank.program(_PROGRAM)
+        modules = {row[0]: Adaptable(*row) for row in program.meta["lora_modules"]}
+        has_experts = any(".experts." in weight.name for weight in program.weights.values())
+        adapter = read_adapter(folder, modules, most, has_experts)
         _check_base_weights(rank, adapter, modules)
         slots = [slot for slot in _slots(rank) if slot.module in adapter.factors]
         return [copy for slot in slots for copy in _copies(executor, adapter, slot, modules[slot.module])]

@@ -13,7 +13,10 @@ from safetensors import SafetensorError, safe_open
 
 from aotc.bundle.adapters import Adaptable
 from aotc.bundle.errors import Error, UsageError
+from aotc.bundle.manifest import Manifest
+from aotc.bundle.source import ModelFiles
 from aotc.bundle.textfile import read_json
+from aotc.runtime.peft_targets import Targets, find_targets
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _CONFIG_LIMIT = 4 << 20
@@ -40,7 +43,33 @@ class Adapter:
     base_weights: dict[str, torch.Tensor]
 
 
-def read_adapter(folder: str | os.PathLike[str], modules: Mapping[str, Adaptable], most: int) -> Adapter:
+def adapter_beside(files: ModelFiles, manifest: Manifest) -> Path | None:
+    """The folder of the adapter among a model's files, which transformers would apply, or None if none is.
+
+    Raises if this bundle cannot apply it.
+    """
+    path = files.find(_CONFIG)
+    if path is None:
+        return None
+    if manifest.task not in ("generate", "vision-language"):
+        raise Error(
+            f"{files.spec} has an adapter ({_CONFIG}), and aotc applies those only to decoders", _MERGE
+        )
+    config = _read_config(path.parent)
+    if not manifest.recipe.lora_rank:
+        patterns = config.get("rank_pattern")
+        ranks = [config.get("r", 8), *(patterns.values() if isinstance(patterns, dict) else ())]
+        most = max((rank for rank in ranks if isinstance(rank, int)), default=8)
+        raise Error(
+            f"{files.spec} has an adapter ({_CONFIG}), and bundle {manifest.key[:12]} has no room for one",
+            f"build and run with --lora-rank {most}, or lora_rank={most} in Python",
+        )
+    return files.need(_TENSORS).parent
+
+
+def read_adapter(
+    folder: str | os.PathLike[str], modules: Mapping[str, Adaptable], most: int, has_experts: bool
+) -> Adapter:
     """The adapter in `folder`, which must fit these modules and have no rank above `most`."""
     if not isinstance(folder, str | os.PathLike):
         raise UsageError(f"an adapter is named by its folder, not by a {type(folder).__name__}")
@@ -58,11 +87,38 @@ def read_adapter(folder: str | os.PathLike[str], modules: Mapping[str, Adaptable
                 "check that it was trained on this model",
             )
         parts.setdefault(match[1], {})[match[2] or match[3] or match[4]] = tensor
+    if not parts:
+        raise Error(f"the adapter in {folder} holds no tensors", "save it again with save_pretrained")
+    parts = _targeted(folder, config, find_targets(config, folder / _CONFIG, modules, has_experts), parts)
     base_weights = {name: own.pop("base_layer") for name, own in parts.items() if "base_layer" in own}
     factors = {name: _factors(folder, config, modules[name], own, most) for name, own in parts.items()}
-    if not factors:
-        raise Error(f"the adapter in {folder} holds no tensors", "save it again with save_pretrained")
     return Adapter(folder, factors, base_weights)
+
+
+def _targeted(
+    folder: Path, config: dict[str, Any], targets: Targets, parts: dict[str, dict[str, torch.Tensor]]
+) -> dict[str, dict[str, torch.Tensor]]:
+    """The tensors of the modules that the config names. peft skips the others."""
+    if unclear := sorted(parts.keys() & targets.unclear):
+        raise Error(
+            f"{targets.unclear[unclear[0]]} in {folder / _CONFIG} leaves out {unclear[0]}, "
+            "which peft may adapt all the same",
+            "list the modules to adapt in target_modules, by their full names, with no layers_to_transform",
+        )
+    if targets.chosen.isdisjoint(parts):
+        raise Error(
+            f"the adapter in {folder} has no factors for a module that its target_modules, "
+            "exclude_modules and layers_to_transform leave in",
+            f"check that its {_CONFIG} and {_TENSORS} belong together",
+        )
+    # A module with no factors keeps those that peft starts it with, whose product is otherwise zero.
+    if (bare := sorted(targets.chosen - parts.keys())) and not config.get("init_lora_weights", True):
+        raise Error(
+            f"the adapter in {folder} has no factors for {bare[0]}, which its target_modules names "
+            "and its init_lora_weights would fill at random",
+            "check that the adapter is complete",
+        )
+    return {name: own for name, own in parts.items() if name in targets.chosen}
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

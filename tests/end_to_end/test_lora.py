@@ -122,7 +122,7 @@ def test_an_adapter_adds_to_quantized_weights(root, bases, tmp_path):
     base = round_weights(copy.deepcopy(bases["llama"]), "int8")
     eager = save_adapter(base, tmp_path / "adapter", **ADAPTERS["every linear"][1])
     build(root / "llama", tmp_path / "cache", lora_rank=RANK, quantize="int8")
-    model = aotc.load(root / "llama", cache_dir=tmp_path / "cache", device="cpu")
+    model = aotc.load(root / "llama", cache_dir=tmp_path / "cache", device="cpu", quantize="int8")
     model.load_lora(tmp_path / "adapter")
     assert_as_eager(answers(model), eager)
 
@@ -178,6 +178,16 @@ def edit_config(**changes):
         (edit_tensors("lm_head.lora_B", lambda t: t / 0), "lm_head that are NaN"),
         (edit_tensors("lm_head.base_layer", lambda t: t + 1), "replaces the weight of lm_head"),
         (edit_config(peft_type="IA3"), "IA3"),
+        (edit_config(target_modules=None), "has no target_modules"),
+        (edit_config(target_modules="("), "target_modules .* is not valid"),
+        (edit_config(target_modules=["q_proj"]), "has no factors for a module that its target_modules"),
+        (edit_config(exclude_modules=7), "exclude_modules .* is 7"),
+        (edit_config(layers_to_transform="0"), "layers_to_transform .* is '0'"),
+        (edit_config(layers_pattern="layers"), "a layers_pattern and no layers_to_transform"),
+        (
+            edit_config(target_modules=["lm_head", "q_proj"], init_lora_weights=False),
+            "no factors for model.layers.0.self_attn.q_proj",
+        ),
         (edit_config(r="four"), "not a number"),
         (edit_config(alpha_pattern={"(": 1}), "alpha_pattern .* is not valid"),
         (lambda folder: (folder / "adapter_config.json").write_text("{"), "not valid JSON"),
@@ -188,6 +198,37 @@ def edit_config(**changes):
 def test_a_damaged_adapter_is_refused(damage, reason, root, served, adapted, tmp_path):
     damage(shutil.copytree(root / "embedding and head", tmp_path / "adapter"))
     assert_refused(served["llama"], tmp_path / "adapter", reason, root)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        dict(target_modules=["q_proj", "mlp.down_proj", "proj"]),
+        dict(target_modules=r".*\.1\..*(q|up)_proj|k_proj"),
+        dict(target_modules="ALL-LINEAR", exclude_modules=["o_proj", "model.layers.0.mlp.up_proj"]),
+        dict(exclude_modules=r".*\.mlp\..*"),
+        dict(layers_to_transform=0),
+        dict(layers_to_transform=[]),
+        dict(layers_to_transform=[1], layers_pattern=["blocks", "layers"], target_modules=["v_proj"]),
+        dict(layers_to_transform=[1], target_modules=["v_proj", "model.layers.0.mlp.up_proj", "lm_head"]),
+        dict(target_modules=["q_proj", "embed_tokens"]),
+    ],
+    ids=str,
+)
+def test_the_config_and_not_the_tensors_says_what_is_adapted(changes, root, served, bases, tmp_path):
+    linears = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
+    save_adapter(bases["llama"], tmp_path, r=2, target_modules=linears)
+    edit_config(**changes)(tmp_path)
+    served["llama"].load_lora(tmp_path)
+    eager = peft.PeftModel.from_pretrained(copy.deepcopy(bases["llama"]), tmp_path)
+    assert_as_eager(answers(served["llama"]), eager)
+
+
+def test_a_pattern_that_peft_widens_beside_experts_is_refused(root, served, adapted, tmp_path):
+    shutil.copytree(root / "beside experts", tmp_path / "adapter")
+    edit_config(target_modules=r".*\.0\..*q_proj")(tmp_path / "adapter")
+    with pytest.raises(aotc.Error, match=r"target_modules .* leaves out model\.layers\.1\.self_attn\.q_proj"):
+        served["mixtral"].load_lora(tmp_path / "adapter")
 
 
 def test_an_adapter_of_another_model_is_refused(root, served, adapted):
