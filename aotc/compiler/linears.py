@@ -119,8 +119,9 @@ def join_linears(graph: Graph) -> list[Joined]:
     users, choosing, groups, layers = graph.users(), routers(graph), defaultdict(list), []
     for step in graph.steps:
         linear = as_linear(graph, step)
-        # A weight that is used elsewhere too, as a tied one is, would be held twice.
-        if linear and (len(users[linear.weight]) > 1 or linear.out in choosing):
+        # A weight that is used elsewhere too, or tied to another, would be held twice.
+        is_shared = linear and (len(users[linear.weight]) > 1 or graph.weights[linear.weight].tied)
+        if linear and (is_shared or linear.out in choosing):
             layers.append(Joined(linear, (linear,), fixed=True))
         elif linear:
             groups[linear.x, linear.bias is None, linear.routing].append(linear)

@@ -1,7 +1,9 @@
 """Works out, from a model alone, the names under which a checkpoint may hold each of its weights."""
 
 import math
+import re
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,27 +19,62 @@ _PROBE = (12, 5)
 
 
 def name_sources(model: Any, graphs: list[Graph]) -> None:
-    """Fills in the `sources` of the graphs' weights. Tied weights become one, with the spellings of all."""
+    """Says where a load finds each weight of the graphs. A tensor with several names becomes one weight."""
     state = model.state_dict(keep_vars=True)
-    spellings = _spellings(model, state)
-    tied: dict[int, list[str]] = defaultdict(list)
+    spellings, ties = _spellings(model, state), declared_ties(model)
+    aliases: dict[int, list[str]] = defaultdict(list)
     for name, tensor in state.items():
-        tied[id(tensor)].append(name)
+        aliases[id(tensor)].append(name)
+
+    def spelt(names: Iterable[str]) -> tuple[Source, ...]:
+        return tuple(dict.fromkeys(source for name in names for source in spellings.get(name, ())))
+
     for graph in graphs:
         same = {}
         for ref, weight in list(graph.weights.items()):
             if weight.name not in state:
                 continue
-            names = tied[id(state[weight.name])]
-            sources = tuple(dict.fromkeys(source for name in names for source in spellings[name]))
+            names = aliases[id(state[weight.name])]
+            stored = weight.stored and any(_may_be_absent(model, name) for name in names)
             first = f"@{names[0]}"
-            graph.weights[first], graph.types[first] = replace(weight, sources=sources), weight.type
-            if not weight.stored:
-                graph.weights[first] = replace(graph.weights[first], name=names[0])
+            graph.types[first] = weight.type
+            graph.weights[first] = replace(
+                weight,
+                name=weight.name if stored else names[0],
+                sources=spelt(names),
+                stored=stored,
+                tied=spelt(tied for name in names for tied in _tied_with(name, ties)),
+            )
             if ref != first:
                 same[ref] = first
         graph.rename(same)
         graph.prune()
+
+
+def declared_ties(model: torch.nn.Module) -> Mapping[str, str]:
+    """For each weight that transformers ties, the weight that it is tied to."""
+    # A model's own code has this only if it calls `post_init`.
+    return getattr(model, "all_tied_weights_keys", {})
+
+
+def _tied_with(name: str, ties: Mapping[str, str]) -> list[str]:
+    """`name` and the weights tied with it, in the order in which transformers fills it from them."""
+
+    def chain(start: str) -> list[str]:
+        names = [start]
+        while names[-1] in ties and ties[names[-1]] not in names:
+            names.append(ties[names[-1]])
+        return names
+
+    own = chain(name)
+    others = [other for other in ties if chain(other)[-1] == own[-1]]
+    return [*own, *others] if others else []
+
+
+def _may_be_absent(model: Any, name: str) -> bool:
+    """Whether the model says that a checkpoint may lack this buffer, as BART does of its logits' bias."""
+    patterns = model._keys_to_ignore_on_load_missing or ()
+    return name in (model._keys_to_ignore_on_save or ()) or any(re.search(each, name) for each in patterns)
 
 
 def _spellings(model: Any, state: dict[str, torch.Tensor]) -> dict[str, list[Source]]:

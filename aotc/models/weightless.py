@@ -18,6 +18,7 @@ from aotc.bundle.own_code import FLAG, offers_code
 from aotc.bundle.source import ModelFiles
 from aotc.compiler.dynamo import fake_parameters
 from aotc.models.config_faults import BadConfig, check_names, check_numbers, naming_lines
+from aotc.models.spellings import declared_ties
 from aotc.ops.dispatch import find_dtype
 
 _KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation(_internal)?")
@@ -62,7 +63,7 @@ def read_config(files: ModelFiles, own_class: Any = None) -> tuple[Any, dict[str
 
 
 def instantiate(cls: Any, config: Any, dtype: str, **options: Any) -> Any:
-    """The model that an auto class or a model's class makes of `config`, in eval mode, with fake weights."""
+    """The model that an auto class or a model's class would load for `config`, with fake weights."""
     make = getattr(cls, "from_config", None) or cls._from_config
     register = torch.nn.Module.register_parameter
 
@@ -75,8 +76,34 @@ def instantiate(cls: Any, config: Any, dtype: str, **options: Any) -> Any:
     on_meta = mock.patch.object(torch.nn.Module, "register_parameter", register_on_meta)
     with on_meta, _refusing(f"transformers cannot make a {config.model_type} model for aotc"):
         model = make(copy.deepcopy(config), dtype=find_dtype(dtype), **options)
+    _untie(model)
+    _keep_in_float32(model, dtype)
     fake_parameters(model)
     return model.eval()
+
+
+def _untie(model: transformers.PreTrainedModel) -> None:
+    """Gives each tied parameter a tensor of its own, since only a checkpoint can say whether they differ."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name in parameters.keys() & declared_ties(model):
+        _replace(model, name, torch.nn.Parameter(parameters[name].detach(), requires_grad=False))
+
+
+def _keep_in_float32(model: transformers.PreTrainedModel, dtype: str) -> None:
+    """Widens the tensors that `from_pretrained` would load in float32, though 16 bits were asked for."""
+    patterns = [*(model._keep_in_fp32_modules_strict or ())]
+    if dtype == "float16":
+        patterns += model._keep_in_fp32_modules or ()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and any(re.search(each.replace("*", ".*"), name) for each in patterns):
+            wide = tensor.detach().float()
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            _replace(model, name, torch.nn.Parameter(wide, requires_grad=False) if is_parameter else wide)
+
+
+def _replace(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    path, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(path), attribute, tensor)
 
 
 def _without_kernels(config: Any) -> Any:

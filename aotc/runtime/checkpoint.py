@@ -56,6 +56,8 @@ class Checkpoint:
         present = [source for source in weight.sources if self._has(source)]
         if not present:
             self._refuse_part(weight)
+            present = [source for source in weight.tied if self._has(source)][:1]
+        if not present:
             return None
         name, shape = _keys(present[0])[0], self._shape(present[0])
         if tuple(shape) != weight.type.shape:
@@ -71,10 +73,10 @@ class Checkpoint:
             )
         for other in present[1:]:
             twin = self._read(other, _spans(weight, shape)) if self._shape(other) == shape else None
-            if twin is None or not (twin.is_set_to(tensor) or torch.equal(twin, tensor)):
+            if twin is None or not are_equal(twin, tensor):
                 raise Error(
-                    f"{name} and {_keys(other)[0]} differ in {self.origin}, and the model ties them",
-                    "if they are meant to differ, set tie_word_embeddings to false and build again",
+                    f"{name} and {_keys(other)[0]} differ in {self.origin}, and the bundle reads them as one",
+                    "build it again if an earlier release built it; otherwise remove one of the two",
                 )
         return tensor
 
@@ -120,6 +122,14 @@ class Checkpoint:
                 parts.append(self._read(part, [*before, own, *after]))
             start += size
         return torch.cat(parts, source.dim) if len(parts) > 1 else parts[0]
+
+
+def are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether two tensors of one shape have the same values. Two views of the same memory are not read."""
+    if one.device != other.device:
+        return False
+    layouts = {(tensor.data_ptr(), tensor.stride(), tensor.dtype) for tensor in (one, other)}
+    return len(layouts) == 1 or torch.equal(one, other)
 
 
 def _unreadable(path: Path, error: Exception) -> Error:

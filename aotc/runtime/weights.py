@@ -1,7 +1,8 @@
 """Reads a rank's slices of the weights and runs the setup steps on them."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from aotc.bundle.errors import Error
 from aotc.bundle.plan import Call, Program, Weight, reads, tensors_read, walk, writes
 from aotc.ops.dispatch import find_dtype
-from aotc.runtime.checkpoint import Checkpoint
+from aotc.runtime.checkpoint import Checkpoint, are_equal
 from aotc.runtime.steps import Scope, Values, bind_step, conform
 from aotc.runtime.uploads import Uploads
 
@@ -19,7 +20,7 @@ _MOVES = ("aten.cat.default", "aten.transpose.int")
 
 
 def checkpoint_reader(checkpoint: Checkpoint, constants: Mapping[str, torch.Tensor]) -> Reader:
-    """Reads from `checkpoint`, and from the bundle's constants what it lacks."""
+    """Reads from `checkpoint`, and from the bundle's constants what a checkpoint need not hold."""
 
     def read(weight: Weight) -> torch.Tensor:
         tensor = checkpoint.find(weight)
@@ -44,7 +45,8 @@ def random_reader(device: torch.device, constants: Mapping[str, torch.Tensor]) -
         tensor = torch.zeros(weight.type.shape, dtype=find_dtype(weight.type.dtype), device=device)
         if not tensor.is_floating_point():
             return _sliced(tensor, weight)
-        generator = torch.Generator(device).manual_seed(zlib.crc32(weight.name.encode()))
+        seed = zlib.crc32(min(map(str, weight.tied), default=weight.name).encode())
+        generator = torch.Generator(device).manual_seed(seed)
         is_scale = tensor.dim() == 1 and not weight.name.endswith("bias")
         return _sliced(tensor.normal_(float(is_scale), 0.02, generator=generator), weight)
 
@@ -60,11 +62,22 @@ def load_weights(
     narrow = narrow_values(program)
     values: Values = {}
     uploads = Uploads()
+    # Each tied weight as it was read and as it was placed. An equal one shares its memory.
+    tied: dict[Hashable, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
 
     def fetch(name: str) -> None:
-        if name not in values:
-            weight = program.weights[name]
-            values[name] = _place(read(weight), weight, device, name in narrow, uploads)
+        if name in values:
+            return
+        weight = program.weights[name]
+        tensor = read(weight)
+        twins = (
+            tied[frozenset(weight.tied), weight.type, weight.slices, name in narrow] if weight.tied else []
+        )
+        placed = next((placed for twin, placed in twins if are_equal(twin, tensor)), None)
+        if placed is None:
+            placed = _place(tensor, weight, device, name in narrow, uploads)
+            twins.append((tensor, placed))
+        values[name] = placed
 
     for step in program.setup:
         for name in tensors_read(step):

@@ -1,13 +1,15 @@
 """Checkpoints as they are really saved."""
 
+import copy
 import json
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import aotc
+from tests.support import encoders
 from tests.support.decoders import PROMPTS, greedy, save_tiny
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -43,6 +45,71 @@ def test_a_tied_weight_is_found_under_either_name(left_out, built):
     assert tokens(load(state)) == greedy(eager, PROMPTS[0], 6)
 
 
+def edit_checkpoint(folder, change):
+    """Replaces the checkpoint's tensors by what `change` makes of them."""
+    tensors = change(load_file(folder / "model.safetensors"))
+    save_file({name: t.clone() for name, t in tensors.items()}, folder / "new", {"format": "pt"})
+    (folder / "new").replace(folder / "model.safetensors")
+
+
+def test_a_head_that_differs_from_the_embedding_is_untied(built, tmp_path):
+    built[0].save_pretrained(tmp_path)
+    edit_checkpoint(tmp_path, lambda tensors: tensors | {"lm_head.weight": torch.randn(101, 48)})
+    expected = greedy(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), PROMPTS[0], 6)
+    assert tokens(built[1](tmp_path)) == expected != greedy(built[0], PROMPTS[0], 6)
+
+
+@pytest.mark.parametrize("weights", ["as saved", "with a copy", "random"])
+def test_tied_weights_that_are_equal_are_held_once(weights, built, tmp_path):
+    # In another dtype, so that a load must copy them.
+    copy.deepcopy(built[0]).half().save_pretrained(tmp_path)
+    if weights == "with a copy":
+        edit_checkpoint(tmp_path, lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"]})
+    model = built[1]("random" if weights == "random" else tmp_path)
+    model.warmup()
+    tables = [tensor for tensor in model._backbone.executor.weights.values() if tensor.shape == (101, 48)]
+    assert len({table.data_ptr() for table in tables}) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("T5ForConditionalGeneration", ["lm_head.weight", "decoder.embed_tokens.weight"]),
+        ("RobertaForMaskedLM", ["lm_head.decoder.weight"]),
+    ],
+)
+def test_other_families_untie_what_differs_too(name, keys, tmp_path):
+    saved = encoders.save_tiny(tmp_path, name)
+    aotc.build(tmp_path, level=0, target="cpu")
+    inputs = encoders.tiny_inputs(saved, 2)
+    if saved.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = torch.tensor([[0, 7, 30], [0, 9, 4]])
+    for key in keys:
+        edit_checkpoint(tmp_path, lambda tensors, key=key: tensors | {key: torch.randn(101, 32)})
+        eager = type(saved).from_pretrained(tmp_path)
+        assert not torch.allclose(eager(**inputs).logits, saved(**inputs).logits, atol=0.1)
+        encoders.assert_same_outputs(aotc.load(tmp_path, device="cpu"), eager, inputs)
+
+
+def test_a_missing_buffer_is_named(tmp_path):
+    encoders.save_tiny(tmp_path, "ResNetForImageClassification")
+    aotc.build(tmp_path, level=0, target="cpu")
+    edit_checkpoint(tmp_path, lambda tensors: {k: t for k, t in tensors.items() if "num_batches" not in k})
+    aotc.load(tmp_path, device="cpu")
+    edit_checkpoint(tmp_path, lambda tensors: {k: t for k, t in tensors.items() if "running_var" not in k})
+    with pytest.raises(aotc.Error, match=r"has no tensor resnet\..*running_var"):
+        aotc.load(tmp_path, device="cpu")
+
+
+def test_a_buffer_that_the_model_calls_optional_may_be_missing(tmp_path):
+    saved = encoders.save_tiny(tmp_path, "BartForConditionalGeneration")
+    edit_checkpoint(tmp_path, lambda tensors: {k: t for k, t in tensors.items() if k != "final_logits_bias"})
+    aotc.build(tmp_path, level=0, target="cpu")
+    inputs = encoders.tiny_inputs(saved, 2) | {"decoder_input_ids": torch.tensor([[2, 7], [2, 9]])}
+    saved.final_logits_bias.zero_()
+    encoders.assert_same_outputs(aotc.load(tmp_path, device="cpu"), saved, inputs)
+
+
 def test_names_without_the_base_models_prefix_load(built):
     eager, load = built
     assert tokens(load(eager.model.state_dict())) == greedy(eager, PROMPTS[0], 6)
@@ -54,7 +121,7 @@ def test_names_without_the_base_models_prefix_load(built):
         ({UP: None}, f"has no tensor {UP}"),
         ({UP: torch.zeros(3, 48)}, rf"{UP} .* has shape \[3, 48\], and the model needs \[70, 48\]"),
         ({UP: torch.zeros(70, 48, dtype=torch.int8)}, f"{UP} .* is quantized to int8"),
-        ({"lm_head.weight": torch.zeros(101, 48)}, "differ .* and the model ties them"),
+        ({UP.removeprefix("model."): torch.zeros(70, 48)}, "differ .* and the bundle reads them as one"),
     ],
 )
 def test_a_bad_tensor_is_named(change, message, built, tmp_path):
