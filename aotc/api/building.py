@@ -19,8 +19,9 @@ from aotc.bundle.target import Target
 from aotc.bundle.wanted import list_builds, store_errors
 from cache_store import Store
 
-# Each worker holds a torch and a C++ compiler, and a container often sees more cores than it may use.
+# Each worker holds a torch and a C++ compiler, and takes seconds to start.
 _DEFAULT_JOBS_LIMIT = 8
+_BYTES_PER_JOB = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def build(
         raise UsageError(f"trust_remote_code cannot be {trust_remote_code!r:.80}", "give True or False")
     started = time.monotonic()
     store = open_store(cache_dir)
-    jobs = min(host.cores(), _DEFAULT_JOBS_LIMIT) if jobs is None else whole_number("jobs", jobs, 1, 1024)
+    jobs = default_jobs() if jobs is None else whole_number("jobs", jobs, 1, 1024)
     given: dict[str, Model] = {}
     if is_live(model):
         if example_inputs is None:
@@ -109,6 +110,11 @@ def build(
         seconds=time.monotonic() - started,
         builds=builds,
     )
+
+
+def default_jobs() -> int:
+    """How many workers the cores and the memory allow. The process that traces takes one worker's memory."""
+    return max(min(host.cores(), host.memory() // _BYTES_PER_JOB - 1, _DEFAULT_JOBS_LIMIT), 1)
 
 
 def _resolve(

@@ -1,12 +1,14 @@
-"""Finds this machine's CPU level, GPU and system libraries, with no torch and no subprocess."""
+"""Finds this machine's CPU, memory, GPU and system libraries, with no torch and no subprocess."""
 
 import ctypes
 import functools
+import math
 import os
 import platform
 import re
 from pathlib import Path
 
+from aotc.bundle import cgroups
 from aotc.bundle.errors import Error
 from aotc.bundle.target import Target
 from aotc.bundle.versions import torch_build
@@ -45,8 +47,15 @@ def cpu() -> Target:
 
 
 def cores() -> int:
-    """How many cores this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many cores this process may run on, or a container's CPU quota, rounded up, if that is less."""
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(visible, math.ceil(cgroups.cpu_quota() or visible))
+
+
+def memory() -> int:
+    """The machine's memory in bytes, or a container's limit if that is less."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(installed, cgroups.memory_limit() or installed)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -10,8 +11,8 @@ from functools import cache
 import numpy as np
 import torch
 
-# torch allows one capture at a time in a process.
-_CAPTURING = threading.Lock()
+from aotc.bundle import cgroups, host
+from aotc.runtime.locks import Depth, new_lock
 
 
 class Cpu:
@@ -27,7 +28,7 @@ class Cpu:
 
     def spare_bytes(self) -> int:
         """What a KV store takes by default. Only the pages in use are ever touched."""
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+        return host.memory() // 4
 
     def selected(self) -> AbstractContextManager[object]:
         """Makes this the calling thread's device."""
@@ -62,6 +63,9 @@ class Cpu:
         """Runs `step` once, records it, and returns what replays it."""
         raise NotImplementedError("only a GPU captures graphs")
 
+    def release_graphs(self) -> None:
+        """Destroys every graph that was captured here, once its work is done. None can be replayed after."""
+
 
 class Gpu(Cpu):
     """A CUDA device. Only `finish` and `read`'s result wait for it."""
@@ -76,6 +80,8 @@ class Gpu(Cpu):
         super().__init__(torch.device("cuda", index))
         self._stream = torch.cuda.default_stream(self.torch)
         self._first_graph: torch.cuda.CUDAGraph | None = None
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._capturing = _capture_lock()
 
     def spare_bytes(self) -> int:
         free, _ = torch.cuda.mem_get_info(self.torch)
@@ -100,13 +106,13 @@ class Gpu(Cpu):
         return torch.from_numpy(array).pin_memory()
 
     def read(self, tensor: torch.Tensor) -> Callable[[], list[int]]:
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-        host.copy_(tensor, non_blocking=True)
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        pinned.copy_(tensor, non_blocking=True)
         copied = torch.cuda.current_stream(self.torch).record_event()
 
         def wait() -> list[int]:
             copied.synchronize()
-            return host.tolist()
+            return pinned.tolist()
 
         return wait
 
@@ -115,9 +121,10 @@ class Gpu(Cpu):
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
+        self._graphs.add(graph)
         # A pool lives only as long as a graph that uses it, so the first one is kept.
         pool = None if self._first_graph is None else self._first_graph.pool()
-        with _CAPTURING, _side_stream(self.torch):
+        with self._capturing, _side_stream(self.torch):
             # Loading kernels and making cuBLAS workspaces cannot be captured.
             step()
             torch.cuda.current_stream(self.torch).synchronize()
@@ -132,10 +139,33 @@ class Gpu(Cpu):
             self._first_graph = graph
         return graph.replay
 
+    def release_graphs(self) -> None:
+        self._stream.synchronize()
+        # A capture on another thread must not see a graph freed.
+        with self._capturing, self.selected():
+            for graph in list(self._graphs):
+                graph.reset()
+        self._first_graph = None
+
+
+def fit_threads() -> None:
+    """Lowers torch's threads to a container's CPU quota, unless the environment sets their number.
+
+    torch counts the host's cores. That many threads use up the quota at once, and then all of them wait.
+    """
+    if cgroups.cpu_quota() and not (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")):
+        torch.set_num_threads(min(torch.get_num_threads(), host.cores()))
+
 
 def open_device(device: torch.device) -> Cpu:
     """The object that serves `device`."""
     return Gpu(device) if device.type == "cuda" else Cpu(device)
+
+
+@cache
+def _capture_lock() -> "threading.RLock":
+    """torch allows one capture at a time in a process."""
+    return new_lock(Depth.CAPTURE)
 
 
 @cache

@@ -3,10 +3,12 @@
 import contextlib
 import mmap
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
+
+from aotc.bundle import cgroups
 
 _PAGE = 2 << 20
 _CHUNK = 64 << 20
@@ -14,7 +16,6 @@ _ALIGNMENT = 64
 _SHARES = 32
 _SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _MEMORY = Path("/proc/meminfo")
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 class HugePages:
@@ -22,11 +23,16 @@ class HugePages:
 
     A decode step reads every weight once, so with small pages it spends much of its time on address misses.
     Copying them all at load would delay the first token. Small ones move too, since any one of them would
-    keep the whole checkpoint mapped.
+    keep the whole checkpoint mapped. `check` raises if the weights are no longer fit to be read.
     """
 
-    def __init__(self, weights: dict[str, torch.Tensor], movable: Iterable[str]) -> None:
-        self._weights = weights
+    def __init__(
+        self,
+        weights: dict[str, torch.Tensor],
+        movable: Iterable[str],
+        check: Callable[[], None] | None = None,
+    ) -> None:
+        self._weights, self._check = weights, check
         # Tied weights are one tensor under several names.
         names_of: dict[torch.Tensor, list[str]] = {}
         for name in movable:
@@ -41,6 +47,8 @@ class HugePages:
 
     def move(self, everything: bool = False) -> None:
         """Moves the next share. Nothing may be running on the weights meanwhile."""
+        if self._waiting and self._check:
+            self._check()
         until = 0 if everything else self._left - self._share
         while self._waiting and self._left >= until:
             names = self._waiting.pop()
@@ -74,7 +82,5 @@ def _spare_bytes() -> int:
         )
     except OSError:
         return 0
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            spare = min(spare, int(path.read_text()))
-    return spare // 2
+    in_container = cgroups.memory_left()
+    return (spare if in_container is None else min(spare, in_container)) // 2

@@ -63,15 +63,14 @@ def test_a_weight_moved_in_inference_mode_can_be_changed_outside_it():
 
 
 @pytest.mark.parametrize(
-    ("available", "limit", "moves"), [(2048, "max", True), (2047, "max", False), (9999, "2000000", False)]
+    ("available", "limit", "moves"), [(2048, None, True), (2047, None, False), (9999, 2_000_000, False)]
 )
 def test_weights_move_only_if_they_take_half_of_the_memory_left(
     available, limit, moves, tmp_path, monkeypatch
 ):
     (tmp_path / "meminfo").write_text(f"MemFree:  1 kB\nMemAvailable:    {available} kB\n")
-    (tmp_path / "limit").write_text(f"{limit}\n")
     monkeypatch.setattr(huge_pages, "_MEMORY", tmp_path / "meminfo")
-    monkeypatch.setattr(huge_pages, "_CONTAINER_LIMITS", (tmp_path / "absent", tmp_path / "limit"))
+    monkeypatch.setattr(huge_pages.cgroups, "memory_left", lambda: limit)
     before = {"w": torch.ones(1 << 18)}
     weights = dict(before)
     HugePages(weights, weights).move()

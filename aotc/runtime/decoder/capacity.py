@@ -8,7 +8,7 @@ from aotc.bundle.errors import UsageError
 from aotc.runtime.decoder.backbone import Backbone
 from aotc.runtime.decoder.kv_store import pages_for, token_bytes
 from aotc.runtime.decoder.mixers import seat_bytes
-from aotc.runtime.decoder.sampling import is_integer
+from aotc.runtime.generation.params import is_integer
 
 if TYPE_CHECKING:
     from aotc.runtime.group import Group
