@@ -16,6 +16,7 @@ from typing import Any
 
 from aotc.bundle import host
 from aotc.bundle.errors import Error, UsageError
+from aotc.bundle.parent import child_variables, end_with_parent
 from aotc.cli.common import describe_failure, show_warning
 
 _LOOPBACK = "127.0.0.1"
@@ -75,7 +76,7 @@ def _environment(rank: int, ranks: int, port: int) -> dict[str, str]:
         "LOCAL_WORLD_SIZE": ranks,
     }
     unset = {name: value for name, value in defaults.items() if name not in os.environ}
-    return {name: str(value) for name, value in {**unset, **group}.items()}
+    return {name: str(value) for name, value in {**unset, **group, **child_variables()}.items()}
 
 
 def _cause(codes: dict[int, int], reported: dict[str, Any] | None) -> Error:
@@ -85,7 +86,7 @@ def _cause(codes: dict[int, int], reported: dict[str, Any] | None) -> Error:
             hint = (
                 "check that the machine has memory for every rank"
                 if code == -signal.SIGKILL
-                else "aotc verify"
+                else "run the command again with PYTHONFAULTHANDLER=1 set, to see where it stopped"
             )
             return Error(f"rank {rank} was killed by signal {-code} ({signal.strsignal(-code)})", hint)
     if reported:
@@ -96,6 +97,7 @@ def _cause(codes: dict[int, int], reported: dict[str, Any] | None) -> Error:
 
 def serve_rank() -> None:
     """Takes the job from the launcher's store and does this rank's part."""
+    end_with_parent()
     from torch.distributed import TCPStore
 
     from aotc.cli.run import run_rank

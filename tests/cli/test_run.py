@@ -1,4 +1,8 @@
 import json
+import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,9 +10,11 @@ import pytest
 from aotc import api
 from aotc.bundle import host
 from aotc.bundle.location import open_store
+from aotc.bundle.parent import child_variables
 from aotc.cli import launch
 from tests.support.bundles import aotc_command, model_folder, publish
 from tests.support.echo_rank import Echo
+from tests.support.processes import processes_in, wait_until
 
 
 @pytest.fixture
@@ -89,3 +95,24 @@ def test_an_adapter_is_loaded_before_the_first_token(run, monkeypatch):
 def test_an_input_that_the_model_does_not_take_is_wrong_usage(run, words, cause):
     result = run(*words)
     assert result.exit_code == 2 and cause in result.stderr
+
+
+def test_no_rank_outlives_a_launcher_that_was_killed(run, tmp_path):
+    code = f"from aotc.cli import launch, main; launch.RANK_COMMAND = {launch.RANK_COMMAND}; main()"
+    command = [sys.executable, "-c", code, "run", "--model", "tiny", "--tp", "2", "--prompt", "stay"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as launcher:
+        try:
+            assert "generating" in launcher.stdout.readline()
+            assert len(processes_in(tmp_path)) == 3
+            launcher.kill()
+            wait_until(lambda: not processes_in(tmp_path))
+        finally:
+            for left in processes_in(tmp_path):
+                os.kill(left, signal.SIGKILL)
+
+
+def test_a_child_whose_parent_died_while_it_started_ends_at_once():
+    command = [sys.executable, "-c", "from aotc.bundle.parent import end_with_parent; end_with_parent()"]
+    (variable,) = child_variables()
+    assert subprocess.run(command, env=os.environ | child_variables()).returncode == 0
+    assert subprocess.run(command, env=os.environ | {variable: str(os.getppid())}).returncode == 1

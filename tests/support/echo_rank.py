@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import torch
 import torch.distributed as dist
@@ -33,6 +34,9 @@ class RankedEcho(Echo):
             raise Error("rank 1 has bad weights", "replace them")
         if dist.get_rank() == 1 and self.decode(ids) == "die":
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.decode(ids) == "stay":
+            print("generating", flush=True)
+            time.sleep(600)
         threads = torch.tensor(int(os.environ["OMP_NUM_THREADS"]))
         dist.all_reduce(threads)
         dist.destroy_process_group()
