@@ -21,9 +21,8 @@ class StoreError(Exception):
 class Damaged(StoreError):
     """A file of a bundle is missing, or is not what its manifest says."""
 
-    def __init__(self, key: str, path: Path, problem: str, hint: str | None = None) -> None:
-        repair = f"build, import or pull the bundle again to repair it, or run `aotc cache rm {key[:12]}`"
-        super().__init__(f"{path} {problem}", hint or repair)
+    def __init__(self, key: str, path: Path, problem: str, hint: str) -> None:
+        super().__init__(f"{path} {problem}", hint)
         self.key = key
         self.path = path
 
@@ -57,7 +56,7 @@ def writing(place: Path) -> Iterator[None]:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            hint = "free some space, for example with `aotc cache prune --max-size SIZE`, and run it again"
+            hint = "free some space on that disk, and run it again"
         else:
             hint = "choose a folder that this user can write to"
         raise StoreError(f"cannot write to {place}: {error.strerror or error}", hint) from error

@@ -24,14 +24,17 @@ def pull(
     digests: Collection[str] = (),
     progress: OnProgress = no_progress,
 ) -> Transfer:
-    """Merge the remote's bundles, or those that `choose` keeps and `digests` pins."""
-    remote = open_remote(url)
+    """Merge the remote's bundles, or those that `choose` keeps and `digests` pins.
+
+    Without digests, nothing but the connection vouches for the code, so it must be a protected one.
+    """
+    remote = open_remote(url, protected=not digests)
     offers, refused = _read_offers(remote)
     # A bad manifest stops a pull of everything, but not one that asks for other bundles.
     if refused and not (offers and (choose or digests)):
         raise refused[0]
     if not offers:
-        raise StoreError(f"{remote.name} holds no bundles", "check the URL, or fill it with `aotc push`")
+        raise StoreError(f"{remote.name} holds no bundles", "check the URL, or push some bundles to it")
     if choose:
         chosen = {bundle.key for bundle in choose([offer.bundle for offer in offers])}
         offers = [offer for offer in offers if offer.bundle.key in chosen]

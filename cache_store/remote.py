@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from cache_store import disk, layout, limits
 from cache_store.errors import Invalid, Missing, StoreError
 from cache_store.store import Store
+from cache_store.transport import require_protected
 
 T = TypeVar("T")
 
 RETRY_PAUSES = (0.5, 1.0, 2.0)
 _SILENCE_SECONDS = 60
-_EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
+_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
 
 
 class Unreachable(StoreError):
@@ -68,7 +69,7 @@ class Server:
     def _request(self, action: str) -> Iterator[None]:
         try:
             yield
-        except Invalid:
+        except (Invalid, StoreError):
             raise
         except Exception as error:  # each backend has exceptions of its own
             status = getattr(error, "status", None) or getattr(error, "code", None)  # aiohttp's, gcsfs's
@@ -116,6 +117,11 @@ class Bucket(Server):
         keys = (layout.manifest_key(path.removeprefix(f"{self._root}/")) for path in paths)
         return sorted(key for key in keys if key)
 
+    def endpoint(self) -> str:
+        """The URL of the server, which the user's settings may have changed."""
+        with self._request("reach"):
+            return self._fs.s3.meta.endpoint_url if "s3" in self._fs.protocol else self._fs.base
+
     def size(self, name: str) -> int | None:
         def ask() -> int | None:
             try:
@@ -147,8 +153,8 @@ class Bucket(Server):
 Remote = Folder | Site | Bucket
 
 
-def open_remote(url: str) -> Remote:
-    """Makes no request."""
+def open_remote(url: str, protected: bool = False) -> Remote:
+    """Makes no request of it. One that is `protected` refuses to be reached by plain HTTP over a network."""
     hint = "give a folder, or a URL that starts with s3://, gs://, http:// or https://"
     scheme, separator, rest = url.strip().partition("://")
     scheme = scheme.lower()
@@ -158,14 +164,13 @@ def open_remote(url: str) -> Remote:
         return Folder(Path(url).expanduser())
     if scheme == "file":
         return Folder(Path(unquote(rest)))
-    if scheme not in _EXTRAS:
+    if scheme not in _PACKAGES:
         raise StoreError(f"aotc cannot use a URL that starts with {scheme}://", hint)
-    extra, url = _EXTRAS[scheme], f"{scheme}://{rest}"
+    url = f"{scheme}://{rest}"
     try:
-        fs = _file_system(scheme)
-        return Site(url, fs) if extra == "http" else Bucket(url, fs)
+        return _open_site(url, protected) if scheme in ("http", "https") else _open_bucket(url, protected)
     except ImportError as error:
-        install = f"run `pip install 'aotc[{extra}]'`"
+        install = f"pip install {_PACKAGES[scheme]}"
         raise StoreError(f"{scheme}:// needs a package that is not installed", install) from error
     except ValueError as error:
         raise StoreError(f"cannot use this {scheme}:// URL: {error}", hint) from error
@@ -198,16 +203,38 @@ def read_index(remote: Remote) -> list[str]:
     return sorted(set(keys))
 
 
-def _file_system(scheme: str) -> Any:
+def _open_bucket(url: str, protected: bool) -> Bucket:
     import fsspec
 
-    if _EXTRAS[scheme] != "http":
-        return fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True)
-    import aiohttp
+    scheme = url.partition("://")[0]
+    bucket = Bucket(url, fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True))
+    if protected:
+        require_protected(bucket.endpoint(), f"{url} is reached by")
+    return bucket
 
+
+def _open_site(url: str, protected: bool) -> Site:
+    if protected:
+        require_protected(url, "this pull would use")
+    import aiohttp
+    import fsspec
+
+    async def check_redirect(_session: object, _context: object, redirect: Any) -> None:
+        headers = redirect.response.headers
+        target = urljoin(str(redirect.url), headers.get("Location") or headers.get("URI", ""))
+        try:
+            require_protected(target, f"{redirect.url.host} redirects by")
+        except StoreError:
+            redirect.response.close()
+            raise
+
+    hooks = aiohttp.TraceConfig()
+    if protected:
+        hooks.on_request_redirect.append(check_redirect)
     # aiohttp's default limits a whole download to five minutes, and ignores HTTPS_PROXY.
     timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-    return fsspec.filesystem(scheme, client_kwargs={"timeout": timeout, "trust_env": True})
+    settings = {"timeout": timeout, "trust_env": True, "trace_configs": [hooks]}
+    return Site(url, fsspec.filesystem("http", client_kwargs=settings, skip_instance_cache=True))
 
 
 def _is_final(error: Exception, status: object) -> bool:

@@ -1,6 +1,7 @@
 """Reading a cache. Nothing here takes a lock or writes."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from cache_store import disk, layout, limits, manifest
 from cache_store.errors import UPGRADE, Damaged, Invalid, NewerFormat, StoreError, TooNew
-from cache_store.manifest import Action, StoredBundle
+from cache_store.manifest import Action, FileEntry, StoredBundle
 from cache_store.sealed import unseal
 
 if TYPE_CHECKING:
@@ -20,6 +21,10 @@ class Store:
 
     def __init__(self, root: Path) -> None:
         self.root = Path(root).absolute()
+
+    def command(self, *words: str) -> str:
+        """An aotc command for a hint, which acts on this cache wherever it is typed."""
+        return shlex.join(["aotc", *words, "--cache-dir", str(self.root)])
 
     def is_cache(self) -> bool:
         """Whether aotc wrote here, or bundles were copied or unpacked here."""
@@ -46,7 +51,7 @@ class Store:
         if not matches:
             raise StoreError(
                 f"no bundle in {self.root} has a key that starts with {prefix!r}",
-                "`aotc inspect` lists the keys",
+                f"`{self.command('inspect')}` lists the keys",
             )
         if len(matches) > 1:
             shown = ", ".join(key[: len(typed) + 8] for key in matches[:5])
@@ -91,17 +96,20 @@ class Store:
         return damaged
 
     def read_file(self, bundle: StoredBundle, name: str) -> bytes:
-        with self.open_file(bundle, name) as file:
-            return file.read()
+        """One of a bundle's files. The digest was checked on these very bytes."""
+        with self._blaming(bundle.key, name) as path:
+            entry = _entry(bundle, name)
+            with disk.open_regular(path) as file:
+                disk.check_size(os.fstat(file.fileno()).st_size, entry)
+                return b"".join(disk.checked(disk.chunks(file), entry))
 
     def open_file(self, bundle: StoredBundle, name: str) -> BinaryIO:
         """One of a bundle's files, at its start. The digest was checked on this very open file."""
         with self._blaming(bundle.key, name) as path:
-            if name not in bundle.files:
-                raise Invalid("is not listed in its bundle's manifest")
+            entry = _entry(bundle, name)
             file = disk.open_regular(path)
             try:
-                disk.check_file(file, bundle.files[name])
+                disk.check_file(file, entry)
             except BaseException:
                 file.close()
                 raise
@@ -130,12 +138,20 @@ class Store:
         except TooNew as problem:
             raise NewerFormat(key, path, str(problem), UPGRADE) from None
         except Invalid as problem:
-            raise Damaged(key, path, str(problem)) from None
+            remove = self.command("cache", "rm", key[:12])
+            repair = f"build, import or pull the bundle again to repair it, or run `{remove}`"
+            raise Damaged(key, path, str(problem), repair) from None
 
 
 def require_hash(value: str, what: str) -> None:
     if not layout.is_hash(value):
         raise StoreError(f"{value!r} is not a valid {what}", "expected 64 hexadecimal digits")
+
+
+def _entry(bundle: StoredBundle, name: str) -> FileEntry:
+    if name not in bundle.files:
+        raise Invalid("is not listed in its bundle's manifest")
+    return bundle.files[name]
 
 
 def _is_our_tag(path: Path) -> bool:

@@ -65,7 +65,7 @@ def local_offers(store: Store, prefixes: Iterable[str]) -> list[Offer]:
     """The bundles that these key prefixes name, or all of them, in the order of their keys."""
     keys = sorted({store.resolve(prefix) for prefix in prefixes}) or store.keys()
     if not keys:
-        raise StoreError(f"{store.root} holds no bundles", "run `aotc build` first, or check --cache-dir")
+        raise StoreError(f"{store.root} holds no bundles", "build one first, or check --cache-dir")
     offers = [Offer(*store.read_manifest(key)) for key in keys]
     check_totals(str(store.root), len(offers), sum(len(offer.manifest) for offer in offers))
     return offers
@@ -170,7 +170,7 @@ def _require_same(store: Store, offers: Iterable[Offer], held: dict[str, StoredB
             raise StoreError(
                 f"{store.root} has bundle {key[:12]} with digest {held[key].digest}, "
                 f"not the pinned {offer.bundle.digest}",
-                f"run `aotc cache rm {key[:12]}` first",
+                f"run `{store.command('cache', 'rm', key[:12])}` first",
             )
 
 

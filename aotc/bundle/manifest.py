@@ -170,15 +170,13 @@ def parse_manifest(stored: StoredBundle) -> Manifest:
             attachments=_strings(meta.get("attachments", {})),
         )
     except (KeyError, TypeError) as error:
-        raise CorruptArtifact(
-            f"{subject} cannot be read: {error}", f"aotc cache rm {stored.key[:12]}"
-        ) from error
+        raise CorruptArtifact(f"{subject} cannot be read: {error}", "remove that bundle") from error
 
 
 def read_manifest(store: Store, key: str) -> Manifest:
     """The manifest of the bundle with this full key."""
     try:
-        return parse_manifest(store.read(key))
+        return _parse_stored(store, store.read(key))
     except StoreError as error:
         raise _unreadable(error) from error
 
@@ -189,7 +187,7 @@ def scan_manifests(store: Store) -> tuple[list[Manifest], list[Error]]:
     manifests, unreadable = [], [_unreadable(error) for error in damaged]
     for stored in bundles:
         try:
-            manifests.append(parse_manifest(stored))
+            manifests.append(_parse_stored(store, stored))
         except Error as error:
             unreadable.append(error)
     return manifests, unreadable
@@ -224,6 +222,13 @@ def read_attachment(store: Store, manifest: Manifest, name: str) -> bytes:
         return store.read_file(manifest.stored, file)
     except StoreError as error:
         raise _unreadable(error) from error
+
+
+def _parse_stored(store: Store, stored: StoredBundle) -> Manifest:
+    try:
+        return parse_manifest(stored)
+    except CorruptArtifact as error:
+        raise CorruptArtifact(error.message, store.command("cache", "rm", stored.key[:12])) from error
 
 
 def _unreadable(error: StoreError) -> Error:

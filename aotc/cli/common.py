@@ -19,8 +19,8 @@ from aotc.cli.text import printable
 from cache_store import StoreError
 
 _OS_HINTS = {
-    errno.ENOSPC: "free some space (aotc cache prune --max-size 10GB), then run the command again",
-    errno.EDQUOT: "free some space (aotc cache prune --max-size 10GB), then run the command again",
+    errno.ENOSPC: "free some space on that disk, then run the command again",
+    errno.EDQUOT: "free some of this user's disk quota, then run the command again",
     errno.EROFS: "choose a writable place, as with --cache-dir",
     errno.EACCES: "check its permissions, or choose another place, as with --cache-dir",
 }

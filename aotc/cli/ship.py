@@ -1,6 +1,5 @@
 """`aotc export`, `import`, `push` and `pull`: moving bundles between machines."""
 
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -85,7 +84,10 @@ def push(url: str, keys: tuple[str, ...], store: Store, as_json: bool) -> None:
 @_digest_option
 @common_options
 def pull(url: str, model: str | None, digests: tuple[str, ...], store: Store, as_json: bool) -> None:
-    """Copy bundles from a folder, s3://, gs:// or https://."""
+    """Copy bundles from a folder, s3://, gs:// or https://.
+
+    Plain http:// from another machine needs --digest.
+    """
     pins = [parse_digest(text) for text in digests]
     choose = None if model is None else _chooser(model)
     with _progress("pulling") as progress:
@@ -107,7 +109,7 @@ def _chooser(model: str) -> Choose:
         if not chosen:
             raise CacheMiss(
                 f"the remote holds {plural(len(bundles), 'bundle')}, and none is for {named.name}",
-                f"run `aotc build --model {shlex.quote(named.spec)}`, then `aotc push`",
+                "check the model and the URL, or build that model and push its bundle",
             )
         return chosen
 

@@ -1,5 +1,6 @@
 """Push and pull with a folder, a web server and an S3 server, all on this machine."""
 
+import contextlib
 import functools
 import http.server
 import itertools
@@ -18,7 +19,7 @@ from unittest import mock
 
 import pytest
 
-from cache_store import Store, StoreError, remote
+from cache_store import Store, StoreError, remote, transport
 from cache_store.prune import remove
 from cache_store.pull import pull
 from cache_store.push import push
@@ -70,10 +71,9 @@ def s3_server(tmp_path_factory):
             server.kill()
 
 
-@pytest.fixture
-def bucket(s3_server, loopback_only, monkeypatch, tmp_path):
+def use_s3_server(url, monkeypatch):
     settings = {
-        "AWS_ENDPOINT_URL": s3_server.url,
+        "AWS_ENDPOINT_URL": url,
         "AWS_ACCESS_KEY_ID": ACCESS_KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_DEFAULT_REGION": "us-east-1",
@@ -83,6 +83,11 @@ def bucket(s3_server, loopback_only, monkeypatch, tmp_path):
     }
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def bucket(s3_server, loopback_only, monkeypatch, tmp_path):
+    use_s3_server(s3_server.url, monkeypatch)
     return Place(f"s3://bucket/{tmp_path.name}/", s3_server.folder / tmp_path.name)
 
 
@@ -118,6 +123,10 @@ class Handler(http.server.SimpleHTTPRequestHandler):
             self.send_header("Content-Length", "500")
             self.end_headers()
             self.wfile.write(b"code")
+        elif isinstance(fault, str):
+            self.send_response(302)
+            self.send_header("Location", fault)
+            self.end_headers()
         elif fault:
             self.send_error(fault)
         else:
@@ -336,7 +345,69 @@ def test_a_url_that_names_no_supported_place_is_refused(url):
         remote.open_remote(url)
 
 
-def test_a_missing_library_names_the_extra_to_install(monkeypatch):
+@pytest.mark.parametrize(
+    ("url", "protected"),
+    [
+        ("https://cache.invalid/aotc", True),
+        ("http://localhost:8000", True),
+        ("http://127.8.9.1", True),
+        ("http://[::1]:8000/aotc", True),
+        ("http://cache.invalid", False),
+        ("http://192.0.2.1", False),
+        ("http://localhost.invalid", False),
+        ("http://127.0.0.1.invalid", False),
+        ("http://127.0.0.1@cache.invalid", False),
+    ],
+)
+def test_only_https_and_this_machine_count_as_protected(url, protected):
+    with contextlib.nullcontext() if protected else pytest.raises(StoreError, match="--digest"):
+        transport.require_protected(url, "it uses")
+
+
+def test_a_proxy_takes_a_loopback_url_off_this_machine(monkeypatch):
+    monkeypatch.setenv("http_proxy", "proxy.invalid:3128")
+    with pytest.raises(StoreError, match=r"proxy\.invalid"):
+        transport.require_protected("http://localhost:8000", "it uses")
+    monkeypatch.setenv("no_proxy", "localhost")
+    transport.require_protected("http://localhost:8000", "it uses")
+
+
+@pytest.fixture
+def far(monkeypatch):
+    """Makes the servers on 127.0.0.1 count as another machine's, unless they are called localhost."""
+    monkeypatch.setattr(transport, "is_loopback", lambda host: host == "localhost")
+
+
+@pytest.mark.parametrize("scheme", ["http", " HTTP"])
+def test_plain_http_from_another_machine_needs_a_digest(site, far, origin, store, scheme):
+    url = site.url.replace("http://", f"{scheme}://user:secret@")
+    with pytest.raises(StoreError, match="--digest") as caught:
+        pull(store, url)
+    assert site.requests == [] and not store.root.exists() and "secret" not in str(caught.value)
+    pull(store, url, digests=[origin.read(sha("a")).digest])
+    assert whole_keys(store) == keys_of("a")
+
+
+def test_a_redirect_to_plain_http_is_followed_only_with_a_digest(site, far, origin, store):
+    near = site.url.replace("127.0.0.1", "localhost")
+    site.faults = {"index.json": [f"{site.url}/index.json?moved"] * 2 + ["/index.json?near"]}
+    with pytest.raises(StoreError, match=r"localhost redirects by plain http to 127\.0\.0\.1"):
+        pull(store, near)
+    assert site.requests == ["/index.json"]
+    pull(store, near, digests=[origin.read(sha("a")).digest])
+    pull(store, near)
+    assert {"/index.json?moved", "/index.json?near"} <= set(site.requests)
+    assert whole_keys(store) == keys_of("a", "b")
+
+
+def test_an_s3_server_on_plain_http_needs_a_digest_too(site, far, store, monkeypatch):
+    use_s3_server(site.url, monkeypatch)
+    with pytest.raises(StoreError, match=r"s3://bucket is reached by plain http[\s\S]*--digest"):
+        pull(store, "s3://bucket")
+    assert site.requests == []
+
+
+def test_a_missing_library_names_the_package_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "aiohttp", None)
-    with pytest.raises(StoreError, match=r"pip install 'aotc\[http\]'"):
+    with pytest.raises(StoreError, match=r"hint: pip install aiohttp$"):
         remote.open_remote("http://127.0.0.1/cache")

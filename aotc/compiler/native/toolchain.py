@@ -107,7 +107,9 @@ def _compiler_problems() -> list[tuple[str, str]]:
 def _cuda_problems(target: Target) -> list[tuple[str, str]]:
     version, cuda = torch_build().version, torch_build().cuda
     if cuda is None:
-        fix = f"pip install --force-reinstall torch=={version.partition('+')[0]} (PyPI's has CUDA)"
+        fix = (
+            f"pip install --force-reinstall torch=={version.partition('+')[0]}  # the build on PyPI has CUDA"
+        )
         return [(f"code for {target.name} needs a CUDA build of torch, and torch {version} is not one", fix)]
     found = []
     triton, wanted = package_version("triton"), _triton_wanted()
@@ -117,7 +119,7 @@ def _cuda_problems(target: Target) -> list[tuple[str, str]]:
     elif wanted and triton.split(".")[:2] != wanted.split(".")[:2]:
         found.append((f"torch {version} needs Triton {wanted}, and {triton} is installed", fix))
     if not cuda_includes():
-        fix = f"pip install 'cuda-toolkit[cudart,nvcc,cccl]=={cuda}.*', or set CUDA_HOME to a CUDA toolkit"
+        fix = f"pip install 'cuda-toolkit[cudart,nvcc,cccl]=={cuda}.*'  # or set CUDA_HOME to a toolkit"
         found.append((f"the headers of CUDA {cuda.partition('.')[0]} are not installed", fix))
     return found
 
