@@ -13,6 +13,8 @@ import click
 
 from aotc.bundle import host
 from aotc.bundle.choices import parse_choice
+from aotc.bundle.errors import Error
+from aotc.bundle.executable import in_memory
 from aotc.bundle.manifest import scan_manifests
 from aotc.bundle.target import Target
 from aotc.bundle.version import __version__
@@ -46,7 +48,7 @@ def doctor(store: Store, as_json: bool, target: str | None) -> None:
     """
     targets = [host.resolve_target(name) for name in (parse_choice("target", target) if target else [None])]
     facts = _facts(store)
-    findings = [*_torch_findings(), *_build_findings(targets), *_cache_findings(store)]
+    findings = [*_torch_findings(), *_memory_findings(), *_build_findings(targets), *_cache_findings(store)]
     can_load = not any(finding.stops == "load" for finding in findings)
     blocking = [finding for finding in findings if finding.stops]
     if as_json:
@@ -76,6 +78,7 @@ def _facts(store: Store) -> dict[str, str | None]:
         "transformers": package_version("transformers"),
         "compiler": compiler and f"{compiler} {toolchain.compiler_version(compiler) or '(does not run)'}",
         "cpu": f"{host.cpu()}, {plural(host.cores(), 'core')}",
+        "memory": size(host.memory()),
         "gpu": ", ".join(map(str, host.gpus())) or None,
         "glibc": host.library("glibc"),
         "libstdc++": host.library("libstdc++"),
@@ -93,9 +96,20 @@ def _torch_findings() -> Iterator[Finding]:
         yield Finding(f"torch cannot be imported ({cause})", "pip install --force-reinstall torch", "load")
     if numbers(version)[:2] not in map(numbers, TESTED_TORCH):
         problem = f"aotc is tested with torch {', '.join(TESTED_TORCH)}, not with {version}"
-        yield Finding(problem, f"if anything fails, pip install 'torch=={TESTED_TORCH[-1]}.*'", None)
+        yield Finding(problem, f"pip install 'torch=={TESTED_TORCH[-1]}.*'  # if anything fails", None)
     if host.gpus() and not torch_build().cuda:
         yield Finding(f"there is a GPU, but torch {version} cannot use it", "install torch for CUDA", None)
+
+
+def _memory_findings() -> Iterator[Finding]:
+    """A load runs artifacts from memory, so what matters is whether this process may."""
+    if sys.platform != "linux":
+        return
+    try:
+        with in_memory(b"probe"):
+            pass
+    except Error as error:
+        yield Finding(error.message, error.hint or "build with -O0", "load")
 
 
 def _build_findings(targets: list[Target]) -> Iterator[Finding]:
@@ -120,9 +134,16 @@ def _cache_findings(store: Store) -> Iterator[Finding]:
     if not os.access(folder, os.W_OK | os.X_OK):
         yield Finding(f"this user cannot write to {folder}", elsewhere, "build")
     elif (free := shutil.disk_usage(folder).free) < _LEAST_FREE_BYTES:
-        yield Finding(f"only {size(free)} is free at {folder}", f"aotc cache prune, or {elsewhere}", None)
+        yield Finding(
+            f"only {size(free)} is free at {folder}",
+            f"{store.command('cache', 'prune')}  # or {elsewhere}",
+            None,
+        )
+    if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+        problem = f"{folder} is on a noexec mount, which does not stop aotc from running its code from memory"
+        yield Finding(problem, "none is needed, if you trust whoever can write to that folder", None)
     _, unreadable = scan_manifests(store)
-    yield from (Finding(error.message, error.hint or "aotc verify", None) for error in unreadable)
+    yield from (Finding(error.message, error.hint or store.command("verify"), None) for error in unreadable)
 
 
 def _nearest_existing(store: Store) -> str:

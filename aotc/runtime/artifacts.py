@@ -1,9 +1,6 @@
 """Opens AOTInductor's shared objects. This is the runtime's one use of torch's private loader."""
 
 import ctypes
-import os
-import threading
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,8 +8,11 @@ from typing import Any, TypeAlias
 import torch
 
 from aotc.bundle.errors import Error
+from aotc.bundle.executable import in_memory
+from aotc.runtime.locks import Depth, new_lock
 
 Runner: TypeAlias = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+_REBUILD = "install the library that is named, or build the bundle again on a system like this one"
 
 
 def open_artifact(path: str | Path, device: torch.device) -> Runner:
@@ -27,10 +27,12 @@ def open_artifact(path: str | Path, device: torch.device) -> Runner:
                 runner = torch._C._aoti.AOTIModelContainerRunnerCuda(str(path), 1, str(device), "", True)
     except RuntimeError as error:
         cause = str(error).splitlines()[0]
-        raise Error(f"{path} cannot be loaded: {cause}", "run aotc doctor") from error
-    lock = threading.Lock()
+        raise Error(f"{path} cannot be loaded: {cause}", _REBUILD) from error
+    lock = new_lock()
 
     def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        # OpenMP counts threads for each calling thread, and gets torch's count only when torch is asked.
+        torch.get_num_threads()
         with lock:
             return runner.run(tensors)
 
@@ -42,34 +44,28 @@ def open_library(path: str | Path, device: torch.device) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
-        raise Error(f"{path} cannot be loaded: {error}", "run aotc doctor") from error
+        raise Error(f"{path} cannot be loaded: {error}", _REBUILD) from error
 
 
 class HeldArtifact:
-    """An artifact whose digest was checked, kept open so that it outlives `rm` and `prune`."""
+    """The bytes of an artifact whose digest was checked. They are what runs, whatever becomes of `path`."""
 
-    def __init__(self, path: Path, descriptor: int, device: torch.device) -> None:
-        self._path, self._descriptor, self._device = path, descriptor, device
-        self._close = weakref.finalize(self, os.close, descriptor)
+    def __init__(self, path: Path, code: bytes, device: torch.device) -> None:
+        self._path, self._code, self._device = path, code, device
         self._runner: Any = None
-        self._lock = threading.Lock()
+        self._lock = new_lock(Depth.OPENING)
 
     def open(self, is_library: bool = False) -> Any:
         """Loads the code, if this is its first use: a `Runner`, or a library of C functions."""
         with self._lock:
             if self._runner is None:
                 self._runner = self._load(open_library if is_library else open_artifact)
+                self._code = b""
             return self._runner
 
-    def _load(self, opener: Callable[[Any, torch.device], Any]) -> Any:
-        try:
-            if os.path.samestat(self._path.stat(), os.fstat(self._descriptor)):
-                runner = opener(self._path, self._device)
-                self._close()
-                return runner
-        except (FileNotFoundError, Error):
-            if self._path.exists():
-                raise
-        # The dynamic loader remembers libraries by name, so this descriptor's number must never be reused.
-        self._close.detach()
-        return opener(f"/proc/self/fd/{self._descriptor}", self._device)
+    def _load(self, opener: Callable[[str, torch.device], Any]) -> Any:
+        with in_memory(self._code) as path:
+            try:
+                return opener(path, self._device)
+            except Error as error:
+                raise Error(error.message.replace(path, str(self._path)), error.hint) from error

@@ -1,7 +1,6 @@
 """One rank of a loaded bundle: its programs, artifacts, weights and collectives."""
 
 import ctypes
-import os
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -19,10 +18,11 @@ from aotc.ops.library import ALL_GATHER, ALL_REDUCE, RECEIVE, SEND
 from aotc.ops.linears import define_linears
 from aotc.runtime.artifacts import HeldArtifact, Runner
 from aotc.runtime.checkpoint import Checkpoint
-from aotc.runtime.device import Gpu
+from aotc.runtime.device import Gpu, fit_threads
 from aotc.runtime.executor import Executor, Setting
 from aotc.runtime.group import Group
 from aotc.runtime.huge_pages import HugePages
+from aotc.runtime.mapped_weights import MappedExecutor
 from aotc.runtime.replay import Replayer
 from aotc.runtime.stats import Stats
 from aotc.runtime.weights import Reader, checkpoint_reader, load_weights, random_reader
@@ -49,7 +49,8 @@ class Rank:
         self.manifest, self.device, self.files, self.group = manifest, device, files, group
         self.stats = stats or Stats()
         self._checkpoint = checkpoint
-        self._borrows_weights = False
+        self._borrows_weights = self._may_map_weights = False
+        fit_threads()
         define_linears()
         number = group.rank if group else 0
         self._programs = {
@@ -68,9 +69,8 @@ class Rank:
         if is_constants:
             self._constants[file] = safetensors.torch.load(store.read_file(self.manifest.stored, file))
         elif file not in self._artifacts:
-            with store.open_file(self.manifest.stored, file) as opened:
-                path = (store.root / file).absolute()
-                self._artifacts[file] = HeldArtifact(path, os.dup(opened.fileno()), self.device)
+            code = store.read_file(self.manifest.stored, file)
+            self._artifacts[file] = HeldArtifact(store.root / file, code, self.device)
 
     @property
     def capturable(self) -> bool:
@@ -103,6 +103,7 @@ class Rank:
         """Reads a program's weights as the checkpoint holds them."""
         checkpoint, constants = self._checkpoint(), self.constants(name)
         self._borrows_weights = checkpoint is not None and checkpoint.borrowed
+        self._may_map_weights = checkpoint is not None and self.device.type == "cpu"
         return (
             checkpoint_reader(checkpoint, constants) if checkpoint else random_reader(self.device, constants)
         )
@@ -130,12 +131,14 @@ class Rank:
             self.device, self.artifact, self.stats, recipe.batch_sizes if recipe.level > 1 else ()
         )
         replayer = self._replayer if replay and setting.sizes and self.device.type == "cuda" else None
-        return Executor(self._programs[name], weights, {**self._collectives, **ops}, setting, replayer)
+        kind = MappedExecutor if self._may_map_weights else Executor
+        return kind(self._programs[name], weights, {**self._collectives, **ops}, setting, replayer)
 
     def huge_pages(self, executor: Executor) -> HugePages:
         """What moves the executor's weights. A caller's own stay, or they would be held twice."""
         movable = self.device.type == "cpu" and not self._borrows_weights
-        return HugePages(executor.weights, executor.weights if movable else ())
+        check = executor.mapped.check if isinstance(executor, MappedExecutor) else None
+        return HugePages(executor.weights, executor.weights if movable else (), check)
 
     def check_operators(self, name: str) -> None:
         """Raises if a program calls a custom op that this process has not registered."""

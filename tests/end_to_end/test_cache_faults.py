@@ -1,5 +1,6 @@
 """Real builds and real artifacts: interrupted, side by side, damaged, and removed from under a server."""
 
+import errno
 import json
 import os
 import random
@@ -7,15 +8,18 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import aotc
+from aotc.bundle import executable
 from aotc.runtime import artifacts
 from cache_store import Store
 from cache_store.prune import prune, remove
+from tests.support.bundles import aotc_command
 from tests.support.processes import ROOT, processes_in, wait_until
 from tests.support.stores import whole_keys
 
@@ -149,3 +153,52 @@ def test_a_server_opens_its_artifacts_after_a_prune_and_after_they_came_back(sto
     shutil.copytree(root / "cache", store.root, dirs_exist_ok=True)
     for rows in (3, 1, 2, 4):
         assert_right(model, rows)
+
+
+def test_what_was_checked_is_what_runs_though_the_files_are_written_over(store):
+    model = load(store)
+    assert_right(model, 2)
+    # Checked before any file is spoilt, as one that is mapped would then end this process.
+    assert str(store.root) not in Path("/proc/self/maps").read_text()
+    for path in store.root.glob("objects/*/*"):
+        path.write_bytes(b"written in place")
+    for rows in (2, 4, 3, 1):
+        assert_right(model, rows)
+
+
+def test_a_loaded_model_holds_no_descriptor(store):
+    before = len(os.listdir("/proc/self/fd"))
+    model = load(store)
+    for rows in (1, 2, 3):
+        assert_right(model, rows)
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def test_a_cache_on_a_noexec_mount_loads_and_doctor_says_so(store, tmp_path):
+    (key,), mounted = store.keys(), tmp_path / "mounted"
+    mounted.mkdir()
+    script = 'mount -t tmpfs -o noexec tmpfs "$1" && cp -r "$0/." "$1" && shift && exec "$@"'
+    within = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, store.root, mounted]
+    if not shutil.which("unshare") or subprocess.run([*within, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace of its own")
+    code = f"""if True:
+        import aotc, torch
+        from aotc.cli import main
+        model, x = aotc.load(key={key!r}, cache_dir={str(mounted)!r}, weights={{}}), torch.randn(3, 6)
+        torch.testing.assert_close(model(x), (x - x.mean(0) + torch.arange(6.0)).sin())
+        main(["doctor", "--cache-dir", {str(mounted)!r}])
+    """
+    done = subprocess.run([*within, sys.executable, "-c", code], capture_output=True, text=True)
+    assert "is on a noexec mount" in done.stdout and "Can load: yes" in done.stdout, done.stderr
+
+
+def test_a_load_and_doctor_both_say_when_code_cannot_run_from_memory(store, monkeypatch):
+    def refuse():
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(executable, "_memory_file", refuse)
+    with pytest.raises(aotc.Error, match="cannot run code from memory: Permission denied"):
+        assert_right(load(store), 2)
+    result = aotc_command("doctor", "--cache-dir", store.root)
+    assert result.exit_code == 1
+    assert "cannot run code from memory" in result.stdout and "Can load: no" in result.stdout
