@@ -16,6 +16,7 @@ from aotc.runtime.checkpoint import Checkpoint
 from aotc.runtime.decoder.model import Decoder
 from aotc.runtime.group import Group
 from aotc.runtime.model_files import files_for_load, hold_files
+from aotc.runtime.peft_files import adapter_beside
 from aotc.runtime.rank import Rank
 from aotc.runtime.standalone import Standalone
 from cache_store import Store
@@ -33,7 +34,7 @@ def load_bundle(
     """The model that the bundle from `find` serves. If one rank cannot load it, every rank raises."""
     group = Group() if world_size() > 1 or torch.distributed.is_initialized() else None
 
-    def open_rank() -> Rank:
+    def open_rank() -> tuple[Rank, Path | None]:
         manifest, size = find(), group.size if group else 1
         if manifest.recipe.ranks != size:
             raise Error(
@@ -44,19 +45,20 @@ def load_bundle(
         beside = files_for_load(store, manifest, files, weights)
         rank = Rank(store, manifest, place, lambda: _checkpoint(weights, files), beside, group)
         hold_files(rank, beside)
-        return rank
+        home = _home_of(weights, files)
+        return rank, adapter_beside(home, manifest) if home else None
 
-    rank = group.together(open_rank) if group else open_rank()
+    rank, adapter = group.together(open_rank) if group else open_rank()
     if group:
         _check_same_bundle(group, rank.manifest)
         group.use_device(rank.device)
     task = rank.manifest.task
     if task == "generate":
-        return Decoder(rank, **options)
+        return _adapted(Decoder(rank, **options), adapter)
     if task == "vision-language":
         from aotc.runtime.vision_language import VisionLanguage
 
-        return VisionLanguage(rank, **options)
+        return _adapted(VisionLanguage(rank, **options), adapter)
     if given := [name for name, value in options.items() if value is not None]:
         raise UsageError(f"{given[0]} is for decoders, and this model's task is {task}", "leave it out")
     assert rank.files is not None
@@ -99,20 +101,32 @@ def pick_device(manifest: Manifest, asked: Any) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
 
+def _adapted(model: Decoder, adapter: Path | None) -> Decoder:
+    if adapter:
+        model.load_lora(adapter)
+    return model
+
+
+def _home_of(weights: Any, files: ModelFiles | None) -> ModelFiles | None:
+    """The folder or repository that holds the weights, if they are in one."""
+    if weights is None:
+        return files
+    is_named = isinstance(weights, str | os.PathLike) and weights != "random"
+    return open_model(weights) if is_named and not Path(weights).is_file() else None
+
+
 def _checkpoint(weights: Any, files: ModelFiles | None) -> Checkpoint | None:
     if isinstance(weights, Mapping):
         return Checkpoint.from_tensors(weights, "the state dict")
     if weights == "random":
         return None
+    if home := _home_of(weights, files):
+        return Checkpoint.from_files(home.checkpoint(), home.spec)
     if isinstance(weights, str | os.PathLike):
-        if Path(weights).is_file():
-            return Checkpoint.from_files([Path(weights)], str(weights))
-        files = open_model(weights)
-    elif weights is not None:
+        return Checkpoint.from_files([Path(weights)], str(weights))
+    if weights is not None:
         raise UsageError(f'weights is a {type(weights).__name__}, not a folder, a state dict or "random"')
-    if files is None:
-        return Checkpoint.from_tensors({}, "a load with no weights")
-    return Checkpoint.from_files(files.checkpoint(), files.spec)
+    return Checkpoint.from_tensors({}, "a load with no weights")
 
 
 def _check_same_bundle(group: Group, manifest: Manifest) -> None:

@@ -235,10 +235,27 @@ def test_an_adapter_of_another_model_is_refused(root, served, adapted):
     assert_refused(served["llama"], root / "fan_in_fan_out", "changes transformer.h.0", root)
 
 
-def test_a_bundle_with_no_room_says_how_to_build_one(root, adapted, tmp_path):
+@pytest.fixture(scope="module")
+def beside(root, adapted):
+    """A model's folder that holds an adapter too."""
+    folder = shutil.copytree(root / "llama", root / "beside")
+    return shutil.copytree(root / "patterns", folder, dirs_exist_ok=True)
+
+
+def test_an_adapter_beside_the_weights_is_applied(root, served, bases, beside):
+    eager = transformers.AutoModelForCausalLM.from_pretrained(beside)
+    options = dict(cache_dir=root / "cache", device="cpu")
+    assert_as_eager(answers(aotc.load(beside, **options)), eager)
+    assert_as_eager(answers(aotc.load(root / "llama", weights=beside, **options)), eager)
+    assert_as_eager(answers(aotc.load(beside, weights=root / "llama", **options)), bases["llama"])
+
+
+def test_a_bundle_with_no_room_says_how_to_build_one(root, beside, tmp_path):
     build(root / "llama", tmp_path)
     with pytest.raises(aotc.Error, match="--lora-rank"):
         aotc.load(root / "llama", cache_dir=tmp_path, device="cpu").load_lora(root / "rslora")
+    with pytest.raises(aotc.Error, match=r"(?s)has an adapter \(adapter_config.json\).*--lora-rank 7"):
+        aotc.load(beside, cache_dir=tmp_path, device="cpu")
 
 
 @pytest.mark.hub
