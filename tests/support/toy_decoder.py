@@ -100,15 +100,21 @@ class ToyRank:
             recipe=SimpleNamespace(level=level, batch_sizes=batch_sizes, attention=None, dtype="float32")
         )
         self.files = SimpleNamespace(
-            name="toy", config={"eos_token_id": end_tokens}, json=lambda name: None, find=lambda name: None
+            name="toy",
+            config={"eos_token_id": end_tokens},
+            json=lambda name: None,
+            find=lambda name: None,
+            read=lambda name: None,
+            hold=lambda names: None,
         )
         self.batches = []  # the rows of each forward pass
         self.before_cut = None
+        self.pieces = {}
         self._kernels = kernels or {}
 
     def program(self, name):
         meta = {"sites": self.toy.sites, "vocab_size": VOCAB, "max_model_len": CONTEXT, "limit_reason": None}
-        return SimpleNamespace(meta=meta, kernels={name: name for name in self._kernels})
+        return SimpleNamespace(meta=meta, pieces=self.pieces, kernels={name: name for name in self._kernels})
 
     def executor(self, name, ops):
         def attend(*args):
