@@ -14,6 +14,7 @@ import torch
 import aotc
 from aotc.bench.timing import seconds_per_call
 from aotc.bundle.errors import Error
+from aotc.bundle.parent import end_with_parent
 
 Generate: TypeAlias = Callable[[list[list[int]], int], object]
 # Ids that even the smallest vocabulary has.
@@ -23,7 +24,7 @@ _TOKENS = range(3, 64)
 def _load_aotc(job: dict[str, Any]) -> Generate:
     options = ({"weights": "random"} if job["random"] else {}) | job["load"]
     model = aotc.load(job["model"], device=job["device"], **options)
-    return partial(model.generate, ignore_eos=True)
+    return partial(model.generate, temperature=0, num_beams=1, ignore_eos=True)
 
 
 def _load_transformers(job: dict[str, Any]) -> Generate:
@@ -40,7 +41,7 @@ def _load_transformers(job: dict[str, Any]) -> Generate:
     else:
         model = auto.from_pretrained(name, revision=revision or None, dtype=dtype, **trust).to(device)
     model.eval().generation_config.eos_token_id = None
-    options: dict[str, Any] = {"do_sample": False, "pad_token_id": 0}
+    options: dict[str, Any] = {"do_sample": False, "num_beams": 1, "pad_token_id": 0}
     if job["kind"] == "compile":
         compiling = transformers.CompileConfig(mode=job["mode"])
         compiling._compile_all_devices = True
@@ -91,6 +92,7 @@ def _serve(job: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
+    end_with_parent()
     try:
         _serve(json.loads(sys.argv[1]))
     except Exception as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from aotc.bench.timing import in_turns
 from aotc.bundle.errors import Error
 from aotc.bundle.manifest import Manifest
 from aotc.bundle.own_code import has_own_code
+from aotc.bundle.parent import child_variables
 from cache_store import Store
 
 # What `contender` is told: how to load the model.
@@ -41,7 +43,11 @@ class Contender:
         self._name, self.loaded_bytes, self.used_bytes = name, 0, 0
         command = [sys.executable, "-P", "-m", "aotc.bench.contender", json.dumps(job)]
         self._process: Any = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | child_variables(),
         )
 
     def generate(self, load: Load, profiled: bool = False) -> Any:

@@ -18,14 +18,15 @@ def bandwidth(data: torch.Tensor) -> float:
 
 
 def weight_bytes(weights: Iterable[Weight]) -> int:
-    """What these take in the dtype that they run in, unquantized."""
-    return sum(math.prod(w.type.shape) * getattr(torch, w.type.dtype).itemsize for w in weights)
+    """What these take in the dtype that they run in, unquantized. Tied weights count once."""
+    distinct = {frozenset(w.tied) or w.name: w for w in weights}.values()
+    return sum(math.prod(w.type.shape) * getattr(torch, w.type.dtype).itemsize for w in distinct)
 
 
 def bytes_per_step(program: Program) -> int:
     """The weights that a step reads: all, less an embedding that is not also the output head."""
     weights = program.weights.values()
-    return weight_bytes(w for w in weights if "embed_tokens" not in w.name or "lm_head.weight" in w.sources)
+    return weight_bytes(w for w in weights if "embed_tokens" not in w.name)
 
 
 class Matmuls:
