@@ -1,5 +1,6 @@
 """`aotc run`."""
 
+import json
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -15,11 +16,24 @@ from aotc.cli import completion
 from aotc.cli.common import common_options, print_json
 from aotc.cli.options import choice_options, model_option, pin_options, targets_option
 from aotc.cli.text import printable
+from aotc.runtime.generation.config import check_names
 from cache_store import Store
 
-_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
+_SAMPLING = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "min_new_tokens",
+    "num_beams",
+    "seed",
+    "set",
+)
 _GIVEN = ("prompt", "pair", "images", "audio", "language", "lora", *_SAMPLING)
 _LABELS = 5
+_PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
 
 
 @click.command()
@@ -34,7 +48,12 @@ _LABELS = 5
     multiple=True,
     help="An image file. May be repeated.",
 )
-@click.option("--audio", metavar="F", shell_complete=completion.files, help="A WAV file to transcribe.")
+@click.option(
+    "--audio",
+    metavar="F",
+    shell_complete=completion.files,
+    help="A sound file to transcribe: WAV, FLAC, MP3 or Ogg.",
+)
 @click.option("--language", metavar="CODE", help="The language of --audio, such as en. Default: detected.")
 @click.option(
     "--lora",
@@ -44,12 +63,49 @@ _LABELS = 5
 )
 @click.option("--chat", is_flag=True, help="Put the prompt in the model's chat template.")
 @click.option(
-    "--max-new-tokens", metavar="N", type=click.IntRange(min=1), help="Default: 128, or all of --audio."
+    "--max-new-tokens",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="Default: the model's, else 128, or all of --audio.",
 )
-@click.option("--temperature", metavar="T", type=click.FloatRange(min=0), help="Sample. Default: greedy.")
-@click.option("--top-k", metavar="K", type=click.IntRange(min=1), help="Sample from the K likeliest tokens.")
+@click.option(
+    "--min-new-tokens", metavar="N", type=click.IntRange(min=0), help="Hold the end token back for N tokens."
+)
+@click.option(
+    "--temperature",
+    metavar="T",
+    type=click.FloatRange(min=0),
+    help="0 is greedy. Default: the model's, else 0.",
+)
+@click.option(
+    "--top-k", metavar="K", type=click.IntRange(min=0), help="Sample from the K likeliest tokens. 0 is all."
+)
 @click.option("--top-p", metavar="P", type=click.FloatRange(0, 1, min_open=True), help="Nucleus sampling.")
+@click.option(
+    "--min-p",
+    metavar="P",
+    type=click.FloatRange(0, 1),
+    help="Sample from tokens at least P times as likely as the best.",
+)
+@click.option(
+    "--repetition-penalty",
+    metavar="R",
+    type=click.FloatRange(min=0, min_open=True),
+    help="Above 1, discourages tokens that came before.",
+)
+@click.option(
+    "--num-beams",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="Beams of an encoder-decoder. Default: the model's.",
+)
 @click.option("--seed", metavar="N", type=int, help="Makes sampling repeatable.")
+@click.option(
+    "--set",
+    metavar="NAME=JSON",
+    multiple=True,
+    help="Override any other setting of generation_config.json. May be repeated.",
+)
 @click.option(
     "--weights", metavar="DIR", shell_complete=completion.files, help="Take the weights from this folder."
 )
@@ -67,6 +123,8 @@ def run(
     """
     given = {name: value for name in _GIVEN if (value := arguments.pop(name)) not in (None, ())}
     given |= {"chat": True} if arguments.pop("chat") else {}
+    if "set" in given:
+        given["set"] = _settings(given["set"])
     if not given.keys() & {"prompt", "images", "audio"}:
         raise UsageError("there is nothing to run the model on", "pass --prompt, --image or --audio")
     job = {"given": given, "as_json": as_json}
@@ -101,8 +159,23 @@ def run_rank(load: dict[str, Any], given: dict[str, Any], as_json: bool) -> None
         click.echo()
 
 
+def _settings(pairs: tuple[str, ...]) -> dict[str, Any]:
+    settings = {}
+    for pair in pairs:
+        name, _, text = pair.partition("=")
+        try:
+            settings[name.replace("-", "_")] = json.loads(_PYTHON_WORDS.get(text, text))
+        except ValueError:
+            raise UsageError(
+                f"--set takes NAME=JSON, not {pair!r}", "write it as in --set 'suppress_tokens=[1, 2]'"
+            ) from None
+    check_names(settings)
+    return settings
+
+
 def _stream(model: Any, given: dict[str, Any]) -> Iterator[int]:
     sampling = {name: given[name] for name in _SAMPLING if name in given}
+    sampling |= sampling.pop("set", {})
     if getattr(model, "takes_audio", False):
         _check_flags(given, "audio", ("language", *_SAMPLING))
         return model.transcribe(given["audio"], ids=True, language=given.get("language"), **sampling)

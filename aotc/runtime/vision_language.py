@@ -9,9 +9,8 @@ import torch
 
 from aotc.bundle.errors import InputMismatch, UsageError
 from aotc.runtime.decoder import inputs
-from aotc.runtime.decoder.model import DEFAULT_NEW_TOKENS, Decoder
+from aotc.runtime.decoder.model import Decoder
 from aotc.runtime.decoder.overlay import PromptImages
-from aotc.runtime.decoder.sampling import check_sampling
 from aotc.runtime.decoder.scheduler import Request
 from aotc.runtime.inference import refuse_autocast
 from aotc.runtime.text import Tokenizer
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 
 # For each layout: what cuts its images up, and the tensor that comes with `pixel_values`.
 _LAYOUTS = {"tiles": (cut_tiles, "pixel_attention_mask"), "windows": (cut_windows, "image_grid_thw")}
-_SAMPLING = ("temperature", "top_k", "top_p", "seed")
 
 
 class VisionLanguage(Decoder):
@@ -41,7 +39,7 @@ class VisionLanguage(Decoder):
     def generate(
         self,
         prompts: Any = None,
-        max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        max_new_tokens: int | None = None,
         *,
         images: Any = None,
         **options: Any,
@@ -49,7 +47,7 @@ class VisionLanguage(Decoder):
         """As a decoder's, with `images` (files or PIL images) or with the processor's tensors."""
         given, single = _prompts(prompts, options)
         requests = self._requests(given, max_new_tokens, images, options)
-        self._generation.complete(requests, max_new_tokens)
+        self._generation.complete(requests)
         results = [
             self.decode(request.output) if inputs.is_text(prompt) else list(request.output)
             for prompt, request in zip(given, requests, strict=True)
@@ -59,7 +57,7 @@ class VisionLanguage(Decoder):
     def stream(
         self,
         prompt: Any = None,
-        max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        max_new_tokens: int | None = None,
         *,
         images: Any = None,
         ids: bool = False,
@@ -70,7 +68,7 @@ class VisionLanguage(Decoder):
         if len(given) != 1:
             raise InputMismatch(f"stream takes one prompt, not {len(given)}", "use generate for several")
         (request,) = self._requests(given, max_new_tokens, images, options)
-        made = self._generation.follow(request, max_new_tokens)
+        made = self._generation.follow(request)
         return self.text_stream(made) if inputs.is_text(given[0]) and not ids else made
 
     def __call__(
@@ -128,17 +126,12 @@ class VisionLanguage(Decoder):
         return ImageProcessor(self._rank.files, self._meta)
 
     def _requests(
-        self, prompts: list[Any], max_new_tokens: int, images: Any, options: dict[str, Any]
+        self, prompts: list[Any], max_new_tokens: int | None, images: Any, options: dict[str, Any]
     ) -> list[Request]:
         """Checks every prompt, and then runs the tower on the images of all."""
-        seed, sampling = options.get("seed"), check_sampling(*[options.pop(name, None) for name in _SAMPLING])
-        ignore_eos, chat = options.pop("ignore_eos", False), options.pop("chat", False)
+        chat = options.pop("chat", False)
         pictures, on_grid = self._take_pictures(options), options.pop("mm_token_type_ids", None) is not None
-        if options:
-            raise UsageError(
-                f"there is no option {next(iter(options))!r} of generation",
-                f"use {', '.join(_SAMPLING)}, ignore_eos, chat, images, or the processor's tensors",
-            )
+        params = self._config.params({"max_new_tokens": max_new_tokens, **options})
         if images is not None:
             if pictures is not None:
                 raise UsageError("both images and pixel_values are given", "pass one of them")
@@ -146,7 +139,7 @@ class VisionLanguage(Decoder):
             made = [self._illustrate(prompt, own, chat) for prompt, own in pairs]
             prompts, chat, on_grid = [ids for ids, _ in made], False, True
             pictures = [p for _, own in made for tensors in own for p in self._take_pictures(tensors) or ()]
-        requests = self._prepare(prompts, max_new_tokens, sampling, seed, ignore_eos, chat)
+        requests = self._prepare(prompts, params, chat)
         placed = self._place([request.prompt for request in requests], pictures, on_grid)
         for request, own in zip(requests, placed, strict=False):
             request.images = own

@@ -1,5 +1,4 @@
 import json
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +11,7 @@ from aotc.bundle.errors import InputMismatch, UsageError
 from aotc.bundle.source import open_model
 from aotc.ops.auto_tokenizer import record_tokenizer
 from aotc.runtime.decoder.model import Decoder
-from aotc.runtime.decoder.settings import end_tokens
+from aotc.runtime.generation.config import GenerationConfig
 from aotc.runtime.text import Tokenizer
 from tests.support.toy_decoder import PLAIN, VOCAB, Toy, ToyRank
 
@@ -146,32 +145,12 @@ def test_a_chat_that_cannot_be_rendered_is_refused(tmp_path, template, messages,
         Tokenizer(open_model(name)).encode_chat(messages)
 
 
-def test_end_tokens_of_the_generation_config_come_first(tmp_path):
-    name = save_tokenizer(tmp_path, "bytes")
-    assert end_tokens(open_model(name)) == {1}
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [0, 7]}')
-    assert end_tokens(open_model(name)) == {0, 7}
-
-
 @pytest.mark.parametrize("filename", ["generation_config.json", "tokenizer_config.json"])
 def test_settings_that_are_no_object_are_named(tmp_path, filename):
     files = open_model(save_tokenizer(tmp_path, "bytes"))
     (tmp_path / filename).write_text("[1]")
     with pytest.raises(UsageError, match=f"{filename} is not a JSON object"):
-        end_tokens(files), Tokenizer(files)
-
-
-def test_a_rule_of_the_generation_config_that_is_not_applied_is_told_once(tmp_path):
-    toy = Toy([PLAIN])
-    rank = ToyRank(toy)
-    rank.files = open_model(save_tokenizer(tmp_path, "bytes"))
-    settings = {"repetition_penalty": 1.1, "forced_eos_token_id": 0, "num_beams": 1, "temperature": 0.7}
-    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
-    model = Decoder(rank)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        assert [model.generate([3, 4], 5) for _ in range(2)] == [toy.greedy([3, 4], 5, [1])] * 2
-    (warning,) = caught
-    assert "sets repetition_penalty, forced_eos_token_id, which" in str(warning.message)
+        GenerationConfig.read(files), Tokenizer(files)
 
 
 def test_a_decoder_gives_text_for_text(tmp_path):

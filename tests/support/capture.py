@@ -26,7 +26,8 @@ class Recording(TorchDispatchMode):
                 return result
         elif op._schema.is_mutable:
             self.calls.append((lambda: op(*args, **kwargs), None))
-            return args[0]
+            outputs = tuple(kwargs[each.name] for each in op._schema.arguments if each.is_out)
+            return outputs or args[0]
         else:
             result = op(*args, **kwargs)
         self.calls.append((lambda: op(*args, **kwargs), result))

@@ -1,5 +1,6 @@
 """The generation loop, which every caller of one model shares."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -8,11 +9,14 @@ import torch
 
 from aotc.runtime.decoder.backbone import Backbone
 from aotc.runtime.decoder.capacity import seat_count
+from aotc.runtime.decoder.choices import Chosen
 from aotc.runtime.decoder.graphs import Graphs, graph_sizes
 from aotc.runtime.decoder.kv_store import KVStore
 from aotc.runtime.decoder.prompt_graphs import PromptGraphs
 from aotc.runtime.decoder.runner import Runner
+from aotc.runtime.decoder.sampling import Mode
 from aotc.runtime.decoder.scheduler import Request, Scheduler, Seated
+from aotc.runtime.generation.scores import no_choice
 
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
@@ -43,8 +47,12 @@ class Engine:
         self.capacity = pages * backbone.page_size
         self._graphs = self._prompt_graphs = None
         recipe = rank.manifest.recipe
-        capturable = device.can_capture and rank.capturable
+        # torch's kernels run a piece that has no artifact, and they may wait for the device.
+        compiled = all(piece.artifacts for piece in rank.program("backbone").pieces.values())
+        capturable = device.can_capture and rank.capturable and compiled
         if capturable and backbone.kernels is not None and recipe.level >= 2:
+            if rank.group is not None:
+                rank.group.captured_on(device)
             self._graphs = Graphs(
                 self._runner.decode, device, graph_sizes(recipe.batch_sizes, seats), rank.stats
             )
@@ -53,7 +61,7 @@ class Engine:
                 self._prompt_graphs = PromptGraphs(self._runner.prefill, device, rank.stats)
         self._requests: list[Request] = []
         self._interrupted = False
-        self._launched: deque[tuple[list[Seated], Callable[[], list[int]]]] = deque()
+        self._launched: deque[tuple[dict[int, Seated], Callable[[], Chosen]]] = deque()
         self._start_again()
 
     def capture_graphs(self) -> None:
@@ -90,21 +98,33 @@ class Engine:
         ahead = 0
         if step is not None:
             with torch.inference_mode(), self._device.in_order():
-                wait = self._runner.launch(step, self._graphs, self._prompt_graphs)
+                self._runner.launch(step, self._graphs, self._prompt_graphs)
+                if step.mode is Mode.RULED:
+                    # The rules need the last step's tokens. The device runs this step's layers meanwhile.
+                    self._hand_out(ahead=0)
+                wait = self._runner.finish(step)
             self._launched.append((step.takers, wait))
             self._stats.count("steps")
             # With graphs, a step is read once the next is launched, so the device never waits for the host.
             # The last prompt's is read now: its first token should not wait for a capture.
             last_prompt = bool(step.chunks) and not self._scheduler.waiting
             ahead = int(self._graphs is not None and not last_prompt)
+        self._hand_out(ahead)
+        self._interrupted = False
+
+    def _hand_out(self, ahead: int) -> None:
+        """Waits for all launched steps but the last `ahead`, and gives their tokens to their requests."""
         while len(self._launched) > ahead:
             takers, wait = self._launched.popleft()
-            latest = wait()
-            for seated in takers:
+            tokens, best = wait()
+            for row, seated in takers.items():
                 # A step launched ahead may have run past an end token.
-                if not seated.request.finished:
-                    seated.request.output.append(latest[seated.seat])
-        self._interrupted = False
+                if seated.request.finished:
+                    continue
+                if math.isfinite(best[row]):
+                    seated.request.output.append(tokens[seated.seat])
+                else:
+                    seated.request.error = no_choice(best[row])
 
     def _start_again(self) -> None:
         """Forgets all but the requests' tokens: an error or Ctrl-C may have left a step half done."""

@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from aotc.bundle.errors import Error
+from aotc.runtime.closing import closed_error
 from aotc.runtime.decoder.backbone import Backbone
 from aotc.runtime.decoder.capacity import Limit, store_pages
 from aotc.runtime.decoder.engine import Engine
 from aotc.runtime.decoder.fair_lock import FairLock
-from aotc.runtime.decoder.sampling import Mode, Sampling, noise_key
+from aotc.runtime.decoder.sampling import noise_key
 from aotc.runtime.decoder.scheduler import Request
-from aotc.runtime.decoder.settings import end_tokens, unapplied_rules
+from aotc.runtime.generation.params import SamplingParams
+from aotc.runtime.generation.rules import Rules
 from aotc.runtime.inference import refuse_autocast
 
 if TYPE_CHECKING:
@@ -30,9 +33,9 @@ class Generation:
         self._backbone = backbone
         self._lock = lock
         self._context = context
-        self._end_tokens = end_tokens(rank.files)
-        self._unapplied = unapplied_rules(rank.files)
+        self._device, self._group = rank.device, rank.group
         self._engine: Engine | None = None
+        self._closed = False
         self._pages = kv_cache_bytes and store_pages(backbone, rank.group, context.tokens, kv_cache_bytes)
 
     def limit(self) -> Limit:
@@ -46,62 +49,64 @@ class Generation:
         """Captures every graph that generation can use."""
         self._lock.run(self._started().capture_graphs)
 
-    def requests(
-        self,
-        prompts: list[np.ndarray],
-        max_new_tokens: int,
-        sampling: Sampling,
-        seed: int | None,
-        ignore_eos: bool,
-    ) -> list[Request]:
+    def requests(self, prompts: list[np.ndarray], params: SamplingParams) -> list[Request]:
         """A request for each of `prompts`, which must be valid and within the limit."""
         most = self.limit().tokens
-        if unapplied := self._unapplied:
-            self._unapplied = []
-            warnings.warn(
-                f"generation_config.json sets {', '.join(unapplied)}, which aotc does not apply here, "
-                "so its tokens may differ from those of transformers' generate",
-                stacklevel=4,
-            )
-        ends = frozenset() if ignore_eos else self._end_tokens
         # With no seed each prompt gets its own, so that equal prompts give different samples.
-        fresh = self._fresh_seed() if seed is None and sampling.mode is not Mode.GREEDY else 0
+        fresh = self._fresh_seed() if params.seed is None and params.temperature else 0
         requests = []
         for index, ids in enumerate(prompts):
-            key = noise_key(fresh + index if seed is None else int(seed), ids)
-            requests.append(Request(ids, min(max_new_tokens, most - len(ids)), ends, sampling, key))
+            key = noise_key(fresh + index if params.seed is None else params.seed, ids)
+            asked = params.new_tokens(len(ids))
+            limit = min(asked, most - len(ids))
+            rules = Rules(params, len(ids), len(ids) + limit, ids)
+            requests.append(Request(ids, asked, limit, params, rules, key))
         return requests
 
-    def complete(self, requests: list[Request], max_new_tokens: int) -> None:
+    def complete(self, requests: list[Request]) -> None:
         """Runs `requests` to their ends."""
-        engine = self._started()
         try:
-            self._lock.run(lambda: engine.submit(requests))
+            self._lock.run(lambda: self._started().submit(requests))
             for request in requests:
-                self._wait(engine, request, request.limit)
+                self._wait(request, request.limit)
         finally:
-            engine.abandon(requests)
-        self._warn_if_cut_short(requests, max_new_tokens)
+            self._abandon(requests)
+        self._warn_if_cut_short(requests)
 
-    def follow(self, request: Request, max_new_tokens: int) -> Iterator[int]:
+    def follow(self, request: Request) -> Iterator[int]:
         """Runs `request` as far as the caller reads its tokens."""
-        engine = self._started()
         try:
-            self._lock.run(lambda: engine.submit([request]))
+            self._lock.run(lambda: self._started().submit([request]))
             for index in range(request.limit):
-                self._wait(engine, request, index + 1)
+                self._wait(request, index + 1)
                 if index == len(request.output):
                     break
                 yield request.output[index]
         finally:
-            engine.abandon([request])
-        self._warn_if_cut_short([request], max_new_tokens)
+            self._abandon([request])
+        self._warn_if_cut_short([request])
+
+    def close(self) -> None:
+        """Lets go of the model after the step in progress. Open streams raise at their next step."""
+
+        def drop() -> None:
+            self._backbone.device.release_graphs()
+            self._closed, self._engine = True, None
+            del self._rank, self._backbone
+
+        self._lock.run(drop)
+
+    def _abandon(self, requests: list[Request]) -> None:
+        if engine := self._engine:
+            engine.abandon(requests)
 
     def _started(self) -> Engine:
         def start() -> Engine:
+            if self._closed:
+                raise closed_error()
             if self._engine is None:
                 length = self._context.tokens
-                pages = self._pages or store_pages(self._backbone, self._rank.group, length, None)
+                pages = self._pages or store_pages(self._backbone, self._group, length, None)
                 self._engine = Engine(self._rank, self._backbone, pages, length)
             return self._engine
 
@@ -110,10 +115,10 @@ class Generation:
     def _fresh_seed(self) -> int:
         """From torch's generator, so that `torch.manual_seed` fixes it, and the same on every rank."""
         seed = int(torch.randint(1 << 62, (), device="cpu"))
-        group = self._rank.group
+        group = self._group
         return seed if group is None else self._lock.run(lambda: group.broadcast_int(seed))
 
-    def _wait(self, engine: Engine, request: Request, count: int) -> None:
+    def _wait(self, request: Request, count: int) -> None:
         """Runs steps until `request` has `count` tokens or is finished. Other threads' steps count too."""
 
         def pending() -> bool:
@@ -121,16 +126,18 @@ class Generation:
 
         def advance() -> None:
             if pending():
-                engine.advance()
+                self._started().advance()
 
         # A stream may be read under an autocast that was off when it was made.
-        refuse_autocast(self._rank.device)
+        refuse_autocast(self._device)
         while pending():
             self._lock.run(advance)
+        if request.error is not None and len(request.output) < count:
+            raise Error(request.error.message, request.error.hint)
 
-    def _warn_if_cut_short(self, requests: list[Request], max_new_tokens: int) -> None:
+    def _warn_if_cut_short(self, requests: list[Request]) -> None:
         for request in requests:
-            if request.limit < max_new_tokens and request.end_tokens.isdisjoint(request.output[-1:]):
+            if request.limit < request.asked and not request.ended:
                 length = len(request.prompt) + request.limit
                 cause = (
                     "the context length" if length == self._context.tokens else "all that the KV store holds"

@@ -1,14 +1,16 @@
 """The decoder that `aotc.load` returns."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
 
-from aotc.bundle.errors import InputMismatch, UsageError
+from aotc.bundle.errors import Error, InputMismatch, UsageError
 from aotc.bundle.location import PathLike
+from aotc.runtime.closing import Closable
 from aotc.runtime.decoder import inputs
 from aotc.runtime.decoder.attention import UserAttention
 from aotc.runtime.decoder.backbone import Backbone
@@ -18,8 +20,9 @@ from aotc.runtime.decoder.generation import Generation
 from aotc.runtime.decoder.layout import Layout
 from aotc.runtime.decoder.mixers import Mixing
 from aotc.runtime.decoder.overlay import PromptImages
-from aotc.runtime.decoder.sampling import Sampling, check_sampling, is_integer
 from aotc.runtime.decoder.scheduler import Request
+from aotc.runtime.generation.config import GenerationConfig
+from aotc.runtime.generation.params import SamplingParams, is_integer
 from aotc.runtime.inference import refuse_autocast
 from aotc.runtime.outputs import Output
 from aotc.runtime.text import Tokenizer
@@ -32,7 +35,7 @@ DEFAULT_NEW_TOKENS = 128
 _Images: TypeAlias = Sequence[PromptImages | None]
 
 
-class Decoder:
+class Decoder(Closable):
     """A compiled language model. Threads may share it; ranks must all make the same calls in order."""
 
     def __init__(
@@ -48,6 +51,7 @@ class Decoder:
         if attention is None:
             attention = rank.manifest.recipe.attention or "paged"
         self._rank = rank
+        self._config = GenerationConfig.read(rank.files)
         self._backbone = Backbone(rank, attention)
         self._lock = FairLock()
         self._generation = Generation(rank, self._backbone, self._lock, self._limit, kv_cache_bytes)
@@ -59,22 +63,16 @@ class Decoder:
         self.max_model_len = self._limit.tokens
 
     def generate(
-        self,
-        prompts: Any,
-        max_new_tokens: int = DEFAULT_NEW_TOKENS,
-        *,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        ignore_eos: bool = False,
-        chat: bool = False,
+        self, prompts: Any, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
     ) -> Any:
-        """What follows one prompt, or each of a list: new ids for ids, and text for text or messages."""
-        sampling = check_sampling(temperature, top_k, top_p, seed)
+        """What follows one prompt, or each of a list: new ids for ids, and text for text or messages.
+
+        `options`, such as `temperature` and `repetition_penalty`, override the model's generation config.
+        """
+        params = self._config.params({"max_new_tokens": max_new_tokens, **options})
         prompts, single = inputs.split_prompts(prompts)
-        requests = self._prepare(prompts, max_new_tokens, sampling, seed, ignore_eos, chat)
-        self._generation.complete(requests, max_new_tokens)
+        requests = self._prepare(prompts, params, chat)
+        self._generation.complete(requests)
         results = [
             self.decode(request.output) if inputs.is_text(prompt) else list(request.output)
             for prompt, request in zip(prompts, requests, strict=True)
@@ -82,24 +80,15 @@ class Decoder:
         return results[0] if single else results
 
     def stream(
-        self,
-        prompt: Any,
-        max_new_tokens: int = DEFAULT_NEW_TOKENS,
-        *,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        ignore_eos: bool = False,
-        chat: bool = False,
+        self, prompt: Any, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
     ) -> Iterator[Any]:
         """Yields what follows one prompt as it is made: ids for ids, and text for text or messages."""
-        sampling = check_sampling(temperature, top_k, top_p, seed)
+        params = self._config.params({"max_new_tokens": max_new_tokens, **options})
         prompts, _ = inputs.split_prompts(prompt)
         if len(prompts) != 1:
             raise InputMismatch(f"stream takes one prompt, not {len(prompts)}", "use generate for several")
-        (request,) = self._prepare(prompts, max_new_tokens, sampling, seed, ignore_eos, chat)
-        ids = self._generation.follow(request, max_new_tokens)
+        (request,) = self._prepare(prompts, params, chat)
+        ids = self._generation.follow(request)
         return self.text_stream(ids) if inputs.is_text(prompts[0]) else ids
 
     def __call__(
@@ -157,8 +146,11 @@ class Decoder:
         self._rank.open_all()
         self._lock.run(lambda: self._backbone.huge_pages.move(everything=True))
         self._generation.capture_graphs()
+        # Token ids need no tokenizer, and a call with text reports what is wrong with it.
+        with suppress(Error):
+            _ = self._tokenizer
         if self._generation.limit().tokens >= 4:
-            self.generate([0, 0], 2, ignore_eos=True)
+            self._generation.complete(self._prepare([[0, 0]], SamplingParams(max_new_tokens=2), chat=False))
 
     def load_lora(self, folder: PathLike) -> None:
         """Applies the adapter that peft saved in `folder`, in place of any other, to every later step."""
@@ -204,6 +196,9 @@ class Decoder:
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self._rank.files)
 
+    def _stop(self) -> None:
+        self._generation.close()
+
     def _flatten(self, input_ids: Any, attention_mask: Any, position_ids: Any) -> inputs.Flattened:
         local = "windowed attention" if any(site.window or site.chunk for site in self.sites) else None
         local = local if self._backbone.states is None else "mixers"
@@ -230,28 +225,15 @@ class Decoder:
         logits = logits.view(*wanted.shape, -1)
         return (logits,) if return_dict is False else Output(logits=logits)
 
-    def _prepare(
-        self,
-        prompts: list[Any],
-        max_new_tokens: int,
-        sampling: Sampling,
-        seed: int | None,
-        ignore_eos: bool,
-        chat: bool,
-    ) -> list[Request]:
+    def _prepare(self, prompts: list[Any], params: SamplingParams, chat: bool) -> list[Request]:
         """Checks every prompt before any of them runs."""
-        if not is_integer(max_new_tokens) or max_new_tokens < 0:
-            raise UsageError(
-                f"max_new_tokens must be a whole number from 0 up, not {max_new_tokens!r}",
-                "correct max_new_tokens, or leave it out",
-            )
         refuse_autocast(self.device)
         limit = self._generation.limit()
         ids = [
             self._prompt_ids(prompt, "the prompt" if len(prompts) == 1 else f"prompt {index}", limit, chat)
             for index, prompt in enumerate(prompts)
         ]
-        return self._generation.requests(ids, int(max_new_tokens), sampling, seed, ignore_eos)
+        return self._generation.requests(ids, params)
 
     def _prompt_ids(self, prompt: Any, name: str, limit: Limit, chat: bool) -> np.ndarray:
         if isinstance(prompt, str) and not prompt:

@@ -35,5 +35,5 @@ def preloading(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
 def _call_once(device: torch.device, dtype: torch.dtype) -> None:
     with torch.cuda.device(device):
         square = torch.zeros(256, 256, dtype=dtype, device=device)
-        tokens = greatest(torch.nn.functional.linear(square[:8], square))
+        tokens = greatest(torch.nn.functional.linear(square[:8], square), square.new_empty(8))
         torch.zeros_like(tokens).index_copy_(0, tokens, tokens.index_select(0, tokens))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # Both are even, so that each input starts on the 16-byte boundary that compiled code expects.
 _ROWS = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512)
-_PROMPTS = 8
+MOST_PROMPTS = 8
 
 
 class PaddedPrompts(NamedTuple):
@@ -68,7 +68,7 @@ class PromptGraphs:
         """Runs `step`, unless it has decodes, too many prompts or too many tokens."""
         tokens, mode = sum(span.length for span in step.spans), step.mode
         rows = next((size for size in self._sizes if size >= tokens), None)
-        if rows is None or step.decodes or len(step.spans) > _PROMPTS:
+        if rows is None or step.decodes or len(step.spans) > MOST_PROMPTS:
             return False
         is_new = (rows, mode) not in self._graphs
         graph = self._fill(step, rows, mode)
@@ -98,7 +98,7 @@ class PromptGraphs:
 
 def _pack(step: Step, rows: int) -> np.ndarray:
     """The fields of `PaddedPrompts`, end to end, so that one copy takes them to the device."""
-    tokens, lasts = np.zeros((2, rows), dtype=np.int64), np.zeros((2, _PROMPTS), dtype=np.int64)
+    tokens, lasts = np.zeros((2, rows), dtype=np.int64), np.zeros((2, MOST_PROMPTS), dtype=np.int64)
     used = sum(span.length for span in step.spans)
     if used:
         tokens[:, :used] = np.concatenate(step.chunks), row_indices(step.spans)
@@ -107,12 +107,12 @@ def _pack(step: Step, rows: int) -> np.ndarray:
     padding = [(row, min(KERNEL_TILE, rows - row), 0, SPARE) for row in range(used, rows, KERNEL_TILE)]
     listed = [*prefill_tiles(step.spans), *padding]
     # Each prompt, and the padding, may end in a tile that is not full.
-    tiles = np.zeros((rows // KERNEL_TILE + _PROMPTS + 1, 4), dtype=np.int32)
+    tiles = np.zeros((rows // KERNEL_TILE + MOST_PROMPTS + 1, 4), dtype=np.int32)
     tiles[: len(listed)] = listed
     return np.concatenate([tokens.ravel(), lasts.ravel(), tiles.view(np.int64).ravel()])
 
 
 def _unpack(inputs: torch.Tensor, rows: int) -> PaddedPrompts:
-    sizes = [rows, rows, _PROMPTS, _PROMPTS]
+    sizes = [rows, rows, MOST_PROMPTS, MOST_PROMPTS]
     token_ids, positions, seats, last_rows, tiles = inputs.split([*sizes, len(inputs) - sum(sizes)])
     return PaddedPrompts(token_ids, positions, seats, last_rows, tiles.view(torch.int32).view(-1, 4))

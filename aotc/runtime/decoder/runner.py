@@ -6,14 +6,16 @@ import numpy as np
 import torch
 
 from aotc.runtime.decoder.backbone import Backbone
+from aotc.runtime.decoder.choices import Choices, Chosen
 from aotc.runtime.decoder.graphs import Graphs
 from aotc.runtime.decoder.kv_store import KVStore
 from aotc.runtime.decoder.layout import Layout, row_indices
 from aotc.runtime.decoder.mixers import Mixing, allocate_states
 from aotc.runtime.decoder.overlay import SeatedImages
-from aotc.runtime.decoder.prompt_graphs import PaddedPrompts, PromptGraphs
+from aotc.runtime.decoder.prompt_graphs import MOST_PROMPTS, PaddedPrompts, PromptGraphs
 from aotc.runtime.decoder.sampling import Mode, Sampler
 from aotc.runtime.decoder.scheduler import Step
+from aotc.runtime.generation.rules import apply_rules
 
 
 class Runner:
@@ -23,17 +25,17 @@ class Runner:
         self.store = store
         self._backbone = backbone
         self._sampler = Sampler(store.device, store.seats, backbone.vocab_size)
-        self._latest = torch.zeros(store.seats + 1, dtype=torch.int64, device=store.device.torch)
+        self._choices = Choices(store.device, store.seats, max(store.seats + 1, MOST_PROMPTS))
+        self._latest = self._choices.tokens
+        self._kept_logits: torch.Tensor | None = None
         self._states = allocate_states(backbone.states or (), store.seats, store.device.torch)
         self._images = SeatedImages(backbone.overlays, store.seats) if backbone.overlays else None
 
-    def launch(
-        self, step: Step, graphs: Graphs | None, prompt_graphs: PromptGraphs | None
-    ) -> Callable[[], list[int]]:
-        """Starts `step`. The result waits for it and gives the latest token of each seat."""
+    def launch(self, step: Step, graphs: Graphs | None, prompt_graphs: PromptGraphs | None) -> None:
+        """Starts `step`, which `finish` must follow before another is launched."""
         for seated in step.admitted:
             self.store.assign(seated.seat, seated.pages)
-            self._sampler.assign(seated.seat, seated.request.sampling, seated.request.key)
+            self._sampler.assign(seated.seat, seated.request.params, seated.request.key)
             if self._images:
                 self._images.assign(seated.seat, seated.request.images)
         if step.chunks:
@@ -42,7 +44,12 @@ class Runner:
             done = graphs is not None and graphs.replay(step.spans, step.mode)
         if not done:
             self._run(step)
-        return self.store.device.read(self._latest)
+
+    def finish(self, step: Step) -> Callable[[], Chosen]:
+        """Starts to read what `step` chose. If it has rules, the host must have all earlier tokens."""
+        if step.mode is Mode.RULED:
+            self._choose_by_rules(step)
+        return self._choices.read(len(step.spans))
 
     def decode(self, seats: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, mode: Mode) -> None:
         """One token for each of `seats`, with no help from the host: the step that a graph captures."""
@@ -64,7 +71,32 @@ class Runner:
         self._choose(logits, seats, positions.index_select(0, last_rows), mode)
 
     def _choose(self, logits: torch.Tensor, seats: torch.Tensor, positions: torch.Tensor, mode: Mode) -> None:
-        self._latest.index_copy_(0, seats, self._sampler.choose(logits, seats, positions, mode))
+        if mode is Mode.RULED:
+            # The first such step is never a capture, so this is in no graph's memory.
+            if self._kept_logits is None:
+                self._kept_logits = logits.new_empty(len(self._latest), logits.shape[1])
+            self._kept_logits.index_copy_(0, seats, logits)
+        else:
+            tokens = self._sampler.choose(logits, seats, positions, mode, self._choices.best(logits))
+            self._latest.index_copy_(0, seats, tokens)
+
+    def _choose_by_rules(self, step: Step) -> None:
+        assert self._kept_logits is not None
+        requests = [seated.request for seated in step.takers.values()]
+        spans = [step.spans[row] for row in step.takers]
+        rows, seats, positions = self.store.device.upload(
+            np.array([list(step.takers), [s.seat for s in spans], [s.cached + s.length - 1 for s in spans]])
+        )
+        scores = apply_rules(
+            self._kept_logits.index_select(0, seats),
+            [request.rules for request in requests],
+            [request.tokens() for request in requests],
+        )
+        mode, best = max(Mode.of(request.params) for request in requests), scores.new_empty(len(scores))
+        self._latest.index_copy_(0, seats, self._sampler.choose(scores, seats, positions, mode, best))
+        # Only what is not finite matters, and a finite score may overflow in the logits' dtype.
+        faults = best.masked_fill_(best.isfinite(), 0).to(self._kept_logits.dtype)
+        self._choices.best(self._kept_logits).index_copy_(0, rows, faults)
 
     def _run(self, step: Step) -> None:
         if step.decodes:

@@ -22,15 +22,19 @@ _ROWS_AT_ONCE = 64  # bounds the memory that sorting a large vocabulary takes
 
 
 class Mode(IntEnum):
-    """How much work a choice needs. Each mode also serves those before it."""
+    """How much work a choice needs. Each mode also serves those before it.
+
+    A `RULED` step only keeps its logits. Rules need the tokens before, so the host chooses once it has them.
+    """
 
     GREEDY = 0
     RANDOM = 1
     FILTERED = 2
+    RULED = 3
 
     @classmethod
     def of(cls, params: SamplingParams) -> "Mode":
-        """The least that these settings need."""
+        """The least that a `Sampler` needs for these settings."""
         if not params.temperature:
             return cls.GREEDY
         return cls.FILTERED if params.top_k or params.top_p < 1 else cls.RANDOM
@@ -103,27 +107,44 @@ class Sampler:
         self._device.write(self._settings[seat], self._row(sampling, key))
 
     def choose(
-        self, logits: torch.Tensor, seats: torch.Tensor, positions: torch.Tensor, mode: Mode
+        self,
+        logits: torch.Tensor,
+        seats: torch.Tensor,
+        positions: torch.Tensor,
+        mode: Mode,
+        best: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """The next token for each row of `logits`."""
+        """The next token for each row of `logits`. Each row's greatest logit is written to `best`.
+
+        Where that is not finite the token means nothing, but it is in the vocabulary.
+        """
+        best = logits.new_empty(len(logits)) if best is None else best
+        likeliest = greatest(logits, best) if logits.is_cuda else _argmax(logits, best)
         if mode is Mode.GREEDY:
-            return greatest(logits) if logits.is_cuda else logits.argmax(-1)
+            return likeliest
         blocks = [slice(row, row + _ROWS_AT_ONCE) for row in range(0, len(logits), _ROWS_AT_ONCE)]
-        return torch.cat([self._draw(logits[rows], seats[rows], positions[rows], mode) for rows in blocks])
+        return torch.cat(
+            [self._draw(logits[at], best[at], likeliest[at], seats[at], positions[at], mode) for at in blocks]
+        )
 
     def _draw(
-        self, logits: torch.Tensor, seats: torch.Tensor, positions: torch.Tensor, mode: Mode
+        self,
+        logits: torch.Tensor,
+        best: torch.Tensor,
+        likeliest: torch.Tensor,
+        seats: torch.Tensor,
+        positions: torch.Tensor,
+        mode: Mode,
     ) -> torch.Tensor:
         temperature, top_k, top_p, lowest, *key = self._settings.index_select(0, seats).split(1, dim=1)
-        scores = logits.float()
-        scores = (scores - scores.amax(-1, keepdim=True)).div_(temperature.float().clamp(min=1e-20))
+        scores = (logits.float() - best[:, None]).div_(temperature.float().clamp(min=1e-20))
         lowest = lowest.float()
         if mode is Mode.FILTERED:
             lowest = lowest.maximum(lowest_kept(scores, top_k.long(), top_p))
         scores.masked_fill_(scores < lowest, -torch.inf)
         # Gumbel-max. Unlike a search of cumulative sums, it rarely notices how a batch rounded the logits.
         drawn = scores.add_(self._gumbel(key[0].int(), key[1].int(), positions.int()[:, None])).argmax(-1)
-        return torch.where(temperature[:, 0] > 0, drawn, logits.argmax(-1))
+        return torch.where(temperature[:, 0] > 0, drawn, likeliest)
 
     def _gumbel(self, first: torch.Tensor, second: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """Noise for each row and token, from a hash of the key, the position and the token."""
@@ -136,10 +157,19 @@ class Sampler:
         return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def greatest(logits: torch.Tensor) -> torch.Tensor:
-    """`argmax` of each row, in two passes: on a GPU, one pass leaves a whole row to a single block."""
+def greatest(logits: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
+    """`argmax` of each row, whose value goes to `best`.
+
+    It takes two passes: on a GPU, one pass leaves a whole row to a single block.
+    """
     if logits.shape[1] % _RUN:
-        return logits.argmax(-1)
+        return _argmax(logits, best)
     tops, places = logits.view(len(logits), -1, _RUN).max(-1)
-    run = tops.argmax(-1, keepdim=True)
+    run = _argmax(tops, best)[:, None]
     return places.gather(1, run).add_(run, alpha=_RUN)[:, 0]
+
+
+def _argmax(logits: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
+    places = logits.new_empty(len(logits), dtype=torch.int64)
+    torch.max(logits, -1, out=(best, places))
+    return places

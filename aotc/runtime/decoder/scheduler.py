@@ -1,34 +1,51 @@
 """Decides what each step runs: one token of every running sequence, then as much of the prompts as fits."""
 
+from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from aotc.bundle.errors import Error
 from aotc.runtime.decoder.kv_store import PagePool, pages_for
 from aotc.runtime.decoder.layout import Span
 from aotc.runtime.decoder.overlay import PromptImages
-from aotc.runtime.decoder.sampling import Mode, Sampling
+from aotc.runtime.decoder.sampling import Mode
+from aotc.runtime.generation.params import SamplingParams
+from aotc.runtime.generation.rules import Rules
 
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """One prompt and the tokens made for it so far: at most `limit`, and none after one of `end_tokens`."""
+    """One prompt and the tokens made for it so far: at most `limit`, and none after an end token.
+
+    `asked` is more than `limit` if the context cuts the answer short. `error` is why it could not go on.
+    """
 
     prompt: np.ndarray
+    asked: int
     limit: int
-    end_tokens: frozenset[int]
-    sampling: Sampling
+    params: SamplingParams
+    rules: Rules
     key: tuple[int, int]
     images: PromptImages | None = None
-    output: list[int] = field(default_factory=list)
+    output: "array[int]" = field(default_factory=lambda: array("q"))
+    error: Error | None = None
     abandoned: bool = False
     cancelled: bool = False
 
     @property
+    def ended(self) -> bool:
+        """Whether the last token is an end token."""
+        return bool(self.output) and self.output[-1] in self.params.eos_token_id
+
+    @property
     def finished(self) -> bool:
-        output = self.output
-        return self.cancelled or len(output) >= self.limit or (bool(output) and output[-1] in self.end_tokens)
+        return self.cancelled or self.error is not None or len(self.output) >= self.limit or self.ended
+
+    def tokens(self) -> np.ndarray:
+        """The prompt and the output so far."""
+        return np.concatenate([self.prompt, np.frombuffer(self.output, dtype=np.int64)])
 
 
 @dataclass(eq=False, slots=True)
@@ -49,18 +66,18 @@ class Step:
     """One forward pass.
 
     The first `decodes` spans continue from the token that their seat chose last, and `chunks` has the tokens
-    of the others. `takers` are those that get a new token.
+    of the others. `takers` are those that get a new token, by the index of their spans.
     """
 
     spans: list[Span] = field(default_factory=list)
     decodes: int = 0
     chunks: list[np.ndarray] = field(default_factory=list)
     admitted: list[Seated] = field(default_factory=list)
-    takers: list[Seated] = field(default_factory=list)
+    takers: dict[int, Seated] = field(default_factory=dict)
 
     @property
     def mode(self) -> Mode:
-        return max((seated.mode for seated in self.takers), default=Mode.GREEDY)
+        return max((seated.mode for seated in self.takers.values()), default=Mode.GREEDY)
 
 
 class Scheduler:
@@ -101,7 +118,7 @@ class Scheduler:
         step.spans.append(Span(row, length, seated.fed, seated.seat, seated.pages))
         seated.fed += length
         if length >= left:
-            step.takers.append(seated)
+            step.takers[len(step.spans) - 1] = seated
         return length
 
     def _release(self) -> None:
@@ -127,9 +144,8 @@ class Scheduler:
             return None
         self.waiting.popleft()
         # A request has output already if it is starting again after an interrupted step.
-        known = np.concatenate([request.prompt, np.array(request.output, dtype=np.int64)])
+        known = request.tokens()
         pages = self._pool.take(count)
-        self._running.append(
-            Seated(request, self._free_seats.pop(), pages, known, total, request.sampling.mode)
-        )
+        mode = Mode.RULED if request.rules else Mode.of(request.params)
+        self._running.append(Seated(request, self._free_seats.pop(), pages, known, total, mode))
         return self._running[-1]

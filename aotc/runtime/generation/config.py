@@ -58,7 +58,7 @@ class GenerationConfig:
 
     def params(self, options: Mapping[str, Any], *, beams: bool = False) -> SamplingParams:
         """The settings of a call with these options. `beams` says that the caller can search with beams."""
-        _check_names(options)
+        check_names(options)
         given = {
             name: value
             for name, value in options.items()
@@ -73,6 +73,8 @@ class GenerationConfig:
         samples = take("do_sample", False) or (asks_to_sample and "do_sample" not in given)
         # A file's sampling settings mean nothing, and may be anything, where tokens are not sampled.
         temperature = take("temperature", 1.0) if samples or "temperature" in given else 0.0
+        if "temperature" not in given and (asks_to_sample or given.get("do_sample")):
+            temperature = temperature or 1.0
         samples = samples and temperature > 0
         filters = {name: take(name) for name in _FILTERS if name in merged and (samples or name in given)}
         ignore_eos = take("ignore_eos", False)
@@ -110,11 +112,11 @@ class GenerationConfig:
     def _refuse_unimplemented(
         self, rest: Mapping[str, Any], given: Mapping[str, Any], params: SamplingParams, beams: bool
     ) -> None:
-        def refusal(name: str, value: Any, off: Any, where: str = "") -> UsageError:
+        def refusal(name: str, value: Any, off: int | None = None, where: str = "") -> UsageError:
             return UsageError(
                 f"{'the call' if name in given else self.source} sets {name} to {value!r:.80}, "
                 f"which aotc does not implement{where}",
-                f"pass {name}={off!r} to generate without it",
+                f"to go without it, pass {name}={off}, or --set {name}={off} to aotc run",
             )
 
         if params.num_beams > 1 and not beams:
@@ -128,9 +130,9 @@ class GenerationConfig:
             refused |= _REFUSED_WHEN_GREEDY
         for name, off in refused.items():
             if name in rest and rest[name] != off:
-                raise refusal(name, rest[name], off)
+                raise refusal(name, rest[name])
         if rest.get("cache_implementation") == "quantized":
-            raise refusal("cache_implementation", "quantized", None)
+            raise refusal("cache_implementation", "quantized")
 
 
 def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,7 +146,8 @@ def _settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
     return _given(inner) | _given(config)
 
 
-def _check_names(options: Mapping[str, Any]) -> None:
+def check_names(options: Mapping[str, Any]) -> None:
+    """Refuses an option that is no setting of generation."""
     for name in options:
         if name not in KINDS and name not in _UNIMPLEMENTED:
             near = difflib.get_close_matches(name, KINDS, 1)

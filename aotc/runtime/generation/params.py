@@ -1,6 +1,7 @@
 """The settings of one generation, and what each of them may be."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -69,8 +70,10 @@ def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and -math.inf <= float(value) < math.inf
+def _is_number(value: Any) -> bool:
+    """Whether `value` is finite, or the -inf that bans a token."""
+    fits = isinstance(value, Real) and (sys.float_info.max >= abs(value) or value == -math.inf)
+    return fits and not isinstance(value, bool)
 
 
 def _is_list(value: object, each: Callable[[Any], bool]) -> bool:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from aotc.bundle.errors import Error
 from aotc.bundle.site import KERNEL_PAGE, Site
 from aotc.runtime.decoder import backbone, graphs, kernel_attention
 from aotc.runtime.decoder.model import Decoder
@@ -101,6 +102,45 @@ def test_sampling_inside_a_graph_gives_the_tokens_of_the_plain_path(toy, load):
     assert rank.counts["graph_replays"] == 6
 
 
+RULES = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2}
+
+
+@pytest.mark.parametrize("options", [RULES, {**RULES, "temperature": 2.0, "top_k": 30, "seed": 1}])
+def test_rules_see_every_token_though_steps_are_launched_ahead(toy, load, options):
+    prompts = [prompt(2), prompt(20), prompt(4)]
+    expected = Decoder(ToyRank(toy), attention="sdpa").generate(prompts, 7, **options)
+    assert expected != [toy.greedy(ids, 7) for ids in prompts]
+    model, rank = load()
+    plain = model.stream(prompt(3), 12)
+    first = next(plain)
+    assert model.generate(prompts, 7, **options) == expected
+    assert [first, *plain] == toy.greedy(prompt(3), 12)
+    assert rank.counts["graph_replays"] >= 7
+    assert [model.generate(prompts[0], 2, **options) for _ in range(2)] == [expected[0][:2]] * 2
+    assert rank.counts["prompt_graph_replays"] > 0
+
+
+def test_a_step_with_rules_waits_only_for_the_one_before_and_once_it_is_running(load, monkeypatch):
+    model, _ = load()
+    events, replay = model._backbone.device.events, graphs.Graphs.replay
+    monkeypatch.setattr(graphs.Graphs, "replay", lambda *args: events.append("replay") or replay(*args))
+    model.generate(prompt(5), 4, **RULES)
+    assert " ".join(events) == "launch wait replay launch replay wait launch replay wait launch wait"
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "top_k": 1}, {"min_length": 50}])
+def test_nan_inside_a_graph_ends_its_own_sequence_and_no_other(load, toy, monkeypatch, options):
+    good, bad = prompt(3), prompt(6)
+    before, expected = toy.greedy(bad, 3), toy.greedy(good, 3)
+    monkeypatch.setattr(toy, "positions", toy.positions.index_fill(0, torch.tensor(8), torch.nan))
+    model, _ = load(end_tokens=-1)
+    failing, other = model.stream(bad, 8, **options), model.stream(good, 3, **options)
+    assert [next(failing), next(other), next(failing), next(failing)] == [before[0], expected[0], *before[1:]]
+    with pytest.raises(Error, match="hold NaN"):
+        next(failing)
+    assert [*other] == expected[1:] and model.generate([good] * 2, 3, **options) == [expected] * 2
+
+
 def test_a_step_in_flight_for_a_dropped_stream_does_not_reach_the_next_in_its_seat(toy, load):
     model, _ = load(pages=1)
     stream = model.stream(prompt(4), 20)
@@ -128,7 +168,7 @@ def test_warmup_captures_every_graph_up_to_the_cap(toy, load, monkeypatch):
     model, rank = load()
     model.warmup()
     assert (rank.counts["open_all"], rank.counts["graph_captures"]) == (1, 4)
-    assert rank.counts["prompt_graph_captures"] == 3
+    assert rank.counts["prompt_graph_captures"] == 4
     assert model.generate(prompt(3), 3, top_k=1) == toy.greedy(prompt(3), 3)
     assert (rank.counts["graph_captures"], rank.counts["steps_past_graph_cap"]) == (4, 2)
 
@@ -139,6 +179,13 @@ def test_warmup_captures_every_graph_up_to_the_cap(toy, load, monkeypatch):
 )
 def test_some_setups_run_without_graphs(toy, load, options):
     model, rank = load(**options)
+    assert model.generate(prompt(3), 3) == toy.greedy(prompt(3), 3)
+    assert rank.counts["graph_captures"] == 0
+
+
+def test_a_piece_that_has_no_artifact_is_never_captured(toy, load):
+    model, rank = load()
+    rank.pieces = {"compiled": SimpleNamespace(artifacts=("a.so",)), "failed": SimpleNamespace(artifacts=())}
     assert model.generate(prompt(3), 3) == toy.greedy(prompt(3), 3)
     assert rank.counts["graph_captures"] == 0
 
