@@ -43,6 +43,7 @@ def build_command(store: Store, lookup: Lookup, model: str, recipe: str | None =
 def rebuild_command(store: Store, manifest: Manifest, model: str, recipe: str | None = None) -> str:
     """As `build_command`, for the bundle that would take the place of this one."""
     choices = {name: value for name, value in asdict(manifest.recipe).items() if value or name == "level"}
+    choices["target"] = manifest.target.name
     return _command(store, model, recipe, choices, manifest.target, has_own_code(manifest))
 
 
