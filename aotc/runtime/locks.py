@@ -2,10 +2,11 @@
 
 import ctypes
 import os
+import sys
 import threading
 import weakref
 from enum import IntEnum
-from functools import cache
+from functools import cache, cached_property
 from typing import Protocol
 
 import torch
@@ -67,6 +68,16 @@ def _watch_forks() -> None:
             lock.release()
 
     os.register_at_fork(before=take, after_in_parent=release, after_in_child=release)
+    os.register_at_fork(after_in_child=_free_cached_properties)
+
+
+def _free_cached_properties() -> None:
+    """Python 3.11 computes a `cached_property` under a lock, which a thread of the parent may have held."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("aotc.")]
+    classes = {value for module in modules for value in vars(module).values() if type(value) is type}
+    for member in (member for each in classes for member in vars(each).values()):
+        if isinstance(member, cached_property):
+            vars(member)["lock"] = threading.RLock()
 
 
 def _end_openmp_threads() -> None:

@@ -60,6 +60,49 @@ def test_float32_tokens_equal_transformers_from_cuda_graphs(kind, tmp_path, buil
     assert stats["graph_replays"] >= 4 * (NEW - 1) and stats["prompt_graph_replays"] > 0
 
 
+def test_rules_nan_and_closing_with_cuda_graphs(tmp_path, build):
+    eager = save_tiny(tmp_path / "model", "llama", num_hidden_layers=1, vocab_size=256)
+    bundle = build(dtype="float32") | {"kv_cache_bytes": 1 << 26}
+    prompts, rules = (
+        [*PROMPTS, LONG],
+        {"repetition_penalty": 3.0, "no_repeat_ngram_size": 2, "min_new_tokens": NEW},
+    )
+    tensors = [torch.tensor([ids]) for ids in prompts]
+    expected = [
+        eager.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW, **rules)[
+            0, -NEW:
+        ].tolist()
+        for ids in tensors
+    ]
+    with aotc.load(**bundle) as model:
+        model.warmup()
+        # Only the wait for an event, which brings a step's tokens, is allowed.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            assert model.generate(prompts, NEW, **rules) == expected
+            assert model.generate(prompts[0], NEW, top_k=1, min_p=0.5, **rules) == expected[0]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert aotc.stats(model)["graph_replays"] >= 2 * (NEW - 1)
+
+    plain = greedy(eager, PROMPTS[2], NEW)
+    poisoned = max(set(range(256)) - {*plain, *PROMPTS[2]})
+    weights = {name: tensor.clone() for name, tensor in eager.state_dict().items()}
+    weights["model.embed_tokens.weight"][poisoned] = torch.nan
+    # The first model has left cuBLAS's workspaces behind, which the process keeps.
+    before = torch.cuda.memory_allocated()
+    with aotc.load(**bundle, weights=weights) as model:
+        for options in ({}, {"top_k": 1}, {"min_new_tokens": 1}):
+            with pytest.raises(aotc.Error, match="hold NaN"):
+                model.generate([poisoned] * 9, NEW, **options)
+            assert model.generate(PROMPTS[2], NEW, ignore_eos=True) == plain
+        stream = model.stream(PROMPTS[2], NEW, ignore_eos=True)
+        assert [next(stream), next(stream)] == plain[:2] and torch.cuda.memory_allocated() > before
+    assert torch.cuda.memory_allocated() <= before
+    with pytest.raises(aotc.UsageError, match="closed"):
+        next(stream)
+
+
 def test_a_build_with_no_gpu_takes_the_choices_that_an_imported_bundle_timed(tmp_path, monkeypatch):
     eager = save_tiny(tmp_path / "model", "llama", num_hidden_layers=1)
 
@@ -114,15 +157,23 @@ def test_nccl_collectives_are_captured_in_the_graph(tmp_path, build, monkeypatch
     eager = save_tiny(tmp_path / "model", "llama", num_hidden_layers=1)
     bundle = build(dtype="float32")
     code = """
-    import torch.distributed as dist
+    import atexit, torch.distributed as dist
     dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
+    atexit.register(dist.destroy_process_group)
     captured, all_reduce = [], dist.all_reduce
     def watched(tensor, group):
         captured.append((dist.get_backend(group), torch.cuda.is_current_stream_capturing()))
         all_reduce(tensor, group=group)
     dist.all_reduce = watched
     """
-    result = serve(bundle, eager, ranks=1, code=code + GENERATE + '    result["captured"] = captured\n')
+    # One model is closed, and another still has its graphs at exit. NCCL would hang on either.
+    ending = """
+    result["captured"] = captured
+    model.close()
+    kept = aotc.load(**given["bundle"], kv_cache_bytes=1 << 26)
+    assert kept.generate(prompts[:1], new, ignore_eos=True) == result["batches"][0]
+"""
+    result = serve(bundle, eager, ranks=1, code=code + GENERATE + ending)
     assert ["nccl", True] in result["captured"] and result["stats"]["graph_replays"] > 0
 
 

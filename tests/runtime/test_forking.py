@@ -1,7 +1,9 @@
 """A child that is forked while other threads use a model can use it too."""
 
+import os
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -60,6 +62,26 @@ def test_a_fork_waits_for_nested_work_and_leaves_each_lock_free():
     child = forks.start(lambda: other_thread_works() != ["all"] * 2)
     thread.join()
     assert forks.finish(child) == 0 and other_thread_works() == ["all"] * 2
+
+
+def test_a_child_makes_the_tokenizer_that_another_thread_was_making(monkeypatch):
+    model, parent = Decoder(ToyRank(Toy([PLAIN]))), os.getpid()
+    started, forked = threading.Event(), threading.Event()
+
+    def slow_tokenizer(files):
+        if os.getpid() == parent:
+            started.set()
+            forked.wait()
+        return SimpleNamespace(encode=lambda text: [len(text)])
+
+    monkeypatch.setattr("aotc.runtime.decoder.model.Tokenizer", slow_tokenizer)
+    thread = threading.Thread(target=model.encode, args=["first"])
+    thread.start()
+    started.wait()
+    child = forks.start(lambda: model.encode("two") != [3])
+    forked.set()
+    thread.join()
+    assert forks.finish(child) == 0
 
 
 def test_a_fork_from_within_a_step_does_not_wait_for_itself():

@@ -90,9 +90,10 @@ class Generation:
         """Lets go of the model after the step in progress. Open streams raise at their next step."""
 
         def drop() -> None:
-            self._backbone.device.release_graphs()
-            self._closed, self._engine = True, None
-            del self._rank, self._backbone
+            if not self._closed:
+                self._backbone.device.release_graphs()
+                self._closed, self._engine = True, None
+                del self._rank, self._backbone
 
         self._lock.run(drop)
 

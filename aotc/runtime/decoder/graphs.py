@@ -15,7 +15,7 @@ from aotc.runtime.device import Cpu
 if TYPE_CHECKING:
     from aotc.runtime.stats import Stats
 
-MAX_GRAPHS = 96
+MAX_GRAPHS = 128
 _BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 
 # A whole decode step, given seats, positions, the rows' numbers and a mode.

@@ -80,8 +80,10 @@ class Rules:
         """The share of its own size that an end token's score gains after `count` tokens."""
         start, factor = self.params.exponential_decay_length_penalty or (count, 1.0)
         past = count - self._prefix - start
+        if past <= 0:
+            return 0.0
         with np.errstate(over="ignore"):
-            return float(min(np.float64(factor) ** past - 1, 1e30)) if past > 0 else 0.0
+            return float(min(np.float64(factor) ** past - 1, 1e30))
 
     def suppressed(self, count: int) -> Tokens:
         """The tokens that cannot follow `count` others, whatever else holds."""
@@ -97,7 +99,7 @@ def apply_rules(scores: torch.Tensor, rules: Sequence[Rules], rows: Sequence[Ids
     edits = _Edits(scores)
     pairs = [(own, np.asarray(row, dtype=np.int64)) for own, row in zip(rules, rows, strict=True)]
     ruled = [(row, own, tokens) for row, (own, tokens) in enumerate(pairs) if own]
-    edits.add([(row, own.biases(tokens)) for row, own, tokens in ruled])
+    edits.add([(row, own.biases(tokens)) for row, own, tokens in ruled if own.params.sequence_bias])
     edits.penalize([(row, own.source, 1 / own.params.encoder_repetition_penalty) for row, own, _ in ruled])
     edits.penalize([(row, tokens, own.params.repetition_penalty) for row, own, tokens in ruled])
     edits.fill([(row, own.banned(tokens)) for row, own, tokens in ruled], -torch.inf)
@@ -178,6 +180,7 @@ class _Edits:
         starts = np.repeat([row * width for row, _, _ in parts], [len(own) for _, own, _ in parts])
         numbers = np.concatenate([np.full(len(own), number, np.float32) for _, own, number in parts])
         known = (tokens >= 0) & (tokens < width)
-        if not known.any():
-            return None
-        return self._upload((starts + tokens)[known]), self._upload(numbers[known])
+        places = starts + tokens
+        if not known.all():
+            places, numbers = places[known], numbers[known]
+        return (self._upload(places), self._upload(numbers)) if len(places) else None
