@@ -26,15 +26,15 @@ class ImageProcessor:
 
 
 class AudioProcessor:
-    """Turns samples into `input_features`. It takes `rate` samples a second, and `window` at a time."""
+    """Turns samples, `rate` a second, into `input_features` that fill at least one window."""
 
     def __init__(self, files: ModelFiles) -> None:
         self._processor = _load("auto.feature_extraction_auto.AutoFeatureExtractor", files, "input_features")
         self.rate: int = self._processor.sampling_rate
-        self.window: int = self._processor.n_samples
 
     def __call__(self, samples: np.ndarray) -> torch.Tensor:
-        return self._processor(samples, sampling_rate=self.rate, return_tensors="pt")["input_features"]
+        made = self._processor(samples, sampling_rate=self.rate, truncation=False, return_tensors="pt")
+        return made["input_features"]
 
 
 def processor_class(path: str) -> Any:

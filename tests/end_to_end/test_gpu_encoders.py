@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import aotc
+from tests.support.beams import eager_beams
 from tests.support.encoders import VOCAB, assert_same_outputs, eager_tokens, save_tiny, tiny_inputs
 from tests.support.gpu import build_for_gpu, need_gpu
 
@@ -44,5 +45,9 @@ def test_an_encoder_decoder_gives_transformers_tokens(load):
     for batch in (1, 3):
         inputs = tiny_inputs(eager, batch)
         assert model.generate(**inputs, max_new_tokens=4) == eager_tokens(eager, inputs, 4)
+    beams = {"num_beams": 3, "max_new_tokens": 4, "no_repeat_ngram_size": 2}
+    assert model.generate(**inputs, **beams) == eager_beams(eager, inputs, **beams)
+    sampled = [model.generate(**inputs, **beams, temperature=50, top_k=30, seed=seed) for seed in (1, 1, 2)]
+    assert sampled[0] == sampled[1] != sampled[2]
     inputs["decoder_input_ids"] = inputs["input_ids"][:, :3]
     assert_same_outputs(model, eager, inputs, 2e-3)

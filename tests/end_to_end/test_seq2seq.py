@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import aotc
+from tests.support.beams import eager_beams
 from tests.support.bundles import aotc_command
 from tests.support.encoders import (
     SEQ2SEQ,
@@ -25,9 +26,12 @@ def check_against(model, eager):
     for batch, length in [(1, 1), (3, 9)]:
         inputs = tiny_inputs(eager, batch, length)
         assert model.generate(**inputs, max_new_tokens=8) == eager_tokens(eager, inputs, 8)
+    assert model.generate(**inputs, max_new_tokens=8, num_beams=3) == eager_beams(
+        eager, inputs, max_new_tokens=8, num_beams=3
+    )
     # Long enough for the decoder's store of keys to grow.
     assert_same_outputs(model, eager, inputs | {"decoder_input_ids": torch.randint(3, VOCAB, (3, 36))})
-    assert aotc.stats(model)["encoder_runs"] == 3
+    assert aotc.stats(model)["encoder_runs"] == 4
 
 
 @pytest.fixture(scope="module")
@@ -115,8 +119,8 @@ def test_limits_and_bad_input_are_named(bart):
             model.generate(prompt)
     with pytest.raises(aotc.InputMismatch, match="up to 40 tokens"):
         model([[5]], decoder_input_ids=[[5] * 41])
-    with pytest.raises(aotc.Error, match="no option 'num_beams'"):
-        model.generate([5], num_beams=4)
+    with pytest.raises(aotc.Error, match="no option 'beams'"):
+        model.generate([5], beams=4)
     with pytest.warns(UserWarning, match="40 is the context length"):
         assert len(model.generate([5], 100, ignore_eos=True)) == 39
 
