@@ -112,11 +112,9 @@ def look_up(store: Store, request: Request) -> Lookup:
             refused.append((manifest, found))
         else:
             matches.append(manifest)
-    # Digesting aotc's source takes milliseconds, so a load does it only to choose between compilers.
-    compilers = {match.versions.get("aotc_source") for match in matches}
-    own_source = compiler_digest() if len(compilers) > 1 else ""
+    source = _preferred_source(matches)
     # Keys come sorted and the sorts are stable, so the lowest key wins a tie.
-    matches.sort(key=lambda match: _merit(match, request, own_source), reverse=True)
+    matches.sort(key=lambda match: _merit(match, request, source), reverse=True)
     refused.sort(key=lambda near: _distance(near[0], near[1], request))
     return Lookup(request, matches, refused, unreadable)
 
@@ -191,7 +189,13 @@ def _source_differences(manifest: Manifest, request: Request) -> Iterator[Differ
                 yield Difference(f"source of {name}", built, digest[:12] if digest else ABSENT)
 
 
-def _merit(manifest: Manifest, request: Request, own_source: str) -> tuple[Any, ...]:
+def _preferred_source(matches: list[Manifest]) -> str:
+    """This aotc's own source. Digesting it takes milliseconds, so that is left out if there is no choice."""
+    recorded = {match.versions["aotc_source"] for match in matches if "aotc_source" in match.versions}
+    return compiler_digest() if len(recorded) > 1 else min(recorded, default="")
+
+
+def _merit(manifest: Manifest, request: Request, source: str) -> tuple[Any, ...]:
     recipe = manifest.recipe
     asked = manifest.identity.given.get("asked", {}) if manifest.identity.kind == "module" else {}
     return (
@@ -199,7 +203,7 @@ def _merit(manifest: Manifest, request: Request, own_source: str) -> tuple[Any, 
         manifest.target.device == request.hardware[0].device,
         manifest.checked,
         numbers(manifest.versions.get("aotc", "")),
-        manifest.versions.get("aotc_source") == own_source,
+        manifest.versions.get("aotc_source") == source,
         numbers(manifest.versions.get("transformers", "")),
         manifest.target.name,  # Those that match are one GPU, or x86 levels, which sort by name.
         len(asked.get("calls", ())),

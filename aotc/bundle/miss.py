@@ -129,7 +129,7 @@ def _hint(lookup: Lookup, command: str) -> str:
     only = {found[0].field: manifest for manifest, found in reversed(lookup.refused) if len(found) == 1}
     if _lacks_fp8(request):
         return f'{command}  # then load with --quantize int8, or quantize="int8" in Python'
-    if "digest" in only:
+    if "digest" in only and all(manifest.digest != request.digest for manifest, _ in lookup.refused):
         return "fetch the pinned bundle again; change the pin only if you trust this one"
     if request.key or request.digest:
         return f"{command}  # then load without the {'key' if request.key else 'digest'}, or with the new one"
@@ -142,4 +142,5 @@ def _hint(lookup: Lookup, command: str) -> str:
         )
         if flags:
             return f"{command}  # or start {recipe.ranks} ranks, with {flags} or torchrun"
+        return f"{command}  # or run one process, without torchrun"
     return command

@@ -184,6 +184,8 @@ def test_a_load_prefers_checks_then_a_later_release_then_its_own_source(store, f
 
 def test_a_load_digests_no_source_unless_the_compilers_differ(store, find, monkeypatch):
     publish(store, level=1)
+    released = publish(store, level=3)
+    republish(store, released, versions={k: v for k, v in released.versions.items() if k != "aotc_source"})
     best = publish(store)
     monkeypatch.setattr(lookup, "compiler_digest", lambda: pytest.fail("the source was read"))
     assert find().key == best.key
@@ -224,6 +226,8 @@ def test_the_hint_trusts_a_models_code_only_where_the_build_needs_it(store, find
 def test_the_hint_names_the_flag_that_starts_a_bundles_ranks(store, find):
     publish(store, pp=2)
     assert miss(find).hint.endswith("start 2 ranks, with --pp 2 or torchrun")
+    publish(store, dtype="float16")
+    assert miss(find, world=4, dtype="float16").hint.endswith("one process, without torchrun")
 
 
 def test_bundles_whose_results_differ_ask_the_caller_to_choose(store, find):
