@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING, Self
 
-import torch
-
 from aotc.bundle.errors import UsageError
+from aotc.runtime.device import open_device
 
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
@@ -32,8 +31,7 @@ class Closable:
             vars(self).pop(name, None)
         if group is not None:
             group.leave()
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
+        open_device(device).return_unused()
 
     def _stop(self) -> None:
         """Ends what outlives a call, such as open streams."""

@@ -66,6 +66,9 @@ class Cpu:
     def release_graphs(self) -> None:
         """Destroys every graph that was captured here, once its work is done. None can be replayed after."""
 
+    def return_unused(self) -> None:
+        """Returns the memory that torch keeps for later tensors to the driver."""
+
 
 class Gpu(Cpu):
     """A CUDA device. Only `finish` and `read`'s result wait for it."""
@@ -146,6 +149,11 @@ class Gpu(Cpu):
             for graph in list(self._graphs):
                 graph.reset()
         self._first_graph = None
+
+    def return_unused(self) -> None:
+        # This could void a capture on another thread.
+        with self._capturing:
+            torch.cuda.empty_cache()
 
 
 def fit_threads() -> None:
