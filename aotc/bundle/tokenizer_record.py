@@ -1,6 +1,5 @@
 """Lists a tokenizer's files, and keeps what transformers made of them under their digests."""
 
-import contextlib
 import fnmatch
 import hashlib
 import json
@@ -43,11 +42,16 @@ def hold_tokenizer(files: ModelFiles) -> list[str]:
     """Fetches and reads the tokenizer's files. Returns the names that were looked for, found or not."""
     names = [*TOKENIZER, *_versioned_names(files)]
     files.hold(names)
-    # Only transformers knows which of these it reads. Making the tokenizer raises if it needed one.
+    unknown = []
     for name in (*VOCABULARIES, NAMED_TEMPLATE):
-        with contextlib.suppress(NotFetched):
+        try:
             files.hold([name])
             names.append(name)
+        except NotFetched as error:
+            unknown.append(error)
+    # Only transformers knows which vocabularies a class reads. Making the tokenizer raises if one is unknown.
+    if unknown and not any(files.read(name) for name in names if name in ("tokenizer.json", *VOCABULARIES)):
+        raise unknown[0]
     return names
 
 

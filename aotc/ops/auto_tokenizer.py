@@ -66,17 +66,16 @@ def backend_of(tokenizer: "PreTrainedTokenizerBase") -> "Tokenizer | None":
 def describe(tokenizer: "PreTrainedTokenizerBase") -> TokenizerSettings:
     """The settings of `tokenizer`. Its backend is left as it is for a plain call, with no padding."""
     backend, template = backend_of(tokenizer), tokenizer.chat_template
-    python_encode = backend is None or _overrides(tokenizer, _ENCODING)
-    python_decode, tidies = python_encode or _overrides(tokenizer, _DECODING), False
-    if backend and not python_encode:
-        with _quiet():
-            # A call also sets the backend up, as with the language token of a translator.
-            ids = tokenizer(_SAMPLE)["input_ids"]
-            theirs = tokenizer.decode(ids, skip_special_tokens=True)
-        raw = backend.decode(ids, skip_special_tokens=True)
+    sample = None if backend is None or _overrides(tokenizer, _ENCODING) else _round_trip(tokenizer, backend)
+    python_encode = python_decode = sample is None
+    tidies = False
+    if sample is not None:
+        raw, theirs = sample
         tidies = theirs != raw
-        cannot_tell = tokenizer.clean_up_tokenization_spaces and tidy_spaces(raw) == raw
-        python_decode = python_decode or bool(cannot_tell) or theirs not in (raw, tidy_spaces(raw))
+        cannot_tell = bool(tokenizer.clean_up_tokenization_spaces) and tidy_spaces(raw) == raw
+        python_decode = (
+            _overrides(tokenizer, _DECODING) or cannot_tell or theirs not in (raw, tidy_spaces(raw))
+        )
     length = tokenizer.model_max_length
     return TokenizerSettings(
         special_tokens=dict(tokenizer.special_tokens_map),
@@ -117,6 +116,20 @@ def record_tokenizer(files: ModelFiles) -> bytes | None:
     return write_record(files, _special_names(), settings, saved)
 
 
+def _round_trip(tokenizer: "PreTrainedTokenizerBase", backend: "Tokenizer") -> tuple[str, str] | None:
+    """A sample as the backend decodes it and as the tokenizer does, if both encode it alike."""
+    try:
+        with _quiet():
+            # A call also sets the backend up, as with the language token of a translator.
+            ids = tokenizer(_SAMPLE)["input_ids"]
+            theirs = str(tokenizer.decode(ids, skip_special_tokens=True))
+        if ids != backend.encode(_SAMPLE).ids:
+            return None
+        return backend.decode(ids, skip_special_tokens=True), theirs
+    except Exception:  # tokenizers raises nothing narrower for a word that a small vocabulary lacks.
+        return None
+
+
 def _special_names() -> Sequence[str]:
     auto = importlib.import_module("transformers.models.auto.tokenization_auto")
     return getattr(auto, "MODEL_IDS_TO_TOKENIZERS_BACKEND", ())
@@ -140,17 +153,19 @@ def _check_vocabulary(files: ModelFiles, tokenizer: "PreTrainedTokenizerBase") -
 
 
 def _failure(files: ModelFiles, names: Sequence[str], error: Exception) -> Error:
-    try:
-        for name in names:
-            if name.endswith(".json"):
-                files.json(name)
-    except Error as named:
-        return named
     if "trust_remote_code" in str(error):
         return UsageError(
             f"the tokenizer of {files.name} is code that comes with the model, which aotc never runs",
             "make the token ids with transformers, and pass those",
         )
+    try:
+        for name in names:
+            if name.endswith(".json"):
+                files.json(name)
+        if not files.read("tokenizer.json"):
+            files.hold(VOCABULARIES)
+    except Error as named:  # A file that is not JSON, or one that was never fetched.
+        return named
     cause = " ".join(str(error).split())[:300]
     return UsageError(f"transformers cannot make the tokenizer of {files.name}: {cause}", SAVE_HINT)
 

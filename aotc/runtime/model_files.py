@@ -49,13 +49,20 @@ def _check_same_model(manifest: Manifest, files: ModelFiles, tuned: ModelFiles) 
     """Raises if the config beside the weights contradicts the one that the bundle computes with."""
     if not tuned.find("config.json"):
         return
-    # A checkpoint may have been saved with another head, and a decoder is given no padding.
-    harmless = {"architectures", "pad_token_id"} if manifest.task in _DECODERS else {"architectures"}
     ours = manifest.identity.saved | significant(files.config)
     for name, built, wanted in changes(ours, significant(tuned.config)):
-        if ABSENT not in (built, wanted) and name.rpartition(".")[2] not in harmless:
+        if ABSENT not in (built, wanted) and not _is_harmless(name.rpartition(".")[2], manifest.task):
             raise UsageError(
                 f"the config.json of {tuned.spec} has {name} = {wanted!r:.80}, "
                 f"and the bundle of {files.name} was built with {built!r:.80}",
                 "build that model, and load it by its own name",
             )
+
+
+def _is_harmless(field: str, task: str) -> bool:
+    """Whether a fine-tune may change this field of its config and still compute as its base does."""
+    is_for_training = field == "problem_type" or field.endswith(
+        ("dropout", "dropout_prob", "dropout_rate", "pdrop")
+    )
+    # A checkpoint may have been saved with another head, and a decoder is given no padding.
+    return is_for_training or field == "architectures" or (field == "pad_token_id" and task in _DECODERS)

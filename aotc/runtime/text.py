@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aotc.bundle.errors import Error, InputMismatch, UsageError
-from aotc.bundle.file_groups import VOCABULARIES
 from aotc.bundle.source import ModelFiles
 from aotc.bundle.tokenizer_record import has_tokenizer, read_record
 from aotc.ops.auto_tokenizer import SAVE_HINT, backend_of, describe, make_tokenizer, tidy_spaces
@@ -46,8 +45,6 @@ class Tokenizer:
         self, files: ModelFiles | None, chat_template: str | None = None, lower_case: bool = False
     ) -> None:
         if files is None or not has_tokenizer(files):
-            if files:
-                files.hold(VOCABULARIES)  # Raises if one may exist and was never fetched.
             name = files.name if files else "this model"
             raise UsageError(
                 f"{name} has no tokenizer.json or other tokenizer, so it cannot use text", SAVE_HINT
@@ -57,15 +54,16 @@ class Tokenizer:
         self._files, self._lower_case = files, lower_case
         # A call sets the truncation of transformers' tokenizer.
         self._lock = new_lock()
-        if recorded := read_record(files):
-            self._settings, self._backend = recorded[0], tokenizers.Tokenizer.from_str(recorded[1])
+        recorded = read_record(files)
+        self._settings = recorded[0] if recorded else describe(self._theirs)
+        backend = tokenizers.Tokenizer.from_str(recorded[1]) if recorded else backend_of(self._theirs)
+        # By the length to which each truncates. A tokenizer that is all Python has none.
+        self._backends: dict[int | None, tokenizers.Tokenizer] = {}
+        if backend:
+            backend.encode_special_tokens = self._settings.split_special_tokens
             if lower_case:
-                _lower_first(self._backend)
-        else:
-            self._settings, self._backend = describe(self._theirs), backend_of(self._theirs)
-        if self._backend:
-            self._backend.encode_special_tokens = self._settings.split_special_tokens
-        self._truncating: dict[int | None, tokenizers.Tokenizer] = {None: self._backend}
+                _lower_first(backend)
+            self._backends[None] = backend
         self._template_source = chat_template or self._settings.chat_template
         self.max_length, self.special_ids = self._settings.max_length, self._settings.special_ids
 
@@ -83,14 +81,14 @@ class Tokenizer:
         if self._settings.python_encode:
             options = {"truncation": limit is not None, "max_length": limit}
             return [self._encode_in_python(t if isinstance(t, tuple) else [t], **options) for t in texts]
-        if limit is not None and limit not in self._truncating:
+        if limit is not None and limit not in self._backends:
             # Truncation is a setting of the backend, which other threads are using.
             backend = copy.copy(self._backend)
             backend.encode_special_tokens = self._settings.split_special_tokens  # A copy forgets it.
             backend.enable_truncation(limit, direction=self._settings.truncation_side)
-            self._truncating[limit] = backend
+            self._backends[limit] = backend
         has_types = self._settings.gives_token_types
-        encoded = self._truncating[limit].encode_batch(texts)
+        encoded = self._backends[limit].encode_batch(texts)
         return [Encoded(each.ids, each.type_ids if has_types else None) for each in encoded]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
@@ -142,10 +140,11 @@ class Tokenizer:
         return stream_text(kept, self.decode, (*_UNFINISHED, *_UNTIDIED) if tidies else _UNFINISHED)
 
     def _encode_in_python(self, parts: Sequence[str], **options: Any) -> Encoded:
+        theirs = self._theirs
         try:
             with self._lock:
-                encoded = self._theirs(*parts, verbose=False, **options)
-        except (ValueError, TypeError, AssertionError) as error:
+                encoded = theirs(*parts, verbose=False, **options)
+        except Exception as error:  # transformers raises whatever a tokenizer's class does
             raise InputMismatch(
                 f"the tokenizer of {self._files.name} refused this text: {error}", "pass token ids"
             ) from error
@@ -167,6 +166,10 @@ class Tokenizer:
                 messages, chat_template=self._template_source, add_generation_prompt=True, return_dict=True
             )
         return encoded["input_ids"]
+
+    @property
+    def _backend(self) -> "tokenizers.Tokenizer":
+        return self._backends[None]
 
     @cached_property
     def _theirs(self) -> "PreTrainedTokenizerBase":
@@ -196,8 +199,9 @@ def _lower_first(backend: "tokenizers.Tokenizer") -> None:
     """As a step of the normalizer, which special tokens in a text do not pass through."""
     from tokenizers import normalizers
 
-    given = backend.normalizer
-    steps = list(given) if isinstance(given, normalizers.Sequence) else [given] if given else []
+    given: Any = backend.normalizer  # The stubs do not know that a Sequence has items.
+    is_sequence = isinstance(given, normalizers.Sequence)
+    steps = list(given) if is_sequence else [given] if given else []
     if not any(isinstance(step, normalizers.Lowercase) for step in steps):
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
 

@@ -90,7 +90,7 @@ def test_another_tokenizer_does_not_take_the_models_chat_template(root, tuned, t
 
 def test_other_weights_whose_config_computes_otherwise_are_refused(root, tuned):
     config = json.loads((tuned / "config.json").read_text())
-    write(tuned, "config.json", config | {"pad_token_id": 7})
+    write(tuned, "config.json", config | {"pad_token_id": 7, "attention_dropout": 0.3})
     aotc.load(root / "llama", cache_dir=root / "cache", weights=tuned)
     write(tuned, "config.json", config | {"rms_norm_eps": 0.25})
     with pytest.raises(aotc.Error, match=r"rms_norm_eps = 0\.25"):

@@ -192,6 +192,28 @@ def test_a_repository_that_auto_tokenizer_knows_by_name_is_treated_as_it_treats_
         assert Tokenizer(files).encode(TEXTS[1]) == expected
 
 
+def test_a_vocabulary_that_was_never_fetched_is_not_taken_for_none(tmp_path, monkeypatch):
+    repos = {"org/gpt": {path.name: path.read_bytes() for path in save(tmp_path, "only merges").iterdir()}}
+    with mock_hub(repos, tmp_path / "hub", monkeypatch) as hub:
+        hub.lists = True
+        for fetched, lacking in [(TOKENIZER, "vocab.json"), (["vocab.json"], "merges.txt")]:
+            monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+            open_model("org/gpt").hold(["config.json", *fetched])
+            monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+            with pytest.raises(Error, match=f"lacks {lacking}"):
+                Tokenizer(open_model("org/gpt"))
+
+
+def test_a_vocabulary_with_no_unknown_token_serves_the_words_that_it_has(tmp_path):
+    write(tmp_path, "config.json", {"model_type": "llama"})
+    backend = tokenizers.Tokenizer(models.WordLevel({"the": 0, "river": 1}, "absent"))
+    transformers.TokenizersBackend(tokenizer_object=backend).save_pretrained(tmp_path)
+    tokenizer = Tokenizer(open_model(tmp_path))
+    assert tokenizer.encode("river") == [1]
+    with pytest.raises(Error, match="refused this text"):
+        tokenizer.encode("sea")
+
+
 def test_a_chat_with_reasoning_is_rendered_as_transformers_renders_it(tmp_path):
     write(save(tmp_path, "only merges"), "chat_template.jinja", "{{ messages[0] | tojson }}")
     messages = [{"role": "assistant", "content": "the", "reasoning": "river"}]

@@ -182,5 +182,5 @@ def _before_transformer(transformer: Settings, model: Settings) -> Sentences:
         or transformer.size("max_seq_length"),
         lower_case=bool(transformer.values.get("do_lower_case")),
         prompts=prompts,
-        default_prompt=prompts.get(default, ""),
+        default_prompt="" if default is None else prompts[default],
     )
