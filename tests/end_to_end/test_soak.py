@@ -108,7 +108,7 @@ def load_and_drop(folder, cache_dir, **options):
 
     def mappings():
         with open("/proc/self/maps") as lines:
-            return sum(str(folder) in line or str(cache_dir) in line for line in lines)
+            return sum(str(folder) in line or "memfd:aotc" in line for line in lines)
 
     once()
     before = resources(), mappings()
