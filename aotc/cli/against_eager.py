@@ -15,7 +15,9 @@ from aotc.bundle.errors import Error, UsageError
 from aotc.bundle.location import open_store
 from aotc.bundle.manifest import Manifest, read_manifest
 from aotc.bundle.source import ModelFiles, open_model
+from aotc.cli.against_text import greedy_answer, text_distances
 from aotc.cli.samples import sample_calls
+from aotc.cli.verdict import has_text, has_weights
 from aotc.ops.containers import map_tensors
 from aotc.runtime.audit import Comparison, audit, distance
 
@@ -23,7 +25,6 @@ from aotc.runtime.audit import Comparison, audit, distance
 _TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
 _CUDA_FLOAT32 = 5e-3
 _QUANTIZED = 0.15
-_NEW_TOKENS = 4
 
 
 def compare(cache_dir: str, key: str, model: str | None, trusted: bool) -> float:
@@ -67,9 +68,9 @@ def _pretrained_distances(
         if name is None:
             (Path(folder) / "config.json").write_text(json.dumps(manifest.report["config"]))
         files = open_model(name or folder, trusted)
-        has_weights = name is not None and _has_weights(files)
-        eager = _eager_model(files, manifest.task, has_weights)
-        weights = None if has_weights else _saved(eager, Path(folder) / "weights")
+        is_saved = has_weights(files)
+        eager = _eager_model(files, manifest.task, is_saved)
+        weights = None if is_saved else _saved(eager, Path(folder) / "weights")
         model = api.load(name or folder, cache_dir=cache_dir, key=manifest.key, weights=weights)
         eager.to(model.device)
         for call in sample_calls(eager, model, manifest):
@@ -79,14 +80,14 @@ def _pretrained_distances(
             for key in [key for key in actual if key in expected]:
                 yield f"{key} for a call of shape {shape}", distance(actual[key], expected[key])
             if manifest.task == "generate" and shape[1] > 1:
-                yield "a generated token", _generated_distance(model, eager, call["input_ids"][0].tolist())
+                # This tries the KV store too.
+                answer = greedy_answer(model, eager, call["input_ids"][0].tolist())
+                yield f"token {answer.agreed + 1} of the answer to {shape[1]} token ids", answer.shortfall
+        if has_text(files):
+            yield from text_distances(model, eager, files)
 
 
-def _has_weights(files: ModelFiles) -> bool:
-    return not isinstance(files.place, Path) or any(files.place.glob("*.safetensors*"))
-
-
-def _eager_model(files: ModelFiles, task: str, has_weights: bool) -> Any:
+def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> Any:
     import transformers
 
     from aotc.models.own_classes import own_classes
@@ -99,9 +100,11 @@ def _eager_model(files: ModelFiles, task: str, has_weights: bool) -> Any:
     config, _ = read_config(files, own and own.config)
     cls = own.model if own else getattr(transformers, class_name(config, task))
     # A decoder's other attention functions leave out logit caps and sinks.
-    options = {"attn_implementation": "eager", "dtype": torch.float32}
-    if not has_weights:
+    options: dict[str, Any] = {"attn_implementation": "eager", "dtype": torch.float32}
+    if not is_saved:
         return cls._from_config(config, **options).eval()
+    if settings := files.json("generation_config.json"):
+        options["generation_config"] = transformers.GenerationConfig.from_dict(settings)
     folder = files.checkpoint()[0].parent
     return cls.from_pretrained(
         folder, config=config, use_safetensors=True, trust_remote_code=False, **options
@@ -111,14 +114,6 @@ def _eager_model(files: ModelFiles, task: str, has_weights: bool) -> Any:
 def _saved(eager: Any, folder: Path) -> Path:
     eager.save_pretrained(folder)
     return folder
-
-
-def _generated_distance(model: Any, eager: Any, prompt: list[int]) -> float:
-    """How far below eager's best logit each generated token is, which tries the KV store too."""
-    tokens = model.generate(prompt, _NEW_TOKENS, ignore_eos=True)
-    logits = eager(torch.tensor([prompt + tokens[:-1]], device=eager.device)).logits[0, len(prompt) - 1 :]
-    shortfall = logits.amax(1) - logits[range(len(tokens)), tokens]
-    return float((shortfall / logits.abs().amax(1).clamp(min=1e-6)).max())
 
 
 def _module_distances(manifest: Manifest, cache_dir: str, name: str | None) -> Iterator[tuple[str, float]]:

@@ -1,6 +1,8 @@
 """Decides whether a bundle can be compared with its eager model here, and starts the comparison."""
 
+import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,7 +13,8 @@ from aotc.bundle.hub import HubRepo
 from aotc.bundle.lookup import is_for_model
 from aotc.bundle.manifest import Manifest
 from aotc.bundle.own_code import has_own_code
-from aotc.bundle.source import open_model
+from aotc.bundle.source import ModelFiles, open_model
+from aotc.bundle.tokenizer_record import has_tokenizer
 from aotc.bundle.wanted import local_hardware
 from aotc.bundle.world import world_size
 from cache_store import Store
@@ -29,35 +32,68 @@ class Verdict:
 
 def judge(store: Store, manifest: Manifest, model: str | None, trusted: bool) -> Verdict:
     """Compares a whole bundle with `model`, or with the eager model that its manifest describes."""
-    if obstacle := _obstacle(manifest, model, trusted):
+    if obstacle := _unfit(store, manifest, model):
         return Verdict("skipped", f"not compared with eager: {obstacle[0]}", hint=obstacle[1])
-    model = model or _downloaded(manifest)
-    job: dict[str, Any] = {"cache_dir": str(store.root), "key": manifest.key, "model": model}
-    job["trusted"] = trusted and has_own_code(manifest)
-    detail, distance = f"agrees with eager ({model or 'random weights'})", None
     try:
-        if manifest.recipe.ranks == world_size():
-            distance = verify_rank(**job)
-        else:
-            from aotc.cli.launch import launch
-
-            launch(manifest.recipe.ranks, job, click.get_current_context().params["verbose"], "verify")
+        if obstacle := _lacks_source(manifest, model, trusted):
+            return Verdict("skipped", f"not compared with eager: {obstacle[0]}", hint=obstacle[1])
+        return _compare(store, manifest, model or _downloaded(manifest), trusted)
     except Error as error:
         return Verdict("differs", error.message, hint=error.hint)
-    return Verdict("agrees", detail if distance is None else f"{detail} to within {distance:.1g}", distance)
 
 
-def _obstacle(manifest: Manifest, model: str | None, trusted: bool) -> tuple[str, str] | None:
-    """Why a bundle cannot be compared here, and what to do about it."""
+def has_weights(files: ModelFiles) -> bool:
+    """Whether the model has a checkpoint. Otherwise it is compared on random weights."""
+    return not isinstance(files.place, Path) or any(files.place.glob("*.safetensors*"))
+
+
+def has_text(files: ModelFiles) -> bool:
+    """Whether the model is compared on text too."""
+    return has_weights(files) and has_tokenizer(files)
+
+
+def _compare(store: Store, manifest: Manifest, model: str | None, trusted: bool) -> Verdict:
+    job: dict[str, Any] = {"cache_dir": str(store.root), "key": manifest.key, "model": model}
+    job["trusted"] = trusted and has_own_code(manifest)
+    distance = None
+    if manifest.recipe.ranks == world_size():
+        distance = verify_rank(**job)
+    else:
+        from aotc.cli.launch import launch
+
+        launch(manifest.recipe.ranks, job, click.get_current_context().params["verbose"], "verify")
+    files = open_model(model) if model and manifest.identity.kind != "module" else None
+    is_random = model is None or (files is not None and not has_weights(files))
+    detail = f"agrees with eager ({'random weights' if is_random else model})"
+    if distance is not None:
+        detail += f" to within {distance:.1g}"
+    if files and has_text(files):
+        detail += ", and on text and token ids"
+    return Verdict("agrees", detail, distance)
+
+
+def _unfit(store: Store, manifest: Manifest, model: str | None) -> tuple[str, str] | None:
+    """Why a bundle is not for this machine or for `model`, and what to do about it."""
     if not any(hardware.runs(manifest.target) for hardware in local_hardware(None, None)):
         return f"it is for {manifest.target}", "verify it on a machine that runs that target"
-    factory = as_factory(model) if model else None
+    if model is None:
+        return None
+    factory = as_factory(model)
     if manifest.identity.kind == "module":
-        if factory is None or factory.name != manifest.identity.name:
-            return f"it needs the source of {manifest.identity.name}", "pass --model file.py:func"
-    elif model and (factory or not is_for_model(manifest.stored, open_model(model))):
-        return f"it was not built for {model}", "leave out --model, or run aotc explain"
-    elif has_own_code(manifest) and not trusted:
+        is_its_model = factory is not None and factory.name == manifest.identity.name
+    else:
+        is_its_model = factory is None and is_for_model(manifest.stored, open_model(model))
+    if is_its_model:
+        return None
+    explain = shlex.join(["aotc", "explain", "--model", model, "--cache-dir", str(store.root)])
+    return f"it was not built for {model}", f"leave out --model, or run {explain}"
+
+
+def _lacks_source(manifest: Manifest, model: str | None, trusted: bool) -> tuple[str, str] | None:
+    """Why the eager model cannot be made, and what to do about it."""
+    if manifest.identity.kind == "module" and model is None:
+        return f"it needs the source of {manifest.identity.name}", "pass --model file.py:func"
+    if has_own_code(manifest) and not trusted:
         return "its eager model is the model's own code", "pass --model X --trust-remote-code"
     return None
 

@@ -21,7 +21,7 @@ from cache_store import Store
     "--model",
     metavar="X",
     shell_complete=completion.files,
-    help="The eager model. Default: the bundle's config, with random weights.",
+    help="The eager model. Default: its weights if they are downloaded, else random ones.",
 )
 @trust_option
 @common_options
@@ -72,7 +72,8 @@ def _failure(damaged: list[str], verdicts: dict[str, Verdict], named: bool, comp
             return Error(f"bundle {key[:12]}: {verdict.detail}", verdict.hint)
     if compared and not any(verdict.result == "agrees" for verdict in verdicts.values()):
         hints = [verdict.hint for verdict in verdicts.values()]
-        return Error("no bundle could be compared with its eager model", [*hints, "run aotc build first"][0])
+        hint = hints[0] if hints else "build one with aotc build --model NAME"
+        return Error("no bundle could be compared with its eager model", hint)
     return None
 
 

@@ -48,14 +48,16 @@ def audit() -> Iterator[list[Comparison]]:
         if place is None:
             return compiled
         name, call = place
-        piece = replace(rank.program(name).pieces[call.piece], artifacts=())
-        steps = PieceRunner(piece, rank.device, rank.artifact, rank.stats)
+        piece = rank.program(name).pieces[call.piece]
+        steps = PieceRunner(replace(piece, artifacts=()), rank.device, rank.artifact, rank.stats)
+        # A weight that the artifact widens as it reads it may come in 16 bits. The steps need float32.
+        widened = {place for each in piece.artifacts for place in each.widens}
 
         def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
             # A capture cannot read values, and a real run comes just before it.
             if rank.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 return compiled(tensors)
-            expected = steps(list(tensors))
+            expected = steps([each.float() if at in widened else each for at, each in enumerate(tensors)])
             results = compiled(tensors)
             worst = max(map(distance, results, expected))
             comparisons.append(Comparison(name, call.piece, call.modules, file, worst))

@@ -1,13 +1,18 @@
 """`aotc verify --against-eager`, for each family and with a fault planted."""
 
+import hashlib
 import json
 import textwrap
+from pathlib import Path
 
 import pytest
 
 import aotc
 from aotc.runtime import artifacts
+from aotc.runtime.decoder.model import Decoder
+from aotc.runtime.encoder.model import Encoder
 from aotc.runtime.seq2seq.steps import Stepper
+from aotc.runtime.text import Tokenizer
 from tests.support import decoders, encoders, vision_language
 from tests.support.bundles import aotc_command
 
@@ -42,6 +47,53 @@ def test_a_bundle_agrees_on_its_checkpoint_and_on_random_weights(support, kind, 
         assert verdict["distance"] < 1e-4
 
 
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    """The flags that verify a decoder with a tokenizer, a chat template and generation settings."""
+    folder = tmp_path_factory.mktemp("chat")
+    decoders.save_tiny(folder, "llama")
+    encoders.save_tokenizer(folder)
+    (folder / "chat_template.jinja").write_text("w7 {{ messages[0].content }} w9")
+    settings = {"do_sample": True, "temperature": 3.0, "suppress_tokens": list(range(80)), "eos_token_id": 2}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    aotc.build(folder, level=0, cache_dir=folder / "cache")
+    return "--model", folder, "--cache-dir", folder / "cache"
+
+
+def test_text_is_compared_under_the_models_settings(chat):
+    result, (verdict,) = verify(*chat)
+    assert (result.exit_code, verdict["result"]) == (0, "agrees"), verdict
+    assert "on text and token ids" in verdict["detail"]
+
+
+@pytest.mark.parametrize(
+    ("cls", "method", "fault", "message"),
+    [
+        (Tokenizer, "encode", lambda ids: ids[1:], "as the token ids of 'Name three rivers.',"),
+        (Tokenizer, "encode_chat", lambda ids: ids[:-1], "in the chat template, and transformers gives"),
+        (Tokenizer, "decode", lambda text: f"{text} ", "as the text of the ids"),
+        (Decoder, "generate", lambda ids: [*ids[:2], 5, *ids[3:]], "token 3 of the answer"),
+        (Decoder, "generate", lambda ids: ids[:-1], "token 6 of the answer"),
+    ],
+)
+def test_a_fault_in_text_or_tokens_is_named(cls, method, fault, message, chat, monkeypatch):
+    plain = getattr(cls, method)
+    monkeypatch.setattr(cls, method, lambda *args, **options: fault(plain(*args, **options)))
+    result, (verdict,) = verify(*chat)
+    assert (result.exit_code, verdict["result"]) == (1, "differs")
+    assert message in verdict["detail"]
+
+
+def test_a_classifier_is_compared_on_text(tmp_path, monkeypatch):
+    encoders.save_tiny(tmp_path, "BertForSequenceClassification")
+    encoders.save_tokenizer(tmp_path)
+    aotc.build(tmp_path, level=0)
+    assert verify("--model", tmp_path)[0].exit_code == 0
+    plain = Encoder.classify
+    monkeypatch.setattr(Encoder, "classify", lambda self, text: plain(self, "w9 w8"))
+    assert "the result of classify(" in verify("--model", tmp_path)[0].stderr
+
+
 def test_a_sharded_bundle_is_compared_on_its_ranks(tmp_path):
     decoders.save_tiny(tmp_path / "model", "llama")
     aotc.build(tmp_path / "model", level=0, tp=2)
@@ -51,6 +103,7 @@ def test_a_sharded_bundle_is_compared_on_its_ranks(tmp_path):
 
 def test_a_fault_in_a_cut_is_not_blamed_on_a_piece(tmp_path, monkeypatch):
     encoders.save_tiny(tmp_path / "model", "T5ForConditionalGeneration")
+    encoders.save_tokenizer(tmp_path / "model")
     aotc.build(tmp_path / "model", level=0)
     assert verify("--model", tmp_path / "model")[0].exit_code == 0
     monkeypatch.setattr(Stepper, "_history", lambda self, new, length, slot: new.repeat(1, 1, length, 1))
@@ -68,13 +121,13 @@ def test_the_first_piece_that_differs_is_named(tmp_path, monkeypatch):
 
     def open_faulty(path, device):
         run = plain(path, device)
-        opened.append(path)
+        opened.append(hashlib.sha256(Path(path).read_bytes()).hexdigest())
         return run if len(opened) == 1 else lambda tensors: [each * 1.01 for each in run(tensors)]
 
     monkeypatch.setattr(artifacts, "open_artifact", open_faulty)
     result, (verdict,) = verify()
     assert (result.exit_code, verdict["result"]) == (1, "differs")
-    assert "the first piece that differs" in result.stderr and opened[1].name in result.stderr
+    assert "the first piece that differs" in result.stderr and opened[1] in result.stderr
 
 
 def test_a_module_needs_its_source_and_a_comparison_of_nothing_fails(tmp_path):

@@ -1,7 +1,11 @@
 """The main job, compiled, on real checkpoints."""
 
 import json
+import os
+import re
 import shutil
+import subprocess
+import sysconfig
 
 import pytest
 import torch
@@ -9,7 +13,7 @@ import transformers
 
 import aotc
 from aotc.bundle.source import open_model
-from tests.support.processes import aotc_command, run_ranks, run_without_compiler
+from tests.support.processes import ROOT, aotc_command, run_ranks, run_without_compiler
 
 pytestmark = [pytest.mark.compiled, pytest.mark.hub]
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -73,6 +77,31 @@ def cache(tmp_path_factory):
 def sharded(cache):
     build(cache, "--tp", 2)
     return cache
+
+
+def type_in(page, folder):
+    """Runs a page's `aotc` commands in a shell, as they stand, and gives what each printed."""
+    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    env = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    printed = {}
+    for line in [line for block in blocks for line in block.splitlines() if line.startswith("aotc ")]:
+        done = subprocess.run(["bash", "-c", line], cwd=folder, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, (line, done.stdout, done.stderr)
+        printed[line.split()[1]] = done.stdout
+    return printed
+
+
+def test_the_commands_of_getting_started_run_as_typed(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("AOTC_CACHE_DIR", str(shutil.copytree(cache, tmp_path / "cache")))
+    printed = type_in("docs/getting-started.md", tmp_path)
+    assert "river" in printed["run"].lower()
+    assert f"agrees with eager ({NAME})" in printed["verify"] and "on text and token ids" in printed["verify"]
+
+
+def test_the_commands_of_the_readme_run_as_typed(sharded, tmp_path, monkeypatch):
+    monkeypatch.setenv("AOTC_CACHE_DIR", str(sharded))
+    assert "river" in type_in("README.md", tmp_path)["run"].lower()
 
 
 def test_a_moved_cache_gives_transformers_tokens_with_no_compiler(cache, expected, tmp_path):

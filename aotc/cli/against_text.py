@@ -1,0 +1,125 @@
+"""Compares the token ids and the text that a bundle gives with those of transformers."""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from aotc.bundle.errors import Error
+from aotc.bundle.source import ModelFiles
+from aotc.ops.auto_tokenizer import make_tokenizer
+from aotc.runtime.audit import distance
+from aotc.runtime.text import Tokenizer
+from aotc.runtime.vision.files import processor_template
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+_PROMPT = "Name three rivers."
+# Letter case, runs of spaces, accents, digits and other scripts are where tokenizers' settings show.
+_TEXTS = (_PROMPT, " Don't  STOP , it's 12345 .\n\tdef f():", "Naïve café in 北京 🌊")
+_NEW_TOKENS = 6
+
+
+class Answer(NamedTuple):
+    """Generated tokens, how many at the start are eager's, and how far below eager's choice the next is."""
+
+    tokens: list[int]
+    agreed: int
+    shortfall: float
+
+
+def text_distances(model: Any, eager: "PreTrainedModel", files: ModelFiles) -> Iterator[tuple[str, float]]:
+    """How far the model's answers to text are from eager's. Raises if ids or decoded text differ at all."""
+    theirs, task = make_tokenizer(files), model.manifest.task
+    # An encoder has no `encode` or `decode` of its own.
+    ours = Tokenizer(files) if task in ("embed", "classify") else model
+    for text in (*_TEXTS, f"a{theirs.eos_token or theirs.sep_token or ''} b"):
+        ids = theirs(text)["input_ids"]
+        _expect(f"the token ids of {text!r}", ours.encode(text), ids)
+        _check_decoding(ours, theirs, ids, eager)
+    if eager.main_input_name != "input_ids" or task == "embed":
+        return
+    if task == "classify":
+        yield from _classified(model, eager, theirs)
+        return
+    prompts = {repr(_PROMPT): theirs(_PROMPT)["input_ids"]}
+    if chat := _chat_ids(theirs, files, task):
+        _expect(f"the token ids of {_PROMPT!r} in the chat template", model.encode(_PROMPT, chat=True), chat)
+        prompts[f"{_PROMPT!r} in the chat template"] = chat
+    for name, prompt in prompts.items():
+        answer = greedy_answer(model, eager, prompt)
+        yield f"token {answer.agreed + 1} of the answer to {name}", answer.shortfall
+        _check_decoding(ours, theirs, answer.tokens, eager)
+
+
+def greedy_answer(model: Any, eager: Any, prompt: list[int]) -> Answer:
+    """The model's greedy answer under its own generation settings, set beside eager's.
+
+    Rounding may choose the other of two tokens that are nearly tied, after which nothing can be compared.
+    """
+    ids = torch.tensor([prompt], device=eager.device)
+    with warnings.catch_warnings(action="ignore"):
+        tokens = model.generate(prompt, _NEW_TOKENS, temperature=0, num_beams=1)
+        output = eager.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=_NEW_TOKENS,
+            do_sample=False,
+            num_beams=1,
+            num_return_sequences=1,
+            output_scores=True,
+            return_dict_in_generate=True,
+        )
+    expected = output.sequences[0, 1 if eager.config.is_encoder_decoder else len(prompt) :].tolist()
+    for place, (token, best) in enumerate(itertools.zip_longest(tokens, expected)):
+        if token is None or best is None:
+            return Answer(tokens, place, torch.inf)
+        if token != best:
+            scores = output.scores[place][0]
+            scale = scores[scores.isfinite()].abs().max().clamp(min=1e-6)
+            return Answer(tokens, place, float((scores[best] - scores[token]) / scale))
+    return Answer(tokens, len(tokens), 0)
+
+
+def _chat_ids(tokenizer: "PreTrainedTokenizerBase", files: ModelFiles, task: str) -> list[int] | None:
+    has_parts = task == "vision-language"
+    template = processor_template(files) if has_parts else None
+    if not (template or tokenizer.chat_template):
+        return None
+    messages: Any = [
+        {"role": "user", "content": [{"type": "text", "text": _PROMPT}] if has_parts else _PROMPT}
+    ]
+    chat: Any = tokenizer.apply_chat_template(
+        messages, chat_template=template, add_generation_prompt=True, return_dict=True
+    )
+    return chat["input_ids"]
+
+
+def _classified(
+    model: Any, eager: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
+) -> Iterator[tuple[str, float]]:
+    """A head for each token, or for spans, takes no text."""
+    if type(eager).__name__.endswith("ForSequenceClassification"):
+        for texts in ((_PROMPT,), (_PROMPT, "The Nile.")):
+            expected = eager(**tokenizer(*texts, return_tensors="pt").to(eager.device)).logits[0]
+            given = texts if len(texts) > 1 else texts[0]
+            yield f"the result of classify({given!r})", distance(model.classify(given), expected)
+
+
+def _check_decoding(ours: Any, theirs: "PreTrainedTokenizerBase", ids: list[int], eager: Any) -> None:
+    # A tokenizer may know tokens that its model does not, and a model refuses those.
+    known = [token for token in ids if token < eager.config.get_text_config().vocab_size]
+    _expect(
+        f"the text of the ids {known}", ours.decode(known), theirs.decode(known, skip_special_tokens=True)
+    )
+
+
+def _expect(what: str, actual: Sequence[object], expected: Sequence[object]) -> None:
+    if actual != expected:
+        raise Error(
+            f"aotc gives {actual!r} as {what}, and transformers gives {expected!r}",
+            "pass token ids from transformers' tokenizer until this is mended",
+        )
