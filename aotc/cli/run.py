@@ -169,7 +169,6 @@ def _settings(pairs: tuple[str, ...]) -> dict[str, Any]:
             raise UsageError(
                 f"--set takes NAME=JSON, not {pair!r}", "write it as in --set 'suppress_tokens=[1, 2]'"
             ) from None
-    check_names(settings)
     return settings
 
 
@@ -177,8 +176,12 @@ def _stream(model: Any, given: dict[str, Any]) -> Iterator[int]:
     sampling = {name: given[name] for name in _SAMPLING if name in given}
     sampling |= sampling.pop("set", {})
     if getattr(model, "takes_audio", False):
+        from aotc.runtime.seq2seq.whisper import OPTIONS
+
         _check_flags(given, "audio", ("language", *_SAMPLING))
-        return model.transcribe(given["audio"], ids=True, language=given.get("language"), **sampling)
+        check_names(name for name in sampling if name not in OPTIONS)
+        return model.transcribe(given["audio"], ids=True, **{"language": given.get("language"), **sampling})
+    check_names(sampling)
     abilities = {"images": "image_features", "lora": "load_lora"}
     extras = [flag for flag, method in abilities.items() if hasattr(model, method)]
     _check_flags(given, "prompt", ("chat", *_SAMPLING, *extras))

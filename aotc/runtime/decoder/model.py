@@ -30,7 +30,6 @@ from aotc.runtime.text import Tokenizer
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
 
-DEFAULT_NEW_TOKENS = 128
 # Those of each sequence of a batch, if any has some.
 _Images: TypeAlias = Sequence[PromptImages | None]
 

@@ -1,16 +1,11 @@
 """Chooses each sequence's next token on the device, from its own seed and position alone."""
 
 import hashlib
-import math
-from dataclasses import dataclass
 from enum import IntEnum
-from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 import torch
 
-from aotc.bundle.errors import UsageError
 from aotc.runtime.device import Cpu
 from aotc.runtime.generation.params import SamplingParams
 from aotc.runtime.generation.scores import log_min_p, lowest_kept
@@ -40,44 +35,6 @@ class Mode(IntEnum):
         return cls.FILTERED if params.top_k or params.top_p < 1 else cls.RANDOM
 
 
-@dataclass(frozen=True)
-class Sampling(SamplingParams):
-    """How to choose. A `temperature` of 0 is greedy, and a `top_k` of 0 or `top_p` of 1 is off."""
-
-    @property
-    def mode(self) -> Mode:
-        return Mode.of(self)
-
-
-def is_integer(value: Any) -> bool:
-    """Whether `value` is a whole number, and not a bool."""
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def check_sampling(temperature: Any, top_k: Any, top_p: Any, seed: Any) -> Sampling:
-    """The caller's choices. `top_k` or `top_p` alone samples at temperature 1."""
-
-    def is_number(value: Any) -> bool:
-        return isinstance(value, Real) and not isinstance(value, bool)
-
-    def refuse(name: str, value: Any, wanted: str) -> UsageError:
-        return UsageError(f"{name} must be {wanted}, not {value!r}", f"correct {name}, or leave it out")
-
-    if temperature is not None and not (is_number(temperature) and 0 <= temperature < math.inf):
-        raise refuse("temperature", temperature, "a number from 0 up")
-    if top_k is not None and not (is_integer(top_k) and top_k >= 0):
-        raise refuse("top_k", top_k, "a whole number from 0 up")
-    if top_p is not None and not (is_number(top_p) and 0 < top_p <= 1):
-        raise refuse("top_p", top_p, "above 0 and at most 1")
-    if seed is not None and not is_integer(seed):
-        raise refuse("seed", seed, "a whole number")
-    if temperature is None:
-        temperature = 0 if top_k is None and top_p is None else 1
-    # Past these bounds the choice no longer changes, but float32 would overflow.
-    temperature = min(max(temperature, 1e-20), 1e20) if temperature else 0
-    return Sampling(float(temperature), int(top_k or 0), float(top_p or 1))
-
-
 def noise_key(seed: int, prompt: np.ndarray) -> tuple[int, int]:
     """Two 32-bit numbers that fix a request's noise. The prompt counts, so that one seed serves many."""
     digest = hashlib.blake2b(f"{seed:x}:".encode() + prompt.tobytes(), digest_size=8).digest()
@@ -96,15 +53,15 @@ class Sampler:
         self._settings = device.upload(np.tile(greedy, (seats + 1, 1)))
         self._token_keys = device.upload(np.arange(vocab_size, dtype=np.int32) * np.int32(_GOLDEN))
 
-    def _row(self, sampling: SamplingParams, key: tuple[int, int]) -> np.ndarray:
-        top_k = min(sampling.top_k, self._vocab_size) or self._vocab_size
+    def _row(self, params: SamplingParams, key: tuple[int, int]) -> np.ndarray:
+        top_k = min(params.top_k, self._vocab_size) or self._vocab_size
         # A sum of probabilities can round to more than 1.
-        top_p = sampling.top_p if sampling.top_p < 1 else 2.0
-        return np.array([sampling.temperature, top_k, top_p, log_min_p(sampling), *key], dtype=np.float64)
+        top_p = params.top_p if params.top_p < 1 else 2.0
+        return np.array([params.temperature, top_k, top_p, log_min_p(params), *key], dtype=np.float64)
 
-    def assign(self, seat: int, sampling: SamplingParams, key: tuple[int, int]) -> None:
+    def assign(self, seat: int, params: SamplingParams, key: tuple[int, int]) -> None:
         """Records the choices of the request that takes `seat`."""
-        self._device.write(self._settings[seat], self._row(sampling, key))
+        self._device.write(self._settings[seat], self._row(params, key))
 
     def choose(
         self,

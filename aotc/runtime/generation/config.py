@@ -1,7 +1,7 @@
 """Reads a model's generation config, and joins it with a call's options into `SamplingParams`."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -91,9 +91,11 @@ class GenerationConfig:
         return params
 
     def _left_by(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The stated settings, less those that would win over the options under another name."""
+        """The stated settings, less those that would win over an option under another name."""
         rivals = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
         dropped = {*_OPTIONS_ONLY, *(rivals[name] for name in given if name in rivals)}
+        if given.get("temperature") == 0:
+            dropped.add("num_beams")
         return {name: value for name, value in self.stated.items() if name not in dropped}
 
     def _checked(self, name: str, value: Any, is_option: bool) -> Any:
@@ -146,7 +148,7 @@ def _settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
     return _given(inner) | _given(config)
 
 
-def check_names(options: Mapping[str, Any]) -> None:
+def check_names(options: Iterable[str]) -> None:
     """Refuses an option that is no setting of generation."""
     for name in options:
         if name not in KINDS and name not in _UNIMPLEMENTED:

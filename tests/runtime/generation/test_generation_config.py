@@ -31,6 +31,7 @@ def read(folder, config, generation=None):
         (SAMPLES, {"do_sample": False}, {}),
         (SAMPLES, {"top_k": 0, "min_p": 0.1}, {"temperature": 0.7, "min_p": 0.1}),
         (DORMANT, {}, {}),
+        ({"num_beams": 4}, {"temperature": 0}, {}),
         ({"do_sample": False, "top_k": -1, "temperature": "hot", "typical_p": 0.5}, {}, {}),
         (DORMANT, {"temperature": 2}, {"temperature": 2, "top_k": 20}),
         (DORMANT, {"do_sample": True}, DORMANT),
@@ -76,7 +77,7 @@ def test_what_is_not_implemented_is_refused_by_name_until_the_hint_is_followed(t
     assert config.params({name: off}) == SamplingParams(temperature=float("do_sample" in stated))
 
 
-def test_every_setting_of_transformers_is_followed_refused_or_known_to_change_no_token():
+def test_every_setting_of_transformers_is_an_option_or_is_known_to_change_no_token():
     harmless = """
         use_cache cache_config max_cache_len compile_config disable_compile continuous_batching_config
         low_memory prefill_chunk_size output_attentions output_hidden_states output_scores output_logits
@@ -85,9 +86,8 @@ def test_every_setting_of_transformers_is_followed_refused_or_known_to_change_no
         assistant_confidence_threshold prompt_lookup_num_tokens max_matching_ngram_size assistant_early_exit
         assistant_lookbehind target_lookbehind assistant_ensemble_weight speculation_type
     """
-    for name in vars(transformers.GenerationConfig()):
-        if not name.startswith("_") and name not in harmless.split():
-            GenerationConfig().params({name: None})
+    theirs = {name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")}
+    assert GenerationConfig().params(dict.fromkeys(theirs - set(harmless.split()))) == SamplingParams()
 
 
 @pytest.mark.parametrize(
