@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from aotc.bundle.errors import UsageError
@@ -66,27 +66,23 @@ class GenerationConfig:
         }
         merged = _given({**self._left_by(given), **given})
 
-        def take(name: str, default: Any = None) -> Any:
-            return self._checked(name, merged.pop(name), name in given) if name in merged else default
-
-        asks_to_sample = bool(given.keys() & {"temperature", *_FILTERS})
-        samples = take("do_sample", False) or (asks_to_sample and "do_sample" not in given)
-        # A file's sampling settings mean nothing, and may be anything, where tokens are not sampled.
-        temperature = take("temperature", 1.0) if samples or "temperature" in given else 0.0
-        if "temperature" not in given and (asks_to_sample or given.get("do_sample")):
-            temperature = temperature or 1.0
-        samples = samples and temperature > 0
-        filters = {name: take(name) for name in _FILTERS if name in merged and (samples or name in given)}
-        ignore_eos = take("ignore_eos", False)
+        unused = () if _asks_to_sample(merged, given) else ("temperature", *_FILTERS)
+        # A file's sampling settings may be anything where they are not used. An option is always checked.
         values = {
-            name: take(name) for name in KINDS if name in merged and name not in ("temperature", *_FILTERS)
+            name: self._checked(name, value, name in given)
+            for name, value in merged.items()
+            if name in KINDS and (name in given or name not in unused)
         }
-        if samples:
-            # Past these bounds the choice no longer changes, but float32 would overflow.
-            values |= {"temperature": min(max(temperature, 1e-20), 1e20), **filters}
-        if ignore_eos:
+        values.pop("do_sample", None)
+        if values.pop("ignore_eos", False):
             values |= {"eos_token_id": (), "forced_eos_token_id": ()}
         params = SamplingParams(**values)
+        temperature = 0.0 if unused else values.get("temperature", 1.0)
+        if temperature:
+            # Past these bounds the choice no longer changes, but float32 would overflow.
+            params = replace(params, temperature=min(max(temperature, 1e-20), 1e20))
+        else:
+            params = replace(params, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
         self._refuse_unimplemented(merged, given, params, beams)
         return params
 
@@ -96,6 +92,8 @@ class GenerationConfig:
         dropped = {*_OPTIONS_ONLY, *(rivals[name] for name in given if name in rivals)}
         if given.get("temperature") == 0:
             dropped.add("num_beams")
+        if self.stated.get("temperature") == 0 and given.keys() & {"do_sample", *_FILTERS}:
+            dropped.add("temperature")
         return {name: value for name, value in self.stated.items() if name not in dropped}
 
     def _checked(self, name: str, value: Any, is_option: bool) -> Any:
@@ -112,7 +110,7 @@ class GenerationConfig:
         )
 
     def _refuse_unimplemented(
-        self, rest: Mapping[str, Any], given: Mapping[str, Any], params: SamplingParams, beams: bool
+        self, merged: Mapping[str, Any], given: Mapping[str, Any], params: SamplingParams, beams: bool
     ) -> None:
         def refusal(name: str, value: Any, off: int | None = None, where: str = "") -> UsageError:
             return UsageError(
@@ -131,10 +129,19 @@ class GenerationConfig:
         elif not params.temperature:
             refused |= _REFUSED_WHEN_GREEDY
         for name, off in refused.items():
-            if name in rest and rest[name] != off:
-                raise refusal(name, rest[name])
-        if rest.get("cache_implementation") == "quantized":
+            if name in merged and merged[name] != off:
+                raise refusal(name, merged[name])
+        if merged.get("cache_implementation") == "quantized":
             raise refusal("cache_implementation", "quantized")
+
+
+def _asks_to_sample(merged: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    """Whether tokens are sampled. A call says so by `do_sample`, or by any setting of sampling."""
+    if given.get("temperature") == 0:
+        return False
+    if "do_sample" not in given and given.keys() & {"temperature", *_FILTERS}:
+        return True
+    return bool(merged.get("do_sample"))
 
 
 def _given(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The settings of one generation, and what each of them may be."""
 
 import math
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -70,10 +69,16 @@ def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _is_number(value: Any) -> bool:
+def _is_token(value: Any) -> bool:
+    return is_integer(value) and abs(int(value)) < 1 << 31
+
+
+def _is_number(value: object) -> bool:
     """Whether `value` is finite, or the -inf that bans a token."""
-    fits = isinstance(value, Real) and (sys.float_info.max >= abs(value) or value == -math.inf)
-    return fits and not isinstance(value, bool)
+    try:
+        return isinstance(value, Real) and not isinstance(value, bool) and float(value) < math.inf
+    except OverflowError:
+        return False
 
 
 def _is_list(value: object, each: Callable[[Any], bool]) -> bool:
@@ -81,7 +86,7 @@ def _is_list(value: object, each: Callable[[Any], bool]) -> bool:
 
 
 def _is_word(value: Any) -> bool:
-    return _is_list(value, is_integer) and len(value) > 0
+    return _is_list(value, _is_token) and len(value) > 0
 
 
 def _is_pair(value: object, first: Callable[[Any], bool]) -> bool:
@@ -104,7 +109,7 @@ _COUNT = Kind("a whole number from 0 up", lambda v: is_integer(v) and v >= 0, in
 _POSITIVE_COUNT = Kind("a whole number above 0", lambda v: is_integer(v) and v > 0, int)
 _PENALTY = Kind("a number above 0", lambda v: _is_number(v) and v > 0, float)
 _FLAG = Kind("true or false", lambda v: v in (True, False), bool)
-_TOKENS = Kind("a token id or a list of them", lambda v: is_integer(v) or _is_list(v, is_integer), _tokens)
+_TOKENS = Kind("a token id or a list of them", lambda v: _is_token(v) or _is_list(v, _is_token), _tokens)
 
 # The settings that name tokens. As an option, None turns one of these off.
 TOKEN_KINDS = {

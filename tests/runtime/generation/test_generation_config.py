@@ -131,6 +131,7 @@ def test_max_length_counts_the_prompt_and_gives_way_to_max_new_tokens():
             {},
             "eos_token_id must be a token id .* generation_config.json of .* '</s>'",
         ),
+        ({}, {"suppress_tokens": [1 << 70]}, "suppress_tokens must be"),
         ({"bad_words_ids": [[]]}, {}, "bad_words_ids must be"),
         ({}, {"repetition_penalty": 0}, "repetition_penalty must be a number above 0, not 0"),
         ({}, {"min_p": 2, "temperature": 0}, "min_p must be"),
