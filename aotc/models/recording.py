@@ -1,9 +1,8 @@
 """Runs a module on its examples, to learn how each of its parts is called, and leaves it as it was."""
 
 import contextlib
-import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -12,7 +11,7 @@ from aotc.bundle.errors import BuildError
 from aotc.bundle.marks import COMPILABLE, STAND_INS, marked_functions
 from aotc.compiler.calls import Example, make_example
 from aotc.compiler.dynamo import TraceError
-from aotc.ops.containers import map_tensors
+from aotc.models.snapshot import restoring
 from aotc.ops.signature import Signature, forward_of
 
 Invocation: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
@@ -39,11 +38,11 @@ def record(root: Any, calls: Sequence[Invocation]) -> Recording:
         return call
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_restoring(root))
+        stack.enter_context(restoring(root, calls))
         for module in _modules(root)[1:]:
             stack.callback(module.register_forward_pre_hook(note, with_kwargs=True).remove)
         stack.callback(STAND_INS.reset, STAND_INS.set({f: noting(f) for f in marked_functions(COMPILABLE)}))
-        for args, kwargs in map_tensors(list(calls), lambda tensor: tensor.detach().clone()):
+        for args, kwargs in calls:
             try:
                 with torch.no_grad():
                     root(*args, **kwargs)
@@ -64,28 +63,3 @@ def _check_modes() -> None:
 
 def _modules(root: Any) -> list[torch.nn.Module]:
     return list(root.modules()) if isinstance(root, torch.nn.Module) else []
-
-
-@contextlib.contextmanager
-def _restoring(root: Any) -> Iterator[None]:
-    """Undoes what a forward does to its modules' attributes and buffers, and to the random generator."""
-    tables = [vars(module) for module in _modules(root)]
-    containers = [
-        *tables,
-        *[v for table in tables for v in table.values() if isinstance(v, list | dict | set)],
-    ]
-    contents = [copy.copy(container) for container in containers]
-    tensors = [
-        v for table in tables for v in (*table.values(), *table["_buffers"].values()) if torch.is_tensor(v)
-    ]
-    values = [tensor.detach().clone() for tensor in tensors]
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for container, content in zip(containers, contents, strict=True):
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
-        for tensor, value in zip(tensors, values, strict=True):
-            if not torch.equal(tensor, value):
-                tensor.data.copy_(value)
