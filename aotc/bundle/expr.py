@@ -47,6 +47,15 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "cos": math.cos,
     "tan": math.tan,
     "tanh": math.tanh,
+    "exp": math.exp,
+    "log": math.log,
+    "log10": math.log10,
+    "isnan": math.isnan,
+    "isinf": math.isinf,
+    "isfinite": math.isfinite,
+    # JSON has no form for these two numbers.
+    "inf": lambda: math.inf,
+    "nan": lambda: math.nan,
 }
 
 _INFIX = {

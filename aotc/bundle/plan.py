@@ -36,9 +36,13 @@ class Sym:
 
 @dataclass(frozen=True)
 class Const:
-    """A constant that JSON has no form for. A device is `target` or `host`; a float is `inf` or `nan`."""
+    """A constant that JSON has no form for. A device is `target` or `host`; a float is `inf` or `nan`.
 
-    kind: Literal["dtype", "device", "layout", "memory_format", "float", "complex"]
+    A `digest` stands for a string that a call must pass. A `text` is a string that a program returns, named
+    by its digest, and taken from the call or from the live module.
+    """
+
+    kind: Literal["dtype", "device", "layout", "memory_format", "float", "complex", "digest", "text"]
     name: str
 
 
@@ -51,7 +55,7 @@ class Tree:
 
     kind: str
     items: tuple["Arg", ...]
-    keys: tuple[str | int, ...] = ()
+    keys: tuple[str | int | Const, ...] = ()
 
 
 Arg: TypeAlias = bool | int | float | str | Ref | Sym | Const | Tree | tuple[Any, ...] | None
@@ -167,11 +171,31 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Assumption:
+    """Something that a trace took to be true of an argument or a weight, besides its type.
+
+    | kind | it holds if |
+    | --- | --- |
+    | `layout` | the tensor has no gaps, and its dimensions lie in memory in `order`, or else in their own |
+    | `distinct` | it is not the same object as the tensor that `other` names |
+    | `unset` | its attribute `other` is absent or `False` |
+    | `class` | it is no `Parameter` |
+    | `no_grad` | gradients are off |
+    """
+
+    kind: Literal["layout", "distinct", "unset", "class", "no_grad"]
+    tensor: str = ""
+    other: str = ""
+    order: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Variant:
     """One trace of a program, and the contract that a call must meet to use it.
 
     `arguments` holds a pattern for each parameter: a `Ref` stands for a tensor of the type in `inputs`,
-    and anything else must be equal. The tensors' sizes give the symbols, which must satisfy `guards`.
+    and anything else must be equal. Where a `Ref` is repeated, so must the tensor be. The tensors' sizes give
+    the symbols, which must satisfy `guards`.
     """
 
     arguments: dict[str, Arg]
@@ -179,6 +203,7 @@ class Variant:
     guards: tuple[Expr, ...]
     steps: tuple[Step, ...]
     batch: tuple[str, ...] = ()
+    assumptions: tuple[Assumption, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, g
 from aotc.bundle.plan import Branch, Op, Step, Sym
 from aotc.compiler.dynamo import TraceError
 from aotc.compiler.graph import Graph
+from aotc.compiler.scalars import spelling
 from aotc.ops.library import BRANCH, define
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ def merge_paths(graphs: Sequence[Graph]) -> Graph:
     """One graph that branches where these, which agree up to each marker, go different ways."""
     merged = graphs[0].copy()
     for graph in graphs[1:]:
-        for table in ("types", "weights", "bases", "constants"):
+        for table in ("types", "weights", "bases", "constants", "orders"):
             getattr(merged, table).update(getattr(graph, table))
     guards = tuple(dict.fromkeys(guard for graph in graphs for guard in graph.guards))
     return replace(merged, steps=list(_tree([graph.steps for graph in graphs])), guards=guards)
@@ -92,25 +93,19 @@ def _deciding(given: list[bool], taken: dict[str, bool]) -> Iterator[None]:
             value = value.call_method(tx, "item", [], {})
         if not isinstance(value, SymNodeVariable):
             return value
-        condition, proxy = value.sym_num, value.as_proxy()
-        if proxy.node.target in (operator.eq, operator.ne) and proxy.node.args[0] is proxy.node.args[1]:
-            raise TraceError("it compares a number with itself, and a trace takes no number to be NaN")
-        if not isinstance(condition, torch.SymBool):
-            condition, proxy = (
-                condition != 0,
-                tx.output.create_proxy("call_function", operator.ne, (proxy, 0), {}),
-            )
-            proxy.node.meta["example_value"] = condition
+        if not isinstance(value.sym_num, torch.SymBool):
+            differs = tx.output.create_proxy("call_function", operator.ne, (value.as_proxy(), 0), {})
+            return decide(tx, SymNodeVariable.create(tx, differs))
         with contextlib.suppress(GuardOnDataDependentSymNode):
-            return ConstantVariable.create(guard_bool(condition))
-        if str(condition) not in taken:
+            return ConstantVariable.create(guard_bool(value.sym_num))
+        condition = spelling(value.as_proxy().node)
+        if condition not in taken:
             if len(taken) >= MAX_PATHS:
                 raise TraceError(_TOO_MANY)  # A loop that ends on data would never end here.
-            taken[str(condition)] = given[len(taken)] if len(taken) < len(given) else True
-            tx.output.create_proxy(
-                "call_function", torch.ops.aotc.branch.default, (proxy, taken[str(condition)]), {}
-            )
-        return ConstantVariable.create(taken[str(condition)])
+            taken[condition] = given[len(taken)] if len(taken) < len(given) else True
+            marked = (value.as_proxy(), taken[condition])
+            tx.output.create_proxy("call_function", torch.ops.aotc.branch.default, marked, {})
+        return ConstantVariable.create(taken[condition])
 
     def wrapped(handler: Any, keeps_value: bool) -> Any:
         def jump(tx: Any, instruction: Any) -> Any:

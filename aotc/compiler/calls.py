@@ -5,20 +5,25 @@ import dataclasses
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from aotc.bundle.plan import Arg, Branch, Const, Ref, Return, Step, Tree
+from aotc.bundle.plan import Arg, Branch, Const, Ref, Return, Step, Tree, map_leaves
+from aotc.compiler.aliasing import share_as_eager
 from aotc.compiler.branches import each_path, merge_paths
 from aotc.compiler.convert import convert
 from aotc.compiler.dynamo import Export, TraceError, export
 from aotc.compiler.graph import Graph
-from aotc.compiler.operators import mutated
+from aotc.compiler.questions import Questions, listening
+from aotc.compiler.scalars import python_arithmetic
 from aotc.ops.containers import class_kind, container_maker, describe, find_class, literal
 from aotc.ops.dispatch import constant
+from aotc.ops.layouts import dense_strides, memory_order
 from aotc.ops.signature import Signature, forward_of
+
+_CHANGED = "changed"
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Example:
     """A call: a pattern for each argument, the tensors that the patterns name, and their dynamic dimensions.
 
     `positional` and `keywords` are the arguments that were passed, and how. The rest took their defaults.
+    `orders` has the `memory_order` of each tensor that is not contiguous. `repeats` names, for a tensor that
+    was passed more than once, its first place.
     """
 
     arguments: dict[str, Arg]
@@ -34,6 +41,8 @@ class Example:
     tensors: dict[str, torch.Tensor]
     paths: dict[str, str]
     dynamic: dict[str, frozenset[int]]
+    orders: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    repeats: dict[str, str] = field(default_factory=dict)
 
     @property
     def form(self) -> str:
@@ -42,13 +51,30 @@ class Example:
 
     def resized(self, shapes: Mapping[str, Sequence[int]]) -> "Example":
         """This call with blank tensors of other shapes. A trace never reads their values."""
-        return replace(self, tensors={name: t.new_empty(shapes[name]) for name, t in self.tensors.items()})
+        tensors = {
+            name: tensor.new_empty_strided(
+                shapes[name], dense_strides(shapes[name], self.orders.get(name, ()))
+            )
+            for name, tensor in self.tensors.items()
+        }
+        return replace(self, tensors=tensors)
+
+    def merged(self, same: Mapping[str, str]) -> "Example":
+        """This call with each tensor that is a key of `same` replaced by the one that its value names."""
+
+        def kept(arg: Arg) -> Arg:
+            return Ref(same.get(arg.name, arg.name)) if isinstance(arg, Ref) else arg
+
+        tensors = {name: tensor for name, tensor in self.tensors.items() if name not in same}
+        arguments = {name: map_leaves(pattern, kept) for name, pattern in self.arguments.items()}
+        return replace(self, arguments=arguments, tensors=tensors)
 
 
 def make_example(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Example:
     """A call, with the first dimension of each tensor dynamic."""
     tensors: dict[str, torch.Tensor] = {}
     paths: dict[str, str] = {}
+    given: dict[str, torch.Tensor] = {}
 
     def leaf(value: Any, path: str) -> Arg:
         if not isinstance(value, torch.Tensor):
@@ -60,6 +86,7 @@ def make_example(signature: Signature, args: Sequence[Any], kwargs: Mapping[str,
             raise TraceError(f"its argument {path} is not a dense tensor")
         name = f"x{len(tensors)}"
         tensors[name], paths[name] = torch.empty(value.shape, dtype=value.dtype, device=value.device), path
+        given[name] = value
         return Ref(name)
 
     bound, positional = signature.bind(args, kwargs), tuple(signature.names(len(args)))
@@ -71,7 +98,10 @@ def make_example(signature: Signature, args: Sequence[Any], kwargs: Mapping[str,
     except TypeError as error:
         raise TraceError(str(error)) from error
     dynamic = {name: frozenset(range(min(tensor.dim(), 1))) for name, tensor in tensors.items()}
-    return Example(arguments, positional, tuple(kwargs), tensors, paths, dynamic)
+    orders = {name: dims for name, t in given.items() if (dims := memory_order(t.shape, t.stride()))}
+    first = {id(tensor): name for name, tensor in reversed(given.items())}
+    repeats = {name: first[id(tensor)] for name, tensor in given.items() if first[id(tensor)] != name}
+    return Example(arguments, positional, tuple(kwargs), tensors, paths, dynamic, orders, repeats)
 
 
 def trace_call(root: Any, example: Example, device: torch.device) -> tuple[Graph, list[Export]]:
@@ -79,8 +109,8 @@ def trace_call(root: Any, example: Example, device: torch.device) -> tuple[Graph
     names, tensors = list(example.tensors), list(example.tensors.values())
     dynamic, equal = [set(example.dynamic[name]) for name in names], list[tuple[int, int, int, int]]()
     while True:
-        call = _Call(root, example, tuple(equal))
-        with _plain_attention():
+        call, questions = _Call(root, example, tuple(equal)), Questions(example.tensors)
+        with _plain_attention(), python_arithmetic(), listening(questions):
             exports = each_path(lambda call=call: export(call, tensors, list(map(sorted, dynamic))))  # type: ignore[misc]
         graphs = [convert(each.program, names, device, prefix="root.") for each in exports]
         # One side may fix a size or find two equal. Every side must then be traced knowing that.
@@ -89,18 +119,12 @@ def trace_call(root: Any, example: Example, device: torch.device) -> tuple[Graph
     if any(graph.inputs != graphs[0].inputs for graph in graphs):
         raise TraceError("the two sides of a branch on data need different sizes of input")
     graph = merge_paths(graphs)
-    _check_changed_arguments(graph, exports)
     graph.arguments, graph.steps = example.arguments, list(_with_results(graph.steps))
+    graph.assumptions = frozenset(questions.assumptions(graph))
+    share_as_eager(graph)
     leading = (type.shape[0] for type in graph.inputs.values() if type.shape)
     graph.batch = tuple(size for size in list(leading)[:1] if isinstance(size, str))
     return graph, exports
-
-
-def _check_changed_arguments(graph: Graph, exports: list[Export]) -> None:
-    """A trace drops `contiguous()` of an example, though of another layout it would make a copy."""
-    changes_argument = any(graph.root(name) in graph.inputs for op in graph.ops() for name in mutated(op))
-    if changes_argument and any("contiguous" in code.co_names for each in exports for code in each.code):
-        raise TraceError("it changes an argument in place, or a contiguous() copy of it")
 
 
 def check_keyword_order(root: Any, example: Example, graph: Graph, device: torch.device) -> None:
@@ -147,7 +171,8 @@ class _Call(torch.nn.Module):
         result = (self.root.forward if isinstance(self.root, torch.nn.Module) else self.root)(*args, **kwargs)
         after = _flatten((args, kwargs))
         if len(before) != len(after) or not all(_same(a, b) for a, b in zip(before, after, strict=True)):
-            raise TraceError("it changes a list, dict or dataclass that it is given")
+            # Not raised here, where Dynamo would trace the making of the error.
+            return (_CHANGED,)
         return tuple(_flatten(result))
 
 
@@ -204,6 +229,8 @@ def _with_results(steps: Sequence[Step]) -> tuple[Step, ...]:
     end: Any = steps[-1]
     if isinstance(end, Branch):
         return (*steps[:-1], Branch(end.condition, _with_results(end.then), _with_results(end.otherwise)))
+    if end.value == (_CHANGED,):
+        raise TraceError("it changes a list, dict or dataclass that it is given")
     return (*steps[:-1], Return(_unflatten(iter(end.value))))
 
 

@@ -13,22 +13,36 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from aotc.bundle.errors import BuildError
 from aotc.bundle.expr import FUNCTIONS, Expr, symbols
-from aotc.bundle.plan import Arg, Const, Op, Ref, Return, Sym, TensorType, Weight, leaves, tensors_read
+from aotc.bundle.plan import (
+    Arg,
+    Const,
+    Op,
+    Ref,
+    Return,
+    Sym,
+    TensorType,
+    Weight,
+    leaves,
+    symbols_read,
+    tensors_read,
+)
 from aotc.compiler.cuts import DATA_SIZE
 from aotc.compiler.dynamo import TraceError
 from aotc.compiler.graph import Graph
-from aotc.compiler.operators import named_arguments
-from aotc.compiler.symbolic import from_sympy
+from aotc.compiler.operators import mutated, named_arguments
+from aotc.compiler.symbolic import example_value, from_sympy, number_expr
 from aotc.ops.containers import literal
 from aotc.ops.dispatch import dtype_name
 from aotc.ops.facts import tensor_digest
-from aotc.ops.library import BRANCH
+from aotc.ops.layouts import memory_order
+from aotc.ops.library import BRANCH, SCALAR
 
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
 _NOTES = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"}
 _CLONE = "aten.clone.default"
 # `torch.tensor([...])` in a forward copies a constant, though its fake result shares the constant's memory.
 _RENAMED = {"aten.lift_fresh_copy.default": _CLONE}
+_GIVE_FLOATS = {"float", "truediv", "sqrt", "exp", "log"}
 _SIZE = "aten.sym_size.int"
 
 
@@ -55,6 +69,7 @@ class _Converter:
         self._shape_env: Any = None
         self._scalars = 0
         self._sides = ""
+        self._either_type: set[str] = set()
 
     def run(self, program: Any, names: Sequence[str]) -> Graph:
         graph, unused = self._graph, iter(names)
@@ -154,6 +169,14 @@ class _Converter:
                 return None
             if name == "detach_.default":
                 return args[0]
+            if str(target) == SCALAR:
+                return self._python_arithmetic(*args)
+            if args and isinstance(args[0], Sym) and name in ("item.default", "_local_scalar_dense.default"):
+                self._name_scalar(value, str(args[0].expr))
+                return args[0]
+            if name == "contiguous.default" and node.args[0].target is torch.ops.aten.alias.default:
+                # `Questions.contiguous` put the alias there.
+                args = (Ref(self._graph.bases[args[0].name]), *args[1:])
             if str(target) == _SIZE:
                 return _scalar(self._graph.shape(args[0])[args[1]])
             if str(target) == "aten.sym_numel.default":
@@ -172,6 +195,17 @@ class _Converter:
         if plain and not self._sizes.issuperset(symbols(*parts)):
             return Sym((function, *parts))
         return _scalar(self._expr(value))
+
+    def _python_arithmetic(self, function: str, dtype: Const, mixed: bool, *operands: Arg) -> Sym:
+        """A step for one of the operations that `python_arithmetic` kept from sympy."""
+        expr = (function, *[number_expr(operand) for operand in operands if operand is not None])
+        name = self._new_scalar(None)
+        if mixed or (
+            dtype.name == "float64" and function not in _GIVE_FLOATS and self._either_type & {*symbols(expr)}
+        ):
+            self._either_type.add(name)
+        self._graph.steps.append(Op(SCALAR, (Sym(expr),), (name,)))
+        return Sym(name)
 
     def _op(self, node: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         value = node.meta.get("val")
@@ -197,9 +231,11 @@ class _Converter:
             _RENAMED.get(str(node.target), str(node.target)), args, tuple(out), kwargs, unpack, module, reason
         )
         for name in filter(None, out):
-            for operand in tensors_read(op):
-                if op.op != _CLONE and name in self._memory and self._memory[name] == self._memory[operand]:
-                    self._graph.bases[name] = operand
+            operands = [*mutated(op), *tensors_read(op)] if op.op != _CLONE and name in self._memory else []
+            if base := next((n for n in operands if self._memory[n] == self._memory[name]), None):
+                self._graph.bases[name] = base
+        if self._either_type.intersection(symbols_read(op)):
+            self._check_either_type(op)
         if op.op == BRANCH:
             self._sides += "y" if args[1] else "n"
         if op.op.startswith("aten.squeeze"):
@@ -220,6 +256,11 @@ class _Converter:
             raise TraceError(f"the dtype of its {op.op} follows torch's default, which is {default}")
         return replace(op, kwargs={**op.kwargs, "dtype": stated})
 
+    def _check_either_type(self, op: Op) -> None:
+        is_float = any("float" in self._graph.types[name].dtype for name in tensors_read(op))
+        if not is_float and not named_arguments(op).get("dtype"):
+            raise TraceError(f"it gives {op.op} a number that is an int for some data and a float for other")
+
     def _check_squeeze(self, op: Op) -> None:
         shape, dims = self._graph.shape(op.args[0]), named_arguments(op).get("dim")
         chosen = (
@@ -238,15 +279,20 @@ class _Converter:
     def _new_scalar(self, value: Any) -> str:
         name = f"u{self._scalars}"
         self._scalars += 1
+        self._name_scalar(value, name)
+        return name
+
+    def _name_scalar(self, value: Any, name: str) -> None:
         if hasattr(value, "node") and value.node.expr.free_symbols - self._symbols.keys():
             self._symbols[value.node.expr] = name
-        return name
 
     def _declare(self, name: str, tensor: torch.Tensor) -> TensorType:
         if tensor.layout != torch.strided:
             raise TraceError(f"it uses a tensor with the layout {tensor.layout}")
         shape = tuple(self._expr(size) for size in tensor.shape)
         self._graph.types[name] = TensorType(shape, dtype_name(tensor.dtype), self._on_host(tensor.device))
+        if order := memory_order([*map(example_value, tensor.shape)], [*map(example_value, tensor.stride())]):
+            self._graph.orders[name] = order
         self._memory[name] = StorageWeakRef(tensor.untyped_storage())
         return self._graph.types[name]
 

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from aotc.bundle.expr import Expr
 from aotc.bundle.plan import (
     Arg,
+    Assumption,
     Branch,
     Op,
     Ref,
@@ -34,7 +35,8 @@ class Graph:
 
     `types` covers every tensor. `bases` says which tensor each view, or result of an in-place op, shares its
     memory with. `constants` holds the values of stored weights, by the weight's own name. `checked` says that
-    the runtime makes sure of every index before a call, as it does of a decoder's token ids.
+    the runtime makes sure of every index before a call, as it does of a decoder's token ids. `orders` has the
+    `memory_order` of each tensor that was not contiguous in the trace.
     """
 
     arguments: dict[str, Arg]
@@ -48,6 +50,8 @@ class Graph:
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
     setup: list[Op] = field(default_factory=list)
     checked: bool = False
+    orders: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    assumptions: frozenset[Assumption] = frozenset()
 
     def copy(self) -> "Graph":
         """A graph that can be edited without changing this one."""
@@ -66,6 +70,14 @@ class Graph:
         while name in self.bases:
             name = self.bases[name]
         return name
+
+    def is_outside(self, name: str) -> bool:
+        """Whether a tensor outlives a call: an input or a weight."""
+        return name in self.inputs or name in self.weights
+
+    def layouts_as_traced(self, names: Iterable[str]) -> set[Assumption]:
+        """The assumptions that these inputs and weights lie in memory as they did in the trace."""
+        return {Assumption("layout", n, order=self.orders.get(n, ())) for n in names if self.shape(n)}
 
     def users(self) -> dict[str, list[Step]]:
         """The steps that read each tensor."""
@@ -108,7 +120,7 @@ class Graph:
 
     def prune(self) -> None:
         """Drops the ops and weights that neither the result nor a side effect depends on."""
-        live: set[str] = set()
+        live = {assumption.tensor for assumption in self.assumptions}
         self.steps = _live_steps(self.steps, live)
         self.setup = _live_steps(self.setup, live)
         self.weights = {name: weight for name, weight in self.weights.items() if name in live}

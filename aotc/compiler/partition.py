@@ -24,7 +24,7 @@ from aotc.bundle.plan import (
     writes,
 )
 from aotc.bundle.recipe import Recipe
-from aotc.compiler.cuts import HOST_VALUE, IN_PLACE, REPLAYABLE, SIZE, VIEW, mark_cuts
+from aotc.compiler.cuts import HOST_VALUE, IN_PLACE, REPLAYABLE, SHARED, SIZE, VIEW, mark_cuts
 from aotc.compiler.graph import Graph
 from aotc.compiler.operators import mutated
 from aotc.compiler.schedule import pin_mutations, runs
@@ -38,7 +38,8 @@ def partition(graph: Graph, recipe: Recipe, pieces: dict[str, Piece]) -> Variant
     mark_cuts(graph, recipe)
     pin_mutations(graph)
     steps = _partition(graph, graph.steps, pieces)
-    return Variant(graph.arguments, graph.inputs, graph.guards, steps, graph.batch)
+    assumptions = tuple(sorted(graph.assumptions, key=repr))
+    return Variant(graph.arguments, graph.inputs, graph.guards, steps, graph.batch, assumptions)
 
 
 def _partition(graph: Graph, steps: Sequence[Step], pieces: dict[str, Piece]) -> tuple[Step, ...]:
@@ -71,7 +72,7 @@ def _with_replayable(graph: Graph, step: Op | Call) -> Step:
 def _any_layout(op: Op) -> Any:
     # A tensor that crossed a cut may not have the strides that made `view` possible in the trace.
     is_view = op.op in ("aten.view.default", "aten._unsafe_view.default")
-    return replace(op, op=RESHAPE) if is_view and op.reason != IN_PLACE else op
+    return replace(op, op=RESHAPE) if is_view and op.reason not in (IN_PLACE, SHARED) else op
 
 
 def _call(graph: Graph, ops: list[Op], needed: set[str], pieces: dict[str, Piece]) -> list[Any]:

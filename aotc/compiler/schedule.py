@@ -33,9 +33,9 @@ def pin_mutations(graph: Graph) -> None:
         for run in _all_runs(graph, graph.steps):
             own = {name for op in run if not op.reason for name in writes(op)}
             pinned |= {graph.root(name) for op in run for name in mutated(op)} - own
-        if pinned & graph.inputs.keys():
-            # The caller may pass the same memory as several arguments.
-            pinned |= graph.inputs.keys()
+        if any(map(graph.is_outside, pinned)):
+            # Any of the arguments and weights may be views of one another.
+            pinned |= {*graph.inputs, *graph.weights}
         steps = _pin(graph, graph.steps, pinned)
         if steps == graph.steps:
             return
@@ -71,7 +71,7 @@ def _earliest_phases(graph: Graph, ops: list[Op]) -> list[int]:
     phases, floor, latest = [], 0, 0
 
     def memory(names: list[str]) -> list[str]:
-        return ["inputs" if root in graph.inputs else root for root in map(graph.root, names)]
+        return ["outside" if graph.is_outside(root) else root for root in map(graph.root, names)]
 
     for op in ops:
         sizes = symbols(*[size for name in tensors_read(op) for size in graph.shape(name)])

@@ -37,13 +37,18 @@ _SPLITS = {"split", "split_with_sizes", "chunk"}
 
 def simplify(graph: Graph) -> None:
     """Removes dead ops, and in-place ops where nothing can tell. If none is left, normalises the rest."""
-    graph.steps = _out_of_place(graph, graph.steps)
+    out_of_place(graph)
     graph.prune()
     if not any(mutated(op) for op in graph.ops()):
         same: dict[str, str] = {}
         graph.steps = _normalise(graph, graph.steps, same)
         graph.rename(same)
         graph.prune()
+
+
+def out_of_place(graph: Graph) -> None:
+    """Replaces each in-place op by one that makes a new tensor, if nothing can tell."""
+    graph.steps = _out_of_place(graph, graph.steps)
 
 
 def shape_arg(type: TensorType) -> tuple[Arg, ...]:
@@ -61,7 +66,7 @@ def _out_of_place(graph: Graph, steps: Any) -> list[Step]:
             root, later = graph.root(mutated(step)[0]), tuple(steps[index + 1 :])
             made_later = {*writes(step), *[name for inner in walk(later) for name in writes(inner)]}
             seen = any(graph.root(n) == root and n not in made_later for inner in later for n in reads(inner))
-            if not seen and root not in graph.inputs and root not in graph.weights:
+            if not seen and not graph.is_outside(root):
                 step = replace(step, op=twin)
                 del graph.bases[writes(step)[0]]
         result.append(step)

@@ -8,6 +8,7 @@ import sympy
 
 from aotc.bundle.errors import BuildError
 from aotc.bundle.expr import Expr
+from aotc.bundle.plan import Arg, Const, Sym
 
 # By class name: most of these are private to torch, and they move between its releases.
 _FUNCTIONS = {
@@ -21,6 +22,7 @@ _FUNCTIONS = {
     "OpaqueUnaryFn_log2": "log2", "BitwiseFn_bitwise_and": "and", "BitwiseFn_bitwise_or": "or",
 }  # fmt: skip
 _ASSOCIATIVE = {"add", "mul", "max", "min", "and", "or"}
+_UNKNOWN_SIZE = 64
 
 
 def from_sympy(expr: Any, names: Mapping[Any, str]) -> Expr:
@@ -49,3 +51,20 @@ def from_sympy(expr: Any, names: Mapping[Any, str]) -> Expr:
     if function in _ASSOCIATIVE:
         return functools.reduce(lambda left, right: (function, left, right), parts)
     return (function, *parts)
+
+
+def number_expr(number: Arg) -> Expr:
+    """An operator's numeric argument as an expression."""
+    if isinstance(number, Const):
+        return ("neg", ("inf",)) if number.name == "-inf" else (number.name,)
+    assert isinstance(number, Sym | bool | int | float)
+    return number.expr if isinstance(number, Sym) else number
+
+
+def example_value(size: Any) -> int:
+    """A size or stride in the trace's example. A size that data decides is taken to be large."""
+    if isinstance(size, int) or size.node.has_hint():
+        return size if isinstance(size, int) else int(size.node.hint)
+    return int(
+        size.node.expr.xreplace(dict.fromkeys(size.node.expr.free_symbols, sympy.Integer(_UNKNOWN_SIZE)))
+    )

@@ -11,6 +11,8 @@ from aotc.bundle.expr import Expr, evaluate
 from aotc.compiler.calls import Example, check_keyword_order, trace_call
 from aotc.compiler.dynamo import Export, TraceError
 from aotc.compiler.graph import Graph
+from aotc.compiler.residue import without_residue
+from aotc.compiler.ways import trace_each_way
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 MAX_VARIANTS = 16
@@ -33,8 +35,13 @@ def trace_variants(
     result, forms = Variants(), dict[str, list[Example]]()
     for example in examples:
         forms.setdefault(example.form, []).append(example)
-    for calls in forms.values():
-        _Explorer(root, _with_varying_dims(calls), device, batch_sizes, result).run()
+
+    def explore(calls: list[Example]) -> list[Graph]:
+        return _Explorer(root, calls, device, batch_sizes, result).run()
+
+    with without_residue(root):
+        for calls in forms.values():
+            trace_each_way(_with_varying_dims(calls), explore)
     return result
 
 
@@ -64,7 +71,7 @@ class _Explorer:
         self._fresh: deque[tuple[Graph, Shapes]] = deque()
         self._failed: list[Shapes] = []
 
-    def run(self) -> None:
+    def run(self) -> list[Graph]:
         given = [{name: tuple(t.shape) for name, t in call.tensors.items()} for call in self._calls]
         for shapes in given:
             if not self._covering(shapes):
@@ -88,6 +95,7 @@ class _Explorer:
                 elif self._probe(shapes) and len(self._graphs) > MAX_VARIANTS + len(given):
                     raise TraceError(f"its branches on sizes make more than {MAX_VARIANTS} paths")
         self._result.graphs += self._graphs
+        return self._graphs
 
     def _free(self, shapes: Shapes) -> None:
         """Tries another size wherever the trace fixed a dimension that was meant to be dynamic."""

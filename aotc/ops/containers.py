@@ -61,9 +61,9 @@ def describe(value: Any, leaf: Callable[[Any, str], Arg], path: str = "") -> Arg
     return Tree(kind, tuple(describe(i, leaf, p) for i, p in zip(items, paths, strict=True)), keys)
 
 
-def item_path(path: str, key: str | int) -> str:
+def item_path(path: str, key: str | int | Const) -> str:
     """How a message names one item of the container at `path`."""
-    return f"{path}[{key!r}]"
+    return f"{path}[<{key.name}>]" if isinstance(key, Const) else f"{path}[{key!r}]"
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:

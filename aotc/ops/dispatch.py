@@ -26,6 +26,17 @@ def find_op(name: str) -> Any:
     return found
 
 
+def active_transform() -> str | None:
+    """The name of what is transforming or recording this thread's operators, if anything is."""
+    if torch._C._are_functorch_transforms_active():
+        return "vmap or another transform of torch.func"
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        return "torch.export or another trace on fake tensors"
+    if torch._C._is_tracing():
+        return "torch.jit.trace"
+    return "forward-mode autograd" if torch.autograd.forward_ad._current_level >= 0 else None
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     """`float32` for `torch.float32`."""
     return str(dtype).removeprefix("torch.")

@@ -13,6 +13,7 @@ import torch
 ATTENTION = "aotc.attention.default"
 SCALAR_TENSOR = "aten.scalar_tensor.default"
 BRANCH = "aotc.branch.default"
+SCALAR = "aotc.scalar.default"
 EXPECT = "aotc.expect.default"
 ALL_REDUCE = "aotc.all_reduce.default"
 ALL_GATHER = "aotc.all_gather.default"

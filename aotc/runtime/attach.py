@@ -10,11 +10,13 @@ import torch
 
 from aotc.bundle.errors import CacheMiss, InputMismatch
 from aotc.bundle.marks import STAND_INS
+from aotc.ops.containers import map_tensors
 from aotc.ops.facts import ABSENT, Watch
 from aotc.ops.signature import Signature, forward_of
 from aotc.ops.subject import find_place
-from aotc.runtime.contract import SizeMismatch
-from aotc.runtime.inference import needing_gradient, refuse_autocast, refuse_backward, refuse_gradient
+from aotc.runtime.contract import AssumptionMismatch, SizeMismatch
+from aotc.runtime.copies import forget_copies, keep_copies_plain
+from aotc.runtime.inference import refuse_autocast, refuse_backward, refuse_gradient, refuse_transforms
 from aotc.runtime.live import LiveProgram
 from aotc.runtime.rank import Rank
 from aotc.runtime.stats import Stats
@@ -57,10 +59,13 @@ class Attachment:
         """Makes calls go to the compiled programs."""
         for owner, forward in self._forwards.items():
             vars(owner)["forward"] = forward
+            if isinstance(owner, torch.nn.Module):
+                keep_copies_plain(owner, forward, forward.displaced)
 
     def remove(self) -> None:
         """Gives every module the forward that it had."""
         for owner, forward in self._forwards.items():
+            forget_copies(owner, forward)
             if vars(owner).get("forward") is forward:
                 del vars(owner)["forward"]
                 if forward.displaced is not ABSENT:
@@ -77,6 +82,8 @@ class Forward:
         self.displaced = vars(target).get("forward", ABSENT)
         # transformers reads the signature of a model's forward.
         self.__wrapped__ = forward_of(target)
+        # torch.export reads this before it makes the call that is refused with the reason.
+        self.__code__ = getattr(self.__wrapped__, "__code__", None)
         self._signature = Signature.of(self.__wrapped__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -88,21 +95,28 @@ class Forward:
                 raise CacheMiss(attachment.miss)
             arguments = self._signature.bind(args, kwargs)
             refuse_autocast(attachment.rank.device)
+            refuse_transforms()
             executor = self._program.executor()
-            if not torch.is_grad_enabled():
-                return executor.call(arguments)
-            if self.is_root:
+            if self.is_root and torch.is_grad_enabled():
                 refuse_gradient(arguments)
-            with torch.no_grad():
-                result = executor.call(arguments)
-            return refuse_backward(result, [*self._program.weights, *needing_gradient(arguments)])
+            result = executor.call(arguments)
+            if executor.returns_weights:
+                # An executor has its own handles on the weights' memory, and eager returns the module's.
+                live = dict(zip(map(id, executor.weights.values()), self._program.weights, strict=True))
+                result = map_tensors(result, lambda tensor: live.get(id(tensor), tensor))
+            return (
+                refuse_backward(result, arguments, self._program.weights)
+                if torch.is_grad_enabled()
+                else result
+            )
         except (CacheMiss, InputMismatch) as error:
             # The build said that such sizes would run in Python.
             foreseen = isinstance(error, SizeMismatch) and self._program and self._program.has_gaps
-            if attachment.strict and not foreseen:
+            if attachment.strict and not foreseen and not isinstance(error, AssumptionMismatch):
                 raise
             attachment.stats.fell_back(error.message)
-            attachment.stale = True
+            # No build would serve a call that only breaks an assumption.
+            attachment.stale |= not isinstance(error, AssumptionMismatch)
         return self._run_python(args, kwargs)
 
     def _run_python(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -127,7 +141,7 @@ class Forward:
         return self.__wrapped__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of an attached module is a plain module."""
+        """What a copy gets where the user's own wrapper holds this forward."""
         if self.displaced is ABSENT:
             return functools.partial, (type(self._target).forward, self._target)
         return functools.partial, (self.displaced,)

@@ -1,15 +1,18 @@
 """Checks a call against a variant's contract. Compiled code checks nothing itself."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
 
+from aotc.bundle.digests import text_digest
 from aotc.bundle.errors import InputMismatch
 from aotc.bundle.expr import Expr, evaluate, render, symbols
-from aotc.bundle.plan import Arg, Ref, TensorType, Tree, Variant
+from aotc.bundle.plan import Arg, Const, Ref, TensorType, Tree, Variant
 from aotc.ops.containers import item_path, literal, open_container
 from aotc.ops.dispatch import dtype_name, find_dtype
+from aotc.runtime.assumptions import objection
 from aotc.runtime.steps import Values
 
 # Adds what it finds to the table, and returns what is wrong, if anything is.
@@ -25,15 +28,29 @@ class SizeMismatch(InputMismatch):
     """A call whose sizes no variant covers."""
 
 
+class AssumptionProblem(str):
+    """An objection to a call that is of the right types and sizes."""
+
+
+class AssumptionMismatch(InputMismatch):
+    """A call for which the traced code may do something else, as its tensors are not what a trace assumed."""
+
+
 class Contract:
     """What one variant accepts."""
 
-    def __init__(self, variant: Variant, device: torch.device) -> None:
+    def __init__(self, variant: Variant, device: torch.device, weights: Values) -> None:
         self._types, self._device = variant.inputs, device
         self._origins: dict[str, str] = {}
+        self._paths: dict[str, str] = {}
         self._derived: list[tuple[str, str, int, Expr]] = []
         self._matchers = {name: self._matcher(arg, name) for name, arg in variant.arguments.items()}
         self._guards = variant.guards
+        self._assumptions = [each for each in variant.assumptions if each.tensor not in weights]
+        # An executor is made again when a weight's layout changes, so these are checked once.
+        names = {name: name.removeprefix("@") for name in weights}
+        problems = [objection(each, weights, names) for each in variant.assumptions if each.tensor in weights]
+        self._weight_problem = next(filter(None, problems), None)
 
     def match(self, arguments: Mapping[str, Any], values: Values) -> str | None:
         """Adds the call's tensors and sizes to `values`, or says why this variant cannot serve it."""
@@ -53,13 +70,22 @@ class Contract:
             if not evaluate(guard, values):
                 sizes = ", ".join(f"{s} is {values[s]} ({self._origins[s]})" for s in symbols(guard))
                 return SizeProblem(f"it was built for {render(guard)}, and {sizes}")
-        return None
+        for assumption in self._assumptions:
+            if problem := objection(assumption, values, self._paths):
+                return AssumptionProblem(problem)
+        return self._weight_problem and AssumptionProblem(self._weight_problem)
 
     def _matcher(self, pattern: Arg, path: str) -> Matcher:
+        if isinstance(pattern, Ref) and pattern.name in self._paths:
+            problem = f"{path} is not the same tensor as {self._paths[pattern.name]}, and was built as that"
+            return lambda value, values: None if value is values[pattern.name] else problem
         if isinstance(pattern, Ref):
+            self._paths[pattern.name] = path
             return self._tensor_matcher(pattern.name, self._types[pattern.name], path)
         if isinstance(pattern, Tree):
             return self._tree_matcher(pattern, path)
+        if isinstance(pattern, Const) and pattern.kind == "digest":
+            return _text_matcher(pattern, path)
 
         def match(value: Any, values: Values) -> str | None:
             if type(value) is type(pattern) and value == pattern:
@@ -76,6 +102,7 @@ class Contract:
     def _tree_matcher(self, tree: Tree, path: str) -> Matcher:
         keys = tree.keys or range(len(tree.items))
         items = [self._matcher(i, item_path(path, key)) for i, key in zip(tree.items, keys, strict=True)]
+        hidden = [(n, _text_matcher(key, path)) for n, key in enumerate(tree.keys) if isinstance(key, Const)]
         # A script's classes are in `__main__` when it runs and in its own module when it is imported.
         kind = tree.kind.rpartition(":")[2]
 
@@ -84,7 +111,14 @@ class Contract:
             if opened is None or opened[0].rpartition(":")[2] != kind:
                 return f"{path} is {_show(value)}, and was built as a {kind}"
             if opened[1] != tree.keys:
-                return f"{path} has the keys {list(opened[1])}, and was built with {list(tree.keys)}"
+                # With each string that matches put as the plan has it.
+                found = list(opened[1])
+                for place, matcher in hidden:
+                    if place < len(found) and not matcher(found[place], values):
+                        found[place] = tree.keys[place]
+                if tuple(found) != tree.keys:
+                    built = _show_keys(tree, opened[1])
+                    return f"{path} has the keys {list(opened[1])}, and was built with {built}"
             if len(opened[2]) != len(items):
                 return f"{path} has {len(opened[2])} items, and was built with {len(items)}"
             for matcher, item in zip(items, opened[2], strict=True):
@@ -125,6 +159,35 @@ class Contract:
             return None
 
         return match
+
+
+def _text_matcher(pattern: Const, path: str) -> Matcher:
+    known: object = pattern  # The string, once a call has passed it.
+
+    def match(value: Any, values: Values) -> str | None:
+        nonlocal known
+        if type(value) is str and (value == known or text_digest(value) == pattern.name):
+            values[pattern.name] = known = value
+        # A load from a state dict has the digest itself for a default.
+        elif type(value) is not Const or value != pattern:
+            built = "another string" if type(value) is str else "a string"
+            return f"{path} is {_show(value)}, and was built as {built}"
+        return None
+
+    return match
+
+
+def with_texts(message: str, values: Values) -> str:
+    """`message`, with each key that a plan has as a digest given as the string that the call passed."""
+    return re.sub(
+        r"<(text \w+)>", lambda found: repr(values[found[1]]) if found[1] in values else found[0], message
+    )
+
+
+def _show_keys(tree: Tree, given: tuple[Any, ...]) -> str:
+    texts = {Const("digest", text_digest(key)): key for key in given if type(key) is str}
+    keys = [texts.get(key, key) if isinstance(key, Const) else key for key in tree.keys]
+    return f"[{', '.join('another string' if isinstance(key, Const) else repr(key) for key in keys)}]"
 
 
 def _show(value: Any) -> str:

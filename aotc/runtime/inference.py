@@ -1,4 +1,4 @@
-"""Keeps compiled code to inference: refuses autocast and gradients, with the reason."""
+"""Keeps compiled code to inference: refuses autocast, gradients and transforms, with the reason."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 
 from aotc.bundle.errors import InputMismatch
 from aotc.ops.containers import map_tensors
+from aotc.ops.dispatch import active_transform
 
 _DETACH = "run under torch.no_grad(), or use the eager module to train"
 
@@ -17,6 +18,15 @@ def refuse_autocast(device: torch.device) -> None:
         raise InputMismatch(
             "autocast is on, but a bundle runs in the dtype that it was built for",
             "call the model outside torch.autocast",
+        )
+
+
+def refuse_transforms() -> None:
+    """Raises if something is following torch's operators, as it cannot see into compiled code."""
+    if transform := active_transform():
+        raise InputMismatch(
+            f"the model is called under {transform}, which cannot see into compiled code",
+            "call aotc.detach(model) first",
         )
 
 
@@ -34,15 +44,27 @@ def refuse_gradient(arguments: dict[str, Any]) -> None:
             raise InputMismatch(f"{name} requires grad, and compiled code computes no gradient", _DETACH)
 
 
-def refuse_backward(result: Any, sources: Iterable[torch.Tensor]) -> Any:
-    """`result`, made to raise in a backward pass if eager's would have depended on `sources` there.
+def refuse_backward(result: Any, arguments: Any, weights: Iterable[torch.Tensor]) -> Any:
+    """`result`, made to raise in a backward pass if eager's would have reached an argument or a weight there.
 
     Parameters require grad by default, so that alone is no sign that a gradient is wanted.
     """
-    source = next((tensor for tensor in sources if tensor.requires_grad), None)
+    given = list(weights)
+    map_tensors(arguments, given.append)
+    source = next((tensor for tensor in given if tensor.requires_grad), None)
     if source is None:
         return result
-    return map_tensors(result, lambda t: _NoBackward.apply(source, [t]) if t.is_floating_point() else t)
+    # A tensor that is returned as it came, or returned twice, stays one object.
+    guarded = dict(zip(map(id, given), given, strict=True))
+
+    def guard(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in guarded:
+            guarded[id(tensor)] = (
+                _NoBackward.apply(source, [tensor]) if tensor.is_floating_point() else tensor
+            )
+        return guarded[id(tensor)]
+
+    return map_tensors(result, guard)
 
 
 class _NoBackward(torch.autograd.Function):

@@ -1,6 +1,5 @@
 """Runs each stretch of steps between host cuts as a CUDA graph."""
 
-import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch
 from aotc.bundle.plan import Op, Ref, Return, Step, symbols_read, tensors_read, writes
 from aotc.ops.library import SCALAR_TENSOR
 from aotc.runtime.device import Gpu
+from aotc.runtime.locks import Depth, new_lock
 from aotc.runtime.stats import Stats
 from aotc.runtime.steps import Binder, Bound, Values, bind_arg
 
@@ -29,7 +29,7 @@ class Replayer:
 
     def __init__(self, gpu: Gpu, stats: Stats) -> None:
         self.gpu, self._stats = gpu, stats
-        self._lock = threading.Lock()
+        self._lock = new_lock(Depth.REPLAY)
         self._tables: list[Any] = []
 
     def bind(self, weights: Collection[str], steps: Sequence[Step], bind: Binder) -> Bound:

@@ -28,13 +28,15 @@ from aotc.bundle.plan import (
 )
 from aotc.ops.containers import container_maker, find_class
 from aotc.ops.dispatch import constant, dtype_name, find_op
-from aotc.ops.library import EXPECT
+from aotc.ops.library import EXPECT, SCALAR
 from aotc.runtime.artifacts import Runner
 from aotc.runtime.outputs import Output
 
 Values: TypeAlias = dict[str, Any]
 Bound: TypeAlias = Callable[[Values], Any]
 Binder: TypeAlias = Callable[[Sequence[Step]], Bound]
+# Where a table holds the live module's strings, by digest. A call's own are in the table itself.
+MODULE_TEXTS = "module texts"
 
 
 @dataclass(frozen=True)
@@ -111,13 +113,29 @@ def bind_arg(arg: Arg, device: torch.device) -> Bound:
         return lambda values: evaluate(arg.expr, values)
     if isinstance(arg, Tree):
         items = [bind_arg(item, device) for item in arg.items]
-        make = container_maker(find_class(arg) or (Output if arg.keys else tuple), arg.keys)
+        cls = find_class(arg) or (Output if arg.keys else tuple)
+        if any(isinstance(key, Const) for key in arg.keys):
+            keys = bind_arg(arg.keys, device)
+            return lambda values: container_maker(cls, keys(values))([item(values) for item in items])
+        make = container_maker(cls, arg.keys)
         return lambda values: make([item(values) for item in items])
     if isinstance(arg, tuple) and any(isinstance(leaf, Ref | Sym | Const) for leaf in leaves(arg)):
         items = [bind_arg(item, device) for item in arg]
         return lambda values: [item(values) for item in items]
-    value = constant(arg, device) if isinstance(arg, Const) else arg
+    if isinstance(arg, Const) and arg.kind == "text":
+        return functools.partial(_text, arg.name)
+    value = constant(arg, device) if isinstance(arg, Const) and arg.kind != "digest" else arg
     return lambda values: value
+
+
+def _text(digest: str, values: Values) -> str:
+    text: str | None = values.get(digest, values[MODULE_TEXTS].get(digest))
+    if text is None:
+        raise Error(
+            "this module returns a string of its own, and a bundle holds only the digest of that",
+            "make the module and call aotc.attach(module)",
+        )
+    return text
 
 
 def conform(tensor: torch.Tensor) -> torch.Tensor:
@@ -136,8 +154,12 @@ def _expect(tensor: torch.Tensor, shape: Sequence[int], dtype: str, maker: str) 
         )
 
 
+# The work of a scalar step is in its argument.
+_OWN_OPS: Mapping[str, Callable[..., Any]] = {EXPECT: _expect, SCALAR: lambda number: number}
+
+
 def _bind_op(op: Op, scope: Scope) -> Bound:
-    function: Any = _expect if op.op == EXPECT else scope.ops.get(op.op) or find_op(op.op)
+    function: Any = _OWN_OPS.get(op.op) or scope.ops.get(op.op) or find_op(op.op)
     args = [bind_arg(arg, scope.device) for arg in op.args]
     kwargs = [(name, bind_arg(arg, scope.device)) for name, arg in op.kwargs.items()]
     out = op.out

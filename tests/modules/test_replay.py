@@ -36,7 +36,7 @@ def attached(name, cache):
 
 # Of the four calls of "size", three take the side whose sizes depend on data, which has no graph.
 @pytest.mark.parametrize(
-    ("name", "replays"), [("two reads", 10), ("size", 1), ("in place", 9), ("lookup", 2)]
+    ("name", "replays"), [("two reads", 10), ("size", 1), ("in place", 6), ("lookup", 2)]
 )
 def test_replayed_results_equal_eagers(name, replays, tmp_path):
     module = attached(name, tmp_path)

@@ -241,12 +241,3 @@ def test_a_transformers_output_class_comes_back_as_itself(tmp_path):
         result = aotc.attach(model, cache_dir=tmp_path)(**inputs)
     assert type(result) is type(expected)
     torch.testing.assert_close(result.to_tuple(), expected.to_tuple())
-
-
-def test_a_change_that_reaches_the_caller_only_in_some_layouts_is_not_compiled(tmp_path):
-    class Bump(nn.Module):
-        def forward(self, x):
-            return x.contiguous().add_(1)
-
-    with pytest.raises(aotc.BuildError, match="changes an argument in place"):
-        plans.build(Bump().eval(), (rand(4, 6),), tmp_path)

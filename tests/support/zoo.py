@@ -204,7 +204,7 @@ CASES = {
         InPlace,
         lambda: (rand(4, 6), rand(4, 6)),
         lambda: [(rand(3, 6), rand(3, 6)), twice(rand(5, 6)), (rand(6, 4).t(), rand(4, 6))],
-        (3, 2),
+        (2, 2),
     ),
     "nested": Case(
         Nested,
