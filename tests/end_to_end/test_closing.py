@@ -3,8 +3,12 @@
 import gc
 import threading
 import weakref
+from functools import partial
 
 import pytest
+import torch
+import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import aotc
 from aotc.runtime.decoder.model import Decoder
@@ -47,6 +51,39 @@ def test_closing_frees_the_weights_and_the_store_though_the_model_and_a_stream_a
         model.unload_lora,
         model.__enter__,
     ):
+        with pytest.raises(aotc.UsageError, match="the model is closed"):
+            call()
+
+
+@pytest.mark.parametrize("family", ["encoder", "encoder-decoder"])
+def test_other_families_close_too(family, tmp_path):
+    if family == "encoder":
+        sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+        eager = transformers.BertModel(transformers.BertConfig(vocab_size=20, **sizes))
+    else:
+        sizes = dict(d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
+        eager = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=20, **sizes))
+    eager.save_pretrained(tmp_path / "model")
+    aotc.build(tmp_path / "model", level=0, target="cpu")
+    weights = {name: tensor.clone() for name, tensor in eager.state_dict().items()}
+    held = [StorageWeakRef(tensor.untyped_storage()) for tensor in weights.values()]
+    gc.disable()
+    try:
+        with aotc.load(tmp_path / "model", weights=weights) as model:
+            del weights
+            calls = [partial(model, torch.tensor([[3, 4]]))]
+            if family == "encoder-decoder":
+                calls = [
+                    partial(model.generate, [3, 4], 2),
+                    model.stream([3, 4], 9, ignore_eos=True).__next__,
+                ]
+            for call in calls:
+                call()
+            assert not all(storage.expired() for storage in held)
+        assert all(storage.expired() for storage in held)
+    finally:
+        gc.enable()
+    for call in (*calls, model.warmup):
         with pytest.raises(aotc.UsageError, match="the model is closed"):
             call()
 
