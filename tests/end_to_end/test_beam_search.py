@@ -21,6 +21,7 @@ CHOICES = {
     "forced_bos_token_id": [7],
     "renormalize_logits": [True],
     "no_repeat_ngram_size": [1, 2],
+    "encoder_no_repeat_ngram_size": [1],
     "repetition_penalty": [0.8, 1.5],
     "exponential_decay_length_penalty": [(3, 1.2)],
 }

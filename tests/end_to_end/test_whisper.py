@@ -108,6 +108,13 @@ def test_options_override_the_generation_config(load):
         assert assert_same(pair, **options) != plain
 
 
+def test_a_stream_yields_before_the_next_window_is_heard(load):
+    model = load().model
+    stream = model.stream(features(1, 75))
+    assert next(stream) >= FIRST_TIME
+    assert aotc.stats(model)["encoder_runs"] == 1
+
+
 @pytest.mark.parametrize("beams", [1, 2])
 def test_silent_windows_are_skipped(load, beams):
     pair = load()

@@ -155,9 +155,6 @@ class Seq2Seq(Closable):
         self, inputs: dict[str, Any], options: dict[str, Any], default_most: int | None = DEFAULT_NEW_TOKENS
     ) -> tuple[int, Progress]:
         """Checks a call and runs the encoder. Returns the number of answers, and what will yield them."""
-        # A temperature of 0 asks for greedy search, which the model's own beams would not be.
-        if options.get("temperature") == 0 and options.get("num_beams") is None:
-            options = {**options, "num_beams": 1}
         start = self._start_token()
         if self.takes_audio:
             transcription = Transcription(self._stepper, inputs, self._config, options, start, default_most)

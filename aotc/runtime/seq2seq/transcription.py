@@ -44,7 +44,8 @@ class Transcription:
         assert isinstance(window, int) and stepper.context_length
         self._window, self._context_length = window, stepper.context_length
         inputs = dict(inputs)
-        mask, features = inputs.pop("attention_mask", None), inputs.get("input_features")
+        mask = inputs.pop("attention_mask", None)
+        features: Any = inputs.get("input_features")
         if features is not None:
             features = as_tensor(features, "input_features", torch.float32, stepper.device)
         is_long = features is not None and features.ndim == 3 and features.shape[2] > window
@@ -93,6 +94,7 @@ class Transcription:
         ]
 
         def news(certain: dict[int, list[int]]) -> list[list[int]]:
+            """Those of the window's certain tokens that were not yielded yet, for each row of the batch."""
             gained: list[list[int]] = [[] for _ in self._recordings]
             for source, tokens in certain.items():
                 gained[going[source].row], given[source] = tokens[given[source] :], len(tokens)
