@@ -28,6 +28,7 @@ from aotc.bundle.manifest import scan_manifests
 from aotc.bundle.target import Target
 from cache_store import Store
 from tests.support import encoders, vision_language
+from tests.support.beams import eager_beams
 from tests.support.bundles import aotc_command
 from tests.support.passes import ANSWERS, answers, assert_as_eager, round_weights
 from tests.support.processes import ROOT, run_ranks
@@ -168,6 +169,8 @@ def test_encoder_decoders(name, pinned, tmp_path):
     eager = save_checkpoint(name, tmp_path)
     model, inputs = aotc.load(tmp_path, **pinned), encoders.tiny_inputs(eager, 3)
     assert model.generate(**inputs, max_new_tokens=6) == encoders.eager_tokens(eager, inputs, 6)
+    beams = {"num_beams": 3, "max_new_tokens": 6, "no_repeat_ngram_size": 2}
+    assert model.generate(**inputs, **beams) == eager_beams(eager, inputs, **beams)
     encoders.assert_same_outputs(model, eager, inputs | {"decoder_input_ids": torch.randint(3, 99, (3, 5))})
 
 
