@@ -1,16 +1,17 @@
 """`load`: look in the cache, then call the runtime."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from aotc.api.attaching import attach_bundle
 from aotc.api.subjects import Absent, Own, Pretrained, is_live, live_model, name_model
 from aotc.bundle.collector import seldom_collecting
-from aotc.bundle.errors import CacheMiss, CorruptArtifact, UsageError
+from aotc.bundle.errors import CacheMiss, CorruptArtifact, Error, UsageError
 from aotc.bundle.location import PathLike, open_store
-from aotc.bundle.manifest import Manifest, read_manifest
+from aotc.bundle.manifest import Manifest, read_manifest, read_program
 from aotc.bundle.wanted import find_bundle, one_build, store_errors
 from aotc.bundle.world import world_size
+from cache_store import Store
 
 
 @seldom_collecting()
@@ -68,7 +69,33 @@ def load(
         with named.pristine():
             manifest = find()
         if isinstance(named, Own) and weights is None:
-            if manifest.programs != ("forward",) or not hasattr(named.model, "state_dict"):
+            weights = _own_tensors(named, store, manifest)
+            if weights is None:
                 return attach_bundle(named, store, manifest, device)
-            weights = named.model.state_dict()
+        elif isinstance(weights, Mapping | None):
+            _check_unsaved(manifest, weights or {})
         return load_module(store, manifest, device, weights)
+
+
+def _own_tensors(own: Own, store: Store, manifest: Manifest) -> dict[str, Any] | None:
+    """The module's tensors for a load that needs no more of it, or `None` if it must be attached."""
+    from aotc.ops.watch import ABSENT, Watch
+    from aotc.runtime.live import live_tensor
+
+    if manifest.programs != ("forward",) or not hasattr(own.model, "state_dict"):
+        return None
+    program = read_program(store, manifest, 0, "forward")
+    found = {weight: live_tensor(program, weight, own.model, Watch()) for weight in program.weights.values()}
+    found = {weight: tensor for weight, tensor in found.items() if tensor is not ABSENT}
+    # A bundle of aotc 0.2 would take its own copy of a tensor that no state dict holds.
+    return None if any(weight.stored for weight in found) else {w.name: t for w, t in found.items()}
+
+
+def _check_unsaved(manifest: Manifest, weights: Mapping[str, Any]) -> None:
+    if missing := [name for name in manifest.report.get("unsaved", ()) if name not in weights]:
+        entries = ", ".join(f"{name!r}: ..." for name in missing)
+        raise Error(
+            f"{manifest.identity.name} also reads {', '.join(missing)}, "
+            "which neither the state dict nor the bundle holds",
+            f"add each tensor by name, as in weights={{**state_dict, {entries}}}",
+        )

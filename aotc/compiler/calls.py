@@ -14,9 +14,10 @@ from aotc.bundle.plan import Arg, Branch, Const, Ref, Return, Step, Tree, map_le
 from aotc.compiler.aliasing import share_as_eager
 from aotc.compiler.branches import each_path, merge_paths
 from aotc.compiler.convert import convert
-from aotc.compiler.dynamo import Export, TraceError, export
+from aotc.compiler.dynamo import Export, TraceError
 from aotc.compiler.graph import Graph
 from aotc.compiler.questions import Questions, listening
+from aotc.compiler.reads import export_watched
 from aotc.compiler.scalars import python_arithmetic
 from aotc.ops.containers import class_kind, container_maker, describe, find_class, literal
 from aotc.ops.dispatch import constant
@@ -111,7 +112,7 @@ def trace_call(root: Any, example: Example, device: torch.device) -> tuple[Graph
     while True:
         call, questions = _Call(root, example, tuple(equal)), Questions(example.tensors)
         with _plain_attention(), python_arithmetic(), listening(questions):
-            exports = each_path(lambda call=call: export(call, tensors, list(map(sorted, dynamic))))  # type: ignore[misc]
+            exports = each_path(lambda call=call: export_watched(call, tensors, list(map(sorted, dynamic))))  # type: ignore[misc]
         graphs = [convert(each.program, names, device, prefix="root.") for each in exports]
         # One side may fix a size or find two equal. Every side must then be traced knowing that.
         if all(graph.inputs == graphs[0].inputs for graph in graphs) or not _learn(graphs, dynamic, equal):

@@ -33,9 +33,9 @@ from aotc.compiler.operators import mutated, named_arguments
 from aotc.compiler.symbolic import example_value, from_sympy, number_expr
 from aotc.ops.containers import literal
 from aotc.ops.dispatch import dtype_name
-from aotc.ops.facts import tensor_digest
 from aotc.ops.layouts import memory_order
 from aotc.ops.library import BRANCH, SCALAR
+from aotc.ops.values import tensor_digest
 
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
 _NOTES = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"}

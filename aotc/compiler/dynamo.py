@@ -1,6 +1,6 @@
 """Traces with Dynamo, and keeps what it learned that `torch.export` leaves out.
 
-This and `convert` hold the tracer's calls into private torch APIs.
+This, `watching` and `convert` hold the tracer's calls into private torch APIs.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ import torch
 from torch._dynamo.exc import TorchRuntimeError
 from torch._dynamo.guards import GuardBuilder, PyExprCSEPass
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.variables import ConstantVariable, ConstDictVariable, TensorVariable
+from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import DebuggingVariable
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -45,12 +45,11 @@ class TraceError(BuildError):
 
 @dataclass
 class Export:
-    """An exported program, with the code objects that it ran and Dynamo's guards on what they read."""
+    """An exported program, with the code objects that it ran and, of a user's module, what they read."""
 
     program: Any = None
     code: list[Any] = field(default_factory=list)
-    guards: list[Any] = field(default_factory=list)
-    scope: dict[str, Any] = field(default_factory=dict)
+    facts: set[str] = field(default_factory=set)
     effects: list[str] = field(default_factory=list)
 
 
@@ -131,11 +130,9 @@ def _plain_guards() -> Iterator[None]:
 @contextlib.contextmanager
 def _watching(result: Export) -> Iterator[None]:
     compile_subgraph, log = OutputGraph.compile_subgraph, DebuggingVariable.call_function
-    look_up = ConstDictVariable.getitem_const_raise_exception_if_absent
 
     def watched(graph: Any, *args: Any, **kwargs: Any) -> Any:
         result.code = list(graph.tracing_context.traced_code)
-        result.guards, result.scope = list(graph.guards), dict(graph.global_scope)
         result.effects += list(_dropped_effects(graph))
         return compile_subgraph(graph, *args, **kwargs)
 
@@ -143,14 +140,7 @@ def _watching(result: Export) -> Iterator[None]:
         result.effects += ["it calls print"] * (variable.value is print)
         return log(variable, *args)
 
-    def looked_up(table: Any, tx: Any, key: Any) -> Any:
-        # Dynamo has no guard for a `KeyError` that is caught, as in `os.environ.get`. It has one for `in`.
-        if table.source and key.is_python_constant() and key not in table:
-            table.call_method(tx, "__contains__", [key], {})
-        return look_up(table, tx, key)
-
     with (
-        mock.patch.object(ConstDictVariable, "getitem_const_raise_exception_if_absent", looked_up),
         mock.patch.object(OutputGraph, "compile_subgraph", watched),
         mock.patch.object(DebuggingVariable, "call_function", logged),
     ):

@@ -1,171 +1,276 @@
-"""Turns Dynamo's guards, which say what a trace read, into facts that can be checked without Dynamo."""
+"""Turns all that a trace of a user's module read into facts, or refuses the trace."""
 
-import ast
-import keyword
+import contextlib
+import inspect
 import re
-import sys
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.source import is_from_skip_guard_source
+from torch._subclasses.fake_tensor import is_fake
+from torch.export.graph_signature import InputKind
 
-from aotc.compiler.dynamo import Export
-from aotc.ops.facts import ABSENT, HOOKS, follow, is_library
+from aotc.bundle.digests import text_digest
+from aotc.compiler.dynamo import Export, TraceError, export
+from aotc.compiler.source_paths import SourcePaths, Unreachable, is_in_library, is_internal
+from aotc.compiler.watching import Read, Reads, watching
+from aotc.ops.facts import path_name
+from aotc.ops.paths import HOOKS, MEMBERS, stored_attribute
+from aotc.ops.values import CONTAINERS, describe_value, is_constant, is_library, is_users
+from aotc.ops.watch import ABSENT, Watch
 
-_BY_TYPE = {"TYPE_MATCH", "HASATTR", "NN_MODULE", "WEAKREF_ALIVE", "NOT_NONE_MATCH", "DUPLICATE_INPUT"}
-# torch's own bookkeeping, and code, which a function's own fact covers.
+# Guards that ask no more of an object than its class. Any other is taken to depend on its whole value.
+_BY_CLASS = {"VALUE", "TYPE_MATCH", "NN_MODULE", "WEAKREF_ALIVE", "NOT_NONE_MATCH", "DUPLICATE_INPUT"}
+# torch's own bookkeeping.
 _IDLE = re.compile(
     r"\b((_global)?_(backward(_pre)?_hooks|forward(_pre)?_hooks_(with_kwargs|always_called))"
-    r"|_non_persistent_buffers_set|__code__)\b"
+    r"|_non_persistent_buffers_set)\b"
 )
-_GLOBAL_HOOKS = [f"module('torch.nn.modules.module')._global_forward{w}_hooks" for w in ("", "_pre")]
+# What an export calls the result of `torch.tensor([...])`, which is a part of the code.
+_LITERAL = re.compile("lifted_tensor|_tensor_constant")
+_GLOBAL_HOOKS = [f"module('torch.nn.modules.module')._global{hooks}" for hooks in HOOKS]
 
 
-def facts_read(export: Export, root: Any, live: Collection[int]) -> set[str]:
-    """What the trace of `root` depended on. `live` holds the ids of tensors that are read on each call."""
-    paths = _Paths(export, root)
-    found = [("self", False), *paths.guarded()]
-    if isinstance(root, torch.nn.Module):
-        found.append(("self.forward", False))
-    # Globals are reached through a function that has them, since a module may be imported under any name.
-    paths.learn_globals([path for path, _ in found])
-    facts, first = set(), dict[int, str]()
-    for path, by_type in sorted({*found, *paths.guarded()}, key=lambda item: (len(item[0]), item)):
-        value = follow(path, root)
-        if _is_idle(path, root):
-            continue
-        if isinstance(value, torch.nn.Module | torch.Tensor) and first.setdefault(id(value), path) != path:
-            facts.add(f"{path} is {first[id(value)]}")
-        if isinstance(value, torch.nn.Module):
-            facts.add(f"type({path})")
-            if value is not root:
-                facts |= {f"{path}._forward_hooks", f"{path}._forward_pre_hooks", *_GLOBAL_HOOKS}
-        elif isinstance(value, torch.Tensor):
-            facts.add(path if id(value) in live else f"content({path})")
-        elif not path.endswith(("._modules", "._parameters", "._buffers")) or not by_type:
-            facts.add(f"type({path})" if by_type else path)
-    return facts
+def export_watched(
+    call: torch.nn.Module, tensors: Sequence[torch.Tensor], dynamic: Sequence[Sequence[int]]
+) -> Export:
+    """As `export`, of a module that calls `call.root`, with the facts that the trace depends on.
 
-
-def _is_idle(path: str, root: Any) -> bool:
-    owner, _, name = path.rpartition(".")
-    if name == "training" and isinstance(root, torch.nn.Module):
-        # Each call checks the mode of every module in the root.
-        return any(module is follow(owner, root) for module in root.modules())
-    # Which names a file defines is no matter: each one that was read has a fact.
-    return name == "__globals__" or bool(_IDLE.search(path))
-
-
-class _Paths:
-    """Rewrites the names of guards, which are Python in terms of Dynamo's own frame, in terms of `self`."""
-
-    def __init__(self, export: Export, root: Any) -> None:
-        self._export, self._root = export, root
-        self._globals: dict[int, str] = {}
-
-    def learn_globals(self, paths: list[str]) -> None:
-        for path in sorted(paths, key=lambda path: (len(path), path)):
-            function = follow(path, self._root)
-            if path.startswith("self") and isinstance(function, types.FunctionType):
-                self._globals.setdefault(id(function.__globals__), f"{path}.__globals__")
-
-    def guarded(self) -> Iterator[tuple[str, bool]]:
-        """Each path that a guard names, and whether only its type matters."""
-        for guard in self._export.guards:
-            try:
-                path = self._path(ast.parse(guard.name, mode="eval").body)
-            except SyntaxError:
-                continue
-            if path is None or path.startswith("#"):
-                continue
-            kind, options = guard.create_fn_name(), getattr(guard.create_fn, "keywords", {})
-            if "attr" in options:
-                inner = self._attribute(path, options["attr"])
-                yield from [(inner, kind == "HASATTR")] if inner else []
-            elif kind.startswith("DICT_") and "CONTAINS" in kind and _is_literal(options.get("key")):
-                yield self._item(path, options["key"]), True
-            else:
-                yield path, kind in _BY_TYPE
-
-    def _path(self, node: Any) -> str | None:
-        """A path from `self` or from a module. One that starts with `#` has not reached either yet."""
-        if isinstance(node, ast.Name):
-            return f"#{node.id}"
-        if isinstance(node, ast.Call):
-            inner = self._path(node.args[0]) if node.args else None
-            return inner and f"{inner}.__class__" if ast.unparse(node.func) == "type" else inner
-        owner = self._path(node.value) if isinstance(node, ast.Attribute | ast.Subscript) else None
-        if owner is None:
-            return None
-        if isinstance(node, ast.Attribute):
-            return self._attribute(owner, node.attr)
-        if "dict.keys(" in ast.unparse(node.value).partition("[")[0]:
-            return owner  # One of a dict's keys, which are compared all together.
-        if owner.endswith(HOOKS):
-            return self._hook(owner, node.slice)
-        key = self._key(owner, node.slice)
-        if owner == "#G":
-            return self._scope(self._export.scope.get(key))
-        return owner if key is ABSENT else self._item(owner, key)
-
-    def _hook(self, table: str, key: Any) -> str:
-        if isinstance(key, ast.Subscript):
-            return f"{table}[{ast.literal_eval(key.slice)}]"
-        owner, _, name = table.rpartition(".")
-        return f"{table}[{list(getattr(follow(owner, self._root), name)).index(ast.literal_eval(key))}]"
-
-    def _key(self, owner: str, node: Any) -> Any:
-        if isinstance(node, ast.Subscript) and not owner.startswith("#"):
-            # `d[list(dict.keys(d))[i]]`
-            key = list(follow(owner, self._root))[ast.literal_eval(node.slice)]
-            return key if _is_literal(key) else (..., ast.literal_eval(node.slice))
+    The program takes each tensor that the trace reached as it takes a parameter. One that has no dotted name
+    in `call.root` is named by its fact, such as `value(self.state.total)`.
+    """
+    with watching() as reads:
         try:
-            return ast.literal_eval(node)
-        except ValueError:
-            return ABSENT
+            result = export(call, tensors, dynamic)
+        except TraceError as error:
+            if not _adopt_parameters(call, reads):
+                raise _without_text(error, reads) from error
+            return export_watched(call, tensors, dynamic)
+    if reads.refusals:
+        raise TraceError(reads.refusals[0])
+    facts = _Facts(call.root, reads, result.code)
+    result.facts = facts.found
+    _take_tensors_live(result.program, facts.tensors)
+    return result
 
-    def _scope(self, scope: Any) -> str | None:
-        names = vars(scope) if isinstance(scope, types.ModuleType) else scope
-        if not isinstance(names, dict) or (
-            is_library(names.get("__name__")) and scope is not sys.modules["os"]
+
+def _adopt_parameters(call: torch.nn.Module, reads: Reads) -> bool:
+    """Registers each parameter that was read and that no module holds, as an export needs. True if any."""
+    known = set(call.parameters())
+    for read in reads.reads:
+        if isinstance(read.detail, torch.nn.Parameter) and read.detail not in set(call.parameters()):
+            call.register_parameter(f"adopted_{len(call._parameters)}", read.detail)
+    return set(call.parameters()) != known
+
+
+def _without_text(error: TraceError, reads: Reads) -> TraceError:
+    """`error` with digests for the strings that were read, since a bundle keeps its reason."""
+    texts = {read.detail for read in reads.reads if read.kind == "VALUE" and isinstance(read.detail, str)}
+    for read in reads.reads:
+        if read.kind == "VALUE" and isinstance(read.detail, CONTAINERS):
+            texts.update(item for item in read.detail if isinstance(item, str) and not item.isidentifier())
+    reason = error.reason
+    for text in sorted(texts, key=len, reverse=True):
+        # A short one may as well be a word of the reason itself, unless it is quoted.
+        edge = "" if len(text) > 7 else "'"
+        for spelling in (text, repr(text)[1:-1]) if text else ():
+            reason = reason.replace(f"{edge}{spelling}{edge}", f"<{text_digest(text)}>")
+    return TraceError(reason, error.where, error.is_model_error)
+
+
+def _take_tensors_live(program: Any, paths: dict[int, str]) -> None:
+    state = program.state_dict | program.constants
+    for spec in program.graph_signature.input_specs:
+        tensor = state.get(spec.target)
+        if id(tensor) in paths and not spec.target.startswith("root."):
+            spec.target = f"root.value({paths[id(tensor)]})"
+            program.constants[spec.target] = tensor
+        if isinstance(tensor, torch.Tensor) and spec.target.startswith("root."):
+            spec.kind = InputKind.PARAMETER
+        elif is_fake(tensor):
+            raise TraceError("it reads a NumPy array, whose values a trace loses")
+        elif isinstance(tensor, torch.Tensor) and not _LITERAL.search(spec.target):
+            raise TraceError("it reads a tensor that cannot be found again from the module")
+
+
+class _Facts:
+    """`found` are the facts of one trace of `root`, and `tensors` the path of each tensor, by its id."""
+
+    def __init__(self, root: Any, reads: Reads, code: list[types.CodeType]) -> None:
+        self.found: set[str] = set(reads.questions)
+        self.tensors: dict[int, str] = {}
+        self._root, self._paths = root, SourcePaths(root, reads.scope, code)
+        self._own = set(root.modules()) if isinstance(root, torch.nn.Module) else set()
+        self._first: dict[int, str] = {}
+        self._taken: set[str] = set()
+        self._take("self")
+        if isinstance(root, torch.nn.Module):
+            self._take("self.forward")
+        for read in reads.reads:
+            try:
+                self._note(read)
+            except Unreachable as error:
+                if not is_in_library(error.args[0]):
+                    raise self._unchecked(error.args[0]) from None
+        for cls, name in dict.fromkeys(reads.inherited):
+            self._inherited(cls, name)
+        for name in sorted(reads.tensor_attributes):
+            self._tensor_attribute(name)
+
+    def _unchecked(self, path: str) -> TraceError:
+        return TraceError(f"it reads {path_name(path, self._root)} in a way that cannot be checked")
+
+    def _add(self, form: str, path: str) -> None:
+        owner, _, name = path.rpartition(".")
+        if name == "training" and any(module is self._paths.value(owner) for module in self._own):
+            return  # Each call checks the mode of every module in the root.
+        # Which names a file defines is no matter: each one that was read has a fact.
+        if not is_internal(path) and not _IDLE.search(path) and name != "__globals__":
+            self.found.add(f"{form}({path})")
+
+    def _same(self, path: str, other: str) -> None:
+        if path != other and not is_internal(path) and not is_internal(other):
+            self.found.add(f"{path} is {other}")
+
+    def _note(self, read: Read) -> None:
+        path = self._paths.path(read.source)
+        if path is None:
+            return
+        if is_from_skip_guard_source(read.source) and _is_code(self._paths.value(path)):
+            return  # Which of its own functions the standard library calls differs between patch releases.
+        if read.kind == "VALUE":
+            self._check_leads_to(path, read.detail)
+        if read.kind in ("SAME", "IS"):
+            other = self._paths.path(read.detail)
+            if other and not _is_plain(self._paths.value(path)) and not _is_plain(self._paths.value(other)):
+                self._same(path, other)
+        elif read.kind in ("ATTRIBUTE", "HASATTR"):
+            self._attribute(path, read.detail, may_be_missing=read.kind == "HASATTR")
+        elif read.kind == "KEY":
+            self._key(path, read.detail)
+        elif path.endswith(", 'key']") and is_constant(self._paths.value(path)):
+            # Dynamo finds a key by its position, which matters only if all the keys were read.
+            self._key(path.rpartition("[")[0], self._paths.value(path))
+        else:
+            self._take(path)
+            if read.kind not in _BY_CLASS:
+                self._take_whole(path)
+
+    def _check_leads_to(self, path: str, read: Any) -> None:
+        """Raises unless a path leads to what the trace had from it. Dynamo patches torch for a while."""
+        found = self._paths.value(path)
+        if found is read or is_in_library(path) or path.endswith((*HOOKS, "__globals__")):
+            return
+        if describe_value(found, Watch()) != describe_value(read, Watch()) and not _is_dynamos(read):
+            raise self._unchecked(path)
+
+    def _take(self, path: str) -> None:
+        """Adds what a trace knows of any value that it has."""
+        if path in self._taken:
+            return
+        self._taken.add(path)
+        value = self._paths.value(path)
+        if _is_dynamos(value) or (isinstance(value, dict) and path.endswith(MEMBERS)):
+            return
+        if is_users(value):
+            self._same(f"{path}.__globals__", self._paths.globals_of(path))
+        if isinstance(value, torch.Tensor) and not is_internal(path):
+            self.tensors.setdefault(id(value), path)
+        if isinstance(value, torch.Tensor | torch.nn.Module) or _is_users_class(value):
+            self._same(path, self._first.setdefault(id(value), path))
+        if is_constant(value) or (
+            isinstance(value, (torch.Tensor, *CONTAINERS)) and not isinstance(value, dict)
         ):
-            return None
-        name = names.get("__name__")
-        importable = (
-            f"module({name!r})" if getattr(sys.modules.get(name or ""), "__dict__", None) is names else None
-        )
-        return self._globals.get(id(names), importable)
+            self._add("value", path)
+        else:
+            self._add("class_of", path)
+        if _is_users_class(type(value)):
+            # Dynamo reads a class once, through the first of its instances.
+            self._same(f"{path}.__class__", self._first.setdefault(id(type(value)), f"{path}.__class__"))
+        if isinstance(value, torch.nn.Module) and path != "self":
+            self.found |= {f"value({each})" for each in _GLOBAL_HOOKS}
+            for name in (*HOOKS, "__call__"):
+                self._add("value", f"{path}.{name}")
 
-    def _attribute(self, owner: str, name: str) -> str | None:
-        if owner.startswith("#"):
-            return "self" if name == "root" and owner.startswith("#L") else owner
-        if owner.endswith(".__globals__"):
-            return f"{owner}[{name!r}]"
-        value = follow(owner, self._root)
-        if isinstance(value, types.ModuleType) and is_library(value.__name__) and name != "environ":
-            return None
-        if isinstance(value, types.FunctionType) and value.__module__.startswith("torch"):
-            return None
-        if name == "__func__" and isinstance(value, types.FunctionType):
-            return owner
-        if isinstance(value, torch.Tensor):
-            return None
-        return f"{owner}.{name}" if _is_name(name) else f"{owner}.__dict__[{name!r}]"
+    def _take_whole(self, path: str) -> None:
+        value = self._paths.value(path)
+        if is_internal(path) or value is ABSENT or type(value) is object or _is_dynamos(value):
+            return
+        if is_constant(value) or isinstance(value, (torch.Tensor, types.MappingProxyType, *CONTAINERS)):
+            self._add("value", path)
+        elif not hasattr(value, "__dict__") and not hasattr(value, "__slots__"):
+            raise Unreachable(path)
+        elif not isinstance(value, torch.nn.Module):
+            # An autocast object keeps in `prev` the state that it will put back.
+            for name in [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]:
+                if not name.startswith("prev") and (inner := self._paths.attribute(path, name)):
+                    self._add("value", inner)
 
-    def _item(self, owner: str, key: Any) -> str:
-        if owner.startswith("#"):
-            return "self" if key == "root" and owner.startswith("#L") else owner
-        text = repr(key).replace("Ellipsis", "...") if isinstance(key, tuple) else repr(key)
-        holder, _, table = owner.rpartition(".")
-        is_member = table in ("_modules", "_parameters", "_buffers") and key in follow(owner, self._root)
-        is_static = table == "__dict__" and isinstance(follow(holder, self._root), type)
-        return f"{holder}.{key}" if (is_member or is_static) and _is_name(key) else f"{owner}[{text}]"
+    def _attribute(self, owner: str, name: str, may_be_missing: bool) -> None:
+        holder, path = self._paths.value(owner), self._paths.attribute(owner, name)
+        if path is None or holder is ABSENT or name in ("__class__", "__dict__") or owner.endswith(HOOKS):
+            return
+        if isinstance(holder, torch.Tensor) and name in ("requires_grad", "grad"):
+            self._add("value", path)
+        elif not _is_plain(holder) and type(holder) not in CONTAINERS:
+            value = self._paths.value(path)
+            is_stored = not isinstance(holder, type) and stored_attribute(holder, name, Watch()) is not ABSENT
+            if value is ABSENT or (is_constant(value) and not is_stored):
+                self._take(path)
+            elif (may_be_missing or not is_stored) and path.endswith(f".{name}"):
+                self._add("place_of", path)
+        elif not path.endswith(f".{name}"):
+            self._add("class_of", path)
+
+    def _key(self, owner: str, key: Any) -> None:
+        path = self._paths.item(owner, key)
+        if path is None:
+            self._add("value", owner)
+        else:
+            self._add("class_of", path)
+
+    def _inherited(self, cls: type, name: str) -> None:
+        """Covers a class that has no source, such as an argument's."""
+        value = inspect.getattr_static(cls, name, None)
+        parts = list(_users_parts(value))
+        if id(cls) in self._first or is_library(cls.__module__) or not parts:
+            return
+        path = self._paths.class_path(cls)
+        if path is None:
+            raise self._unchecked(f"{cls.__qualname__}.{name}")
+        for part in parts:
+            self._take(f"{path}.{name}{part}")
+
+    def _tensor_attribute(self, name: str) -> None:
+        if is_users(getattr(torch.Tensor, name, None)):
+            raise TraceError(f"it calls Tensor.{name}, which is patched with code that a trace cannot see")
+        if callable(getattr(torch.Tensor, name, None)):
+            self._add("value", f"module('torch').Tensor.{name}")
 
 
-def _is_name(key: Any) -> bool:
-    return isinstance(key, str) and key.isidentifier() and not keyword.iskeyword(key)
+def _users_parts(value: Any) -> Iterator[str]:
+    """The steps from a class's attribute to the code or the constant that it stands for."""
+    with contextlib.suppress(AttributeError):
+        if is_users(value.fget):
+            yield ".fget"
+    if is_users(getattr(value, "__func__", value)) or (value is not None and _is_plain(value)):
+        yield ""
 
 
-def _is_literal(key: Any) -> bool:
-    return type(key) in (str, bytes, int, bool)
+def _is_code(value: Any) -> bool:
+    return (callable(value) or isinstance(value, types.ModuleType)) and not is_users(value)
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or type(value) in (bool, int, float, complex, str, bytes)
+
+
+def _is_users_class(value: Any) -> bool:
+    return isinstance(value, type) and not is_library(value.__module__)
+
+
+def _is_dynamos(value: Any) -> bool:
+    """Whether Dynamo put this function in the place of one of torch's, as a process that serves will not."""
+    return isinstance(value, types.FunctionType) and "torch._dynamo" in value.__globals__.get("__name__", "")

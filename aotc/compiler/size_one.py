@@ -21,7 +21,7 @@ from aotc.bundle.plan import Const, Op, Ref, Sym, map_leaves
 from aotc.compiler.dynamo import quietly
 from aotc.compiler.graph import Graph
 from aotc.ops.dispatch import constant, find_op
-from aotc.ops.facts import tensor_digest
+from aotc.ops.values import tensor_digest
 
 
 def check_size_one(graph: Graph, call: Any, inputs: Sequence[torch.Tensor], case: str) -> None:

@@ -16,8 +16,9 @@ from aotc.bundle.target import Target
 from aotc.compiler.build import TracedModel, TracedProgram, build_bundle
 from aotc.compiler.calls import Example, make_example
 from aotc.compiler.dynamo import TraceError
-from aotc.compiler.graph import Graph
 from aotc.compiler.simplify import simplify
+from aotc.compiler.texts import as_digests
+from aotc.models.live_tensors import name_live_tensors, unsaved_tensors
 from aotc.models.recording import Invocation
 from aotc.models.search import Left, Part, Search
 from aotc.models.traced_files import traced_modules
@@ -61,9 +62,10 @@ def _trace(subject: Subject, recipe: Recipe, options: BuildOptions) -> TracedMod
     ]
     left = [{"place": each.place, "where": _short(each.where), "reason": each.reason} for each in search.left]
     report = {"notes": notes, "compiled_share": share, "left_in_python": left}
-    return TracedModel(
-        identity, "module", [{name: _program(part) for name, part in programs.items()}], report
-    )
+    traced = {name: _program(part) for name, part in programs.items()}
+    if "forward" in traced:
+        report["unsaved"] = unsaved_tensors(traced["forward"].graphs, subject.root)
+    return TracedModel(identity, "module", [traced], report)
 
 
 def _example(subject: Subject, call: Invocation) -> Example | TraceError:
@@ -85,18 +87,14 @@ def _example(subject: Subject, call: Invocation) -> Example | TraceError:
 def _program(part: Part) -> TracedProgram:
     for graph in part.variants.graphs:
         simplify(graph)
-        _leave_saved_buffers_out(graph)
+    paths = name_live_tensors(part.variants.graphs, part.target)
     signature = Signature.of(forward_of(part.target))
     defaults = {
-        name: describe(value, lambda item, _: literal(item)) for name, value in signature.defaults.items()
+        name: as_digests(describe(value, lambda item, _: literal(item)))
+        for name, value in signature.defaults.items()
     }
     meta = {"positional": signature.positional, "defaults": defaults, "has_gaps": bool(part.variants.gaps)}
-    return TracedProgram(part.variants.graphs, meta)
-
-
-def _leave_saved_buffers_out(graph: Graph) -> None:
-    """They are learned, like parameters, so a bundle must neither hold them nor fall back on old values."""
-    graph.weights = {name: replace(w, stored=w.stored and not w.sources) for name, w in graph.weights.items()}
+    return TracedProgram(part.variants.graphs, meta | {"paths": paths})
 
 
 def _compiled_share(root: Any, parts: Sequence[Part]) -> float:

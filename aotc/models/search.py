@@ -1,7 +1,8 @@
 """Searches a module from the top for the largest parts that are to be compiled and that trace."""
 
 import inspect
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,14 +11,18 @@ import torch
 
 from aotc.bundle.events import Progress
 from aotc.bundle.marks import COMPILABLE, EAGER, class_mark, marked_functions
+from aotc.bundle.plan import Const, operands, tensors_read, writes
 from aotc.bundle.recipe import Recipe
 from aotc.compiler.calls import Example
 from aotc.compiler.dynamo import TraceError
-from aotc.compiler.reads import facts_read
+from aotc.compiler.graph import Graph
+from aotc.compiler.texts import hide_texts
 from aotc.compiler.variants import Variants, trace_variants
 from aotc.models.recording import Invocation, Recording, record
-from aotc.ops.facts import Watch, member, read_fact
+from aotc.ops.facts import read_fact
+from aotc.ops.modes import DEFAULT_DTYPE
 from aotc.ops.signature import forward_of
+from aotc.ops.watch import Watch
 
 
 @dataclass
@@ -161,13 +166,13 @@ class Search:
             if function.__code__ in ran:
                 where = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
                 raise TraceError(f"it calls {function.__qualname__}, which is marked eager", where)
-        live = {
-            id(member(target, w.name, Watch())) for graph in variants.graphs for w in graph.weights.values()
-        }
-        facts = {fact for export in variants.exports for fact in facts_read(export, target, live)}
-        return Part(
-            target, [place], calls, variants, {f: read_fact(f, target, Watch()) for f in sorted(facts)}
-        )
+        facts = {fact for export in variants.exports for fact in export.facts}
+        if any(map(_follows_default_dtype, variants.graphs)):
+            facts.add(DEFAULT_DTYPE)
+        watch = Watch()
+        values = _read(sorted(facts), target, watch)
+        hide_texts(variants, target, watch.strings)
+        return Part(target, [place], calls, variants, values)
 
     def _leave(self, place: str, target: Any, error: TraceError) -> None:
         code = getattr(inspect.unwrap(forward_of(target)), "__code__", None)
@@ -183,4 +188,25 @@ def _serves(part: Part, target: Any, calls: set[str]) -> bool:
     """Whether `target` is another instance for which the trace of `part` holds."""
     if type(target) is not type(part.target) or inspect.isfunction(target) or not calls <= part.calls:
         return False
-    return all(repr(read_fact(fact, target, Watch())) == repr(value) for fact, value in part.facts.items())
+    return repr(_read(part.facts, target, Watch())) == repr(part.facts)
+
+
+@torch.no_grad()
+def _read(facts: Iterable[str], target: Any, watch: Watch) -> dict[str, Any]:
+    """What each fact is, in the mode of a trace."""
+    return {fact: read_fact(fact, target, watch) for fact in facts}
+
+
+def _follows_default_dtype(graph: Graph) -> bool:
+    """Whether a floating-point tensor may have its dtype from torch's default, and not from a tensor."""
+
+    def floats(names: Iterable[str]) -> bool:
+        return any(n in graph.types and re.search("float|complex", graph.types[n].dtype) for n in names)
+
+    # Under another default, the trace has been given each such dtype.
+    is_usual = torch.get_default_dtype() == torch.float32
+    for op in graph.ops():
+        is_stated = is_usual and any(isinstance(arg, Const) and arg.kind == "dtype" for arg in operands(op))
+        if floats(writes(op)) and not floats(tensors_read(op)) and not is_stated:
+            return True
+    return floats(name for name, weight in graph.weights.items() if weight.stored)

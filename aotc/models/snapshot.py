@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from aotc.ops.facts import is_library
+from aotc.ops.values import is_library
 
 # Only these classes' own methods are called, since a user's subclass may refuse changes.
 _TABLES = (collections.OrderedDict, dict)

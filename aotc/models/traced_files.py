@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from aotc.ops.facts import is_library
+from aotc.ops.values import is_library
 
 
 def traced_modules(code: Iterable[Any]) -> set[str]:

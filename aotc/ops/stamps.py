@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+_DICT_VERSION = torch._C._dynamo.guards.dict_version
 
-def dicts_stamp(dicts: Iterable[dict[Any, Any]]) -> Callable[[], bool]:
-    """A function that says whether nothing has been written to any of `dicts` since now."""
-    version, watched = torch._C._dynamo.guards.dict_version, list(dicts)
-    versions = list(map(version, watched))
-    return lambda: list(map(version, watched)) == versions
+
+def dict_versions(dicts: Iterable[dict[Any, Any]]) -> list[Any]:
+    """A number for each dict, which changes whenever the dict is written to."""
+    return list(map(_DICT_VERSION, dicts))
 
 
 def tensors_stamp(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:

@@ -9,14 +9,18 @@ from typing import Any
 
 import torch
 
+from aotc.bundle.digests import text_digest
 from aotc.bundle.errors import UsageError
 from aotc.bundle.lookup import Difference
 from aotc.bundle.manifest import Identity
 from aotc.bundle.marks import COMPILABLE, EAGER, class_mark, marked_functions
 from aotc.ops.containers import map_tensors, open_container
 from aotc.ops.dispatch import dtype_name
-from aotc.ops.facts import ABSENT, Watch, member, read_fact, tensor_digest
+from aotc.ops.facts import changed_facts
+from aotc.ops.layouts import memory_order
+from aotc.ops.paths import member
 from aotc.ops.signature import Signature, forward_of
+from aotc.ops.watch import ABSENT, Watch
 
 
 @dataclass(frozen=True)
@@ -73,25 +77,19 @@ class Subject:
 
     def description(self) -> dict[str, Any]:
         """What a build of it is asked for."""
-        modules = self._modules
-        marks = {path: mark for path, module in modules.items() if (mark := class_mark(type(module)))}
-        saved = self.root.state_dict(keep_vars=True) if modules else {}
-        unsaved = {
-            f"{path}.{name}".lstrip("."): tensor
-            for path, module in modules.items()
-            for name, tensor in (vars(module) | module._buffers).items()
-            if isinstance(tensor, torch.Tensor)
-        }
+        marks = {path: mark for path, module in self._modules.items() if (mark := class_mark(type(module)))}
         return {
             **self._kind(),
             "asked": {
-                "calls": [_outline(self.signature.bind(*call)) for call in self.calls],
+                "calls": [
+                    {name: _outline(value) for name, value in self.signature.bind(*call).items()}
+                    for call in self.calls
+                ],
                 "dynamic": self.dynamic,
                 "marks": marks,
                 "functions": {
                     m: sorted({f.__qualname__ for f in marked_functions(m)}) for m in (COMPILABLE, EAGER)
                 },
-                "constants": {name: tensor_digest(t) for name, t in unsaved.items() if name not in saved},
             },
         }
 
@@ -132,16 +130,6 @@ def find_place(root: Any, place: str, watch: Watch) -> Any:
     return ([function for function in named if function.__module__ == module] or named or [ABSENT])[-1]
 
 
-def changed_facts(target: Any, place: str, facts: Mapping[str, Any], watch: Watch) -> Iterator[Difference]:
-    """Each fact about `target`, the part at `place`, that is not as its trace found it."""
-    own = place if ":" in place else f"self.{place}".rstrip(".")
-    for fact, built in facts.items():
-        now = read_fact(fact, target, watch)
-        # By repr, because 1, 1.0 and True are equal and trace differently.
-        if repr(now) != repr(built):
-            yield Difference(fact.replace("self", own, 1), built, now)
-
-
 def make_subject(model: Any, examples: Any = None, dynamic: Any = None, name: str = "") -> Subject:
     """Checks what a caller passed as a model, its example inputs and its dynamic dimensions."""
     root = model if isinstance(model, torch.nn.Module) else getattr(model, "__wrapped__", None)
@@ -154,6 +142,8 @@ def make_subject(model: Any, examples: Any = None, dynamic: Any = None, name: st
     if listed and isinstance(examples, list) and any(isinstance(item, torch.Tensor) for item in listed):
         listed = [tuple(listed)]
     subject = Subject(root, name or kind_of(root), [_call(each) for each in listed], _dynamic(dynamic or {}))
+    if any(map(torch.nn.parameter.is_lazy, subject.tensors)):
+        raise UsageError(f"{subject.name} has parameters that are not yet initialised", "call it once first")
     for args, kwargs in subject.calls:
         try:
             inspect.signature(forward_of(root)).bind(*args, **kwargs)
@@ -188,13 +178,14 @@ def _dynamic(given: Any) -> dict[str, list[int]]:
 
 def _outline(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return f"{dtype_name(value.dtype)}{list(value.shape)}"
+        is_dense = value.layout == torch.strided and not value.is_nested
+        order = memory_order(value.shape, value.stride()) if is_dense else ()
+        return f"{dtype_name(value.dtype)}{list(value.shape)}" + (f" in order {list(order)}" if order else "")
     if opened := open_container(value):
         kind, keys, items = opened
-        return {
-            kind.rpartition(":")[2]: {
-                str(k): _outline(i) for k, i in zip(keys or range(len(items)), items, strict=True)
-            }
-        }
-    is_constant = value is None or isinstance(value, bool | int | float | complex | str | torch.dtype)
+        names = [text_digest(k) if isinstance(k, str) else str(k) for k in keys or range(len(items))]
+        return {kind.rpartition(":")[2]: dict(zip(names, map(_outline, items), strict=True))}
+    if isinstance(value, str):
+        return text_digest(value)
+    is_constant = value is None or isinstance(value, bool | int | float | complex | torch.dtype)
     return repr(value) if is_constant else type(value).__qualname__

@@ -11,9 +11,9 @@ import torch
 from aotc.bundle.errors import CacheMiss, InputMismatch
 from aotc.bundle.marks import STAND_INS
 from aotc.ops.containers import map_tensors
-from aotc.ops.facts import ABSENT, Watch
 from aotc.ops.signature import Signature, forward_of
 from aotc.ops.subject import find_place
+from aotc.ops.watch import ABSENT, Watch
 from aotc.runtime.contract import AssumptionMismatch, SizeMismatch
 from aotc.runtime.copies import forget_copies, keep_copies_plain
 from aotc.runtime.inference import refuse_autocast, refuse_backward, refuse_gradient, refuse_transforms
@@ -99,7 +99,7 @@ class Forward:
             executor = self._program.executor()
             if self.is_root and torch.is_grad_enabled():
                 refuse_gradient(arguments)
-            result = executor.call(arguments)
+            result = executor.call(arguments, self._program.strings)
             if executor.returns_weights:
                 # An executor has its own handles on the weights' memory, and eager returns the module's.
                 live = dict(zip(map(id, executor.weights.values()), self._program.weights, strict=True))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from aotc.ops.facts import ABSENT
+from aotc.ops.watch import ABSENT
 
 _METHODS = ("__getstate__", "__deepcopy__", "_replicate_for_data_parallel")
 

@@ -1,6 +1,5 @@
 """Runs a program on the weights of a live module, for as long as that module is as it was traced."""
 
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,11 +7,15 @@ import torch
 
 from aotc.bundle.errors import CacheMiss, InputMismatch
 from aotc.bundle.miss import phrase
+from aotc.bundle.plan import Program, Weight
 from aotc.ops.dispatch import dtype_name
-from aotc.ops.facts import ABSENT, Watch, member
+from aotc.ops.facts import changed_facts
+from aotc.ops.modes import asker, is_question
+from aotc.ops.paths import follow, member
 from aotc.ops.stamps import tensors_stamp, with_stamp
-from aotc.ops.subject import changed_facts
+from aotc.ops.watch import ABSENT, Watch
 from aotc.runtime.executor import Executor
+from aotc.runtime.locks import Depth, new_lock
 from aotc.runtime.rank import Rank
 
 
@@ -21,24 +24,28 @@ class LiveProgram:
 
     def __init__(self, rank: Rank, name: str, target: Any, place: str, facts: Mapping[str, Any]) -> None:
         self._rank, self._name, self._target, self._place, self._facts = rank, name, target, place, facts
-        self._lock = threading.Lock()
-        self._unchanged: Callable[[], bool] = lambda: False
-        self._executor: Executor | None = None
+        self._lock = new_lock(Depth.BINDING)
+        self._answers = Answers(facts)
+        # Kept as one, since another thread may bind again, to tensors of its own, at any moment.
+        self._bound: tuple[Callable[[], bool], Executor] | None = None
         self.weights: list[torch.Tensor] = []
+        self.strings: dict[str, str] = {}
         self.has_gaps = rank.program(name).meta["has_gaps"]
 
     def executor(self) -> Executor:
-        """An executor that is right for the module as it is now. Raises if none can be."""
-        if not self._unchanged():
+        """An executor that is right for the module and torch's modes as they are now. Raises if none is."""
+        if self._answers.asked:
+            self._answers.check()
+        bound = self._bound
+        if bound is None or not bound[0]():
             with self._lock:
-                self._bind()
-        assert self._executor is not None
-        return self._executor
+                bound = self._bound = self._bind()
+        return bound[1]
 
     def _path(self, inner: str) -> str:
         return ".".join(filter(None, (self._place, inner))) or "the module"
 
-    def _bind(self) -> None:
+    def _bind(self) -> tuple[Callable[[], bool], Executor]:
         watch, target = Watch(), self._target
         modules = target.named_modules() if isinstance(target, torch.nn.Module) else ()
         for path, module in modules:
@@ -54,17 +61,21 @@ class LiveProgram:
         live = self._live_weights(watch)
         # These keep the memory that compiled code was given, so no later tensor can take its address.
         self.weights, held = list(live.values()), [tensor.detach() for tensor in live.values()]
-        same = self._executor is not None and all(map(_is, held, self._executor.weights.values()))
-        if not same:
-            self._executor = self._rank.bind(self._name, dict(zip(live, held, strict=True)), {}, replay=True)
-        unchanged, weights = watch.checker(), self.weights
-        in_place = with_stamp(lambda: tensors_stamp(weights), lambda: all(map(_is, weights, held)))
-        self._unchanged = lambda: unchanged() and in_place()
+        self.strings = watch.strings
+        executor = self._bound and self._bound[1]
+        if not executor or not all(map(_is, held, executor.weights.values())):
+            executor = self._rank.bind(self._name, dict(zip(live, held, strict=True)), {}, replay=True)
+        # A trace may have read no more of a tensor than its shape, or of a sparse one than its dtype.
+        read = {id(t): t for t in (*watch.tensors.values(), *self.weights) if t.layout == torch.strided}
+        tensors = list(read.values())
+        unchanged, seen = watch.checker(), [tensor.detach() for tensor in tensors]
+        in_place = with_stamp(lambda: tensors_stamp(tensors), lambda: all(map(_is, tensors, seen)))
+        return lambda: unchanged() and in_place(), executor
 
     def _live_weights(self, watch: Watch) -> dict[str, torch.Tensor]:
-        rank, weights = self._rank, {}
-        for name, weight in rank.program(self._name).weights.items():
-            tensor = member(self._target, weight.name, watch)
+        rank, program, weights = self._rank, self._rank.program(self._name), {}
+        for name, weight in program.weights.items():
+            tensor = live_tensor(program, weight, self._target, watch)
             device = torch.device("cpu") if weight.type.host else rank.device
             if tensor is ABSENT and weight.stored:
                 tensor = rank.constants(self._name)[weight.name].to(device)
@@ -86,5 +97,30 @@ class LiveProgram:
         return weights
 
 
+class Answers:
+    """What torch answered a trace that asked for its modes. It must give each call the same."""
+
+    def __init__(self, facts: Mapping[str, Any]) -> None:
+        self.asked = [(fact, asker(fact), built) for fact, built in facts.items() if is_question(fact)]
+
+    def check(self) -> None:
+        """Raises if an answer is another now."""
+        for fact, ask, built in self.asked:
+            if ask() != built:
+                hint = "call it under torch.no_grad()" if fact == "torch.is_grad_enabled()" else None
+                raise InputMismatch(
+                    f"the forward depends on {fact}, which is {ask()}, and was built as {built}",
+                    hint or "undo the change, or build and attach again",
+                )
+
+
+def live_tensor(program: Program, weight: Weight, target: Any, watch: Watch) -> Any:
+    """What the live module or function has for one of a program's weights, or `ABSENT`."""
+    path = program.meta.get("paths", {}).get(weight.name)
+    return follow(path, target, watch) if path else member(target, weight.name, watch)
+
+
 def _is(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.device == other.device and one.dtype == other.dtype and one.is_set_to(other)
+    if one.device != other.device or one.dtype != other.dtype:
+        return False
+    return one.shape == other.shape if one.is_meta else one.is_set_to(other)

@@ -84,7 +84,7 @@ def test_another_kind_of_input_is_named_and_the_next_call_works(x, message, cach
     ("options", "message"),
     [
         ({"gain": 2.5}, "gain is 2.5, and was built as 1.5"),
-        ({"mode": "mul"}, "mode is 'mul', and was built as 'add'"),
+        ({"mode": "mul"}, "mode is 'mul', and was built as another string"),
         ({"gain": torch.tensor(1.5)}, "gain is a tensor"),
         ({"bias": rand(5, 6)}, "bias has size 5 in dimension 0"),
         ({"box": Box(rand(4, 6), {"k": 3.0})}, r"box\['extra'\]\['k'\] is 3.0, and was built as 3"),
@@ -173,7 +173,7 @@ CHANGES = {
     "finish": lambda m, patch: patch.setattr(Knobs, "finish", lambda self, x: x),
     "FACTOR": lambda m, patch: patch.setitem(globals(), "FACTOR", 4.0),
     "helper": lambda m, patch: patch.setitem(globals(), "helper", lambda x: x),
-    "TABLE": lambda m, patch: patch.setitem(globals(), "TABLE", TABLE + 1),
+    "TABLE": lambda m, patch: patch.setitem(globals(), "TABLE", TABLE[None]),
     "ReLU": lambda m, patch: m.inner.__setitem__(1, nn.ReLU().eval()),
     "_modules": lambda m, patch: m.inner.append(nn.Tanh().eval()),
     "_forward_hooks": lambda m, patch: m.inner[0].register_forward_hook(lambda *call: call[2] * 2),

@@ -158,13 +158,10 @@ class Turns(torch.nn.Module):
         return (x * self.factor).imag
 
 
-def test_a_constant_that_is_a_conjugate_view_is_stored_by_its_values(tmp_path):
-    module, x = Turns(torch.full((6,), 1 + 2j).conj()).eval(), rand(4, 6)
+@pytest.mark.parametrize(
+    "factor", [torch.full((6,), 1 + 2j).conj(), torch.full((6,), 2j, dtype=torch.complex128)]
+)
+def test_a_complex_tensor_is_taken_by_its_values(factor, tmp_path):
+    module, x = Turns(factor).eval(), rand(4, 6)
     (key,) = aotc.build(module, (x,), level=0, cache_dir=tmp_path).keys
-    assert torch.equal(aotc.load(key=key, cache_dir=tmp_path, weights={})(x), module(x))
-
-
-def test_a_constant_that_safetensors_cannot_store_is_named(tmp_path):
-    module = Turns(torch.ones(6, dtype=torch.complex128)).eval()
-    with pytest.raises(aotc.BuildError, match="factor is complex128"):
-        aotc.build(module, (rand(4, 6),), level=0, cache_dir=tmp_path)
+    assert torch.equal(aotc.load(key=key, cache_dir=tmp_path, weights={"factor": factor})(x), module(x))

@@ -152,13 +152,7 @@ def test_a_child_under_autocast_or_autograd_stays_in_python(forward, tmp_path):
     assert aotc.stats(module)["calls"] == {"dynamic": 2}
 
 
-def checks_for_nan(self, x):
-    peak = x.max().item()
-    return x if peak != peak else x * 2
-
-
 REFUSED = {
-    "NaN": (checks_for_nan, {}),
     "(?i)numpy": (lambda self, x: x + torch.from_numpy(self.table), {}),
     "defaultdict": (lambda self, x: collections.defaultdict(list, y=x * 2), {}),
     "mode is a Mode": (lambda self, x, mode: x * 2, {"mode": Mode.FAST}),

@@ -17,7 +17,8 @@ COMPARE = """
         try:
             attached = aotc.attach(case.module(), cache_dir=cache)
             calls = compare(case, attached, case.module())
-            loaded = aotc.load(key=given["keys"][name], cache_dir=cache, weights=case.module().state_dict())
+            weights = case.module().state_dict() | dict(case.module().named_buffers())
+            loaded = aotc.load(key=given["keys"][name], cache_dir=cache, weights=weights)
             compare(case, loaded, case.module())
             result[name] = {"calls": calls, "stats": aotc.stats(attached)}
         except Exception:
