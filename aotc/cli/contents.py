@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from aotc.bundle.checks import artifact_checks, rejected_pieces
 from aotc.bundle.expr import render
 from aotc.bundle.manifest import Manifest
 from aotc.bundle.plan import Call, Op, Program, Variant, walk
@@ -43,7 +44,11 @@ def program_contents(manifest: Manifest, program: Program) -> dict[str, Any]:
                 calls.setdefault(step.piece, []).append((number, step))
             elif isinstance(step, Op):
                 cuts.setdefault((step.op, step.reason), []).append((number, step))
-    files = manifest.stored.files
+    files, checks, rejected = manifest.stored.files, artifact_checks(manifest), rejected_pieces(manifest)
+
+    def about(file: str) -> dict[str, Any]:
+        return {"file": file, "bytes": files[file].size, "check": checks[file].record()}
+
     return {
         "weights": len(program.weights),
         "setup_steps": len(program.setup),
@@ -55,9 +60,10 @@ def program_contents(manifest: Manifest, program: Program) -> dict[str, Any]:
                 "calls": _most(uses),
                 "modules": group_modules(module for _, call in uses for module in call.modules),
                 "artifacts": [
-                    {"file": artifact.file, "sizes": artifact.sizes, "bytes": files[artifact.file].size}
+                    {**about(artifact.file), "sizes": artifact.sizes}
                     for artifact in program.pieces[name].artifacts
                 ],
+                "rejected": rejected.get(name),
             }
             for name, uses in calls.items()
         ],
@@ -70,10 +76,7 @@ def program_contents(manifest: Manifest, program: Program) -> dict[str, Any]:
             }
             for (op, reason), uses in cuts.items()
         ],
-        "kernels": [
-            {"kernel": name, "file": file, "bytes": files[file].size}
-            for name, file in program.kernels.items()
-        ],
+        "kernels": [{"kernel": name, **about(file)} for name, file in program.kernels.items()],
     }
 
 

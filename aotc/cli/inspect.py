@@ -2,15 +2,18 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import click
 
+from aotc.bundle.checks import GRAPH, NOT_CHECKED, RUN, Check, artifact_checks
 from aotc.bundle.errors import Error
 from aotc.bundle.location import open_store
 from aotc.bundle.manifest import Manifest, rank_programs, read_manifest, read_program, scan_manifests
+from aotc.bundle.miss import rebuild_command
 from aotc.cli import completion
 from aotc.cli.common import common_options, print_json, warn
 from aotc.cli.contents import program_contents, ranges
@@ -19,6 +22,7 @@ from aotc.cli.text import plural, printable, size, table
 from cache_store import Store
 
 _MODULES_SHOWN = 6
+_CHECKS = {RUN: "run beside its steps", GRAPH: "graph run on the CPU", NOT_CHECKED: "unchecked"}
 
 
 @click.command()
@@ -41,7 +45,7 @@ def inspect(store: Store, as_json: bool, what: str | None) -> None:
     elif os.path.isdir(named.root):
         raise Error(f"{named.root} is not an aotc cache", "name the folder that was given to --cache-dir")
     else:
-        raise Error(f"{what} is neither a folder nor a key", "`aotc inspect` lists the keys")
+        raise Error(f"{what} is neither a folder nor a key", f"`{store.command('inspect')}` lists the keys")
 
 
 def _record(manifest: Manifest) -> dict[str, Any]:
@@ -56,6 +60,7 @@ def _record(manifest: Manifest) -> dict[str, Any]:
         "bytes": manifest.stored.bytes,
         "versions": manifest.versions,
         "requires": manifest.requires,
+        "checked": manifest.checked,
         "notes": manifest.notes,
     }
 
@@ -77,7 +82,19 @@ def _show_cache(store: Store, as_json: bool) -> None:
         return
     header = ("KEY", "MODEL", "TARGET", "DTYPE", "TP", "PP", "LEVEL", "BATCH SIZES", "TORCH", "SIZE")
     click.echo(table(header, map(_row, manifests)))
-    click.echo(f"{plural(len(manifests), 'bundle')}, {size(total)}. `aotc inspect KEY` shows one.")
+    summary = f"{plural(len(manifests), 'bundle')}, {size(total)}."
+    click.echo(printable(f"{summary} `{store.command('inspect', 'KEY')}` shows one."))
+    for manifest in manifests:
+        if not manifest.checked:
+            click.echo(printable(f"{manifest.key[:12]} is {_unchecked(store, manifest)}"))
+
+
+def _unchecked(store: Store, manifest: Manifest) -> str:
+    # A manifest holds no path, so a local model is named by its folder alone.
+    model = manifest.identity.name if manifest.identity.kind == "transformers" else ""
+    return (
+        f"unchecked, as an older aotc built it. To build it again: {rebuild_command(store, manifest, model)}"
+    )
 
 
 def _row(manifest: Manifest) -> tuple[object, ...]:
@@ -128,6 +145,10 @@ def _facts(store: Store, manifest: Manifest) -> Iterator[tuple[str, object]]:
     if manifest.requires:
         yield "needs", ", ".join(f"{name} {version} or later" for name, version in manifest.requires.items())
     yield "size", f"{size(manifest.stored.bytes)}, {plural(len(manifest.artifacts), 'artifact')}"
+    if not manifest.checked:
+        yield "checks", _unchecked(store, manifest)
+    elif counts := Counter(check.how for check in artifact_checks(manifest).values()):
+        yield "checks", "; ".join(f"{_CHECKS.get(how, how)}: {count}" for how, count in counts.items())
     yield from (("note", note) for note in manifest.notes)
 
 
@@ -137,16 +158,25 @@ def _program_lines(contents: dict[str, Any]) -> Iterator[str]:
     for piece in contents["pieces"]:
         yield f"  piece {piece['piece'][:12]}: {plural(piece['ops'], 'op')}, {plural(piece['calls'], 'call')}"
         rows = _module_rows(piece["modules"])
-        rows += [
-            ("artifact", f"{_sizes(each['sizes'])}, {size(each['bytes'])}") for each in piece["artifacts"]
-        ]
+        rows += [("artifact", f"{_sizes(each['sizes'])}, {_artifact(each)}") for each in piece["artifacts"]]
+        if piece["rejected"]:
+            rows.append(
+                ("no code", f"torch's kernels run it, as its code failed its check: {piece['rejected']}")
+            )
         yield from _indented(rows)
     for cut in contents["cuts"]:
         yield f"  cut {printable(cut['op'])}: {plural(cut['count'], 'call')}"
         yield from _indented([("reason", cut["reason"])] * bool(cut["reason"]) + _module_rows(cut["modules"]))
     yield from (
-        f"  kernel {printable(each['kernel'])}: {size(each['bytes'])}" for each in contents["kernels"]
+        f"  kernel {printable(each['kernel'])}: {printable(_artifact(each))}" for each in contents["kernels"]
     )
+
+
+def _artifact(artifact: dict[str, Any]) -> str:
+    check = Check.of(artifact["check"])
+    text = f"{size(artifact['bytes'])}, {_CHECKS.get(check.how, check.how)}"
+    text += f" ({check.why})" if check.why else ""
+    return f"{text}, with safer settings, as the first code failed: {check.safer}" if check.safer else text
 
 
 def _indented(rows: list[tuple[str, str]]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from aotc.bundle.expr import symbols
 from aotc.bundle.plan import Branch, Const, Op, Ref, Step, Sym, TensorType, symbols_read, tensors_read, writes
 from aotc.bundle.recipe import Recipe
 from aotc.compiler.graph import Graph
+from aotc.compiler.inexact import is_inexact
 from aotc.compiler.operators import base_name, is_random
 from aotc.compiler.simplify import shape_arg
 from aotc.ops.library import ALL_GATHER, ALL_REDUCE, ATTENTION, EXPECT, LOWERED, SCALAR_TENSOR
@@ -21,13 +22,14 @@ IN_PLACE = "changes or views a tensor that is changed in place"
 INDEX = "indexes or divides by data, which compiled code would not check"
 CUSTOM = "custom op"
 NO_CODE = "Inductor has no native code for it"
+INEXACT = "Inductor's code for it can give another result than torch's"
 VIEW = "only makes a view"
 SHARED = "makes a view whose memory matters"
 SIZE = "passes a size to a piece"
 # A cut for one of these reasons may move past ops that it does not depend on, to share a gap with another.
-MOVABLE = {HOST_READ, HOST_VALUE, DATA_SIZE, ON_HOST, IN_PLACE, INDEX, NO_CODE}
+MOVABLE = {HOST_READ, HOST_VALUE, DATA_SIZE, ON_HOST, IN_PLACE, INDEX, NO_CODE, INEXACT}
 # A cut for one of these reasons does nothing on the host but launch kernels.
-REPLAYABLE = {"attention", INDEX, VIEW, SIZE}
+REPLAYABLE = {"attention", INDEX, INEXACT, VIEW, SIZE}
 
 _REASONS = {
     ATTENTION: "attention",
@@ -105,7 +107,9 @@ def _reason(graph: Graph, op: Op, recipe: Recipe) -> str:
     is_complex = not graph.checked and any(type.dtype.startswith("complex") for type in types)
     if is_complex or _NO_CODE.fullmatch(base_name(op)):
         return NO_CODE
-    return ON_HOST if any(type.host for type in types) else ""
+    if any(type.host for type in types):
+        return ON_HOST
+    return INEXACT if is_inexact(op, graph.types) else ""
 
 
 def _may_be_out_of_range(graph: Graph, op: Op) -> bool:

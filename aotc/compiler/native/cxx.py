@@ -20,12 +20,14 @@ from aotc.compiler.native import toolchain
 HEADER = "common.h"
 INTERFACE = "interface.o"
 WEIGHTS = "weights.o"
+FENCE = "fence.so"
 
 _FLAGS = (
     "-O2", "-fPIC", "-fopenmp", "-w", "-DNDEBUG",
     "-DTORCH_INDUCTOR_CPP_WRAPPER", "-DSTANDALONE_TORCH_HEADER", "-DC10_USING_CUSTOM_GENERATED_MACROS",
     # Inductor's own choices: arithmetic is neither reordered nor fused, and it vectorises loops itself.
-    "-fno-trapping-math", "-fno-signed-zeros", "-fno-math-errno", "-ffp-contract=off", "-fno-tree-vectorize",
+    "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=off", "-fno-tree-vectorize",
+    "-fwrapv",  # integers wrap around, as they do in torch's own kernels
     "-ffunction-sections", "-fdata-sections",
 )  # fmt: skip
 _INSTRUCTION_SETS = {

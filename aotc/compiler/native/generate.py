@@ -1,8 +1,8 @@
 """Takes a job from its description to C++, inside a worker."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,25 @@ from aotc.bundle import codec
 from aotc.bundle.plan import Piece
 from aotc.bundle.site import Site
 from aotc.bundle.target import Target
-from aotc.compiler.native import cpu_weights, graph, inductor, overlap
+from aotc.compiler.check.sizes import example_sizes, free_symbols
+from aotc.compiler.native import cpu_weights, graph, inductor, overlap, widened
 from aotc.compiler.native.cxx import Sources, has_own_kernels
 from aotc.compiler.native.jobs import Launches
 from aotc.compiler.native.row_fusion import ROW_LINEAR, fuse_rows
 from aotc.ops.library import QUANTIZED_LINEAR
 
-# Inductor plans for the example sizes, so they are those of a usual prompt. They are smaller where many
-# sizes multiply, or where the piece cannot take large ones.
-_EXAMPLE_UNITS = (96, 12, 2)
+
+@dataclass(frozen=True)
+class Generated:
+    """The code for a job, and what timing chose for its kernels.
+
+    `graph` is what Inductor made the code from, and `shapes` has those of its tensors that are fixed.
+    """
+
+    sources: Sources
+    launches: Launches
+    graph: torch.fx.GraphModule
+    shapes: dict[str, tuple[int, ...]]
 
 
 class Generator:
@@ -38,21 +48,24 @@ class Generator:
 
             gpu.pretend(target)
 
-    def generate(self, job: dict[str, Any], known: Launches | None) -> tuple[Sources, Launches]:
-        """The code for a job in the form that `jobs.describe` gives, and what timing chose for its kernels.
+    def generate(self, job: dict[str, Any], known: Launches | None, safer: bool) -> Generated:
+        """The code for a job in the form that `jobs.describe` gives. `safer` code fuses nothing.
 
         `known` is given if the build is tuned, and holds the choices of earlier builds.
         """
         # Attention kernels are never timed: Inductor would run them on made-up block tables.
         with self._choosing_launches(known if "piece" in job else None) as chosen:
             if "piece" in job:
-                traced = self._trace_piece(codec.loads(job["piece"], Piece), job["sizes"], known is not None)
+                piece = codec.loads(job["piece"], Piece)
+                traced = self._trace_piece(piece, job["sizes"], known is not None, safer)
             else:
                 traced = self._trace_kernel(job["kernel"], codec.loads(job["site"], Site))
-            sources = inductor.generate(traced)
-        if overlap.is_possible(self._target):
+            sources, rewritten = inductor.generate(traced, safer)
+        if overlap.is_possible(self._target) and not safer:
             sources = replace(sources, code=overlap.launch_early(sources.code))
-        return sources, chosen
+        shapes = {name: tuple(tensor.shape) for name, tensor in traced.tensors.items()}
+        fixed = {name: shape for name, shape in shapes.items() if all(type(size) is int for size in shape)}
+        return Generated(sources, chosen, rewritten, fixed)
 
     def _choosing_launches(self, known: Launches | None) -> contextlib.AbstractContextManager[Launches]:
         if self._target.device == "cpu":
@@ -65,18 +78,19 @@ class Generator:
             else launches.by_timing(self._target, known, self._timing_lock)
         )
 
-    def _trace_piece(self, piece: Piece, sizes: dict[str, int], tuned: bool) -> graph.Traced:
-        lowered = self._lowerings(tuned)
+    def _trace_piece(self, piece: Piece, sizes: dict[str, int], tuned: bool, safer: bool) -> graph.Traced:
+        lowered = widened.lowerings(self._target.device) | self._lowerings(tuned)
+        fuses = ROW_LINEAR in lowered and not safer
 
         def trace(examples: dict[str, int]) -> graph.Traced:
             traced = graph.trace_piece(piece, sizes, examples, self._device, lowered)
-            fused = fuse_rows(piece, traced.tensors, self._device) if ROW_LINEAR in lowered else piece
+            fused = fuse_rows(piece, traced.tensors, self._device) if fuses else piece
             if fused == piece:
                 return traced
             traced = graph.trace_piece(fused, sizes, examples, self._device, lowered)
             return replace(traced, is_one_row=not examples)
 
-        *usual, smallest = _examples(graph.free_symbols(piece.inputs, sizes))
+        *usual, smallest = example_sizes(free_symbols(piece.inputs, sizes))
         for examples in usual:
             with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
                 return trace(examples)
@@ -99,7 +113,7 @@ class Generator:
         from aotc.compiler.kernels import KERNELS
 
         spec = KERNELS[name](site)
-        examples = next(_examples(graph.free_symbols(spec.inputs, {})))
+        examples = next(example_sizes(free_symbols(spec.inputs, {})))
         return graph.trace_launcher(spec.module, spec.inputs, examples, self._device)
 
 
@@ -107,9 +121,3 @@ def _dequantized_linear(
     x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, bias: Any
 ) -> torch.Tensor:
     return torch.ops.aten.linear.default(x, (weight * scale.unsqueeze(1)).to(x.dtype), bias)
-
-
-def _examples(names: list[str]) -> Iterator[dict[str, int]]:
-    """Sizes to trace with, best first. They differ, so that no two symbols are taken to be equal."""
-    for unit in _EXAMPLE_UNITS[len(names) > 2 :]:
-        yield {name: unit * (number + 2) for number, name in enumerate(names)}

@@ -14,10 +14,11 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from aotc.bundle.expr import FUNCTIONS, Expr, evaluate, symbols
-from aotc.bundle.plan import Const, Piece, Ref, Sym, TensorType, map_leaves
+from aotc.bundle.plan import Op, Piece, TensorType
+from aotc.compiler.interpret import run_steps
 from aotc.compiler.native.any_size import contiguous
 from aotc.compiler.symbolic import from_sympy
-from aotc.ops.dispatch import constant, find_dtype, find_op
+from aotc.ops.dispatch import find_dtype, find_op
 
 # Python's own forms of these would turn a symbol into its example value.
 _SYMBOLIC_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
@@ -44,14 +45,8 @@ class Traced:
     inputs: list[torch.Tensor]
     shape_env: ShapeEnv
     names: dict[sympy.Symbol, Any]
-    tensors: dict[str | None, Any] = field(default_factory=dict)
+    tensors: dict[str, Any] = field(default_factory=dict)
     is_one_row: bool = False
-
-
-def free_symbols(inputs: Mapping[str, TensorType], sizes: Mapping[str, int]) -> list[str]:
-    """The symbols in the shapes of `inputs` that `sizes` does not fix."""
-    names = symbols(*[size for tensor in inputs.values() for size in tensor.shape])
-    return [name for name in names if name not in sizes]
 
 
 def trace_piece(
@@ -72,16 +67,20 @@ def trace_piece(
         values[name] = shape_env.create_symintnode(symbol, hint=example, source=source)
         names[symbol] = name
 
-    made: dict[str | None, Any] = {}
+    made: dict[str, Any] = {}
+
+    def operators(step: Op) -> Callable[..., Any]:
+        return replacements.get(step.op) or find_op(step.op)
 
     def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        made.update(run_steps(piece, sizes, tensors, device, replacements))
+        made.update(zip(piece.inputs, tensors, strict=True))
+        outputs = run_steps(piece, sizes, tensors, device, operators, _SYMBOLIC_FUNCTIONS, made.__setitem__)
         held = {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
         return tuple(
             output.clone(memory_format=torch.contiguous_format)
             if StorageWeakRef(output.untyped_storage()) in held
             else contiguous(output)
-            for output in [made[name] for name in piece.outputs]
+            for output in outputs
         )
 
     with FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True):
@@ -146,36 +145,6 @@ def _empty_inputs(
         )
         for tensor in types.values()
     ]
-
-
-def run_steps(
-    piece: Piece,
-    sizes: Mapping[str, int],
-    tensors: tuple[torch.Tensor, ...],
-    device: torch.device,
-    replacements: Mapping[str, Callable[..., Any]],
-) -> dict[str | None, Any]:
-    """Every tensor of `piece`, by name, when it is given `tensors`."""
-    values: dict[str | None, Any] = dict(zip(piece.inputs, tensors, strict=True))
-    scalars: dict[str, Any] = dict(sizes)
-    for tensor, kind in zip(tensors, piece.inputs.values(), strict=True):
-        for traced, size in zip(tensor.shape, kind.shape, strict=True):
-            if isinstance(size, str):
-                scalars.setdefault(size, traced)
-
-    def resolve(leaf: Any) -> Any:
-        if isinstance(leaf, Ref):
-            return values[leaf.name]
-        if isinstance(leaf, Sym):
-            return evaluate(leaf.expr, scalars, _SYMBOLIC_FUNCTIONS)
-        return constant(leaf, device) if isinstance(leaf, Const) else leaf
-
-    for step in piece.steps:
-        operator = replacements.get(step.op) or find_op(step.op)
-        kwargs = {name: map_leaves(value, resolve) for name, value in step.kwargs.items()}
-        result = operator(*map_leaves(step.args, resolve), **kwargs)
-        values.update(zip(step.out, result if step.unpack else [result], strict=False))
-    return values
 
 
 def _with_flat_inputs(module: torch.fx.GraphModule) -> torch.fx.GraphModule:

@@ -18,7 +18,7 @@ from torch._inductor.utils import ALIGN_BYTES
 
 from aotc.bundle.errors import BuildError
 from aotc.bundle.target import Target
-from aotc.compiler.native import any_size, cpu_weights, openmp, prebuilt, strides
+from aotc.compiler.native import any_size, cpu_weights, numerics, openmp, prebuilt, strides
 from aotc.compiler.native.cxx import Sources, has_own_kernels
 from aotc.compiler.native.graph import Traced, guards_of
 
@@ -30,6 +30,7 @@ def configure(target: Target) -> None:
     torch.set_grad_enabled(False)
     any_size.install()
     strides.install()
+    numerics.install()
     if has_own_kernels(target):
         cpu_weights.install()
 
@@ -44,8 +45,6 @@ def configure(target: Target) -> None:
     config.aot_inductor.embed_kernel_binary = True
     config.shape_padding = False  # it times matmuls on the device, and copies weights on every call
     config.size_asserts = False
-    if target.device == "cuda":
-        config.joint_graph_constant_folding = False  # it runs operators on the device
     _share_no_size_arrays()
     # The runtime checks every call, and these checks take longer to compile than the rest of a wrapper.
     CppWrapperCpu.generate_input_output_runtime_checks = lambda self: self.prefix.writeline(
@@ -78,18 +77,18 @@ def _share_no_size_arrays() -> None:
     CppWrapperCpu.codegen_int_array_var = declare_anew
 
 
-def generate(traced: Traced) -> Sources:
-    """The C++, the constants and the GPU kernels for a graph."""
+def generate(traced: Traced, safer: bool) -> tuple[Sources, torch.fx.GraphModule]:
+    """The C++, the constants and the GPU kernels for a graph, and that graph as Inductor rewrote it."""
     # Between kernels of one row, a launch costs more than its work, so RoPE of q and of k share one.
     combining = config.patch(combo_kernels=traced.is_one_row, combo_kernels_pointwise_only=True)
-    captured: list[tuple[str, dict[str, bytes], tuple[int, ...]]] = []
+    captured: list[tuple[str, dict[str, bytes], tuple[int, ...], torch.fx.GraphModule]] = []
 
     def capture(graph: Any, wrapper: str, kernels: str, foreign_calls: str | None, **_: Any) -> str:
         if foreign_calls:
             raise _unsupported(foreign_calls)
         blobs = {"_binary_constants_bin": _constants(graph), **_cubins(wrapper)}
         code = _replace_interface(wrapper) + openmp.catch_failed_checks(kernels)
-        captured.append((code, blobs, cpu_weights.widened_inputs(graph)))
+        captured.append((code, blobs, cpu_weights.widened_inputs(graph), graph.module))
         return "unused.so"
 
     codecache.CudaKernelParamCache.cache_clear()
@@ -97,10 +96,11 @@ def generate(traced: Traced) -> Sources:
         mock.patch.object(codecache.AotCodeCompiler, "compile", capture),
         _compiling_state_context(),
         combining,
+        config.patch(numerics.SAFER if safer else {}),
     ):
         compile_fx_aot(traced.module, traced.inputs)
-    [(code, blobs, widens)] = captured
-    return Sources(code, blobs, guards_of(traced), widens)
+    [(code, blobs, widens, rewritten)] = captured
+    return Sources(code, blobs, guards_of(traced), widens), rewritten
 
 
 def _replace_interface(wrapper: str) -> str:

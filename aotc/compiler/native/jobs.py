@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from aotc.bundle import codec
+from aotc.bundle.checks import Check
 from aotc.bundle.expr import Expr, symbols
 from aotc.bundle.plan import Piece
 from aotc.bundle.site import Site
@@ -15,10 +16,13 @@ from aotc.bundle.target import Target
 from aotc.compiler.native import toolchain
 from cache_store import Store
 
-# The files of aotc whose text decides what an artifact holds.
+# The files of aotc whose text decides what an artifact holds, or whether it passes its check.
 _SOURCES = (
     "compiler/native/*.py",
     "compiler/native/cpu/*",
+    "compiler/check/*.py",
+    "checker/*.py",
+    "compiler/interpret.py",
     "compiler/symbolic.py",
     "ops/dispatch.py",
     "ops/linears.py",
@@ -71,6 +75,14 @@ class Built:
     requires: dict[str, str]
     reused: bool
     widens: tuple[int, ...]
+    check: Check
+
+
+@dataclass(frozen=True)
+class Rejected:
+    """A job whose code failed its check however it was compiled."""
+
+    reason: str
 
 
 def is_tuned(target: Target, level: int) -> bool:
@@ -95,6 +107,11 @@ def describe(job: Job) -> dict[str, Any]:
     used = symbols(*[size for tensor in piece.inputs.values() for size in tensor.shape])
     sizes = {name: size for name, size in job.sizes.items() if name in used}
     return {"piece": codec.dumps(piece).decode(), "sizes": sizes}
+
+
+def as_expr(data: Any) -> Expr:
+    """An expression that has been through JSON."""
+    return tuple(as_expr(part) for part in data) if isinstance(data, list) else data
 
 
 def action_key(job: Job, target: Target, level: int) -> str:

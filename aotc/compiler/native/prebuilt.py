@@ -1,5 +1,5 @@
 """Compiles what all artifacts have in common, once a machine: torch's headers, AOTInductor's C interface,
-and the CPU kernels that read weights.
+the CPU kernels that read weights, and the allocator under which a CPU's artifacts are checked.
 
 They are kept in a private folder under the system's temporary one, which can be deleted between builds.
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 
 from aotc.bundle.versions import torch_build
 from aotc.compiler.native import toolchain
-from aotc.compiler.native.cxx import HEADER, INTERFACE, WEIGHTS, Compiler, own_sources
+from aotc.compiler.native.cxx import FENCE, HEADER, INTERFACE, WEIGHTS, Compiler, own_sources
 
 _KEEP_SECONDS = 7 * 24 * 3600
 _MODEL_BASE = "torch/csrc/inductor/aoti_runtime/model_base.h"
@@ -64,6 +64,8 @@ def prepare(compiler: Compiler, folder: Path, wait: bool) -> None:
     products = {f"{HEADER}.gch": ["-xc++-header", HEADER], INTERFACE: ["-c", "interface.cpp"]}
     if compiler.own_kernels:
         products[WEIGHTS] = ["-c", "weights.cpp"]
+    if compiler.device == "cpu":
+        products[FENCE] = ["-shared", "fence.cpp", f"-L{toolchain.torch_folder() / 'lib'}", "-lc10"]
     for name, arguments in products.items():
         with locked(folder / f"{name}.lock", wait) as held:
             if held and not (folder / name).exists():
@@ -94,7 +96,7 @@ def _source_files(compiler: Compiler) -> dict[str, str]:
         HEADER: f"{wrapper}{kernels}#include <iostream>\n#include <sstream>\n",
         "interface.cpp": wrapper + interface_code(),
         _MODEL_BASE: parser.sub(_DEVICE_PARSER, model_base, count=1),
-        **(own_sources() if compiler.own_kernels else {}),
+        **(own_sources() if compiler.device == "cpu" else {}),
     }
 
 

@@ -10,7 +10,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from aotc.bundle.target import Target
 from aotc.compiler.native import toolchain
 
 # All that a worker inherits: how to find Python, its packages and the compiler's own programs.
@@ -21,25 +20,19 @@ _INHERITED = (
 
 
 class WorkerProcess:
-    """Takes one JSON request a line and answers each with one line. If `timed`, it sees the GPU."""
+    """Runs `module`, which takes one JSON request a line and answers each with one line."""
 
-    def __init__(self, target: Target, timed: bool, scratch: Path) -> None:
+    def __init__(self, module: str, settings: dict[str, Any], sees_gpu: bool, scratch: Path) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="worker-", dir=scratch)).absolute()
-        settings = {
-            "target": target.name,
-            "timed": timed,
-            "cuda_includes": [str(f) for f in toolchain.cuda_includes()] if target.device == "cuda" else [],
-            "temp": tempfile.gettempdir(),
-        }
         with open(self.folder / "log", "wb") as log:
             # In a session of its own, so that one signal stops the worker and the compilers that it runs.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "aotc.compiler.native.worker", json.dumps(settings)],
+                [sys.executable, "-P", "-m", module, json.dumps(settings)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=self.folder,
-                env=_environment(self.folder, timed),
+                env=_environment(self.folder, sees_gpu),
                 start_new_session=True,
             )
         assert self._process.stdin and self._process.stdout
@@ -56,7 +49,10 @@ class WorkerProcess:
             self._requests.flush()
 
     def receive(self) -> dict[str, Any]:
-        """The reply to the last request, which has an `error` and a `hint` if the job failed."""
+        """The reply to the last request, which has an `error` and a `hint` if the job failed.
+
+        If a signal ended the worker, `signal` is its number.
+        """
         line = self._replies.readline()
         if line.endswith(b"\n"):
             return json.loads(line)
@@ -65,7 +61,11 @@ class WorkerProcess:
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         last_words = (self.folder / "log").read_text(errors="replace").strip().splitlines()[-5:]
         hint = "if memory ran out, build with fewer --jobs" if status == -signal.SIGKILL else None
-        return {"error": "\n".join([f"the compiler's process {how}", *last_words]), "hint": hint}
+        return {
+            "error": "\n".join([f"the worker process {how}", *last_words]),
+            "hint": hint,
+            "signal": max(-status, 0),
+        }
 
     def stop(self) -> None:
         """Ends the worker and everything that it started."""
@@ -78,13 +78,13 @@ class WorkerProcess:
         self._replies.close()
 
 
-def _environment(folder: Path, timed: bool) -> dict[str, str]:
+def _environment(folder: Path, sees_gpu: bool) -> dict[str, str]:
     """A worker's variables. They are listed, not filtered, so that no setting of torch's slips through."""
-    inherited = (*_INHERITED, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if timed else _INHERITED
+    inherited = (*_INHERITED, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if sees_gpu else _INHERITED
     packages = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     return {
         # Hiding the GPU makes a machine that has one build what a machine without one builds.
-        **({} if timed else {"CUDA_VISIBLE_DEVICES": ""}),
+        **({} if sees_gpu else {"CUDA_VISIBLE_DEVICES": ""}),
         **{name: os.environ[name] for name in inherited if name in os.environ},
         "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), *packages]),
         "PYTHONHASHSEED": "0",
@@ -94,6 +94,7 @@ def _environment(folder: Path, timed: bool) -> dict[str, str]:
         "CXX": toolchain.compiler() or "g++",
         "TMPDIR": str(folder),
         "OMP_NUM_THREADS": "1",
+        "OMP_WAIT_POLICY": "PASSIVE",  # a check runs several threads, on cores that compilers are using
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "TRITON_CACHE_DIR": str(folder / "triton"),

@@ -3,32 +3,32 @@
 import contextlib
 import gc
 import json
-import os
-import queue
-import signal
 import sys
 import threading
-import traceback
+import uuid
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from aotc.bundle import codec
+from aotc.bundle.checks import GRAPH, NOT_CHECKED
 from aotc.bundle.collector import SELDOM
 from aotc.bundle.errors import Error
+from aotc.bundle.plan import Piece
 from aotc.bundle.target import Target
 from aotc.compiler.native import cxx, prebuilt
-from aotc.compiler.native.jobs import LAUNCHES, Launches
+from aotc.compiler.native.jobs import LAUNCHES
+from aotc.compiler.native.server import Server
 
-_MOST_MESSAGE_LINES = 8
+if TYPE_CHECKING:
+    from aotc.compiler.native.generate import Generated, Generator
+
+_NO_GRAPH = "it is a hand-written kernel, which has no graph"
 
 
 def main() -> None:
     """Answers requests until the parent closes the pipe or dies."""
     settings = json.loads(sys.argv[1])
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever a library prints must not be taken for a reply
-    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
-
+    server = Server()
     target = Target(settings["target"])
     compiler = cxx.compiler_for(target, settings["cuda_includes"])
     shared = prebuilt.folder_for(compiler, Path(settings["temp"]))
@@ -40,28 +40,29 @@ def main() -> None:
 
     gc.freeze()
     generator = Generator(target, shared.parent / "tuning.lock" if settings["timed"] else None)
-    while True:
-        request = json.loads(requests.get())
-        try:
-            if "library" in request["job"]:
-                reply = _reply(cxx.link_library(compiler, request["job"]["library"], Path.cwd()))
-            else:
-                sources, chosen = generator.generate(request["job"], request["launches"])
-                if request["dump"]:
-                    _dump(sources, Path(request["dump"]))
-                reply = _link(compiler, shared, sources, chosen) if request["link"] else {}
-        except Exception as error:
-            traceback.print_exc()
-            reply = _failure(error)
-        print(json.dumps(reply), file=replies, flush=True)
+    server.serve(lambda request: _answer(request, generator, compiler, shared), "-O0 builds without Inductor")
 
 
-def _listen(requests: "queue.SimpleQueue[bytes]") -> None:
-    """Passes requests on. The pipe closes however the parent ends, and the worker must not outlive it."""
-    with open(0, "rb", closefd=False) as pipe:
-        for line in pipe:
-            requests.put(line)
-    os.killpg(os.getpid(), signal.SIGKILL)
+def _answer(
+    request: dict[str, Any], generator: "Generator", compiler: cxx.Compiler, shared: Path
+) -> dict[str, Any]:
+    job = request["job"]
+    if "library" in job:
+        reply = _reply(cxx.link_library(compiler, job["library"], Path.cwd()))
+        return reply | {"verdict": {"how": NOT_CHECKED, "why": _NO_GRAPH}}
+    generated = generator.generate(job, request["launches"], request["safer"])
+    sources = generated.sources
+    if request["dump"]:
+        _dump(sources, Path(request["dump"]))
+    if not request["link"]:
+        return {}
+    prebuilt.prepare(compiler, shared, wait=True)
+    file = cxx.link(compiler, sources, shared, Path.cwd())
+    chosen = {LAUNCHES: generated.launches} if generated.launches else {}
+    reply = _reply(file, guards=sources.guards, widens=sources.widens, **chosen)
+    if not request["runnable"]:
+        return reply | {"verdict": _check_graph(job, generated)}
+    return reply | {"fence": str(shared / cxx.FENCE) if compiler.device == "cpu" else None}
 
 
 def _prebuild(compiler: cxx.Compiler, shared: Path) -> None:
@@ -80,27 +81,26 @@ def _dump(sources: cxx.Sources, path: Path) -> None:
         ) from error
 
 
-def _link(compiler: cxx.Compiler, shared: Path, sources: cxx.Sources, chosen: Launches) -> dict[str, Any]:
-    prebuilt.prepare(compiler, shared, wait=True)
-    file = cxx.link(compiler, sources, shared, Path.cwd())
-    return _reply(
-        file, guards=sources.guards, widens=sources.widens, **({LAUNCHES: chosen} if chosen else {})
-    )
+def _check_graph(job: dict[str, Any], generated: "Generated") -> dict[str, str]:
+    """The verdict on the graph that a job's code was made from."""
+    from aotc.compiler.check import graphs, trials
+
+    if "piece" not in job:
+        return {"how": NOT_CHECKED, "why": _NO_GRAPH}
+    piece = codec.loads(job["piece"], Piece)
+    try:
+        graphs.check_graph(piece, job["sizes"], generated.sources.guards, generated.graph, generated.shapes)
+    except graphs.NotRunnable as error:
+        return {"how": NOT_CHECKED, "why": str(error)}
+    except (trials.Wrong, trials.NoValidInputs) as error:
+        return {"wrong": str(error)}
+    return {"how": GRAPH}
 
 
 def _reply(file: Path, **info: Any) -> dict[str, Any]:
-    return {"file": str(file), "info": {**info, "requires": cxx.requirements(file)}}
-
-
-def _failure(error: Exception) -> dict[str, Any]:
-    """The reply for a failed job. torch wraps errors in its own, so one of ours may lie deeper."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, Error):
-            return {"error": cause.message, "hint": cause.hint}
-        cause = cause.__cause__ or cause.__context__
-    lines = [line[:300] for line in f"{type(error).__name__}: {error}".splitlines() if line.strip()]
-    return {"error": "\n".join(lines[:_MOST_MESSAGE_LINES]), "hint": "-O0 builds without Inductor"}
+    # The check reads it after the next job has begun, and a process opens each name only once.
+    kept = file.rename(file.with_name(f"{uuid.uuid4().hex}.so"))
+    return {"file": str(kept), "info": {**info, "requires": cxx.requirements(kept)}}
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def compiled(monkeypatch):
     sizes = []
 
     class InstantWorker:
-        def __init__(self, target, timed, scratch):
+        def __init__(self, module, settings, sees_gpu, scratch):
             self.file, (self.ready, self.signal) = scratch / str(id(self)), os.pipe()
 
         def fileno(self):
@@ -58,13 +58,15 @@ def compiled(monkeypatch):
 
         def receive(self):
             os.read(self.ready, 1)
-            return {"file": str(self.file), "info": {"guards": [["ge", "m", 1]], "requires": {}}}
+            info = {"guards": [["ge", "m", 1]], "requires": {}}
+            return {"file": str(self.file), "info": info, "verdict": {"how": "graph"}}
 
         def stop(self):
             os.close(self.ready)
             os.close(self.signal)
 
     monkeypatch.setattr(pool_module, "WorkerProcess", InstantWorker)
+    monkeypatch.setattr(pool_module, "can_run", lambda target: False)
     return sizes
 
 

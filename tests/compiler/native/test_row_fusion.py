@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from aotc.bundle.plan import Const, Piece, TensorType
+from aotc.compiler.interpret import run_steps
 from aotc.compiler.native import overlap
-from aotc.compiler.native.graph import run_steps
 from aotc.compiler.native.row_fusion import ROW_LINEAR, fuse_rows
+from aotc.ops.dispatch import find_op
 from tests.support.decoders import save_tiny
 from tests.support.interpreted_kernels import interpreting
 from tests.support.passes import build, programs
@@ -47,11 +48,12 @@ def interpreter(monkeypatch):
 def folded(piece, sizes):
     """What each fused linear took in, once the fused piece has given the results of the plain one."""
     inputs = random_inputs(piece, {**sizes, "n": 1})
-    fused = fuse_rows(piece, run_steps(piece, sizes, [x.clone() for x in inputs], CPU, {}), CPU)
-    values = run_steps(fused, sizes, inputs, CPU, gpu_linears.GpuLinears().lowerings())
-    torch.testing.assert_close(
-        [values[name] for name in piece.outputs], run_eagerly(piece, sizes, inputs), atol=1e-4, rtol=1e-4
-    )
+    values, lowered = dict(zip(piece.inputs, inputs, strict=True)), gpu_linears.GpuLinears().lowerings()
+    copies = [x.clone() for x in inputs]
+    run_steps(piece, sizes, copies, CPU, lambda step: find_op(step.op), on_result=values.__setitem__)
+    fused = fuse_rows(piece, values, CPU)
+    results = run_steps(fused, sizes, inputs, CPU, lambda step: lowered.get(step.op) or find_op(step.op))
+    torch.testing.assert_close(results, run_eagerly(piece, sizes, inputs), atol=1e-4, rtol=1e-4)
     return [
         " ".join(name for name in ("gain", "gate", "added") if name in step.kwargs)
         for step in fused.steps

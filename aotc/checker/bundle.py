@@ -1,0 +1,56 @@
+"""Checks the artifacts of a published bundle on this machine, which does what its builder could not."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from aotc.bundle.errors import Error
+from aotc.bundle.manifest import Manifest, rank_programs, read_program
+from aotc.bundle.plan import Program
+from aotc.bundle.site import CPU_ATTENTION, kernel_name
+from aotc.compiler.kernels import KERNELS
+from aotc.compiler.native.crew import Crew, start_checker, verdict_of
+from aotc.compiler.native.jobs import Job, KernelJob, LibraryJob, PieceJob, describe
+from cache_store import Store
+
+
+def check_bundle(store: Store, manifest: Manifest) -> list[str]:
+    """Runs every artifact beside its steps, and gives a sentence for each that differs or could not run."""
+    jobs: dict[str, tuple[Job, dict[str, Any]]] = {}
+    for rank in range(manifest.recipe.ranks):
+        for name in rank_programs(manifest, rank):
+            for file, job, info in _artifacts(read_program(store, manifest, rank, name)):
+                jobs[file] = job, info
+    faults = []
+    with tempfile.TemporaryDirectory(prefix="aotc-check-") as scratch:
+        crew: Crew[Job] = Crew(lambda: start_checker(manifest.target, Path(scratch)), 1)
+        copy = Path(scratch, "artifact.so")
+        try:
+            for file, (job, info) in jobs.items():
+                copy.write_bytes(store.read_file(manifest.stored, file))  # which checks its digest
+                crew.submit(job, {"job": describe(job), "file": str(copy), **info})
+                [worker] = crew.busy
+                verdict = verdict_of(crew.collect(worker)[1])
+                if "error" in verdict:
+                    raise Error(f"{job.label} could not be checked: {verdict['error']}")
+                if "wrong" in verdict:
+                    faults.append(f"{job.label} differs from its steps: {verdict['wrong']}")
+                elif "why" in verdict:
+                    faults.append(f"{job.label} could not be run: {verdict['why']}")
+        finally:
+            crew.stop()
+    return faults
+
+
+def _artifacts(program: Program) -> Iterator[tuple[str, Job, dict[str, Any]]]:
+    for name, piece in program.pieces.items():
+        for artifact in piece.artifacts:
+            job = PieceJob(piece, artifact.sizes, f"the code of piece {name[:12]}")
+            yield artifact.file, job, {"guards": artifact.guards, "widens": artifact.widens}
+    if CPU_ATTENTION in program.kernels:
+        yield program.kernels[CPU_ATTENTION], LibraryJob("attention.cpp", "the attention kernel"), {}
+    for site in program.meta.get("sites", ()):
+        for kernel in KERNELS:
+            if file := program.kernels.get(kernel_name(kernel, site)):
+                yield file, KernelJob(kernel, site, f"the {kernel} kernel"), {}

@@ -1,0 +1,35 @@
+"""The checker's process: reads requests from its standard input, and gives a verdict on each artifact."""
+
+import gc
+import json
+import signal
+import sys
+from typing import Any
+
+from aotc.bundle.collector import SELDOM
+from aotc.compiler.native.server import Server
+
+_MOST_SECONDS = 1800  # for one artifact, after which it is taken to hang
+
+
+def main() -> None:
+    """Answers requests until the parent closes the pipe or dies."""
+    server = Server()
+    gc.set_threshold(*SELDOM)
+    from aotc.checker.artifacts import Checker
+
+    checker = Checker(json.loads(sys.argv[1])["device"])
+    gc.freeze()
+
+    def answer(request: dict[str, Any]) -> dict[str, str]:
+        signal.alarm(_MOST_SECONDS)
+        try:
+            return checker.verdict(request)
+        finally:
+            signal.alarm(0)
+
+    server.serve(answer, "-O0 builds without compiled code")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Says what to compile for a model's programs, and puts what was compiled into them."""
+
+import itertools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from aotc.bundle.checks import RUN
+from aotc.bundle.expr import evaluate, symbols
+from aotc.bundle.plan import Artifact, Branch, Call, Program, Step, Variant, walk
+from aotc.bundle.recipe import Recipe
+from aotc.bundle.site import CPU_ATTENTION, Site, kernel_name
+from aotc.bundle.target import Target
+from aotc.bundle.versions import numbers
+from aotc.compiler.native.cxx import has_own_kernels
+from aotc.compiler.native.jobs import Built, Job, KernelJob, LibraryJob, PieceJob, Rejected
+
+
+class Need(NamedTuple):
+    """One artifact that a program needs: a piece's hash or a kernel's name, and the sizes that it fixes."""
+
+    name: str
+    sizes: tuple[tuple[str, int], ...] = ()
+
+
+def calls_of(program: Program) -> Iterator[Call]:
+    """Every call of a piece, in every variant."""
+    return (step for variant in program.variants for step in walk(variant.steps) if isinstance(step, Call))
+
+
+def label(call: Call) -> str:
+    """Names a piece by its hash and the first and last modules in it."""
+    if len(call.modules) < 2:
+        return " ".join((call.piece[:8], *call.modules))
+    first, last = call.modules[0], call.modules[-1]
+    shared = list(itertools.takewhile(bool, map(operator.eq, first.split("."), last.split("."))))
+    return f"{call.piece[:8]} {first} to {'.'.join(last.split('.')[len(shared) :])}"
+
+
+def piece_jobs(programs: Sequence[Program], recipe: Recipe) -> dict[Need, Job]:
+    """Each distinct piece, once dynamic and once for each batch size."""
+    jobs: dict[Need, Job] = {}
+    for program in programs:
+        for variant in program.variants:
+            sizes = [size for size in recipe.batch_sizes if recipe.level > 1 and _admits(variant, size)]
+            for call in (step for step in walk(variant.steps) if isinstance(step, Call)):
+                piece, name = program.pieces[call.piece], label(call)
+                for size in sizes if piece.batch else ():
+                    job = PieceJob(piece, dict.fromkeys(piece.batch, size), f"{name}, batch {size}")
+                    jobs.setdefault(Need(call.piece, tuple(job.sizes.items())), job)
+                jobs.setdefault(Need(call.piece), PieceJob(piece, {}, f"{name}, dynamic"))
+    return jobs
+
+
+def kernel_jobs(kernels: Sequence[tuple[str, Site]], target: Target) -> dict[Need, Job]:
+    """What serves a program's attention cuts. Each is named by its key in `Program.kernels`."""
+    if target.device == "cuda":
+        return {Need(kernel_name(k, site)): KernelJob(k, site, f"{k} kernel") for k, site in kernels}
+    if has_own_kernels(target) and {site.dtype for _, site in kernels} == {"float32"}:
+        return {Need(CPU_ATTENTION): LibraryJob("attention.cpp", "attention kernel")}
+    return {}
+
+
+class Compiled:
+    """The results of a build's jobs.
+
+    Code that is wrong at one size may be wrong at others, so a piece with one rejected artifact gets none.
+    """
+
+    def __init__(self, jobs: Mapping[Need, Job], results: Sequence[Built | Rejected]) -> None:
+        self._jobs = jobs
+        pairs = list(zip(jobs, results, strict=True))
+        self._rejected = {need.name: (need, each) for need, each in pairs if isinstance(each, Rejected)}
+        self._built = {
+            n: each for n, each in pairs if isinstance(each, Built) and n.name not in self._rejected
+        }
+        self.reused = sum(isinstance(each, Built) and each.reused for each in results)
+
+    def complete(self, program: Program, kernels: Sequence[Need]) -> Program:
+        """`program` with its artifacts, and with `kernels` if every one of them passed."""
+        pieces = {name: replace(p, artifacts=self._artifacts(name)) for name, p in program.pieces.items()}
+        variants = tuple(replace(v, steps=self._with_rejections(v.steps)) for v in program.variants)
+        is_whole = all(need in self._built for need in kernels)
+        files = {need.name: self._built[need].file for need in kernels} if is_whole else {}
+        return replace(program, variants=variants, pieces=pieces, kernels=files)
+
+    def requires(self) -> dict[str, str]:
+        """The oldest version of each system library that loads every artifact."""
+        pairs = [pair for built in self._built.values() for pair in built.requires.items()]
+        return dict(sorted(pairs, key=lambda pair: (pair[0], numbers(pair[1]))))
+
+    def report(self) -> dict[str, Any]:
+        """What the manifest records of the checks."""
+        return {
+            "checks": {built.file: built.check.record() for built in self._built.values()},
+            "rejected": {name: each.reason for name, (_, each) in self._rejected.items()},
+        }
+
+    def notes(self) -> list[str]:
+        """What the user should know of the checks."""
+        notes = [
+            f"torch's kernels run {self._jobs[need].label}, as its code failed its check: {each.reason}"
+            for need, each in self._rejected.values()
+        ]
+        notes += [
+            f"{self._jobs[need].label} has safer and slower code, as the first failed: {built.check.safer}"
+            for need, built in self._built.items()
+            if built.check.safer
+        ]
+        if any(built.check.how != RUN for built in self._built.values()):
+            notes.append(
+                "the builder could not run every artifact: check them with aotc verify --against-eager "
+                "on the target's hardware"
+            )
+        return notes
+
+    def _artifacts(self, piece: str) -> tuple[Artifact, ...]:
+        needs = sorted((need for need in self._built if need.name == piece), key=lambda need: not need.sizes)
+        built = [self._built[need] for need in needs]
+        return tuple(
+            Artifact(each.file, dict(need.sizes), each.guards, each.widens)
+            for need, each in zip(needs, built, strict=True)
+        )
+
+    def _with_rejections(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+        """torch's kernels may wait for the GPU, so a piece that they run stays out of CUDA graphs."""
+        changed: list[Step] = []
+        for step in steps:
+            if isinstance(step, Branch):
+                step = Branch(step.condition, *map(self._with_rejections, (step.then, step.otherwise)))
+            elif isinstance(step, Call) and step.piece in self._rejected:
+                step = replace(step, replayable=False)
+            changed.append(step)
+        return tuple(changed)
+
+
+def _admits(variant: Variant, size: int) -> bool:
+    sizes = dict.fromkeys(variant.batch, size)
+    return all(evaluate(guard, sizes) for guard in variant.guards if sizes.keys() >= set(symbols(guard)))

@@ -1,0 +1,139 @@
+"""Checks what can be checked of code that this machine cannot run: the graph that Inductor made it from.
+
+That graph has been through aotc's fusions and Inductor's decompositions and rewrites. It runs here with
+torch's CPU kernels, and with plain torch for aotc's own. Generated loops and kernels are not checked.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops import triton_kernel_wrap
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from aotc.bundle.expr import Expr
+from aotc.bundle.plan import Piece
+from aotc.compiler.check.reference import work
+from aotc.compiler.check.trials import Candidate, check_piece
+from aotc.ops.linears import define_linears
+
+_CPU = torch.device("cpu")
+_TERMS = 32
+_MOST_WORK = 2e8  # about half a second
+# For each product: where its left operand is, and the dimension of the next that it sums over.
+_PRODUCTS = {
+    "aten::mm": (0, -2),
+    "aten::bmm": (0, -2),
+    "aten::addmm": (1, -2),
+    "aten::baddbmm": (1, -2),
+    "aotc::wide_linear": (0, -1),
+    "aotc::quantized_linear": (0, -1),
+    "aotc::expert_linear": (0, -1),
+}
+
+
+class NotRunnable(Exception):
+    """The graph cannot be run on a CPU."""
+
+
+def check_graph(
+    piece: Piece,
+    sizes: Mapping[str, int],
+    guards: Sequence[Expr],
+    graph: torch.fx.GraphModule,
+    shapes: Mapping[str, Sequence[int]],
+) -> None:
+    """Raises `Wrong` if `graph` differs from the steps of `piece`. `shapes` has those that are fixed."""
+    if work(piece, shapes, _TERMS) > _MOST_WORK:
+        raise NotRunnable("it is too large to run on a CPU")
+    define_linears()
+
+    def run(tensors: list[Tensor]) -> Sequence[Tensor]:
+        try:
+            return _OnCpu(graph).run(*tensors, enable_io_processing=False)
+        except RuntimeError as error:
+            raise NotRunnable(f"it does not run on a CPU: {str(error).splitlines()[0][:200]}") from error
+
+    with _ShortSums():
+        check_piece(Candidate(piece, sizes, guards, (), run), _CPU, _TERMS)
+
+
+class _ShortSums(TorchDispatchMode):
+    """Gives the steps and the graph the same cheap stand-in for a long matrix product.
+
+    The left operand is folded to a few columns, so all of it still counts, and meets as many of the right.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, args = func._schema.name, list(args)
+        if name in _PRODUCTS:
+            place, dim = _PRODUCTS[name]
+            if name == "aotc::expert_linear" and args[-1]:
+                dim = -2
+            left, right = args[place : place + 2]
+            if left.shape[-1] > _TERMS:
+                groups = functional.pad(left, (0, -left.shape[-1] % _TERMS)).unflatten(-1, (-1, _TERMS))
+                args[place : place + 2] = groups.sum(-2), right.narrow(dim, 0, _TERMS)
+        if name == "aotc::wide_linear":
+            return args[0] @ args[1].float().T
+        if name == "aotc::wide_rows":
+            return args[1][args[0].flatten()]
+        return func(*args, **kwargs or {})
+
+
+class _OnCpu(torch.fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(torch.device, lambda _: _CPU, (args, dict(kwargs)))
+        if target is not triton_kernel_wrap.triton_kernel_wrapper_mutation:
+            return target(*args, **kwargs)
+        table = triton_kernel_wrap.kernel_side_table
+        kernel = table.get_kernel(kwargs["kernel_idx"]).fn.__name__
+        return _KERNELS[kernel](**kwargs["kwargs"], **table.get_constant_args(kwargs["constant_args_idx"]))
+
+
+def _products(x: Tensor, given: dict[str, Any], ids: Tensor | None) -> Tensor:
+    """Each row of `x` times its expert's weight, scaled. `given` holds a kernel's arguments."""
+    weight = given["weight"].view(-1, given["N"], given["K"])
+    scale = given["scale"].view(weight.shape[:2]) if given["SCALED"] else torch.ones(weight.shape[:2])
+    ids = torch.zeros(len(x), 1, dtype=torch.int64) if ids is None else ids.view(-1, given["FAN"])
+    return torch.ops.aotc.expert_linear(x, weight, scale, ids, None, False).flatten(0, 1)
+
+
+def _row_products(**given: Any) -> None:
+    x = given["x"].view(-1, given["K"]).float()
+    if given["NORMED"]:
+        x = functional.rms_norm(x, (given["K"],), given["gain"].float(), given["EPSILON"])
+    result = _products(x, given, given["ids"] if given["ROUTED"] else None)
+    if given["BIASED"]:
+        result += given["bias"]
+    if given["GATE"]:
+        gate, value = result.chunk(2, -1)
+        opened = functional.silu(gate) if given["GATE"] == 1 else functional.gelu(gate, approximate="tanh")
+        result = opened * value
+    if given["ADDED"]:
+        result += given["added"]
+    given["out"].copy_(result.flatten())
+
+
+def _group_pairs(ids: Tensor, order: Tensor, bounds: Tensor, **given: Any) -> None:
+    counts = ids.bincount(minlength=len(bounds) // 2)
+    order.copy_(ids.argsort(stable=True))
+    bounds.copy_(torch.stack([counts.cumsum(0) - counts, counts.cumsum(0)], 1).flatten())
+
+
+def _tile_products(**given: Any) -> None:
+    ids = None
+    if given["ROUTED"]:
+        start, stop = given["bounds"].view(-1, 2).T
+        ids = torch.repeat_interleave((stop - start).long())[given["order"].argsort()]
+    given["out"].copy_(_products(given["x"].view(-1, given["K"]).float(), given, ids).flatten())
+
+
+_KERNELS: dict[str, Callable[..., None]] = {
+    "row_products": _row_products,
+    "group_pairs": _group_pairs,
+    "tile_products": _tile_products,
+}

@@ -1,0 +1,127 @@
+"""Makes up seeded inputs for a piece, and narrows their ranges until its steps accept them."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+
+import torch
+
+from aotc.bundle.expr import evaluate, symbols
+from aotc.bundle.plan import Op, Piece, Ref, TensorType, tensors_read, writes
+from aotc.compiler.check.repeated import BLOCK, repeated
+from aotc.compiler.operators import base_name
+from aotc.ops.dispatch import find_dtype
+from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
+
+INDEXING = re.compile(
+    r".*(index|gather|scatter|embedding|expert|take|put|one_hot|loss|unpool|repeat_inter).*"
+)
+PRODUCTS = re.compile(r"(aotc\.\w+_)?linear|matmul|b?mm|conv.*")
+# Ranges of integers, tried in turn. The first is not for indices, and the last is for divisors.
+_RANGES = ((-100, 100), (0, 1000), (0, 64), (0, 16), (0, 4), (0, 2), (0, 1), (1, 100), (1, 2))
+_BOOLEAN_RANGES = ((0, 2), (0, 1), (1, 2))
+_QUANTIZED_SIZE = 50.0  # of a typical element of a weight in 8 bits
+
+
+class Inputs:
+    """The inputs of one piece. Weights are scaled so that activations keep their size."""
+
+    def __init__(self, piece: Piece, device: torch.device) -> None:
+        self._types, self._device = piece.inputs, device
+        self._origins = {name: {name} for name in piece.inputs}
+        self._ranges = {name: _ranges(kind) for name, kind in piece.inputs.items() if _is_integer(kind)}
+        self._scales: dict[str, float] = {}
+        self._positive: set[str] = set()
+        self._large: dict[tuple[object, ...], torch.Tensor] = {}
+        for step in piece.steps:
+            origins = set().union(*[self._origins[name] for name in tensors_read(step)])
+            self._origins |= dict.fromkeys(writes(step), origins)
+            if INDEXING.fullmatch(base_name(step)):
+                for name in origins:
+                    if self._types[name].dtype in ("int32", "int64"):
+                        self._ranges[name] = _RANGES[1:]
+            if PRODUCTS.fullmatch(base_name(step)):
+                self._scale_weight(step)
+
+    def make(
+        self, sizes: Mapping[str, int], seed: int, rounded: Collection[int] = (), narrow: bool = False
+    ) -> list[torch.Tensor]:
+        """A tensor for each input. Those at the `rounded` places fit bfloat16, and come in it if `narrow`."""
+        tensors = []
+        for place, (name, kind) in enumerate(self._types.items()):
+            shape = [evaluate(size, sizes) for size in kind.shape]
+            device = torch.device("cpu") if kind.host else self._device
+            count = math.prod(shape)
+            # Large weights cost the most to make, so all trials share them.
+            is_shared = count > BLOCK and _is_fixed(kind)
+            key = (name, name in self._positive, place in rounded, place in rounded and narrow)
+            if key in self._large:
+                tensors.append(self._large[key])
+                continue
+            generator = torch.Generator().manual_seed(place if is_shared else 1000 * (seed + 1) + place)
+            values = self._draw(name, BLOCK if is_shared else count, generator)
+            if place in rounded:
+                values = values.bfloat16() if narrow else values.bfloat16().float()
+            tensors.append(repeated(values, shape, device) if is_shared else values.view(shape).to(device))
+            if is_shared:
+                self._large[key] = tensors[-1]
+        return tensors
+
+    def avoid(self, step: Op) -> bool:
+        """Changes the ranges of the integers that reach a step which raised. False if none is left to try."""
+        reaching = {origin for name in tensors_read(step) for origin in self._origins[name]}
+        open_to_change = [name for name in self._ranges if name in reaching and len(self._ranges[name]) > 1]
+        # A mask is seldom the cause, and one of a single value would hide the rest of the piece.
+        changed = [name for name in open_to_change if self._types[name].dtype != "bool"] or open_to_change
+        for name in changed:
+            self._ranges[name] = self._ranges[name][1:]
+            self._large = {key: tensor for key, tensor in self._large.items() if key[0] != name}
+        return bool(changed)
+
+    def avoid_nan(self) -> bool:
+        """Makes vectors such as variances positive, or else every input. False if all were already."""
+        vectors = {name for name, kind in self._types.items() if len(kind.shape) < 2 and _is_fixed(kind)}
+        before = len(self._positive)
+        self._positive |= vectors if vectors - self._positive else self._types.keys()
+        return len(self._positive) > before
+
+    def _scale_weight(self, step: Op) -> None:
+        weight, scale = (*step.args, None, None)[1:3]
+        for name in self._origins[weight.name] if isinstance(weight, Ref) else ():
+            kind = self._types[name]
+            if len(kind.shape) < 2 or not _is_fixed(kind):
+                continue
+            terms = kind.shape[1:] if base_name(step).startswith("conv") else kind.shape[-1:]
+            shrunk = max(math.prod(evaluate(size, {}) for size in terms), 1) ** -0.5
+            if step.op in (QUANTIZED_LINEAR, EXPERT_LINEAR) and isinstance(scale, Ref):
+                self._scales |= dict.fromkeys(self._origins[scale.name], shrunk / _QUANTIZED_SIZE)
+                self._scales[name] = _QUANTIZED_SIZE
+            else:
+                self._scales.setdefault(name, shrunk)
+
+    def _draw(self, name: str, count: int, generator: torch.Generator) -> torch.Tensor:
+        dtype = find_dtype(self._types[name].dtype)
+        if name in self._ranges:
+            low, high = self._ranges[name][0]
+            # Distinct where they can be: which of two writes to one place wins is not defined.
+            if dtype != torch.bool and count <= high - low:
+                return (torch.randperm(high - low, generator=generator)[:count] + low).to(dtype)
+            return torch.randint(low, high, (count,), generator=generator).to(dtype)
+        wide = dtype if dtype.is_complex or dtype == torch.float64 else torch.float32
+        if name in self._positive:
+            values = torch.rand(count, generator=generator, dtype=wide) * 0.75 + 0.125
+        else:
+            values = torch.randn(count, generator=generator, dtype=wide)
+        return values.mul_(self._scales.get(name, 1.0)).to(dtype)
+
+
+def _is_integer(kind: TensorType) -> bool:
+    return "int" in kind.dtype or kind.dtype == "bool"
+
+
+def _is_fixed(kind: TensorType) -> bool:
+    return not symbols(*kind.shape)
+
+
+def _ranges(kind: TensorType) -> tuple[tuple[int, int], ...]:
+    return _BOOLEAN_RANGES if kind.dtype == "bool" else _RANGES

@@ -1,0 +1,42 @@
+"""Operators that torch's own kernels work out in a wider type than Inductor would."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aotc.ops.dispatch import find_op
+
+_VARIANCES = ("var", "std", "var_mean", "std_mean")
+# With a 16-bit tensor, these take a number as it is. The others round it to 16 bits first.
+_EXACT_NUMBERS = {"cpu": ("mul", "div"), "cuda": ("mul", "div", "add", "sub")}
+
+
+def lowerings(device: str) -> dict[str, Callable[..., Any]]:
+    """What stands in for each such operator on this kind of device."""
+    found: dict[str, Callable[..., Any]] = {}
+    for name, suffix, form in itertools.product(_EXACT_NUMBERS[device], ("", "_"), ("Tensor", "Scalar")):
+        full = f"aten.{name}{suffix}.{form}"
+        found[full] = partial(_with_exact_number, find_op(full))
+    if device == "cpu":
+        for name, form in itertools.product(_VARIANCES, ("default", "dim", "correction")):
+            found[f"aten.{name}.{form}"] = partial(_in_float64, find_op(f"aten.{name}.{form}"))
+    return found
+
+
+def _with_exact_number(operator: Any, x: Any, other: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if isinstance(other, Tensor) or getattr(x, "dtype", None) not in (torch.float16, torch.bfloat16):
+        return operator(x, other, *args, **kwargs)
+    result = operator(x.float(), other, *args, **kwargs).to(x.dtype)
+    return x.copy_(result) if operator._schema.is_mutable else result
+
+
+def _in_float64(operator: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Squares in float32 overflow, or vanish."""
+    if not x.is_floating_point():
+        return operator(x, *args, **kwargs)
+    result = operator(x.to(torch.float64), *args, **kwargs)
+    return result.to(x.dtype) if isinstance(result, Tensor) else [each.to(x.dtype) for each in result]

@@ -1,0 +1,35 @@
+"""The check of attention kernels, with Triton's interpreter standing in for a GPU."""
+
+import pytest
+import torch
+
+from aotc.bundle.site import Site, kernel_name
+from aotc.checker.attention import check_gpu_kernel
+from aotc.compiler.check.trials import Wrong
+from tests.support.interpreted_kernels import interpreted_kernels
+
+pytest.importorskip("triton")
+
+SITE = Site(heads=1, kv_heads=1, head_dim=16, value_dim=16, dtype="float16", scale=0.25, sinks=True)
+
+
+def check(kernel, change=lambda code, tensors: code(tensors)):
+    code = interpreted_kernels([SITE])[kernel_name(kernel, SITE)]
+    check_gpu_kernel(kernel, SITE, lambda tensors: change(code, tensors), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("kernel", ["prefill", "split_decode"])
+def test_a_right_kernel_passes(kernel):
+    calls = []
+    check(kernel, lambda code, tensors: calls.append(tensors) or code(tensors))
+    assert len(calls) == 3
+
+
+def test_a_kernel_that_ignores_the_sinks_fails():
+    with pytest.raises(Wrong, match="its result is wrong"):
+        check("prefill", lambda code, tensors: code([*tensors[:-1], tensors[-1] - 99]))
+
+
+def test_a_kernel_that_stores_no_keys_fails():
+    with pytest.raises(Wrong, match="the key store is wrong"):
+        check("prefill", lambda code, tensors: code([*tensors[:3], tensors[3].clone(), *tensors[4:]]))
