@@ -101,6 +101,8 @@ def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> Any:
     cls = own.model if own else getattr(transformers, class_name(config, task))
     # A decoder's other attention functions leave out logit caps and sinks.
     options: dict[str, Any] = {"attn_implementation": "eager", "dtype": torch.float32}
+    # The grouped kernel for experts takes only some widths.
+    options["experts_implementation"] = "eager"
     if not is_saved:
         return cls._from_config(config, **options).eval()
     if settings := files.json("generation_config.json"):

@@ -32,7 +32,7 @@ def verify(*words):
 @pytest.mark.parametrize(
     ("support", "kind"),
     [
-        (decoders, "llama"),
+        (decoders, "mixtral"),
         (encoders, "RobertaForMaskedLM"),
         (vision_language, "qwen2_5_vl"),
         (vision_language, "idefics3"),
