@@ -82,7 +82,7 @@ def _pretrained_distances(
             if manifest.task == "generate" and shape[1] > 1:
                 # This tries the KV store too.
                 answer = greedy_answer(model, eager, call["input_ids"][0].tolist())
-                yield f"token {answer.agreed + 1} of the answer to {shape[1]} token ids", answer.shortfall
+                yield f"token {answer.worst + 1} of the answer to {shape[1]} token ids", answer.shortfall
         if has_text(files):
             yield from text_distances(model, eager, files)
 

@@ -1,6 +1,5 @@
 """Compares the token ids and the text that a bundle gives with those of transformers."""
 
-import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,10 +23,10 @@ _NEW_TOKENS = 6
 
 
 class Answer(NamedTuple):
-    """Generated tokens, how many at the start are eager's, and how far below eager's choice the next is."""
+    """Generated tokens, the place of the one that is furthest below eager's choice, and how far that is."""
 
     tokens: list[int]
-    agreed: int
+    worst: int
     shortfall: float
 
 
@@ -51,37 +50,42 @@ def text_distances(model: Any, eager: "PreTrainedModel", files: ModelFiles) -> I
         prompts[f"{_PROMPT!r} in the chat template"] = chat
     for name, prompt in prompts.items():
         answer = greedy_answer(model, eager, prompt)
-        yield f"token {answer.agreed + 1} of the answer to {name}", answer.shortfall
+        yield f"token {answer.worst + 1} of the answer to {name}", answer.shortfall
         _check_decoding(ours, theirs, answer.tokens, eager)
 
 
 def greedy_answer(model: Any, eager: Any, prompt: list[int]) -> Answer:
-    """The model's greedy answer under its own generation settings, set beside eager's.
+    """The model's greedy answer under its own generation settings, as eager's `generate` scores it.
 
-    Rounding may choose the other of two tokens that are nearly tied, after which nothing can be compared.
+    Rounding may choose the other of two tokens that are nearly tied, so eager is made to follow the answer.
     """
+    tokens = model.generate(prompt, _NEW_TOKENS, temperature=0, num_beams=1)
+    shortfalls: list[float] = []
+
+    def follow(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if len(shortfalls) >= len(tokens):
+            shortfalls.append(torch.inf)
+            return scores
+        token, scale = tokens[len(shortfalls)], scores[scores.isfinite()].abs().max().clamp(min=1e-6)
+        shortfalls.append(float((scores.max() - scores[0, token]) / scale))
+        forced = torch.full_like(scores, -torch.inf)
+        forced[0, token] = 0
+        return forced
+
     ids = torch.tensor([prompt], device=eager.device)
     with warnings.catch_warnings(action="ignore"):
-        tokens = model.generate(prompt, _NEW_TOKENS, temperature=0, num_beams=1)
-        output = eager.generate(
+        eager.generate(
             ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=_NEW_TOKENS,
             do_sample=False,
             num_beams=1,
             num_return_sequences=1,
-            output_scores=True,
-            return_dict_in_generate=True,
+            logits_processor=[follow],
         )
-    expected = output.sequences[0, 1 if eager.config.is_encoder_decoder else len(prompt) :].tolist()
-    for place, (token, best) in enumerate(itertools.zip_longest(tokens, expected)):
-        if token is None or best is None:
-            return Answer(tokens, place, torch.inf)
-        if token != best:
-            scores = output.scores[place][0]
-            scale = scores[scores.isfinite()].abs().max().clamp(min=1e-6)
-            return Answer(tokens, place, float((scores[best] - scores[token]) / scale))
-    return Answer(tokens, len(tokens), 0)
+    if len(shortfalls) < len(tokens):
+        shortfalls.append(torch.inf)  # The answer went on past an end token.
+    return Answer(tokens, shortfalls.index(max(shortfalls)), max(shortfalls))
 
 
 def _chat_ids(tokenizer: "PreTrainedTokenizerBase", files: ModelFiles, task: str) -> list[int] | None:

@@ -70,9 +70,8 @@ def load_weights(
             return
         weight = program.weights[name]
         tensor = read(weight)
-        twins = (
-            tied[frozenset(weight.tied), weight.type, weight.slices, name in narrow] if weight.tied else []
-        )
+        group = frozenset(weight.tied), weight.type, weight.slices, name in narrow
+        twins = tied[group] if weight.tied else []
         placed = next((placed for twin, placed in twins if are_equal(twin, tensor)), None)
         if placed is None:
             placed = _place(tensor, weight, device, name in narrow, uploads)

@@ -73,6 +73,7 @@ def test_text_is_compared_under_the_models_settings(chat):
         (Tokenizer, "encode_chat", lambda ids: ids[:-1], "in the chat template, and transformers gives"),
         (Tokenizer, "decode", lambda text: f"{text} ", "as the text of the ids"),
         (Decoder, "generate", lambda ids: [*ids[:2], 5, *ids[3:]], "token 3 of the answer"),
+        (Decoder, "generate", lambda ids: [*ids, 90], "token 7 of the answer"),
         (Decoder, "generate", lambda ids: ids[:-1], "token 6 of the answer"),
     ],
 )
