@@ -9,6 +9,7 @@ from aotc.bundle.errors import Error
 from aotc.bundle.plan import Const
 
 _OPERATOR = re.compile(r"(?!__)(\w+)\.(\w+)\.(\w+)")
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 _KINDS: dict[Any, type] = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 
 
@@ -30,7 +31,7 @@ def active_transform() -> str | None:
     """The name of what is transforming or recording this thread's operators, if anything is."""
     if torch._C._are_functorch_transforms_active():
         return "vmap or another transform of torch.func"
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+    if torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_FAKE):
         return "torch.export or another trace on fake tensors"
     if torch._C._is_tracing():
         return "torch.jit.trace"
