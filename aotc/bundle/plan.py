@@ -39,10 +39,13 @@ class Const:
     """A constant that JSON has no form for. A device is `target` or `host`; a float is `inf` or `nan`.
 
     A `digest` stands for a string that a call must pass. A `text` is a string that a program returns, named
-    by its digest, and taken from the call or from the live module.
+    by its digest, and taken from the call or from the live module. An `argument` is a container of the
+    call's that it returns, named by the parameter and each position within, such as `state/0`.
     """
 
-    kind: Literal["dtype", "device", "layout", "memory_format", "float", "complex", "digest", "text"]
+    kind: Literal[
+        "dtype", "device", "layout", "memory_format", "float", "complex", "digest", "text", "argument"
+    ]
     name: str
 
 

@@ -1,30 +1,26 @@
 """Traces one call of a module or function, whatever containers hold its arguments and results."""
 
 import contextlib
-import dataclasses
 import inspect
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from aotc.bundle.plan import Arg, Branch, Const, Ref, Return, Step, Tree, map_leaves
+from aotc.bundle.plan import Arg, Ref, map_leaves
 from aotc.compiler.aliasing import share_as_eager
 from aotc.compiler.branches import each_path, merge_paths
 from aotc.compiler.convert import convert
 from aotc.compiler.dynamo import Export, TraceError
+from aotc.compiler.flat_call import FlatCall, with_results
 from aotc.compiler.graph import Graph
 from aotc.compiler.questions import Questions, listening
 from aotc.compiler.reads import export_watched
 from aotc.compiler.scalars import python_arithmetic
-from aotc.ops.containers import class_kind, container_maker, describe, find_class, literal
-from aotc.ops.dispatch import constant
+from aotc.ops.containers import describe, literal
 from aotc.ops.layouts import dense_strides, memory_order
 from aotc.ops.signature import Signature, forward_of
-
-_CHANGED = "changed"
 
 
 @dataclass(frozen=True)
@@ -49,6 +45,11 @@ class Example:
     def form(self) -> str:
         """Equal for calls that differ only in their tensors' sizes."""
         return repr((self.arguments, [(t.dtype, t.dim(), t.device.type) for t in self.tensors.values()]))
+
+    @property
+    def passed(self) -> dict[str, Arg]:
+        """The patterns of the arguments that were passed, in the order in which they were."""
+        return {name: self.arguments[name] for name in (*self.positional, *self.keywords)}
 
     def resized(self, shapes: Mapping[str, Sequence[int]]) -> "Example":
         """This call with blank tensors of other shapes. A trace never reads their values."""
@@ -110,7 +111,8 @@ def trace_call(root: Any, example: Example, device: torch.device) -> tuple[Graph
     names, tensors = list(example.tensors), list(example.tensors.values())
     dynamic, equal = [set(example.dynamic[name]) for name in names], list[tuple[int, int, int, int]]()
     while True:
-        call, questions = _Call(root, example, tuple(equal)), Questions(example.tensors)
+        call = FlatCall(root, example.passed, len(example.positional), names, tuple(equal))
+        questions = Questions(example.tensors)
         with _plain_attention(), python_arithmetic(), listening(questions):
             exports = each_path(lambda call=call: export_watched(call, tensors, list(map(sorted, dynamic))))  # type: ignore[misc]
         graphs = [convert(each.program, names, device, prefix="root.") for each in exports]
@@ -120,7 +122,7 @@ def trace_call(root: Any, example: Example, device: torch.device) -> tuple[Graph
     if any(graph.inputs != graphs[0].inputs for graph in graphs):
         raise TraceError("the two sides of a branch on data need different sizes of input")
     graph = merge_paths(graphs)
-    graph.arguments, graph.steps = example.arguments, list(_with_results(graph.steps))
+    graph.arguments, graph.steps = example.arguments, list(with_results(graph.steps, example.passed))
     graph.assumptions = frozenset(questions.assumptions(graph))
     share_as_eager(graph)
     leading = (type.shape[0] for type in graph.inputs.values() if type.shape)
@@ -150,102 +152,6 @@ def _learn(graphs: list[Graph], dynamic: list[set[int]], equal: list[tuple[int, 
                 elif pair[:2] != pair[2:] and pair not in equal:
                     equal.append(pair)
     return before != (sum(map(len, dynamic)), len(equal))
-
-
-class _Call(torch.nn.Module):
-    """Takes and returns flat tuples, which is all that `torch.export` can be relied on to keep."""
-
-    def __init__(self, root: Any, example: Example, equal: tuple[tuple[int, int, int, int], ...]) -> None:
-        super().__init__()
-        self.root, self.equal = root, equal
-        names = list(example.tensors)
-        self.positional = [_builder(example.arguments[name], names) for name in example.positional]
-        self.keywords = {name: _builder(example.arguments[name], names) for name in example.keywords}
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        for one, one_dim, other, other_dim in self.equal:
-            torch._check(tensors[one].shape[one_dim] == tensors[other].shape[other_dim])
-        args = [build(tensors) for build in self.positional]
-        kwargs = {name: build(tensors) for name, build in self.keywords.items()}
-        before = _flatten((args, kwargs))
-        # The forward and not the call: the module's own hooks still run around the compiled code.
-        result = (self.root.forward if isinstance(self.root, torch.nn.Module) else self.root)(*args, **kwargs)
-        after = _flatten((args, kwargs))
-        if len(before) != len(after) or not all(_same(a, b) for a, b in zip(before, after, strict=True)):
-            # Not raised here, where Dynamo would trace the making of the error.
-            return (_CHANGED,)
-        return tuple(_flatten(result))
-
-
-def _same(one: Any, other: Any) -> bool:
-    return one is other if isinstance(one, torch.Tensor) or isinstance(other, torch.Tensor) else one == other
-
-
-def _builder(pattern: Arg, names: list[str]) -> Callable[[Sequence[torch.Tensor]], Any]:
-    if isinstance(pattern, Ref):
-        index = names.index(pattern.name)
-        return lambda tensors: tensors[index]
-    if isinstance(pattern, Tree):
-        items, cls = [_builder(item, names) for item in pattern.items], find_class(pattern)
-        if cls is None:
-            raise TraceError(f"its argument's class {pattern.kind} cannot be found by name")
-        make = container_maker(cls, pattern.keys)
-        return lambda tensors: make([item(tensors) for item in items])
-    value = constant(pattern, torch.device("cpu")) if isinstance(pattern, Const) else pattern
-    return lambda tensors: value
-
-
-@torch.compiler.assume_constant_result
-def _class_facts(cls: type) -> tuple[str, ...]:
-    fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    return (class_kind(cls), *getattr(cls, "_fields", fields))
-
-
-def _flatten(value: Any) -> list[Any]:
-    """`value` as tensors and constants. A container is `(` and its kind, two counts, its keys and its items.
-
-    Each constant is worked out afresh, because Dynamo fails to return one that it read from somewhere.
-    """
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if value is None or isinstance(value, str):
-        return [None if value is None else f"={value}"]
-    if isinstance(value, (bool, torch.SymBool)):
-        return [value & True]
-    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
-        return [value * 1]
-    kind, *keys = _class_facts(type(value))
-    if isinstance(value, dict) and not isinstance(value, defaultdict):
-        keys, items = list(value.keys()), list(value.values())
-    elif isinstance(value, (tuple, list)):
-        items = list(value)
-    elif keys:
-        items = [getattr(value, key) for key in keys]
-    else:
-        return [f"({kind}", -1, 0]
-    return [f"({kind}", len(items), len(keys), *[token for part in keys + items for token in _flatten(part)]]
-
-
-def _with_results(steps: Sequence[Step]) -> tuple[Step, ...]:
-    end: Any = steps[-1]
-    if isinstance(end, Branch):
-        return (*steps[:-1], Branch(end.condition, _with_results(end.then), _with_results(end.otherwise)))
-    if end.value == (_CHANGED,):
-        raise TraceError("it changes a list, dict or dataclass that it is given")
-    return (*steps[:-1], Return(_unflatten(iter(end.value))))
-
-
-def _unflatten(tokens: Iterator[Any]) -> Arg:
-    token = next(tokens)
-    if not isinstance(token, str) or token.startswith("="):
-        return token[1:] if isinstance(token, str) else token
-    kind, count, key_count = token[1:], next(tokens), next(tokens)
-    if count < 0:
-        raise TraceError(
-            f"it returns a {kind.rpartition(':')[2]}, which holds more than tensors and constants"
-        )
-    keys: Any = tuple([_unflatten(tokens) for _ in range(key_count)])
-    return Tree(kind, tuple([_unflatten(tokens) for _ in range(count)]), keys)
 
 
 @contextlib.contextmanager

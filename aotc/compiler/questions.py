@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo import symbolic_convert
-from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable
+from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable
 
 from aotc.bundle.plan import Assumption
 from aotc.compiler.dynamo import TraceError
@@ -50,7 +50,7 @@ class Questions:
     def assumptions(self, graph: Graph) -> set[Assumption]:
         """What a call must be like for each answer to hold for it."""
         pairs = self.compared | set(map(frozenset, itertools.combinations(self.hashed, 2)))
-        found = {Assumption("distinct", *sorted(pair)) for pair in pairs}
+        found = {Assumption("distinct", min(pair), max(pair)) for pair in pairs}
         for tensor, attribute in self.attributes:
             # What is true of a tensor that the code made may follow from any that it was given.
             sources = [tensor] if tensor else list(graph.inputs)
@@ -131,6 +131,11 @@ class Questions:
         return None
 
 
+def same_object(one: object, other: object) -> bool:
+    """`one is other`, which Dynamo cannot say of two containers unless `listening` answers for it."""
+    return one is other
+
+
 @contextlib.contextmanager
 def listening(questions: Questions) -> Iterator[None]:
     """Fills `questions` from whatever Dynamo traces meanwhile, and raises its first refusal."""
@@ -138,10 +143,13 @@ def listening(questions: Questions) -> Iterator[None]:
     call_function = base.call_function
 
     def called(tx: Any, function: Any, args: list[Any], kwargs: Any) -> None:
-        call_function(tx, function, args, kwargs)
         # A builtin, or a method that is written in C, is held under one of these names.
         held = [getattr(function.realize(), name, None) for name in ("fn", "_fn", "value")]
-        questions.call(next(filter(callable, held), None), args)
+        if held[0] is same_object:
+            tx.push(ConstantVariable.create(args[0].realize() is args[1].realize()))
+        else:
+            call_function(tx, function, args, kwargs)
+            questions.call(next(filter(callable, held), None), args)
 
     def loading(handler: Any) -> Callable[[Any, Any], None]:
         def load(tx: Any, instruction: Any) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -67,13 +68,16 @@ def item_path(path: str, key: str | int | Const) -> str:
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    """A copy of the containers in `value`, with `change` applied to each tensor. The rest is shared."""
+    """`value` with `change` applied to each tensor. Only the containers in which that changes one are new."""
     if isinstance(value, torch.Tensor):
         return change(value)
     opened = open_container(value)
     if opened is None or isinstance(value, torch.Size):
         return value
-    return container_maker(type(value), opened[1])([map_tensors(item, change) for item in opened[2]])
+    items = [map_tensors(item, change) for item in opened[2]]
+    return (
+        value if all(map(operator.is_, items, opened[2])) else container_maker(type(value), opened[1])(items)
+    )
 
 
 def container_maker(cls: Any, keys: tuple[Any, ...]) -> Callable[[list[Any]], Any]:

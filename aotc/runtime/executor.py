@@ -23,7 +23,7 @@ from aotc.runtime.contract import (
 from aotc.runtime.pieces import PieceRunner
 from aotc.runtime.replay import Replayer
 from aotc.runtime.stats import Stats
-from aotc.runtime.steps import MODULE_TEXTS, Bound, Scope, Values, bind_steps, conform
+from aotc.runtime.steps import ARGUMENTS, MODULE_TEXTS, Bound, Scope, Values, bind_steps, conform
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Executor:
         """The program's result for arguments by name. `texts` are a live module's strings, by digest."""
         refusals = []
         for choice in self._choices:
-            values: Values = {MODULE_TEXTS: texts}
+            values: Values = {MODULE_TEXTS: texts, ARGUMENTS: arguments}
             problem = choice.contract.match(arguments, values)
             if problem is None:
                 size = evaluate(choice.leading, values)

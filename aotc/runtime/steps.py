@@ -26,7 +26,7 @@ from aotc.bundle.plan import (
     reads,
     writes,
 )
-from aotc.ops.containers import container_maker, find_class
+from aotc.ops.containers import container_maker, find_class, open_container
 from aotc.ops.dispatch import constant, dtype_name, find_op
 from aotc.ops.library import EXPECT, SCALAR
 from aotc.runtime.artifacts import Runner
@@ -37,6 +37,8 @@ Bound: TypeAlias = Callable[[Values], Any]
 Binder: TypeAlias = Callable[[Sequence[Step]], Bound]
 # Where a table holds the live module's strings, by digest. A call's own are in the table itself.
 MODULE_TEXTS = "module texts"
+# Where a table holds the call's arguments, by name.
+ARGUMENTS = "call arguments"
 
 
 @dataclass(frozen=True)
@@ -124,8 +126,19 @@ def bind_arg(arg: Arg, device: torch.device) -> Bound:
         return lambda values: [item(values) for item in items]
     if isinstance(arg, Const) and arg.kind == "text":
         return functools.partial(_text, arg.name)
+    if isinstance(arg, Const) and arg.kind == "argument":
+        return functools.partial(_argument, arg.name.split("/"))
     value = constant(arg, device) if isinstance(arg, Const) and arg.kind != "digest" else arg
     return lambda values: value
+
+
+def _argument(place: list[str], values: Values) -> Any:
+    value = values[ARGUMENTS][place[0]]
+    for position in place[1:]:
+        opened = open_container(value)
+        assert opened is not None
+        value = opened[2][int(position)]
+    return value
 
 
 def _text(digest: str, values: Values) -> str:

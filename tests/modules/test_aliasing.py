@@ -137,6 +137,18 @@ def test_a_result_is_the_same_object_with_gradients_on(tmp_path):
     assert y is again and given is x and weight is module.weight and not y[0].any()
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_container_that_is_returned_as_it_came_is_the_same_object(mode, tmp_path):
+    def forward(self, x, state):
+        return x @ self.weight, state, state["seen"], list(state["seen"])
+
+    x, state = rand(4, 6), {"gain": float("nan"), "seen": [rand(2)]}
+    module = attach_whole(with_weight(forward), (x, state), tmp_path, dynamic={"x": [], "state": []})
+    with mode():
+        _, whole, inner, copied = module(x, state)
+    assert whole is state and inner is state["seen"] and copied is not inner and copied[0] is inner[0]
+
+
 def test_an_argument_may_be_a_view_of_a_buffer_that_is_written_to(tmp_path):
     def forward(self, x):
         early = x.t()
