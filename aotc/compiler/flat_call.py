@@ -9,7 +9,7 @@ import torch
 
 from aotc.bundle.plan import Arg, Branch, Const, Ref, Return, Step, Tree
 from aotc.compiler.dynamo import TraceError
-from aotc.compiler.questions import same_object
+from aotc.compiler.questions import about_to_copy, same_object
 from aotc.ops.containers import class_kind, container_maker, find_class
 from aotc.ops.dispatch import constant
 
@@ -112,6 +112,8 @@ def _flatten(value: Any, given: list[Any]) -> list[Any]:
     for place, container in enumerate(given):
         if same_object(value, container):
             return [_GIVEN, place * 1]
+    if isinstance(value, (list, dict)):
+        about_to_copy(value)
     kind, *keys = _class_facts(type(value))
     if isinstance(value, dict) and not isinstance(value, defaultdict):
         keys, items = list(value.keys()), list(value.values())

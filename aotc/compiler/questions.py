@@ -99,6 +99,8 @@ class Questions:
             return
         if function is operator.is_ or function is operator.is_not:
             self.compare(*args)
+        elif function is about_to_copy and args[0].source and "root" in args[0].source.name:
+            self.refusals.append("it returns a list or dict of the module's, which its caller may change")
         elif function is id:
             self.hash(args[0])
         elif function is type or (function is isinstance and _names_parameter(args[1])):
@@ -134,6 +136,10 @@ class Questions:
 def same_object(one: object, other: object) -> bool:
     """`one is other`, which Dynamo cannot say of two containers unless `listening` answers for it."""
     return one is other
+
+
+def about_to_copy(container: object) -> None:
+    """Tells `listening` of a list or dict that a plan would make afresh."""
 
 
 @contextlib.contextmanager

@@ -2,15 +2,16 @@
 
 import re
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from aotc.bundle.digests import text_digest
-from aotc.bundle.plan import Arg, Branch, Const, Return, Step, Tree
+from aotc.bundle.plan import Arg, Branch, Const, Op, Return, Step, Tree, map_args
 from aotc.compiler.dynamo import TraceError
+from aotc.compiler.operators import base_name
 from aotc.compiler.variants import Variants
 from aotc.ops.containers import describe, find_class
 from aotc.ops.signature import Signature, forward_of
@@ -19,31 +20,54 @@ from aotc.ops.signature import Signature, forward_of
 _WORD = re.compile(r"[^\W\d_]+|\d{4,}")
 
 
-def hide_texts(variants: Variants, target: Any, module_texts: Collection[str]) -> None:
-    """Replaces the strings that the graphs take and return. `module_texts` are the digests that facts hold.
+def hide_texts(variants: Variants, target: Any, module_texts: Mapping[str, str]) -> None:
+    """Replaces the strings that the graphs take, return or give to a custom op.
 
-    A result stays as it is only if it is made of words that the source has, so that it needs no module.
+    `module_texts` are the strings that facts read, by digest. A string of the source's words stays.
     """
     defaults = Signature.of(forward_of(target)).defaults
     default_texts = set(_texts(describe(defaults, lambda value, _: value)))
     codes = {code for export in variants.exports for code in export.code}
-    source = [*default_texts, *_member_names(target), *[text for code in codes for text in _literals(code)]]
+    source = {*default_texts, *_member_names(target), *[text for code in codes for text in _literals(code)]}
     words = {word for text in source for word in _WORD.findall(text)}
     for graph in variants.graphs:
         passed = {text for pattern in graph.arguments.values() for text in _texts(pattern)} - default_texts
-
-        def result(text: str, passed: set[str] = passed) -> str | Const:
-            is_read = text_digest(text) in module_texts
-            if text not in passed and (
-                text in source or (not is_read and words.issuperset(_WORD.findall(text)))
-            ):
-                return text
-            if text not in passed and not is_read:
-                raise TraceError("it returns a string that it makes from data, which a bundle may not hold")
-            return Const("text", text_digest(text))
-
+        hiding = _Hiding(passed | (set(module_texts.values()) - source), source, words)
         graph.arguments = {name: as_digests(pattern) for name, pattern in graph.arguments.items()}
-        graph.steps = _with_results(graph.steps, result)
+        graph.steps = list(map(hiding.step, graph.steps))
+
+
+@dataclass(frozen=True)
+class _Hiding:
+    """`data` holds the strings of one call and of the module. `words` are those in `source`."""
+
+    data: set[str]
+    source: set[str]
+    words: set[str]
+
+    def step(self, step: Step) -> Step:
+        if isinstance(step, Branch):
+            return Branch(
+                step.condition, tuple(map(self.step, step.then)), tuple(map(self.step, step.otherwise))
+            )
+        if isinstance(step, Return):
+            return Return(_map_texts(step.value, self._text))
+        assert isinstance(step, Op)
+        if base_name(step).startswith("_assert"):
+            return map_args(step, lambda arg: _map_texts(arg, self._message))
+        # torch's own operators take strings that choose what they compute, such as an einsum's equation.
+        is_custom = not step.op.startswith(("aten.", "prims."))
+        return map_args(step, lambda arg: _map_texts(arg, self._text)) if is_custom else step
+
+    def _text(self, text: str) -> str | Const:
+        if text in self.data:
+            return Const("text", text_digest(text))
+        if text in self.source or self.words.issuperset(_WORD.findall(text)):
+            return text
+        raise TraceError("it passes on a string that it makes from data, which a bundle may not hold")
+
+    def _message(self, text: str) -> str:
+        return "an assert in the forward failed" if any(part and part in text for part in self.data) else text
 
 
 def as_digests(pattern: Arg) -> Arg:
@@ -65,15 +89,6 @@ def _texts(arg: Arg) -> list[str]:
     found: list[str] = []
     _map_texts(arg, found.append)
     return found
-
-
-def _with_results(steps: Sequence[Step], change: Callable[[str], Any]) -> list[Step]:
-    end = steps[-1]
-    if isinstance(end, Branch):
-        sides = [tuple(_with_results(side, change)) for side in (end.then, end.otherwise)]
-        return [*steps[:-1], Branch(end.condition, *sides)]
-    assert isinstance(end, Return)
-    return [*steps[:-1], Return(_map_texts(end.value, change))]
 
 
 def _literals(constant: object) -> Iterator[str]:

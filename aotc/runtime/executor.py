@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -79,7 +78,7 @@ class Executor:
         """The program's result for arguments in the order of its parameters."""
         return self.call(dict(zip(self._parameters, args, strict=True)))
 
-    def call(self, arguments: Mapping[str, Any], texts: Mapping[str, str] = MappingProxyType({})) -> Any:
+    def call(self, arguments: Mapping[str, Any], texts: Mapping[str, str] | None = None) -> Any:
         """The program's result for arguments by name. `texts` are a live module's strings, by digest."""
         refusals = []
         for choice in self._choices:

@@ -48,9 +48,9 @@ class MappedExecutor(Executor):
         super().__init__(*args)
         self.mapped = MappedWeights(self.weights)
 
-    def call(self, arguments: Mapping[str, Any]) -> Any:
+    def call(self, arguments: Mapping[str, Any], texts: Mapping[str, str] | None = None) -> Any:
         self.mapped.check()
-        result = super().call(arguments)
+        result = super().call(arguments, texts)
         self.mapped.check()
         return result
 

@@ -142,10 +142,10 @@ def _argument(place: list[str], values: Values) -> Any:
 
 
 def _text(digest: str, values: Values) -> str:
-    text: str | None = values.get(digest, values[MODULE_TEXTS].get(digest))
+    text: str | None = values.get(digest, (values[MODULE_TEXTS] or {}).get(digest))
     if text is None:
         raise Error(
-            "this module returns a string of its own, and a bundle holds only the digest of that",
+            "this module passes on a string of its own, and a bundle holds only the digest of that",
             "make the module and call aotc.attach(module)",
         )
     return text

@@ -100,7 +100,7 @@ def bind_with_graphs(rank, name, weights, ops, **options):
 
 
 def with_weight(forward):
-    return module_of(forward, weight=nn.Parameter(rand(6, 6)))
+    return module_of(forward, weight=nn.Parameter(rand(6, 6)), history=[1])
 
 
 def assert_as_eager_in_each_layout(module):
@@ -258,6 +258,7 @@ UNKNOWABLE = {
     "storage_offset": lambda self, x, seen: x + x.storage_offset(),
     "_base": lambda self, x, seen: x * (x._base is None),
     "one of the module's tensors": lambda self, x, seen: x * (x is self.weight),
+    "a list or dict of the module's": lambda self, x, seen: (x * 2, self.history),
     "made a copy": lambda self, x, seen: x * (x.contiguous() is x),
     "changes a list, dict or dataclass that it is given": appends,
 }

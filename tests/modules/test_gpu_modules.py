@@ -7,6 +7,7 @@ import torch
 
 import aotc
 from aotc.ops.containers import map_tensors
+from tests.support.forwards import module_of
 from tests.support.gpu import build_for_gpu, need_gpu
 from tests.support.zoo import CASES, Scaled, compare, rand
 
@@ -76,3 +77,23 @@ def test_a_module_that_is_on_the_gpu_traces_there(name, tmp_path):
     case = CASES[name]
     aotc.build(case.module().cuda(), to_gpu(case.examples()), cache_dir=tmp_path, level=0)
     assert compare(case, aotc.attach(case.module().cuda(), cache_dir=tmp_path), case.module().cuda(), to_gpu)
+
+
+def with_views(self, x):
+    y = x.sin()
+    return y, y[:, :3], x[0], x
+
+
+@torch.no_grad()
+def test_results_of_a_graph_share_memory_as_eagers_do(gpu_cache):
+    key = build_for_gpu(module_of(with_views), gpu_cache, (rand(4, 6),), level=2, batch_sizes=[4])
+    need_gpu()
+    module = aotc.attach(module_of(with_views), cache_dir=gpu_cache, key=key, device="cuda")
+    calls = [(x, x.sin(), module(x)) for x in (rand(4, 6).cuda(), rand(4, 6).cuda())]
+    for x, expected, (y, head, row, given) in calls:
+        head.zero_()
+        row.zero_()
+        expected[:, :3] = 0
+        torch.testing.assert_close(y, expected)
+        assert given is x and not x[0].any()
+    assert aotc.stats(module)["graph_replays"] == 2

@@ -10,12 +10,22 @@ from tests.support.forwards import module_of
 from tests.support.zoo import rand
 
 
+@torch.library.custom_op("texts::times_length", mutates_args=())
+def times_length(x: torch.Tensor, text: str) -> torch.Tensor:
+    return x * len(text)
+
+
+times_length.register_fake(lambda x, text: torch.empty_like(x))
+
+
 class Labeller(nn.Module):
     def __init__(self):
         super().__init__()
         self.label, self.classes = "PRIVATE-label", ["PRIVATE-cat", "PRIVATE-dog"]
 
     def forward(self, x, user, extras, note="PRIVATE-default"):
+        torch._assert_async(x.isfinite().all(), f"{user} sent a NaN")
+        x = times_length(times_length(x, self.label), user)
         scores = {name: x[:, column] for column, name in enumerate(self.classes)}
         doubled = {key: value * 2 for key, value in extras.items()}
         return {"label": self.label, "user": user, f"level{len(note)}": x.sin(), **scores, **doubled}
@@ -60,7 +70,7 @@ def test_another_string_is_named(change, message, built):
 
 def test_a_module_with_no_source_says_that_it_lacks_its_strings(built):
     loaded = aotc.load(key=built[1].manifest.key, cache_dir=built[0], weights={})
-    with pytest.raises(aotc.Error, match="returns a string of its own"):
+    with pytest.raises(aotc.Error, match="passes on a string of its own"):
         loaded(*call())
 
 
