@@ -5,6 +5,7 @@ import pytest
 
 from aotc.api import building
 from aotc.bundle import host
+from aotc.compiler.native import pool
 from tests.support.gpu import SHARED_CACHE
 
 # Test processes run side by side, and tiny models gain nothing from threads.
@@ -26,6 +27,21 @@ def share_the_cores():
     share = max(host.cores() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)), 1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(building, "_DEFAULT_JOBS_LIMIT", min(share, building._DEFAULT_JOBS_LIMIT))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_code_fails_its_check():
+    """A build makes up for such code, so no result would show a false alarm, or a kernel gone wrong."""
+    verdict_of = pool.verdict_of
+
+    def passing(reply):
+        verdict = verdict_of(reply)
+        assert "wrong" not in verdict, verdict["wrong"]
+        return verdict
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool, "verdict_of", passing)
         yield
 
 

@@ -12,7 +12,7 @@ from aotc.bundle.checks import artifact_checks
 from aotc.bundle.manifest import read_manifest
 from aotc.checker.bundle import check_bundle
 from aotc.cli.inspect import inspect
-from aotc.compiler.native import pool
+from aotc.compiler.native import crew, pool
 from aotc.compiler.native.process import WorkerProcess
 from cache_store import Store
 
@@ -53,6 +53,7 @@ def build(cache, change, runnable=True):
     send = WorkerProcess.send
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(WorkerProcess, "send", lambda self, r: send(self, change(r) if "link" in r else r))
+        patch.setattr(pool, "verdict_of", crew.verdict_of)
         patch.setattr(pool, "can_run", lambda target: runnable)
         return aotc.build(Stages().eval(), (torch.randn(4, 48),), dynamic={"x": []}, level=1, cache_dir=cache)
 
