@@ -42,10 +42,10 @@ def load_bundle(
                 f"start it with torchrun --nproc-per-node {manifest.recipe.ranks}",
             )
         place = pick_device(manifest, device)
-        beside = files_for_load(store, manifest, files, weights)
+        home = _home_of(weights, files)
+        beside = files_for_load(store, manifest, files, None if home is files else home)
         rank = Rank(store, manifest, place, lambda: _checkpoint(weights, files), beside, group)
         hold_files(rank, beside)
-        home = _home_of(weights, files)
         return rank, adapter_beside(home, manifest) if home else None
 
     rank, adapter = group.together(open_rank) if group else open_rank()

@@ -1,14 +1,12 @@
 """Picks the files that go with the weights of a load, and reads all that the model will need of them."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 
 from aotc.bundle.config import ABSENT, changes, significant
 from aotc.bundle.errors import UsageError
 from aotc.bundle.file_groups import GENERATION, PROCESSOR, PROCESSOR_TEMPLATE, TunedFiles
 from aotc.bundle.manifest import Manifest, read_attachment
-from aotc.bundle.source import ModelFiles, open_model
+from aotc.bundle.source import ModelFiles
 from aotc.bundle.tokenizer_record import ATTACHMENT, hold_tokenizer
 from aotc.runtime.rank import Rank
 from cache_store import Store
@@ -16,10 +14,11 @@ from cache_store import Store
 _DECODERS = ("generate", "vision-language")
 
 
-def files_for_load(store: Store, manifest: Manifest, files: ModelFiles, weights: object) -> ModelFiles:
-    """The model's files, or those beside `weights` if that names a folder or a model on the hub."""
-    if isinstance(weights, str | os.PathLike) and weights != "random" and not Path(weights).is_file():
-        tuned = open_model(weights)
+def files_for_load(
+    store: Store, manifest: Manifest, files: ModelFiles, tuned: ModelFiles | None
+) -> ModelFiles:
+    """The model's files, or those of `tuned`, where other weights for it lie."""
+    if tuned:
         _check_same_model(manifest, files, tuned)
         files = TunedFiles(tuned.name, tuned.spec, tuned.place, base=files)
     has_record = ATTACHMENT in manifest.attachments
