@@ -99,7 +99,8 @@ def save_tokenizer(folder):
     tokenizer.add_special_tokens([tokenizers.AddedToken(f"w{i}", single_word=True) for i in range(3)])
     tokenizer.save(str(folder / "tokenizer.json"))
     inputs = ["input_ids", "token_type_ids", "attention_mask"]
-    settings = {"tokenizer_class": "TokenizersBackend", "model_input_names": inputs, "pad_token": "w0"}
+    special = {"pad_token": "w0", "cls_token": "w1", "sep_token": "w2"}
+    settings = {"tokenizer_class": "TokenizersBackend", "model_input_names": inputs, **special}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
