@@ -53,7 +53,7 @@ def _find_spec(name: str) -> importlib.machinery.ModuleSpec | None:
     # importlib.util.find_spec would import the parents, and so would PathFinder for a namespace package.
     package = _find_spec(parent)
     for folder in (package.submodule_search_locations if package else None) or ():
-        finder = importlib.machinery.FileFinder(folder, (importlib.machinery.SourceFileLoader, [".py"]))
+        finder = importlib.machinery.FileFinder(str(folder), (importlib.machinery.SourceFileLoader, [".py"]))
         if spec := finder.find_spec(child):
             return spec
     return None
