@@ -35,8 +35,10 @@ def judge(store: Store, manifest: Manifest, model: str | None, trusted: bool) ->
     if obstacle := _unfit(store, manifest, model):
         return Verdict("skipped", f"not compared with eager: {obstacle[0]}", hint=obstacle[1])
     try:
+        _check_artifacts(store, manifest)
         if obstacle := _lacks_source(manifest, model, trusted):
-            return Verdict("skipped", f"not compared with eager: {obstacle[0]}", hint=obstacle[1])
+            checked = "its artifacts agree with their steps, but it is " if manifest.artifacts else ""
+            return Verdict("skipped", f"{checked}not compared with eager: {obstacle[0]}", hint=obstacle[1])
         return _compare(store, manifest, model or _downloaded(manifest), trusted)
     except Error as error:
         return Verdict("differs", error.message, hint=error.hint)
@@ -50,6 +52,16 @@ def has_weights(files: ModelFiles) -> bool:
 def has_text(files: ModelFiles) -> bool:
     """Whether the model is compared on text too."""
     return has_weights(files) and has_tokenizer(files)
+
+
+def _check_artifacts(store: Store, manifest: Manifest) -> None:
+    """In a process of their own and before any is loaded here, since a faulty one may crash."""
+    if not manifest.artifacts:
+        return
+    from aotc.checker.bundle import check_bundle
+
+    if faults := check_bundle(store, manifest):
+        raise Error("; ".join(faults), "build it again on this machine, where the build can run them")
 
 
 def _compare(store: Store, manifest: Manifest, model: str | None, trusted: bool) -> Verdict:

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 import aotc
+from aotc.bundle import codec
+from aotc.bundle.plan import Program
+from aotc.checker import bundle as checker
 from aotc.runtime import artifacts
 from aotc.runtime.decoder.model import Decoder
 from aotc.runtime.encoder.model import Encoder
@@ -129,6 +132,24 @@ def test_the_first_piece_that_differs_is_named(tmp_path, monkeypatch):
     result, (verdict,) = verify()
     assert (result.exit_code, verdict["result"]) == (1, "differs")
     assert "the first piece that differs" in result.stderr and opened[1] in result.stderr
+
+
+@pytest.mark.compiled
+def test_artifacts_are_checked_even_with_no_eager_model(tmp_path, monkeypatch):
+    (tmp_path / "checked_net.py").write_text(textwrap.dedent(MODULE))
+    aotc.build(f"{tmp_path / 'checked_net.py'}:make", level=1)
+    _, (verdict,) = verify()
+    assert verdict["result"] == "skipped" and "its artifacts agree with their steps" in verdict["detail"]
+    plain = checker.read_program
+
+    def with_other_steps(*args):
+        text = codec.dumps(plain(*args)).replace(b"aten.tanh.default", b"aten.sigmoid.default")
+        return codec.loads(text, Program)
+
+    monkeypatch.setattr(checker, "read_program", with_other_steps)
+    result, (verdict,) = verify()
+    assert (result.exit_code, verdict["result"]) == (1, "differs")
+    assert "differs from its steps" in result.stderr
 
 
 def test_a_module_needs_its_source_and_a_comparison_of_nothing_fails(tmp_path):
