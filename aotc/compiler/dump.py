@@ -5,7 +5,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from aotc.bundle.expr import render
-from aotc.bundle.plan import Arg, Branch, Call, Const, Op, Piece, Program, Ref, Step, Sym, TensorType, Tree
+from aotc.bundle.plan import (
+    Arg,
+    Assumption,
+    Branch,
+    Call,
+    Const,
+    Op,
+    Piece,
+    Program,
+    Ref,
+    Step,
+    Sym,
+    TensorType,
+    Tree,
+)
 
 
 def dump_program(folder: Path, title: str, program: Program) -> None:
@@ -14,6 +28,7 @@ def dump_program(folder: Path, title: str, program: Program) -> None:
     for variant in program.variants:
         lines.append(f"variant({_signature(variant.inputs)}):")
         lines += [f"    require {render(guard)}" for guard in variant.guards]
+        lines += [f"    assume {_assumption(each)}" for each in variant.assumptions]
         lines += _steps(variant.steps, 1)
     _write(folder, f"{title}.plan", lines)
 
@@ -32,6 +47,11 @@ def _write(folder: Path, title: str, lines: list[str]) -> None:
 
 def _signature(inputs: dict[str, TensorType]) -> str:
     return ", ".join(f"{name}: {t.dtype}[{', '.join(map(render, t.shape))}]" for name, t in inputs.items())
+
+
+def _assumption(assumption: Assumption) -> str:
+    parts = filter(None, (assumption.tensor, assumption.other, *map(str, assumption.order)))
+    return f"{assumption.kind}({', '.join(parts)})"
 
 
 def _steps(steps: Sequence[Step], depth: int) -> Iterator[str]:

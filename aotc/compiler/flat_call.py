@@ -13,8 +13,6 @@ from aotc.compiler.questions import about_to_copy, same_object
 from aotc.ops.containers import class_kind, container_maker, find_class
 from aotc.ops.dispatch import constant
 
-_CHANGED, _GIVEN = "changed", "given"
-
 
 class FlatCall(torch.nn.Module):
     """Takes and returns flat tuples, which is all that `torch.export` can be relied on to keep."""
@@ -47,7 +45,7 @@ class FlatCall(torch.nn.Module):
         after = _flatten((args, kwargs), [])
         if len(before) != len(after) or not all(_same(a, b) for a, b in zip(before, after, strict=True)):
             # Not raised here, where Dynamo would trace the making of the error.
-            return (_CHANGED,)
+            return ("changed",)
         return tuple(_flatten(result, given))
 
 
@@ -68,13 +66,12 @@ def _builder(pattern: Arg, names: list[str]) -> Callable[[Sequence[torch.Tensor]
     items, cls = [_builder(item, names) for item in pattern.items], find_class(pattern)
     if cls is None:
         raise TraceError(f"its argument's class {pattern.kind} cannot be found by name")
-    make, is_list = container_maker(cls, pattern.keys), cls is list
+    make = container_maker(cls, pattern.keys)
 
     def build(tensors: Sequence[torch.Tensor], given: list[Any]) -> Any:
-        parts = [item(tensors, given) for item in items]
-        # torch 2.11 cannot trace a change to a list that `make` made.
-        given.append(parts if is_list else make(parts))
-        return given[-1]
+        container = make([item(tensors, given) for item in items])
+        given.append(container)
+        return container
 
     return build
 
@@ -111,7 +108,7 @@ def _flatten(value: Any, given: list[Any]) -> list[Any]:
         return [value * 1]
     for place, container in enumerate(given):
         if same_object(value, container):
-            return [_GIVEN, place * 1]
+            return ["given", place * 1]
     if isinstance(value, (list, dict)):
         about_to_copy(value)
     kind, *keys = _class_facts(type(value))
@@ -137,7 +134,7 @@ def with_results(steps: Sequence[Step], passed: Mapping[str, Arg]) -> tuple[Step
     if isinstance(end, Branch):
         sides = [with_results(side, passed) for side in (end.then, end.otherwise)]
         return (*steps[:-1], Branch(end.condition, *sides))
-    if end.value == (_CHANGED,):
+    if end.value == ("changed",):
         raise TraceError("it changes a list, dict or dataclass that it is given")
     places = [place for name, pattern in passed.items() for place in _places(pattern, name)]
     return (*steps[:-1], Return(_unflatten(iter(end.value), places)))
@@ -145,7 +142,7 @@ def with_results(steps: Sequence[Step], passed: Mapping[str, Arg]) -> tuple[Step
 
 def _unflatten(tokens: Iterator[Any], places: list[str]) -> Arg:
     token = next(tokens)
-    if token == _GIVEN:
+    if token == "given":
         return Const("argument", places[next(tokens)])
     if not isinstance(token, str) or token.startswith("="):
         return token[1:] if isinstance(token, str) else token

@@ -31,6 +31,7 @@ def restoring(*roots: object) -> Iterator[None]:
     """On leaving, all that can be reached from `roots` is as it was, and so are the random generators."""
     snapshot = _Snapshot()
     snapshot.take([*roots, random.random.__self__])  # type: ignore[attr-defined]
+    snapshot.undo.append(functools.partial(np.random.set_state, np.random.get_state()))
     try:
         with torch.random.fork_rng(devices=sorted(snapshot.gpus)), _SavingParameters(snapshot):
             yield

@@ -61,7 +61,7 @@ class Restless(nn.Module):
         self.state.total[0] = random.random() + torch.rand((), generator=self.generator)
         self.gain.data = self.gain.data * 2
         self.slotted.count += 1
-        self.array += 1
+        self.array += np.random.rand()
         self.last = cache.steps = 1
         return self.inner(x.add_(1))
 
@@ -74,9 +74,8 @@ class Restless(nn.Module):
             self.config,
             sorted(vars(self)),
         )
-        return repr(
-            (parts, self.generator.get_state().tolist(), torch.get_rng_state().tolist(), random.getstate())
-        )
+        generators = (self.generator.get_state().tolist(), torch.get_rng_state().tolist(), random.getstate())
+        return repr((parts, generators, np.random.get_state()[2]))
 
 
 def test_a_build_leaves_the_module_and_its_examples_as_they_were(tmp_path):
