@@ -1,36 +1,22 @@
-"""Turns all that a trace of a user's module read into facts, or refuses the trace."""
+"""Exports a user's module so that the result holds none of its data, and says all that was read of it."""
 
-import contextlib
-import inspect
 import re
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.source import is_from_skip_guard_source
 from torch._subclasses.fake_tensor import is_fake
 from torch.export.graph_signature import InputKind
 
 from aotc.bundle.digests import text_digest
 from aotc.compiler.dynamo import Export, TraceError, export
-from aotc.compiler.source_paths import SourcePaths, Unreachable, is_in_library, is_internal
+from aotc.compiler.fact_finder import FactFinder
 from aotc.compiler.watching import Read, Reads, watching
-from aotc.ops.facts import path_name
-from aotc.ops.paths import HOOKS, MEMBERS, stored_attribute
-from aotc.ops.values import CONTAINERS, describe_value, is_constant, is_library, is_users
-from aotc.ops.watch import ABSENT, Watch
+from aotc.ops.values import CONTAINERS
 
-# Guards that ask no more of an object than its class. Any other is taken to depend on its whole value.
-_BY_CLASS = {"VALUE", "TYPE_MATCH", "NN_MODULE", "WEAKREF_ALIVE", "NOT_NONE_MATCH", "DUPLICATE_INPUT"}
-# torch's own bookkeeping.
-_IDLE = re.compile(
-    r"\b((_global)?_(backward(_pre)?_hooks|forward(_pre)?_hooks_(with_kwargs|always_called))"
-    r"|_non_persistent_buffers_set)\b"
-)
 # What an export calls the result of `torch.tensor([...])`, which is a part of the code.
 _LITERAL = re.compile("lifted_tensor|_tensor_constant")
-_GLOBAL_HOOKS = [f"module('torch.nn.modules.module')._global{hooks}" for hooks in HOOKS]
 
 
 def export_watched(
@@ -50,7 +36,7 @@ def export_watched(
             return export_watched(call, tensors, dynamic)
     if reads.refusals:
         raise TraceError(reads.refusals[0])
-    facts = _Facts(call.root, reads, result.code)
+    facts = FactFinder(call.root, reads, result.code)
     result.facts = facts.found
     _take_tensors_live(result.program, facts.tensors)
     return result
@@ -67,10 +53,7 @@ def _adopt_parameters(call: torch.nn.Module, reads: Reads) -> bool:
 
 def _without_text(error: TraceError, reads: Reads) -> TraceError:
     """`error` with digests for the strings that were read, since a bundle keeps its reason."""
-    texts = {read.detail for read in reads.reads if read.kind == "VALUE" and isinstance(read.detail, str)}
-    for read in reads.reads:
-        if read.kind == "VALUE" and isinstance(read.detail, CONTAINERS):
-            texts.update(item for item in read.detail if isinstance(item, str) and not item.isidentifier())
+    texts = {text for read in reads.reads if read.kind == "VALUE" for text in _texts(read)}
     reason = error.reason
     for text in sorted(texts, key=len, reverse=True):
         # A short one may as well be a word of the reason itself, unless it is quoted.
@@ -78,6 +61,22 @@ def _without_text(error: TraceError, reads: Reads) -> TraceError:
         for spelling in (text, repr(text)[1:-1]) if text else ():
             reason = reason.replace(f"{edge}{spelling}{edge}", f"<{text_digest(text)}>")
     return TraceError(reason, error.where, error.is_model_error)
+
+
+def _texts(read: Read) -> list[str]:
+    """The strings that Dynamo may quote of a value: itself, its items or its attributes."""
+    value = read.detail
+    if read.source.name.endswith("__") or isinstance(value, type | types.ModuleType | types.FunctionType):
+        return []
+    if isinstance(value, dict):
+        parts = [] if "__builtins__" in dict.keys(value) else [*dict.keys(value), *dict.values(value)]
+    elif isinstance(value, CONTAINERS):
+        parts = list(value)
+    else:
+        parts = [value, *(vars(value).values() if type(value).__dictoffset__ else ())]
+    # A key that is a name is one of a module's members, or one that the code spells.
+    keys = dict.keys(value) if isinstance(value, dict) else ()
+    return [part for part in parts if type(part) is str and not (part.isidentifier() and part in keys)]
 
 
 def _take_tensors_live(program: Any, paths: dict[int, str]) -> None:
@@ -93,184 +92,3 @@ def _take_tensors_live(program: Any, paths: dict[int, str]) -> None:
             raise TraceError("it reads a NumPy array, whose values a trace loses")
         elif isinstance(tensor, torch.Tensor) and not _LITERAL.search(spec.target):
             raise TraceError("it reads a tensor that cannot be found again from the module")
-
-
-class _Facts:
-    """`found` are the facts of one trace of `root`, and `tensors` the path of each tensor, by its id."""
-
-    def __init__(self, root: Any, reads: Reads, code: list[types.CodeType]) -> None:
-        self.found: set[str] = set(reads.questions)
-        self.tensors: dict[int, str] = {}
-        self._root, self._paths = root, SourcePaths(root, reads.scope, code)
-        self._own = set(root.modules()) if isinstance(root, torch.nn.Module) else set()
-        self._first: dict[int, str] = {}
-        self._taken: set[str] = set()
-        self._take("self")
-        if isinstance(root, torch.nn.Module):
-            self._take("self.forward")
-        for read in reads.reads:
-            try:
-                self._note(read)
-            except Unreachable as error:
-                if not is_in_library(error.args[0]):
-                    raise self._unchecked(error.args[0]) from None
-        for cls, name in dict.fromkeys(reads.inherited):
-            self._inherited(cls, name)
-        for name in sorted(reads.tensor_attributes):
-            self._tensor_attribute(name)
-
-    def _unchecked(self, path: str) -> TraceError:
-        return TraceError(f"it reads {path_name(path, self._root)} in a way that cannot be checked")
-
-    def _add(self, form: str, path: str) -> None:
-        owner, _, name = path.rpartition(".")
-        if name == "training" and any(module is self._paths.value(owner) for module in self._own):
-            return  # Each call checks the mode of every module in the root.
-        # Which names a file defines is no matter: each one that was read has a fact.
-        if not is_internal(path) and not _IDLE.search(path) and name != "__globals__":
-            self.found.add(f"{form}({path})")
-
-    def _same(self, path: str, other: str) -> None:
-        if path != other and not is_internal(path) and not is_internal(other):
-            self.found.add(f"{path} is {other}")
-
-    def _note(self, read: Read) -> None:
-        path = self._paths.path(read.source)
-        if path is None:
-            return
-        if is_from_skip_guard_source(read.source) and _is_code(self._paths.value(path)):
-            return  # Which of its own functions the standard library calls differs between patch releases.
-        if read.kind == "VALUE":
-            self._check_leads_to(path, read.detail)
-        if read.kind in ("SAME", "IS"):
-            other = self._paths.path(read.detail)
-            if other and not _is_plain(self._paths.value(path)) and not _is_plain(self._paths.value(other)):
-                self._same(path, other)
-        elif read.kind in ("ATTRIBUTE", "HASATTR"):
-            self._attribute(path, read.detail, may_be_missing=read.kind == "HASATTR")
-        elif read.kind == "KEY":
-            self._key(path, read.detail)
-        elif path.endswith(", 'key']") and is_constant(self._paths.value(path)):
-            # Dynamo finds a key by its position, which matters only if all the keys were read.
-            self._key(path.rpartition("[")[0], self._paths.value(path))
-        else:
-            self._take(path)
-            if read.kind not in _BY_CLASS:
-                self._take_whole(path)
-
-    def _check_leads_to(self, path: str, read: Any) -> None:
-        """Raises unless a path leads to what the trace had from it. Dynamo patches torch for a while."""
-        found = self._paths.value(path)
-        if found is read or is_in_library(path) or path.endswith((*HOOKS, "__globals__")):
-            return
-        if describe_value(found, Watch()) != describe_value(read, Watch()) and not _is_dynamos(read):
-            raise self._unchecked(path)
-
-    def _take(self, path: str) -> None:
-        """Adds what a trace knows of any value that it has."""
-        if path in self._taken:
-            return
-        self._taken.add(path)
-        value = self._paths.value(path)
-        if _is_dynamos(value) or (isinstance(value, dict) and path.endswith(MEMBERS)):
-            return
-        if is_users(value):
-            self._same(f"{path}.__globals__", self._paths.globals_of(path))
-        if isinstance(value, torch.Tensor) and not is_internal(path):
-            self.tensors.setdefault(id(value), path)
-        if isinstance(value, torch.Tensor | torch.nn.Module) or _is_users_class(value):
-            self._same(path, self._first.setdefault(id(value), path))
-        if is_constant(value) or (
-            isinstance(value, (torch.Tensor, *CONTAINERS)) and not isinstance(value, dict)
-        ):
-            self._add("value", path)
-        else:
-            self._add("class_of", path)
-        if _is_users_class(type(value)):
-            # Dynamo reads a class once, through the first of its instances.
-            self._same(f"{path}.__class__", self._first.setdefault(id(type(value)), f"{path}.__class__"))
-        if isinstance(value, torch.nn.Module) and path != "self":
-            self.found |= {f"value({each})" for each in _GLOBAL_HOOKS}
-            for name in (*HOOKS, "__call__"):
-                self._add("value", f"{path}.{name}")
-
-    def _take_whole(self, path: str) -> None:
-        value = self._paths.value(path)
-        if is_internal(path) or value is ABSENT or type(value) is object or _is_dynamos(value):
-            return
-        if is_constant(value) or isinstance(value, (torch.Tensor, types.MappingProxyType, *CONTAINERS)):
-            self._add("value", path)
-        elif not hasattr(value, "__dict__") and not hasattr(value, "__slots__"):
-            raise Unreachable(path)
-        elif not isinstance(value, torch.nn.Module):
-            # An autocast object keeps in `prev` the state that it will put back.
-            for name in [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]:
-                if not name.startswith("prev") and (inner := self._paths.attribute(path, name)):
-                    self._add("value", inner)
-
-    def _attribute(self, owner: str, name: str, may_be_missing: bool) -> None:
-        holder, path = self._paths.value(owner), self._paths.attribute(owner, name)
-        if path is None or holder is ABSENT or name in ("__class__", "__dict__") or owner.endswith(HOOKS):
-            return
-        if isinstance(holder, torch.Tensor) and name in ("requires_grad", "grad"):
-            self._add("value", path)
-        elif not _is_plain(holder) and type(holder) not in CONTAINERS:
-            value = self._paths.value(path)
-            is_stored = not isinstance(holder, type) and stored_attribute(holder, name, Watch()) is not ABSENT
-            if value is ABSENT or (is_constant(value) and not is_stored):
-                self._take(path)
-            elif (may_be_missing or not is_stored) and path.endswith(f".{name}"):
-                self._add("place_of", path)
-        elif not path.endswith(f".{name}"):
-            self._add("class_of", path)
-
-    def _key(self, owner: str, key: Any) -> None:
-        path = self._paths.item(owner, key)
-        if path is None:
-            self._add("value", owner)
-        else:
-            self._add("class_of", path)
-
-    def _inherited(self, cls: type, name: str) -> None:
-        """Covers a class that has no source, such as an argument's."""
-        value = inspect.getattr_static(cls, name, None)
-        parts = list(_users_parts(value))
-        if id(cls) in self._first or is_library(cls.__module__) or not parts:
-            return
-        path = self._paths.class_path(cls)
-        if path is None:
-            raise self._unchecked(f"{cls.__qualname__}.{name}")
-        for part in parts:
-            self._take(f"{path}.{name}{part}")
-
-    def _tensor_attribute(self, name: str) -> None:
-        if is_users(getattr(torch.Tensor, name, None)):
-            raise TraceError(f"it calls Tensor.{name}, which is patched with code that a trace cannot see")
-        if callable(getattr(torch.Tensor, name, None)):
-            self._add("value", f"module('torch').Tensor.{name}")
-
-
-def _users_parts(value: Any) -> Iterator[str]:
-    """The steps from a class's attribute to the code or the constant that it stands for."""
-    with contextlib.suppress(AttributeError):
-        if is_users(value.fget):
-            yield ".fget"
-    if is_users(getattr(value, "__func__", value)) or (value is not None and _is_plain(value)):
-        yield ""
-
-
-def _is_code(value: Any) -> bool:
-    return (callable(value) or isinstance(value, types.ModuleType)) and not is_users(value)
-
-
-def _is_plain(value: Any) -> bool:
-    return value is None or type(value) in (bool, int, float, complex, str, bytes)
-
-
-def _is_users_class(value: Any) -> bool:
-    return isinstance(value, type) and not is_library(value.__module__)
-
-
-def _is_dynamos(value: Any) -> bool:
-    """Whether Dynamo put this function in the place of one of torch's, as a process that serves will not."""
-    return isinstance(value, types.FunctionType) and "torch._dynamo" in value.__globals__.get("__name__", "")

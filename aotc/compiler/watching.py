@@ -6,6 +6,7 @@ what it takes for a constant, and it guards all the keys of some dicts when one 
 
 import contextlib
 import dis
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ from aotc.ops.values import is_library, is_users
 
 # These keep code for compilers that gives what their eager code gives, and Dynamo cannot trace the latter.
 _MADE_FOR_COMPILERS = ("transformers", "kernels", "einops")
+# Instructions that depend on all of a dict, and for which some versions of Dynamo install no guard.
+_USES_WHOLE = re.compile("IF_TRUE|IF_FALSE|UNARY_NOT|COMPARE_OP|FORMAT_VALUE")
 _PURE = ("_assert", "_get_device_index", "get_enum", "is_complex", "is_floating_point", "promote_types")
 
 
@@ -46,6 +49,7 @@ class Read:
         IS         it asked whether it is that object
         ATTRIBUTE  it looked up the attribute of this name. HASATTR is for one that may be missing
         KEY        it looked up this key
+        KEYS       it depends on all the keys, if this is a dict
     """
 
     source: Any
@@ -88,9 +92,11 @@ def watching() -> Iterator[Reads]:
         for owner, name, hook in hooks:
             stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), hook)))
         for each in (*translator.__subclasses__(), *inlining.__subclasses__()):
-            table, code = each.dispatch_table, dis.opmap["IS_OP"]
-            stack.callback(table.__setitem__, code, table[code])
-            table[code] = _around(table[code], watcher.compare_identity)
+            for name, code in dis.opmap.items():
+                hook = watcher.compare_identity if name == "IS_OP" else watcher.use_whole
+                if name == "IS_OP" or _USES_WHOLE.search(name):
+                    stack.callback(each.dispatch_table.__setitem__, code, each.dispatch_table[code])
+                    each.dispatch_table[code] = _around(each.dispatch_table[code], hook)
         yield watcher.found
 
 
@@ -130,7 +136,7 @@ class _Watcher:
 
     def make_guard(self, original: Any, source: Any, function: Any) -> Any:
         guard, options = original(source, function), getattr(function, "keywords", {})
-        if "attr" in options:
+        if options.get("attr"):
             kind = "HASATTR" if guard.create_fn_name() == "HASATTR" else "ATTRIBUTE"
             self._reads.append(Read(source, kind, options["attr"]))
         elif "key" in options and guard.create_fn_name().startswith("DICT_"):
@@ -168,6 +174,10 @@ class _Watcher:
             self._reads.append(Read(one, "IS", other))
         original(tx, instruction)
 
+    def use_whole(self, original: Any, tx: Any, instruction: Any) -> None:
+        self._whole(tx.stack[-2 if instruction.opname == "COMPARE_OP" else -1 :])
+        original(tx, instruction)
+
     def call(self, original: Any, tx: Any, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         callee = callee.realize()
         function = _function(callee)
@@ -175,7 +185,9 @@ class _Watcher:
         is_exempt = is_library(caller) or _is_made_for_compilers(tx.f_globals)
         is_opaque = isinstance(callee, TorchInGraphFunctionVariable)
         if (function is getattr or function is hasattr) and len(args) > 1 and args[1].is_python_constant():
-            self._attribute(args[0], args[1].as_python_constant(), "HASATTR")
+            self._attribute(args[0], str(args[1].as_python_constant()), "HASATTR")
+        if any(function is builtin for builtin in (bool, str, repr)):
+            self._whole(args)
         if is_opaque and not is_exempt and tracing_state_functions().get(function):
             tx.push(ConstantVariable.create(False))  # As eager code is told, that it is not being compiled.
             return
@@ -184,12 +196,14 @@ class _Watcher:
             if is_opaque:
                 callee = UserFunctionVariable(function, source=callee.source)
             callee.is_constant = False
+        is_plain = type(callee) is UserFunctionVariable and not is_users(function)
+        is_torchs = is_opaque or (is_plain and function.__module__.startswith("torch."))
         original(tx, callee, args, kwargs)
         if name := self._questions.get(id(function)):
             # torch's own layers ask for their fast paths, which give the same results.
             if name not in CALL_MODES or not is_library(caller):
                 self._ask(name, args, kwargs)
-        elif is_opaque and not is_exempt and _is_question(function, [*args, *kwargs.values()], tx.stack[-1]):
+        elif is_torchs and not is_exempt and _is_question(function, [*args, *kwargs.values()], tx.stack[-1]):
             self.found.refusals.append(f"it asks torch for {function.__name__}(), which cannot be checked")
 
     def finish(self, original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
@@ -201,6 +215,9 @@ class _Watcher:
 
     def _forget(self, start: int, source: Any, kind: str) -> None:
         self._reads[start:] = [r for r in self._reads[start:] if r.kind != kind or r.source != source]
+
+    def _whole(self, variables: list[Any]) -> None:
+        self._reads += [Read(variable.source, "KEYS") for variable in variables if variable.source]
 
     def _look_up(self, table: Any, key: Any) -> None:
         if table.source and key.is_python_constant():

@@ -1,5 +1,6 @@
 """Builds a module or function of the user's own."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from aotc.bundle.digests import text_digest
 from aotc.bundle.errors import BuildError, UsageError
 from aotc.bundle.events import SILENT, BuildOptions, Outcome
 from aotc.bundle.manifest import Identity
@@ -51,12 +53,14 @@ def _trace(subject: Subject, recipe: Recipe, options: BuildOptions) -> TracedMod
     }
     code = [code for part in search.parts for export in part.variants.exports for code in export.code]
     identity = Identity("module", subject.name, given, {}, digest_sources(traced_modules(code)))
+    search.left = [replace(each, reason=_without_keys(each.reason)) for each in search.left]
     share = _compiled_share(subject.root, search.parts)
     for line in _left_lines(search.left) if options.progress is SILENT else ():
         options.progress.warn(line)  # The command line prints them, as notes.
     notes = [f"{share:.1%} of the parameters are compiled", *_left_lines(search.left)]
     notes += [
-        f"{part.places[0] or subject.name} runs in Python, with a warning, at sizes not built: {gap}"
+        f"{part.places[0] or subject.name} runs in Python, with a warning, at sizes not built: "
+        + _without_keys(gap)
         for part in search.parts
         for gap in sorted(part.variants.gaps)
     ]
@@ -115,6 +119,13 @@ def _left_lines(left: Sequence[Left]) -> list[str]:
         f"{first}{f' and {len(more)} more' if more else ''} left in Python: {where}: {reason}"
         for (where, reason), (first, *more) in places.items()
     ]
+
+
+def _without_keys(reason: str) -> str:
+    """`reason` with a digest for each key in an argument's path that is text, and not the name of a field."""
+    return re.sub(
+        r"\['([^']*)'\]", lambda m: m[0] if m[1].isidentifier() else f"[{text_digest(m[1])}]", reason
+    )
 
 
 def _short(where: str) -> str:

@@ -12,6 +12,7 @@ A path is written as Python, and is parsed and followed but never run:
 """
 
 import ast
+import enum
 import functools
 import importlib
 import re
@@ -93,6 +94,13 @@ def attribute(owner: Any, name: str, watch: Watch, runs_code: bool = False) -> A
     A method is its function. Unless `runs_code`, a property is itself and `__getattr__` is not asked: a trace
     goes into both, and what they read has facts of its own.
     """
+    key = (id(owner), name, runs_code)
+    if key not in watch.followed:
+        watch.followed[key] = (owner, _attribute(owner, name, watch, runs_code))
+    return watch.followed[key][1]
+
+
+def _attribute(owner: Any, name: str, watch: Watch, runs_code: bool) -> Any:
     if name == "__class__":
         return watch.class_of(owner)
     if isinstance(owner, type):
@@ -110,7 +118,7 @@ def attribute(owner: Any, name: str, watch: Watch, runs_code: bool = False) -> A
             return stored
     if isinstance(inherited, types.FunctionType):
         return inherited
-    if runs_code or isinstance(owner, types.ModuleType) or _is_c_getter(inherited):
+    if runs_code or isinstance(owner, types.ModuleType | enum.Enum) or _is_c_getter(inherited):
         return watch.attribute(owner, name)
     return inherited.__func__ if isinstance(inherited, staticmethod | classmethod) else inherited
 
@@ -137,7 +145,7 @@ def stored_attribute(owner: Any, name: str, watch: Watch) -> Any:
 def _namespace(owner: Any, watch: Watch) -> Any:
     if isinstance(owner, torch.nn.Module | types.ModuleType):
         return vars(owner)
-    return watch.namespace(owner) if type(owner).__dictoffset__ else ABSENT
+    return ABSENT if watch.inherited(type(owner), "__dict__") is ABSENT else watch.namespace(owner)
 
 
 def _is_c_getter(inherited: Any) -> bool:

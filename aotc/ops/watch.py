@@ -24,6 +24,8 @@ class Watch:
     def __init__(self) -> None:
         self.strings: dict[str, str] = {}
         self.tensors: dict[int, torch.Tensor] = {}
+        # Many facts start with the same steps, and these two keep what was found there.
+        self.followed: dict[tuple[int, str, bool], tuple[Any, Any]] = {}
         self.keys_by_digest: dict[int, dict[str, Any]] = {}
         self._tables: dict[int, _Table] = {}
         self._attributes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
@@ -93,7 +95,7 @@ class Watch:
                 versions = now
             if list(map(type, instances)) != classes or any(empty):
                 return False
-            return all(map(operator.call, rarer))
+            return not rarer or all(map(operator.call, rarer))
 
         return unchanged
 

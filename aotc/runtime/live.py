@@ -65,9 +65,8 @@ class LiveProgram:
         executor = self._bound and self._bound[1]
         if not executor or not all(map(_is, held, executor.weights.values())):
             executor = self._rank.bind(self._name, dict(zip(live, held, strict=True)), {}, replay=True)
-        # A trace may have read no more of a tensor than its shape, or of a sparse one than its dtype.
-        read = {id(t): t for t in (*watch.tensors.values(), *self.weights) if t.layout == torch.strided}
-        tensors = list(read.values())
+        # Of some tensors, the trace read no more than the shape.
+        tensors = list({id(t): t for t in (*watch.tensors.values(), *self.weights) if _is_plain(t)}.values())
         unchanged, seen = watch.checker(), [tensor.detach() for tensor in tensors]
         in_place = with_stamp(lambda: tensors_stamp(tensors), lambda: all(map(_is, tensors, seen)))
         return lambda: unchanged() and in_place(), executor
@@ -81,12 +80,8 @@ class LiveProgram:
                 tensor = rank.constants(self._name)[weight.name].to(device)
             found = "missing"
             if isinstance(tensor, torch.Tensor):
-                plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-                found = (
-                    f"{dtype_name(tensor.dtype)}{list(tensor.shape)} on {tensor.device}"
-                    if plain
-                    else "no plain tensor"
-                )
+                described = f"{dtype_name(tensor.dtype)}{list(tensor.shape)} on {tensor.device}"
+                found = described if _is_plain(tensor) else "no plain tensor"
             built = f"{weight.type.dtype}{list(weight.type.shape)} on {device}"
             if found != built:
                 raise CacheMiss(
@@ -118,6 +113,11 @@ def live_tensor(program: Program, weight: Weight, target: Any, watch: Watch) -> 
     """What the live module or function has for one of a program's weights, or `ABSENT`."""
     path = program.meta.get("paths", {}).get(weight.name)
     return follow(path, target, watch) if path else member(target, weight.name, watch)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_quantized
+    return is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
 def _is(one: torch.Tensor, other: torch.Tensor) -> bool:

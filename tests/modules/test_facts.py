@@ -2,12 +2,12 @@
 
 import collections
 import dataclasses
+import datetime
 import enum
 import functools
 import importlib.util
 import math
 import os
-import pathlib
 import re
 import sys
 import threading
@@ -35,7 +35,8 @@ def no_grad():
 
 
 def built(module, cache, *args):
-    plans.build(module, (X, *args), cache, dynamic={"x": []})
+    outcome = plans.build(module, (X, *args), cache, dynamic={"x": []})
+    assert plans.places(outcome) == [[""]], outcome.notes
     return module
 
 
@@ -89,7 +90,7 @@ def numbers(self):
     yield from (self.level.value, self.by_level[Level.LOW], self.by_pair[1, "a"], self.table[self.key])
     yield from (float(os.getenv("FACT_GAIN", "1")), math.pi, getattr(SETTINGS, "gain", 1))
     yield from (self.parent().gain, self.frozen["gain"], self.weight.gain, self.weight.requires_grad)
-    yield from (self.one is self.other, bool(self.pattern.match("ab")), len(self.folder.name))
+    yield from (self.one is self.other, bool(self.pattern.match("ab")), self.since.day)
     yield from (self.key in self.names, self.key in self.flags, self.sized.shape[0])
     for place, name in enumerate(self.ordered):
         yield place * len(name)
@@ -109,9 +110,9 @@ class Reader(nn.Module):
         self.key, self.table, self.names, self.flags = "k 1", {"k 1": 2}, {"k 1": 0}, {"k 1"}
         self.behind = {"gain": 2}
         self.frozen, self.pattern = types.MappingProxyType(self.behind), re.compile("a")
-        self.folder, self.ordered = pathlib.PurePosixPath("a"), collections.OrderedDict(a=0, bb=0)
+        self.since, self.ordered = datetime.date(2000, 1, 1), collections.OrderedDict(a=0, bb=0)
         self.looped, self.looped_subclass = {"a": 1}, Options(a=1)
-        self.counted, self.tested, self.compared = Options(), Options(), Options(a=1)
+        self.counted, self.tested, self.compared = Options(), {}, Options(a=1)
         self.weight, self.sized = nn.Parameter(torch.ones(6)), torch.ones(3)
         self.weight.gain, self.scale = 2, scaler(2)
         self.act, self.layer = functools.partial(F.leaky_relu, negative_slope=0.1), nn.Linear(6, 6)
@@ -153,7 +154,7 @@ CHANGES = {
     "requires_grad": lambda m, patch: m.requires_grad_(False),
     "one is": lambda m, patch: setattr(m, "other", m.one),
     "pattern": setting("pattern", re.compile("b")),
-    "folder": setting("folder", pathlib.PurePosixPath("bb")),
+    "since": setting("since", datetime.date(2000, 1, 2)),
     "names": lambda m, patch: m.names.clear(),
     "flags": lambda m, patch: m.flags.clear(),
     "sized": setting("sized.data", torch.ones(4)),
@@ -331,6 +332,7 @@ REFUSED = {
     "is_inference_mode_enabled": lambda self, x: x + torch.is_inference_mode_enabled(),
     "_is_checkpoint_valid": lambda self, x: x + torch.autograd._is_checkpoint_valid(),
     "self.stages in a way that cannot be checked": lambda self, x: x * sum(s.gain for s in self.stages),
+    "get_fastpath_enabled": lambda self, x: x + torch.backends.mha.get_fastpath_enabled(),
     "Tensor.patched": lambda self, x: x.patched(),
 }
 
