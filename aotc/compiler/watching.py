@@ -136,9 +136,12 @@ class _Watcher:
 
     def make_guard(self, original: Any, source: Any, function: Any) -> Any:
         guard, options = original(source, function), getattr(function, "keywords", {})
-        if options.get("attr"):
+        if "attr" in options:
             kind = "HASATTR" if guard.create_fn_name() == "HASATTR" else "ATTRIBUTE"
             self._reads.append(Read(source, kind, options["attr"]))
+        elif guard.create_fn_name() == "HASATTR":  # In torch 2.11, its source is the attribute.
+            attribute = source if hasattr(source, "member") else source.base
+            self._reads.append(Read(attribute.base, "HASATTR", attribute.member))
         elif "key" in options and guard.create_fn_name().startswith("DICT_"):
             self._reads.append(Read(source, "KEY", options["key"]))
         else:

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import aotc
-from tests.modules.test_habits import module_of
 from tests.support import plans
+from tests.support.forwards import module_of
 from tests.support.zoo import rand
 
 X = rand(4, 6)
@@ -123,8 +123,13 @@ def uses_text(self, x):
     return x * self.tensors[self.user]
 
 
+class Unseen(dict):
+    __getattr__ = dict.__getitem__
+
+
 def fails_on_text(self, x):
-    return self.inner(x) * self.token.encode("rot13" if x is None else "utf-8").count(id(self.token) % 7)
+    """Dynamo refuses this, and quotes the whole dict."""
+    return self.inner(x) * len(self.options.token)
 
 
 @pytest.mark.filterwarnings("ignore:.*left in Python")
@@ -132,7 +137,7 @@ def test_no_string_of_the_module_is_in_the_cache(tmp_path):
     texts = {"token": "PRIVATE one", "user": "PRIVATE_two", "names": ["PRIVATE 3"], "raw": b"PRIVATE 4"}
     tables = {"gains": {"PRIVATE_two": 2}, "by_name": {"PRIVATE 5": 2}, "tensors": {"PRIVATE_two": rand(6)}}
     inner = module_of(uses_text, **texts, **tables)
-    module = module_of(fails_on_text, inner=inner, token="PRIVATE six")
+    module = module_of(fails_on_text, inner=inner, options=Unseen(token="PRIVATE six"))
     assert plans.places(plans.build(module, (X,), tmp_path)) == [["inner"]]
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"PRIVATE" in file.read_bytes()]
     expected = module(X)

@@ -20,8 +20,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import aotc
-from tests.modules.test_habits import assert_eager, module_of
 from tests.support import plans
+from tests.support.forwards import module_of
 from tests.support.zoo import rand
 
 X = rand(4, 6)
@@ -42,6 +42,10 @@ def built(module, cache, *args):
 
 def attached(module, cache, *args):
     return aotc.attach(built(module, cache, *args), cache_dir=cache)
+
+
+def assert_eager(module, *args):
+    torch.testing.assert_close(module(*args), type(module).forward(module, *args))
 
 
 class Options(dict):

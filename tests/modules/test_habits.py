@@ -15,6 +15,7 @@ import aotc
 from aotc.bundle.plan import Op
 from aotc.compiler.cuts import NO_CODE
 from tests.support import habits, plans
+from tests.support.forwards import module_of
 from tests.support.zoo import rand
 
 
@@ -26,13 +27,6 @@ class Mode(enum.IntEnum):
 def no_grad():
     with torch.no_grad():
         yield
-
-
-def module_of(forward, **attributes):
-    module = type("Habit", (nn.Module,), {"forward": forward})()
-    for name, value in attributes.items():
-        setattr(module, name, value)
-    return module.eval()
 
 
 def attached(cache, forward, example=None, **attributes):
