@@ -34,7 +34,7 @@ class FactFinder:
     def __init__(self, root: Any, reads: Reads, code: list[types.CodeType]) -> None:
         self.found: set[str] = set(reads.questions)
         self.tensors: dict[int, str] = {}
-        self._root, self._paths = root, SourcePaths(root, reads.scope, code)
+        self._root, self._paths = root, SourcePaths(root, reads, code)
         self._own = set(root.modules()) if isinstance(root, torch.nn.Module) else set()
         self._first: dict[int, str] = {}
         self._taken: set[str] = set()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from aotc.compiler.watching import Reads
 from aotc.ops.paths import HOOKS, MEMBERS, follow
 from aotc.ops.values import is_constant, is_library, is_users, key_digest
 from aotc.ops.watch import ABSENT, Watch, proxied
@@ -26,8 +27,9 @@ class Unreachable(Exception):
 class SourcePaths:
     """Gives the path of each source of one trace of `root`, which ran `code`."""
 
-    def __init__(self, root: Any, scope: dict[str, Any], code: Iterable[types.CodeType]) -> None:
-        self._root, self._scope = root, scope
+    def __init__(self, root: Any, reads: Reads, code: Iterable[types.CodeType]) -> None:
+        self._root, self._scope = root, reads.scope
+        self._taken = {read.source.name: read.detail for read in reads.reads if read.kind == "VALUE"}
         self._spelled = {text for each in code for text in _strings(each.co_consts) if text.isidentifier()}
         self._watch = Watch()
         self._paths: dict[str, str | None] = {}
@@ -146,7 +148,8 @@ class SourcePaths:
         if isinstance(value, types.ModuleType) and is_library(value.__name__):
             owner = f"module({value.__name__!r})" if sys.modules.get(value.__name__) is value else owner
         if found := re.fullmatch(r"_\.(\w+)|(?:getattr|object.__getattribute__)\(_, '(.*)'\)", step):
-            return self.attribute(owner, found[1] or found[2])
+            path = self.attribute(owner, found[1] or found[2])
+            return f"{path}[...]" if path and self._was_computed(path, source) else path
         if found := re.fullmatch(r"_\.(\w+)\[(\d+|'\w+')\]", step):  # A default of a function.
             defaults = self.attribute(owner, found[1])
             return defaults and f"{defaults}[{found[2]}]"
@@ -164,6 +167,13 @@ class SourcePaths:
         if is_constant(value) or (isinstance(value, set | list) and all(map(is_constant, value))):
             return None
         raise Unreachable(owner)
+
+    def _was_computed(self, path: str, source: Any) -> bool:
+        """Whether Dynamo ran a property or a `__getattr__` for real, as torch 2.11 does for some classes."""
+        stored, taken = self.value(path), self._taken.get(source.name, ABSENT)
+        if taken is ABSENT or stored is taken or path.endswith("]"):
+            return False
+        return stored is ABSENT or isinstance(stored, property)
 
     def _by_position(self, owner: str, position: int, is_key: bool) -> str | None:
         if owner.endswith(HOOKS):

@@ -26,6 +26,7 @@ _FORM = re.compile(r"(value|class_of|place_of|type|content)\((.*)\)")
 _FORM_NAMES = {"value": "{}", "class_of": "type({})", "place_of": "where {} is set"}
 # How a message shortens a path.
 _PLAINER = (
+    (r"\[\.\.\.\]", ""),
     (r"^module\('([\w.]+)'\)", r"\1"),
     (r"\benviron\._data\[b?", "environ["),
     (r"\.__class__(\.__mro__\[\d+\])?\.__dict__\['(\w+)'\]", r".\2"),

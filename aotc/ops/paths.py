@@ -1,10 +1,11 @@
 """Follows a path from a live module to one of the values that it reads.
 
-A path is written as Python, and is parsed and followed but never run:
+A path is written as Python, and is parsed and followed, not evaluated:
 
     self.mlp.scale
     self.forward.__globals__['EPSILON']
     module('os').environ._data[b'GAIN']
+    self.config.size[...]                   what a property or `__getattr__` gives, by running it
     self.parent()                           what a weak reference refers to
     self.gains[..., 'text 2c26b46b68ffc68f']  the value under the key with this digest
     self.gains[..., 0]                      a dict's first value
@@ -78,6 +79,9 @@ def follow_node(node: Any, root: Any, watch: Watch, runs_code: bool = False) -> 
             return importlib.import_module(ast.literal_eval(node.args[0]))
         except ImportError:
             return ABSENT
+    if _is_computed(node):
+        owner = follow_node(node.value.value, root, watch)
+        return owner if owner is ABSENT else watch.attribute(owner, node.value.attr)
     owner = follow_node(node.func if isinstance(node, ast.Call) else node.value, root, watch, runs_code)
     if owner is ABSENT:
         return ABSENT
@@ -140,6 +144,12 @@ def stored_attribute(owner: Any, name: str, watch: Watch) -> Any:
     for table in [table for table in tables if name in table] or tables:
         value = watch.entry(table, name) if isinstance(table, dict) else getattr(owner, name, ABSENT)
     return value
+
+
+def _is_computed(node: Any) -> bool:
+    return (
+        isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and node.slice.value is ...
+    )
 
 
 def _namespace(owner: Any, watch: Watch) -> Any:
