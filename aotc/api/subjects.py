@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from aotc.bundle import host
@@ -19,6 +19,7 @@ from aotc.bundle.own_code import code_differences
 from aotc.bundle.recipe import Recipe
 from aotc.bundle.source import ModelFiles, open_model
 from aotc.bundle.target import Target
+from aotc.bundle.tokenizer_record import tokenizer_digest
 from aotc.bundle.wanted import load_request, local_hardware
 from cache_store import Store
 
@@ -79,6 +80,9 @@ class Pretrained(Named):
 
     def differences(self, built: Identity, building: bool) -> Iterable[Difference]:
         return code_differences(built, self.files, building)
+
+    def refine(self, request: Request) -> Request:
+        return replace(super().refine(request), tokenizer=cache(partial(tokenizer_digest, self.files)))
 
     def resolve(self, choices: Choices) -> tuple[Recipe, Target]:
         target = host.resolve_target(choices.get("target"))

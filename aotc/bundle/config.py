@@ -10,6 +10,14 @@ IGNORED = frozenset({
     "gradient_checkpointing", "initializer_range", "label2id", "task_specific_params", "torch_dtype",
     "transformers.js_config", "transformers_version", "unsloth_fixed", "unsloth_version", "use_cache",
 })  # fmt: skip
+# Older configs hold settings of generation. `top_k` and `temperature` are not here: a layer may read those.
+_GENERATION = frozenset({
+    "bad_words_ids", "begin_suppress_tokens", "diversity_penalty", "do_sample", "early_stopping",
+    "encoder_no_repeat_ngram_size", "exponential_decay_length_penalty", "forced_bos_token_id",
+    "forced_decoder_ids", "forced_eos_token_id", "length_penalty", "min_length",
+    "no_repeat_ngram_size", "num_beam_groups", "num_beams", "num_return_sequences", "remove_invalid_values",
+    "repetition_penalty", "suppress_tokens", "top_p", "typical_p",
+})  # fmt: skip
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -44,7 +52,17 @@ def config_changes(given: dict[str, Any], saved: dict[str, Any], wanted: dict[st
     """How `wanted` differs from the nearer of a config's two recorded forms. All three are `significant`."""
     if wanted in (given, saved):
         return []
-    return min(list(changes(given, wanted)), list(changes(saved, wanted)), key=len)
+    found = [
+        [change for change in changes(form, wanted) if not is_for_generation(change[0], saved)]
+        for form in (given, saved)
+    ]
+    return min(found, key=len)
+
+
+def is_for_generation(field: str, saved: dict[str, Any]) -> bool:
+    """Whether `field` is a setting of generation that a load reads afresh, and that the graph cannot hold."""
+    # transformers saves a `max_length` only if the config's class has a use of its own for it.
+    return field in _GENERATION or (field == "max_length" and field not in saved)
 
 
 def _reduce(value: Any, ignored: frozenset[str]) -> Any:

@@ -38,6 +38,7 @@ class Request:
     `identity` is in its recorded form. `hardware` is what the code must run on, the preferred device first.
     A `building` request accepts only what building now would make. `key` is a key or its prefix. `compare`
     says how a live module, or a pretrained model's own code, differs from what a bundle was traced from.
+    `tokenizer` gives the digest of the model's tokenizer files, which it may have to fetch.
     """
 
     identity: Identity
@@ -48,6 +49,7 @@ class Request:
     key: str | None = None
     digest: str | None = None
     compare: Callable[[Identity], Iterable[Difference]] | None = None
+    tokenizer: Callable[[], str] = lambda: ""
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def differences(manifest: Manifest, request: Request) -> list[Difference]:
     if request.digest not in (None, manifest.digest):
         found.append(Difference("digest", manifest.digest, request.digest))
     # Sources are read from disk, so only for a bundle that would serve but for them.
-    return found or list(_source_differences(manifest, request))
+    return found or [*_source_differences(manifest, request), *_tokenizer_differences(manifest, request)]
 
 
 def look_up(store: Store, request: Request) -> Lookup:
@@ -113,8 +115,9 @@ def look_up(store: Store, request: Request) -> Lookup:
         else:
             matches.append(manifest)
     source = _preferred_source(matches)
+    tokenizer = request.tokenizer() if len({match.identity.tokenizer for match in matches}) > 1 else ""
     # Keys come sorted and the sorts are stable, so the lowest key wins a tie.
-    matches.sort(key=lambda match: _merit(match, request, source), reverse=True)
+    matches.sort(key=lambda match: _merit(match, request, source, tokenizer), reverse=True)
     refused.sort(key=lambda near: _distance(near[0], near[1], request))
     return Lookup(request, matches, refused, unreadable)
 
@@ -189,13 +192,19 @@ def _source_differences(manifest: Manifest, request: Request) -> Iterator[Differ
                 yield Difference(f"source of {name}", built, digest[:12] if digest else ABSENT)
 
 
+def _tokenizer_differences(manifest: Manifest, request: Request) -> Iterator[Difference]:
+    # A load works with any tokenizer, but starts fast only with the one that its bundle has a record of.
+    if request.building and (wanted := request.tokenizer()) not in ("", manifest.identity.tokenizer):
+        yield Difference("tokenizer", manifest.identity.tokenizer or ABSENT, wanted)
+
+
 def _preferred_source(matches: list[Manifest]) -> str:
     """This aotc's own source. Digesting it takes milliseconds, so that is left out if there is no choice."""
     recorded = {match.versions["aotc_source"] for match in matches if "aotc_source" in match.versions}
     return compiler_digest() if len(recorded) > 1 else min(recorded, default="")
 
 
-def _merit(manifest: Manifest, request: Request, source: str) -> tuple[Any, ...]:
+def _merit(manifest: Manifest, request: Request, source: str, tokenizer: str) -> tuple[Any, ...]:
     recipe = manifest.recipe
     asked = manifest.identity.given.get("asked", {}) if manifest.identity.kind == "module" else {}
     return (
@@ -211,6 +220,7 @@ def _merit(manifest: Manifest, request: Request, source: str) -> tuple[Any, ...]
         len(recipe.batch_sizes),
         -recipe.lora_rank,
         recipe.attention == request.choices.get("attention"),
+        manifest.identity.tokenizer == tokenizer,
         manifest.identity.given == request.identity.given,
     )
 

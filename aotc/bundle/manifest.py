@@ -27,7 +27,7 @@ class Identity:
 
     For a transformers model, `given` and `saved` are its config as it came and as transformers saves it
     again. For a module, `given` is a description that must be equal. `sources` maps each traced Python
-    module to the digest of its file.
+    module to the digest of its file. `tokenizer` is the digest of the tokenizer's files, if there were any.
     """
 
     kind: Literal["transformers", "module"]
@@ -35,6 +35,7 @@ class Identity:
     given: dict[str, Any]
     saved: dict[str, Any]
     sources: dict[str, str]
+    tokenizer: str = ""
 
     def recorded(self) -> "Identity":
         """This identity as a manifest holds it: plain JSON, less the config fields that do not matter."""
@@ -95,6 +96,7 @@ def bundle_key(identity: Identity, recipe: Recipe, target: Target, versions: dic
         "kind": identity.kind,
         "given": identity.recorded().given,
         "sources": identity.sources,
+        "tokenizer": identity.tokenizer,
         "recipe": asdict(recipe),
         "target": target.name,
         "versions": versions,
@@ -249,8 +251,9 @@ def _strings(value: Any) -> dict[str, str]:
     return value
 
 
-def _identity(kind: Any, name: Any, given: Any, saved: Any, sources: Any) -> Identity:
-    identity = Identity(kind, _typed(name, str), _typed(given, dict), _typed(saved, dict), _strings(sources))
+def _identity(kind: Any, name: Any, given: Any, saved: Any, sources: Any, tokenizer: Any = "") -> Identity:
+    configs = _typed(given, dict), _typed(saved, dict)
+    identity = Identity(kind, _typed(name, str), *configs, _strings(sources), _typed(tokenizer, str))
     if kind == "module":
         _typed(_typed(given.get("asked", {}), dict).get("calls", []), list)
         for part in _typed(given.get("parts", {}), dict).values():

@@ -29,19 +29,30 @@ class File(NamedTuple):
     data: bytes
 
 
+class BuiltTokenizer(NamedTuple):
+    """The digest of the tokenizer files that a bundle's build had, and what transformers made of them.
+
+    `rebuild` is the command that builds the bundle again with the files that are being loaded.
+    """
+
+    digest: str
+    record: bytes | None
+    rebuild: str
+
+
 @dataclass(frozen=True)
 class ModelFiles:
     """A model's files. `name` is for display, and `spec` is what the user typed, for hints.
 
     `trusted` is the caller's word that the model's own code may run. No file can set it.
-    `tokenizer_record` is what the build of a loaded bundle made of the tokenizer that it had.
+    `built` is set by a load, from its bundle.
     """
 
     name: str
     spec: str
     place: Path | HubRepo
     trusted: bool = False
-    tokenizer_record: bytes | None = field(default=None, repr=False, compare=False)
+    built: BuiltTokenizer | None = field(default=None, repr=False, compare=False)
     _held: dict[str, File | None] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @functools.cached_property

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from aotc.bundle.as_folder import clean_contents
+from aotc.bundle.errors import Error
 from aotc.bundle.file_groups import NAMED_TEMPLATE, TOKENIZER, VOCABULARIES
 from aotc.bundle.hub import HubRepo, NotFetched
 from aotc.bundle.source import ModelFiles, is_inside
@@ -60,6 +61,15 @@ def has_tokenizer(files: ModelFiles | None) -> bool:
     return files is not None and any(map(files.read, hold_tokenizer(files)))
 
 
+def tokenizer_digest(files: ModelFiles) -> str:
+    """A hash of what the model's tokenizer is made from. It is empty if there is none, or none to be read."""
+    try:
+        sources = _sources(files, ()) if has_tokenizer(files) else None
+    except Error:  # A build needs no tokenizer. A load reads the files again, and names the fault.
+        return ""
+    return hashlib.sha256(json.dumps(sources, sort_keys=True).encode()).hexdigest()[:16] if sources else ""
+
+
 def is_listed(files: ModelFiles, patterns: Sequence[str]) -> bool:
     """Whether the model is among the repositories that AutoTokenizer treats specially, by name."""
     name = files.place.name.lower() if isinstance(files.place, HubRepo) else ""
@@ -76,7 +86,7 @@ def write_record(
 
 def read_record(files: ModelFiles) -> tuple[TokenizerSettings, str] | None:
     """The settings and the backend that the build recorded, if it had the very same files."""
-    record = json.loads(files.tokenizer_record or b"{}")
+    record = json.loads((files.built and files.built.record) or b"{}")
     if record.get("format") != _FORMAT or record["sources"] != _sources(files, record["patterns"]):
         return None
     return TokenizerSettings(**record["settings"]), record["backend"]

@@ -11,7 +11,7 @@ from aotc.bundle.recipe import Recipe
 from aotc.bundle.source import ModelFiles
 from aotc.bundle.sources import digest_sources
 from aotc.bundle.target import Target
-from aotc.bundle.tokenizer_record import ATTACHMENT
+from aotc.bundle.tokenizer_record import ATTACHMENT, tokenizer_digest
 from aotc.compiler.build import TracedModel, build_bundle
 from aotc.models.config_faults import naming_lines
 from aotc.models.family import FamilyTrace
@@ -59,13 +59,14 @@ def _trace(files: ModelFiles, recipe: Recipe, options: BuildOptions) -> TracedMo
     # transformers imports a model's own files from copies, under names that hold its folder's name.
     modules = [name for name in traced_modules(traced.code) if not name.startswith("transformers_modules.")]
     sources = digest_sources(modules) | (own.sources if own else {})
-    identity = Identity("transformers", files.name, given, saved, dict(sorted(sources.items())))
+    tokenizer = "" if options.dry_run else tokenizer_digest(files)
+    identity = Identity("transformers", files.name, given, saved, dict(sorted(sources.items())), tokenizer)
     notes = traced.notes
     if offers_code(files) and not own:
         notes = [*notes, f"this is transformers' {config.model_type}; the model's own code needs {FLAG}"]
     # What `aotc verify` makes an eager model from, when the model's own files are not at hand.
     config_record = {name: value for name, value in saved.items() if name not in _PROVENANCE}
-    record = None if options.dry_run else record_tokenizer(files)
+    record = record_tokenizer(files) if tokenizer else None
     report = {"notes": notes, "config": config_record}
     return TracedModel(identity, task, traced.ranks, report, {ATTACHMENT: record} if record else {})
 

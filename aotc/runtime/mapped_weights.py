@@ -25,7 +25,10 @@ class MappedWeights:
         self._files = {path: found for path in _files_of(weights) if (found := _stat(path))}
 
     def check(self) -> None:
-        """Raises if one has been written to. A file that was removed or replaced stays as it was mapped."""
+        """Raises if one has been written to. A file that was removed or replaced stays as it was mapped.
+
+        Only a digest of the whole file, made at load, could tell a `touch` from a write of the same size.
+        """
         for path, then in self._files.items():
             now = _stat(path)
             if now is None or not os.path.samestat(now, then):
@@ -34,7 +37,8 @@ class MappedWeights:
                 continue
             if path in _files_of(self._weights):
                 raise Error(
-                    f"{path} was written to while this model ran on it, so its weights may have changed",
+                    f"{path} was written to, or touched, while this model ran on it, "
+                    "so its weights may have changed",
                     "load the model again; to replace a served file, write a new one and mv it over the old",
                 )
             # The weights have been copied since, to huge pages.

@@ -5,13 +5,14 @@ With the files that the build had, it works from the build's record and does not
 
 import copy
 import json
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aotc.bundle.errors import Error, InputMismatch, UsageError
 from aotc.bundle.source import ModelFiles
-from aotc.bundle.tokenizer_record import has_tokenizer, read_record
+from aotc.bundle.tokenizer_record import has_tokenizer, read_record, tokenizer_digest
 from aotc.ops.auto_tokenizer import SAVE_HINT, backend_of, describe, make_tokenizer, tidy_spaces
 from aotc.runtime.chat_template import compile_template
 from aotc.runtime.locks import new_lock
@@ -56,6 +57,8 @@ class Tokenizer:
         self._lock = new_lock()
         recorded = read_record(files)
         self._settings = recorded[0] if recorded else describe(self._theirs)
+        if not recorded and not self._settings.python_encode:
+            _warn_of_slow_start(files)
         backend = tokenizers.Tokenizer.from_str(recorded[1]) if recorded else backend_of(self._theirs)
         # By the length to which each truncates. A tokenizer that is all Python has none.
         self._backends: dict[int | None, tokenizers.Tokenizer] = {}
@@ -193,6 +196,16 @@ class Tokenizer:
                 "pass plain text without chat, or use an instruct model",
             )
         return compile_template(self._template_source, self._files.name)
+
+
+def _warn_of_slow_start(files: ModelFiles) -> None:
+    """Says nothing if the build had these very files, as another would not help."""
+    if files.built and files.built.digest != tokenizer_digest(files):
+        warnings.warn(
+            f"the bundle has no record of the tokenizer of {files.name}, so each process takes seconds "
+            f"to import transformers; to add one, run: {files.built.rebuild}",
+            stacklevel=1,
+        )
 
 
 def _lower_first(backend: "tokenizers.Tokenizer") -> None:

@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
 
 from aotc import Error
+from aotc.bundle.file_groups import NAMED_TEMPLATE, TOKENIZER, VOCABULARIES
 from aotc.bundle.source import open_model
 from cache_store import Store
 from tests.support.bundles import CONFIG, aotc_command, model_folder, publish
@@ -40,13 +41,13 @@ def cut_network(monkeypatch):
         yield cut
 
 
-def test_a_build_fetches_only_the_config_to_look_up(hub, tmp_path):
+def test_a_build_asks_only_for_the_config_and_the_tokenizer_to_look_up(hub, tmp_path):
     publish(Store(tmp_path / "cache"))
     result = aotc_command(
         "build", "--model", "org/tiny", "--target", "cpu", "--cache-dir", tmp_path / "cache"
     )
     assert "Up to date" in result.stdout
-    assert {name for _, name in hub.requests} == {"config.json"}
+    assert {name for _, name in hub.requests} == {"config.json", *TOKENIZER, *VOCABULARIES, NAMED_TEMPLATE}
 
 
 def test_the_hub_is_asked_once_for_what_a_model_has_and_lacks(hub):

@@ -1,7 +1,10 @@
 """Which of a model's files a load reads, and when: beside other weights, after a change, and offline."""
 
+import contextlib
 import json
+import shlex
 import shutil
+import warnings
 
 import pytest
 import safetensors.torch
@@ -10,6 +13,7 @@ import transformers
 
 import aotc
 from tests.support import decoders, encoders
+from tests.support.bundles import aotc_command
 from tests.support.hub import mock_hub
 from tests.support.processes import run_without_compiler
 
@@ -61,6 +65,29 @@ def test_the_tokenizer_that_the_build_had_needs_no_transformers(root, tuned):
     assert run_without_compiler(code, {"model": tuned, "cache": root / "cache"}) == PROMPT
 
 
+@pytest.mark.parametrize("had", ["none", "another"])
+def test_a_tokenizer_that_the_build_did_not_have_is_told_of_with_the_build_that_records_it(
+    tuned, tmp_path, had
+):
+    first = shutil.copytree(tuned, tmp_path / "first", ignore=shutil.ignore_patterns("tokenizer*"))
+    if had == "another":
+        encoders.save_tokenizer(first)
+        swap_words(first)
+    options = {"cache_dir": tmp_path / "a cache", "level": 0}
+    (old,) = aotc.build(first, **options).keys
+    with pytest.warns(UserWarning, match="no record of the tokenizer of tuned") as caught:
+        assert aotc.load(tuned, **options).encode("w5 w9") == PROMPT
+
+    command = shlex.split(str(caught[0].message).partition("run: ")[2])
+    assert "Built tuned" in aotc_command(*command[1:]).output
+    model = aotc.load(tuned, **options)
+    assert model.manifest.key != old and "tokenizer" in model.manifest.attachments
+    with warnings.catch_warnings(action="error"):
+        assert model.encode("w5 w9") == PROMPT
+    assert all(each.present for each in aotc.build([first, tuned], **options).builds)
+    assert aotc.load(first, **options).manifest.key == old
+
+
 def test_other_weights_bring_their_tokenizer_and_settings(root, tuned):
     eager = transformers.AutoModelForCausalLM.from_pretrained(tuned)
     first = eager(torch.tensor([PROMPT])).logits[0, -1].argmax().item()
@@ -95,6 +122,34 @@ def test_other_weights_whose_config_computes_otherwise_are_refused(root, tuned):
     write(tuned, "config.json", config | {"rms_norm_eps": 0.25})
     with pytest.raises(aotc.Error, match=r"rms_norm_eps = 0\.25"):
         aotc.load(root / "llama", cache_dir=root / "cache", weights=tuned)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "refused"),
+    [
+        ({"rope_theta": 10000.0}, None),
+        ({"rope_theta": 500.0}, "rope_theta = 500"),
+        ({"rope_scaling": {"type": "linear", "factor": 4.0}}, "rope_type = 'linear'"),
+        ({"rope_theta": 10000.0, "num_key_value_heads": ...}, "num_key_value_heads = "),
+    ],
+)
+def test_a_config_in_an_older_spelling_is_compared_as_transformers_reads_it(root, tuned, spelling, refused):
+    config = json.loads((tuned / "config.json").read_text()) | {"rope_parameters": ...} | spelling
+    write(tuned, "config.json", {name: value for name, value in config.items() if value is not ...})
+    with pytest.raises(aotc.Error, match=refused) if refused else contextlib.nullcontext():
+        aotc.load(root / "llama", cache_dir=root / "cache", weights=tuned)
+
+
+def test_generation_settings_in_config_json_need_no_other_bundle(root, tuned, tmp_path):
+    (tuned / "generation_config.json").unlink()
+    config = json.loads((tuned / "config.json").read_text())
+    write(tuned, "config.json", config | {"max_length": 7, "no_repeat_ngram_size": 1})
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tuned).generate(torch.tensor([PROMPT]))
+    base = shutil.copytree(tuned, tmp_path / "base")
+    write(base, "config.json", config | {"max_length": 9})
+    for name, weights in ((tuned, None), (base, tuned)):
+        model = aotc.load(name, cache_dir=root / "cache", weights=weights)
+        assert model.generate(PROMPT) == expected[0, len(PROMPT) :].tolist()
 
 
 @pytest.mark.parametrize("template", [None, "w7 {{ messages[0].content }}"], ids=["recorded", "not recorded"])

@@ -3,7 +3,6 @@
 import io
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,6 +20,7 @@ from aotc.ops.auto_tokenizer import record_tokenizer
 from aotc.runtime.text import Tokenizer
 from aotc.runtime.text_stream import stream_text
 from tests.support.hub import mock_hub
+from tests.support.tokenizer_records import with_record
 
 TEXTS = ["The river , it 's wide .", " the<turn>the  river", "the <FILL_ME> river <|0.20|> Naïve 河"]
 WORDS = ["the", "river", "it", "wide", ",", ".", "'", "s", "##s", "<", ">"]
@@ -113,7 +113,7 @@ def assert_same(ours, theirs):
 @pytest.mark.parametrize("kind", KINDS)
 def test_ids_and_text_are_those_of_auto_tokenizer(tmp_path, kind):
     files = open_model(save(tmp_path, kind))
-    recorded = replace(files, tokenizer_record=record_tokenizer(files))
+    recorded = with_record(files, record_tokenizer(files))
     assert (read_record(recorded) is not None) == KINDS[kind][3]
     for given in (files, recorded):
         assert_same(Tokenizer(given), AutoTokenizer.from_pretrained(tmp_path))
@@ -134,7 +134,7 @@ def test_a_record_serves_only_the_files_that_it_was_made_from(tmp_path, name, co
     write(tmp_path, name, contents)
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     assert theirs(TEXTS).input_ids != before
-    assert_same(Tokenizer(replace(open_model(tmp_path), tokenizer_record=record)), theirs)
+    assert_same(Tokenizer(with_record(open_model(tmp_path), record)), theirs)
 
 
 @pytest.mark.parametrize("kind", ["cased", "prefix space", "legacy"])
@@ -188,7 +188,7 @@ def test_a_repository_that_auto_tokenizer_knows_by_name_is_treated_as_it_treats_
     expected = transformers.TokenizersBackend.from_pretrained(tmp_path)(TEXTS[1]).input_ids
     assert expected != AutoTokenizer.from_pretrained(tmp_path)(TEXTS[1]).input_ids
     with mock_hub(repos, tmp_path / "hub", monkeypatch):
-        files = replace(open_model("org/Special-1"), tokenizer_record=record)
+        files = with_record(open_model("org/Special-1"), record)
         assert Tokenizer(files).encode(TEXTS[1]) == expected
 
 

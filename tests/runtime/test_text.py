@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from aotc.ops.auto_tokenizer import record_tokenizer
 from aotc.runtime.decoder.model import Decoder
 from aotc.runtime.generation.config import GenerationConfig
 from aotc.runtime.text import Tokenizer
+from tests.support.tokenizer_records import with_record
 from tests.support.toy_decoder import PLAIN, VOCAB, Toy, ToyRank
 
 TEXTS = [
@@ -68,7 +68,7 @@ def save_tokenizer(folder, kind, vocab_size=300):
 
 def assert_equal_to_transformers(name):
     files, theirs = open_model(name), AutoTokenizer.from_pretrained(name)
-    for given in (files, replace(files, tokenizer_record=record_tokenizer(files))):
+    for given in (files, with_record(files, record_tokenizer(files))):
         assert_same_tokenizer(Tokenizer(given), theirs)
 
 
