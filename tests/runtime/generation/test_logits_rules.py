@@ -18,7 +18,7 @@ EACH = [
     {"no_repeat_ngram_size": 3},
     {"encoder_no_repeat_ngram_size": 2},
     {"bad_words_ids": [[4], [7], [0, 5], [1, 2, 6], [2, 8]]},
-    {"sequence_bias": [[[3], 1.5], [[1, 3], -0.5], [[0, 0, 2], 4.0]]},
+    {"sequence_bias": [[[3], 1.5], [[1, 3], -0.5], [[1, 1, 2], 4.0]]},
     {"min_length": 6},
     {"min_new_tokens": 4},
     {"exponential_decay_length_penalty": [2, 1.4]},
@@ -51,6 +51,9 @@ def processors():
 def test_scores_are_those_of_transformers_at_every_step(processors, settings, prefix):
     torch.manual_seed(0)
     tokens, source = torch.randint(3, (6, LENGTH)), torch.randint(4, (6, 5))
+    # transformers 5.17 overlooks a word that starts at a row's first token. No word starts with 3.
+    if processors({"bad_words_ids": [[1, 2]]})(torch.tensor([[1]]), torch.zeros(1, VOCAB)).isfinite().all():
+        tokens[:, 0] = 3
     judge = processors(settings, prefix, source)
     params = GenerationConfig({**ENDS, **settings}).params({})
     rules = [Rules(params, prefix, LENGTH, own.tolist()) for own in source]
