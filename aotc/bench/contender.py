@@ -24,7 +24,7 @@ _TOKENS = range(3, 64)
 def _load_aotc(job: dict[str, Any]) -> Generate:
     options = ({"weights": "random"} if job["random"] else {}) | job["load"]
     model = aotc.load(job["model"], device=job["device"], **options)
-    return partial(model.generate, temperature=0, num_beams=1, ignore_eos=True)
+    return partial(model.generate, temperature=0, ignore_eos=True)
 
 
 def _load_transformers(job: dict[str, Any]) -> Generate:

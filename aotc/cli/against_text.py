@@ -10,6 +10,7 @@ from aotc.bundle.errors import Error
 from aotc.bundle.source import ModelFiles
 from aotc.ops.auto_tokenizer import make_tokenizer
 from aotc.runtime.audit import distance
+from aotc.runtime.generation.config import UNIMPLEMENTED
 from aotc.runtime.text import Tokenizer
 from aotc.runtime.vision.files import processor_template
 
@@ -58,8 +59,14 @@ def greedy_answer(model: Any, eager: Any, prompt: list[int]) -> Answer:
     """The model's greedy answer under its own generation settings, as eager's `generate` scores it.
 
     Rounding may choose the other of two tokens that are nearly tied, so eager is made to follow the answer.
+    Both go without the settings that aotc refuses, which say nothing about the bundle.
     """
-    tokens = model.generate(prompt, _NEW_TOKENS, temperature=0, num_beams=1)
+    tokens = model.generate(prompt, _NEW_TOKENS, temperature=0, **dict.fromkeys(UNIMPLEMENTED))
+    settings = eager.generation_config
+    vars(settings).update(dict.fromkeys(UNIMPLEMENTED))
+    if settings.eos_token_id is None:
+        # aotc's default, where transformers would go on past the end.
+        settings.eos_token_id = getattr(eager.config.get_text_config(), "eos_token_id", None)
     shortfalls: list[float] = []
 
     def follow(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -80,7 +87,6 @@ def greedy_answer(model: Any, eager: Any, prompt: list[int]) -> Answer:
             max_new_tokens=_NEW_TOKENS,
             do_sample=False,
             num_beams=1,
-            num_return_sequences=1,
             logits_processor=[follow],
         )
     if len(shortfalls) < len(tokens):

@@ -1,5 +1,6 @@
 """Decides whether a bundle can be compared with its eager model here, and starts the comparison."""
 
+import importlib.util
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,10 +37,12 @@ def judge(store: Store, manifest: Manifest, model: str | None, trusted: bool) ->
         return Verdict("skipped", f"not compared with eager: {obstacle[0]}", hint=obstacle[1])
     try:
         _check_artifacts(store, manifest)
+        if manifest.identity.kind != "module":
+            model = model or _downloaded(manifest)
         if obstacle := _lacks_source(manifest, model, trusted):
             checked = "its artifacts agree with their steps, but it is " if manifest.artifacts else ""
             return Verdict("skipped", f"{checked}not compared with eager: {obstacle[0]}", hint=obstacle[1])
-        return _compare(store, manifest, model or _downloaded(manifest), trusted)
+        return _compare(store, manifest, model, trusted)
     except Error as error:
         return Verdict("differs", error.message, hint=error.hint)
 
@@ -107,6 +110,9 @@ def _lacks_source(manifest: Manifest, model: str | None, trusted: bool) -> tuple
         return f"it needs the source of {manifest.identity.name}", "pass --model file.py:func"
     if has_own_code(manifest) and not trusted:
         return "its eager model is the model's own code", "pass --model X --trust-remote-code"
+    files = open_model(model) if model and manifest.identity.kind != "module" else None
+    if files and files.find("adapter_config.json") and not importlib.util.find_spec("peft"):
+        return f"transformers applies the adapter of {model} only with peft", "pip install peft"
     return None
 
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import shutil
+import sys
 import textwrap
 from pathlib import Path
 
@@ -67,6 +69,27 @@ def test_text_is_compared_under_the_models_settings(chat):
     result, (verdict,) = verify(*chat)
     assert (result.exit_code, verdict["result"]) == (0, "agrees"), verdict
     assert "on text and token ids" in verdict["detail"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"stop_strings": ["w5"], "penalty_alpha": 0.6, "top_k": 4, "num_beams": 2}, {}],
+    ids=["refused", "no end token"],
+)
+def test_settings_that_say_nothing_of_the_bundle_are_no_difference(settings, chat, tmp_path):
+    folder = shutil.copytree(chat[1], tmp_path / "model", ignore=shutil.ignore_patterns("cache"))
+    settings = {**settings, "sequence_bias": [[[2], 100.0]]}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    result, (verdict,) = verify("--model", folder, *chat[2:])
+    assert (result.exit_code, verdict["result"]) == (0, "agrees"), verdict
+
+
+def test_an_adapter_beside_the_weights_is_skipped_without_peft(chat, tmp_path, monkeypatch):
+    folder = shutil.copytree(chat[1], tmp_path / "model", ignore=shutil.ignore_patterns("cache"))
+    (folder / "adapter_config.json").write_text("{}")
+    monkeypatch.setitem(sys.modules, "peft", None)
+    _, (verdict,) = verify("--model", folder, *chat[2:])
+    assert (verdict["result"], verdict["hint"]) == ("skipped", "pip install peft")
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ _REFUSED = {
 _REFUSED_WHEN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 _REFUSED_WHEN_GREEDY = {"penalty_alpha": 0}
 _REFUSED_WITH_BEAMS = {"num_beam_groups": 1}
-_UNIMPLEMENTED = (
+UNIMPLEMENTED = (
     *_REFUSED, *_REFUSED_WHEN_SAMPLING, *_REFUSED_WHEN_GREEDY, *_REFUSED_WITH_BEAMS, "cache_implementation",
 )  # fmt: skip
 
@@ -62,7 +62,7 @@ class GenerationConfig:
         given = {
             name: value
             for name, value in options.items()
-            if value is not None or name in TOKEN_KINDS or name in _UNIMPLEMENTED
+            if value is not None or name in TOKEN_KINDS or name in UNIMPLEMENTED
         }
         merged = _given({**self._left_by(given), **given})
 
@@ -158,7 +158,7 @@ def _settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
 def check_names(options: Iterable[str]) -> None:
     """Refuses an option that is no setting of generation."""
     for name in options:
-        if name not in KINDS and name not in _UNIMPLEMENTED:
+        if name not in KINDS and name not in UNIMPLEMENTED:
             near = difflib.get_close_matches(name, KINDS, 1)
             raise UsageError(
                 f"there is no option {name!r} of generation",
