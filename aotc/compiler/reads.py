@@ -66,7 +66,8 @@ def _without_text(error: TraceError, reads: Reads) -> TraceError:
 def _texts(read: Read) -> list[str]:
     """The strings that Dynamo may quote of a value: itself, its items or its attributes."""
     value = read.detail
-    if read.source.name.endswith("__") or isinstance(value, type | types.ModuleType | types.FunctionType):
+    is_code = read.source.name.endswith("__") or read.source.name.isidentifier()
+    if is_code or isinstance(value, type | types.ModuleType | types.FunctionType):
         return []
     if isinstance(value, dict):
         parts = [] if "__builtins__" in dict.keys(value) else [*dict.keys(value), *dict.values(value)]
