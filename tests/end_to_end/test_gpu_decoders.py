@@ -60,6 +60,12 @@ def test_float32_tokens_equal_transformers_from_cuda_graphs(kind, tmp_path, buil
     assert stats["graph_replays"] >= 4 * (NEW - 1) and stats["prompt_graph_replays"] > 0
 
 
+def allocated():
+    """The bytes of tensors on the GPU. cuBLAS's workspaces, which belong to the process, are freed first."""
+    torch._C._cuda_clearCublasWorkspaces()
+    return torch.cuda.memory_allocated()
+
+
 def test_rules_nan_and_closing_with_cuda_graphs(tmp_path, build):
     eager = save_tiny(tmp_path / "model", "llama", num_hidden_layers=1, vocab_size=256)
     bundle = build(dtype="float32") | {"kv_cache_bytes": 1 << 26}
@@ -89,8 +95,7 @@ def test_rules_nan_and_closing_with_cuda_graphs(tmp_path, build):
     poisoned = max(set(range(256)) - {*plain, *PROMPTS[2]})
     weights = {name: tensor.clone() for name, tensor in eager.state_dict().items()}
     weights["model.embed_tokens.weight"][poisoned] = torch.nan
-    # The first model has left cuBLAS's workspaces behind, which the process keeps.
-    before = torch.cuda.memory_allocated()
+    before = allocated()
     with aotc.load(**bundle, weights=weights) as model:
         for options in ({}, {"top_k": 1}, {"min_new_tokens": 1}):
             with pytest.raises(aotc.Error, match="hold NaN"):
@@ -98,7 +103,7 @@ def test_rules_nan_and_closing_with_cuda_graphs(tmp_path, build):
             assert model.generate(PROMPTS[2], NEW, ignore_eos=True) == plain
         stream = model.stream(PROMPTS[2], NEW, ignore_eos=True)
         assert [next(stream), next(stream)] == plain[:2] and torch.cuda.memory_allocated() > before
-    assert torch.cuda.memory_allocated() <= before
+    assert allocated() <= before
     with pytest.raises(aotc.UsageError, match="closed"):
         next(stream)
 

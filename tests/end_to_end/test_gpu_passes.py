@@ -57,7 +57,7 @@ def save_adapter(base, folder, rank):
             module.weight += 2 * b @ a
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": r".*(_proj|lm_head)"}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return merged
 
