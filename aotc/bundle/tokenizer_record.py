@@ -3,6 +3,7 @@
 import fnmatch
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
@@ -14,9 +15,11 @@ from aotc.bundle.source import ModelFiles, is_inside
 
 ATTACHMENT = "tokenizer"
 # Raised when a record comes to mean something else. A load passes over any other, and asks transformers.
-_FORMAT = 1
+_FORMAT = 2
 # The fields of config.json by which AutoTokenizer picks a class and mends it.
 _CONFIG_FIELDS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+# transformers saves how a tokenizer was fetched, and sets that anew whenever it reads one.
+_PROVENANCE = re.compile(rb'^  "(?:is_local|local_files_only)": (?:true|false),\n', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -77,23 +80,26 @@ def is_listed(files: ModelFiles, patterns: Sequence[str]) -> bool:
 
 
 def write_record(
-    files: ModelFiles, patterns: Sequence[str], settings: TokenizerSettings, backend: str
+    forms: Sequence[ModelFiles], patterns: Sequence[str], settings: TokenizerSettings, backend: str
 ) -> bytes:
-    """The attachment from which a load makes this tokenizer. `backend` is in the form of tokenizer.json."""
-    record = {"sources": _sources(files, patterns), "patterns": list(patterns), "settings": asdict(settings)}
+    """The attachment that stands for the tokenizer of each of `forms`. `backend` is as in tokenizer.json."""
+    sources = [_sources(files, patterns) for files in forms]
+    record = {"sources": sources, "patterns": list(patterns), "settings": asdict(settings)}
     return json.dumps({"format": _FORMAT, **record, "backend": backend}, ensure_ascii=False).encode()
 
 
 def read_record(files: ModelFiles) -> tuple[TokenizerSettings, str] | None:
-    """The settings and the backend that the build recorded, if it had the very same files."""
+    """The settings and the backend that the build recorded, if it saw the very same files."""
     record = json.loads((files.built and files.built.record) or b"{}")
-    if record.get("format") != _FORMAT or record["sources"] != _sources(files, record["patterns"]):
+    if record.get("format") != _FORMAT or _sources(files, record["patterns"]) not in record["sources"]:
         return None
     return TokenizerSettings(**record["settings"]), record["backend"]
 
 
 def _sources(files: ModelFiles, patterns: Sequence[str]) -> dict[str, object]:
     contents = clean_contents(files, hold_tokenizer(files))
+    if settings := contents["tokenizer_config.json"]:
+        contents["tokenizer_config.json"] = _PROVENANCE.sub(b"", settings)
     return {
         **{name: hashlib.sha256(data).hexdigest() for name, data in contents.items() if data is not None},
         **{name: files.config.get(name) for name in _CONFIG_FIELDS},

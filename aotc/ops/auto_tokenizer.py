@@ -2,7 +2,10 @@
 
 import contextlib
 import importlib
+import json
+import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aotc.bundle.as_folder import as_folder
@@ -113,7 +116,25 @@ def record_tokenizer(files: ModelFiles) -> bytes | None:
     # Reading a backend numbers its added tokens afresh, which may not give what transformers had.
     if again.get_added_tokens_decoder() != backend.get_added_tokens_decoder():
         return None
-    return write_record(files, _special_names(), settings, saved)
+    forms = [files]
+    # The record is whole without this form, so a class that cannot save itself only does without it.
+    with contextlib.suppress(Exception), _quiet():
+        fine_tune, twin = _saved_again(files)
+        if describe(twin) == settings and twin.backend_tokenizer.to_str() == saved:
+            forms.append(fine_tune)
+    return write_record(forms, _special_names(), settings, saved)
+
+
+def _saved_again(files: ModelFiles) -> tuple[ModelFiles, "PreTrainedTokenizerBase"]:
+    """The files that `save_pretrained` gives a fine-tune, held in memory, and what they make."""
+    version = importlib.import_module("transformers").__version__
+    with tempfile.TemporaryDirectory(prefix="aotc-") as folder:
+        # A fresh one, since a call changes the padding and truncation that are saved.
+        make_tokenizer(files).save_pretrained(folder)
+        Path(folder, "config.json").write_text(json.dumps(files.config | {"transformers_version": version}))
+        fine_tune = ModelFiles(files.name, files.spec, Path(folder))
+        fine_tune.hold(["config.json"])
+        return fine_tune, make_tokenizer(fine_tune)
 
 
 def _round_trip(tokenizer: "PreTrainedTokenizerBase", backend: "Tokenizer") -> tuple[str, str] | None:

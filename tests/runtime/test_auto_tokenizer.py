@@ -137,6 +137,16 @@ def test_a_record_serves_only_the_files_that_it_was_made_from(tmp_path, name, co
     assert_same(Tokenizer(with_record(open_model(tmp_path), record)), theirs)
 
 
+@pytest.mark.parametrize("kind", ["only vocab.txt", "prefix space"])
+def test_a_record_serves_a_fine_tune_that_saved_the_tokenizer_again(tmp_path, kind):
+    record = record_tokenizer(open_model(save(tmp_path, kind)))
+    AutoTokenizer.from_pretrained(tmp_path, local_files_only=True).save_pretrained(tmp_path / "tuned")
+    transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path / "tuned")
+    files = with_record(open_model(tmp_path / "tuned"), record)
+    assert read_record(files) is not None
+    assert_same(Tokenizer(files), AutoTokenizer.from_pretrained(tmp_path / "tuned"))
+
+
 @pytest.mark.parametrize("kind", ["cased", "prefix space", "legacy"])
 def test_files_with_a_bom_and_crlf_work_as_clean_ones(tmp_path, kind):
     theirs = AutoTokenizer.from_pretrained(save(tmp_path, kind))
