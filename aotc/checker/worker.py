@@ -10,6 +10,10 @@ from aotc.bundle.collector import SELDOM
 from aotc.compiler.native.server import Server
 
 _MOST_SECONDS = 1800  # for one artifact, after which it is taken to hang
+_HINTS = {
+    "cpu": "-O0 builds without compiled code",
+    "cuda": "if the GPU is in use, hide it with CUDA_VISIBLE_DEVICES= and name it, as in --target sm_90",
+}
 
 
 def main() -> None:
@@ -18,7 +22,8 @@ def main() -> None:
     gc.set_threshold(*SELDOM)
     from aotc.checker.artifacts import Checker
 
-    checker = Checker(json.loads(sys.argv[1])["device"])
+    device = json.loads(sys.argv[1])["device"]
+    checker = Checker(device)
     gc.freeze()
 
     def answer(request: dict[str, Any]) -> dict[str, str]:
@@ -28,7 +33,7 @@ def main() -> None:
         finally:
             signal.alarm(0)
 
-    server.serve(answer, "-O0 builds without compiled code")
+    server.serve(answer, _HINTS[device])
 
 
 if __name__ == "__main__":

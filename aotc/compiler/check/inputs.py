@@ -52,17 +52,18 @@ class Inputs:
             shape = [evaluate(size, sizes) for size in kind.shape]
             device = torch.device("cpu") if kind.host else self._device
             count = math.prod(shape)
-            # Large weights cost the most to make, so all trials share them.
-            is_shared = count > BLOCK and _is_fixed(kind)
+            is_large = count > BLOCK and _is_fixed(kind)
+            # A product reads all of its weight, so all trials share one that is in memory already.
+            is_shared = is_large and name in self._scales
             key = (name, name in self._positive, place in rounded, place in rounded and narrow)
             if key in self._large:
                 tensors.append(self._large[key])
                 continue
             generator = torch.Generator().manual_seed(place if is_shared else 1000 * (seed + 1) + place)
-            values = self._draw(name, BLOCK if is_shared else count, generator)
+            values = self._draw(name, BLOCK if is_large else count, generator)
             if place in rounded:
                 values = values.bfloat16() if narrow else values.bfloat16().float()
-            tensors.append(repeated(values, shape, device) if is_shared else values.view(shape).to(device))
+            tensors.append(repeated(values, shape, device) if is_large else values.view(shape).to(device))
             if is_shared:
                 self._large[key] = tensors[-1]
         return tensors

@@ -38,6 +38,11 @@ def trial_sizes(names: Sequence[str], guards: Sequence[Expr]) -> list[dict[str, 
     return [sizes for number, sizes in enumerate(found) if sizes not in found[:number]]
 
 
+def roomy_sizes(names: Sequence[str], guards: Sequence[Expr]) -> list[dict[str, int]]:
+    """The example sizes that meet `guards`, smallest first, for a piece that refuses the usual trials."""
+    return [sizes for sizes in reversed(list(example_sizes(names))) if _meets(sizes, guards)]
+
+
 def _nearest(wish: dict[str, int], guards: Sequence[Expr]) -> dict[str, int] | None:
     """Starts from any sizes that meet `guards`, and brings each symbol down towards its wished size."""
     least = max(wish.values(), default=1)

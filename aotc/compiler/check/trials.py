@@ -14,7 +14,7 @@ from aotc.bundle.plan import Piece
 from aotc.compiler.check.compare import form_difference, gap, value_difference
 from aotc.compiler.check.inputs import Inputs
 from aotc.compiler.check.reference import Reference, Refused, work
-from aotc.compiler.check.sizes import free_symbols, trial_sizes
+from aotc.compiler.check.sizes import free_symbols, roomy_sizes, trial_sizes
 
 _SEEDS = 3  # for an artifact that takes only one or two sets of sizes
 _LEAST_TRIALS = 2
@@ -50,9 +50,10 @@ def check_piece(candidate: Candidate, device: torch.device, most_terms: float = 
     planned = trial_sizes(names, candidate.guards)
     planned += planned[-1:] * (_SEEDS - len(planned))
     done, spent, rate, refusal = 0, 0.0, 0.0, "no sizes meet its guards"
-    for seed, free in enumerate(planned):
+    for seed, free in enumerate([*planned, *roomy_sizes(names, candidate.guards)]):
         volume = math.prod(free.values())
-        if done >= _LEAST_TRIALS and spent + rate * volume > _BUDGETS[device.type]:
+        is_dear = spent + rate * volume > _BUDGETS[device.type]
+        if done >= _LEAST_TRIALS and (is_dear or seed >= len(planned)):
             continue
         try:
             _try(candidate, inputs, reference, {**candidate.sizes, **free}, seed)
@@ -62,7 +63,7 @@ def check_piece(candidate: Candidate, device: torch.device, most_terms: float = 
         cost = work(piece, reference.shapes, most_terms)
         done, spent, rate = done + 1, spent + cost, cost / volume
     if not done:
-        raise NoValidInputs(refusal)
+        raise NoValidInputs(f"no valid inputs were found for it: {refusal}")
 
 
 def _try(

@@ -117,6 +117,11 @@ def test_variances_are_made_positive_so_that_nan_hides_no_fault():
         check(piece, lambda x, variance: 2 * (x / variance.sqrt()).sum())
 
 
+def test_a_piece_that_needs_large_sizes_gets_them():
+    piece = piece_of(op("max_pool2d.default", "y", "%x", (20, 20)), x=("float32", 1, "h", "w"))
+    assert len(check(piece, lambda x: torch.max_pool2d(x, 20))) == 2
+
+
 def test_a_piece_that_takes_no_input_is_not_called_checked():
     piece = piece_of(op("view.default", "y", "%x", (Sym("n"), 7)), x=("float32", "n", 4))
     with pytest.raises(NoValidInputs, match=r"aten\.view\.default raised"):
