@@ -81,12 +81,18 @@ def _own_tensors(own: Own, store: Store, manifest: Manifest) -> dict[str, Any] |
     """The module's tensors for a load that needs no more of it, or `None` if it must be attached."""
     from aotc.ops.watch import ABSENT, Watch
     from aotc.runtime.live import live_tensor
+    from aotc.runtime.sharing import shared_weights
+    from aotc.runtime.steps import conform
 
     if manifest.programs != ("forward",) or not hasattr(own.model, "state_dict"):
         return None
     program = read_program(store, manifest, 0, "forward")
     found = {weight: live_tensor(program, weight, own.model, Watch()) for weight in program.weights.values()}
     found = {weight: tensor for weight, tensor in found.items() if tensor is not ABSENT}
+    shared = [found.get(program.weights[name]) for name in shared_weights(program)]
+    # A load would copy such a tensor, and a write to the copy would not reach the module.
+    if any(tensor is not None and conform(tensor) is not tensor for tensor in shared):
+        return None
     # A bundle of aotc 0.2 would take its own copy of a tensor that no state dict holds.
     return None if any(weight.stored for weight in found) else {w.name: t for w, t in found.items()}
 

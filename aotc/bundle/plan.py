@@ -184,9 +184,10 @@ class Assumption:
     | `unset` | its attribute `other` is absent or `False` |
     | `class` | it is no `Parameter` |
     | `no_grad` | gradients are off |
+    | `inherited` | the container at this place in the arguments has no attribute `other` of its own |
     """
 
-    kind: Literal["layout", "distinct", "unset", "class", "no_grad"]
+    kind: Literal["layout", "distinct", "unset", "class", "no_grad", "inherited"]
     tensor: str = ""
     other: str = ""
     order: tuple[int, ...] = ()

@@ -21,6 +21,7 @@ from aotc.bundle.plan import (
     writes,
 )
 from aotc.compiler.cuts import DATA_SIZE
+from aotc.compiler.dynamo import TraceError
 from aotc.compiler.graph import Graph
 from aotc.compiler.operators import base_name, mutated
 from aotc.compiler.simplify import out_of_place
@@ -35,10 +36,23 @@ _CLONE, _PERMUTE = "aten.clone.default", "aten.permute.default"
 
 def share_as_eager(graph: Graph) -> None:
     """Edits `graph` so that its writes and results alias as eager's do, and adds what that assumes."""
+    _refuse_new_memory(graph)
     _settle_views_or_copies(graph)
     out_of_place(graph)
     _restore_layouts(graph)
     remake_views(graph)
+
+
+def _refuse_new_memory(graph: Graph) -> None:
+    """Raises at `weight.data = other`, which a plan would do to its own handle on the weight."""
+    # Other names of a whole tensor, so that `weight.data *= 2` is seen to set the memory that it has.
+    wholes: dict[str, str] = {}
+    for op in graph.ops():
+        read = [wholes.get(name, name) for name in tensors_read(op)]
+        if base_name(op) == "set_" and graph.is_outside(read[0]) and set(read) != {read[0]}:
+            raise TraceError("it gives a weight or an argument other memory, as assigning to .data does")
+        if base_name(op) == "detach" or mutated(op):
+            wholes |= dict.fromkeys(writes(op)[:1], read[0])
 
 
 def _settle_views_or_copies(graph: Graph) -> None:

@@ -11,9 +11,11 @@ import torch
 from aotc.bundle.plan import Arg, Ref, map_leaves
 from aotc.compiler.aliasing import share_as_eager
 from aotc.compiler.branches import each_path, merge_paths
+from aotc.compiler.checkpoints import plain_checkpoints
+from aotc.compiler.container_questions import ContainerQuestions
 from aotc.compiler.convert import convert
 from aotc.compiler.dynamo import Export, TraceError
-from aotc.compiler.flat_call import FlatCall, with_results
+from aotc.compiler.flat_call import FlatCall, container_places, with_results
 from aotc.compiler.graph import Graph
 from aotc.compiler.questions import Questions, listening
 from aotc.compiler.reads import export_watched
@@ -108,12 +110,24 @@ def make_example(signature: Signature, args: Sequence[Any], kwargs: Mapping[str,
 
 def trace_call(root: Any, example: Example, device: torch.device) -> tuple[Graph, list[Export]]:
     """The graph of one call, with both sides of each branch on data, and what Dynamo saw on each path."""
+    containers = ContainerQuestions(container_places(example.passed))
+    graph, exports = _trace(root, example, device, containers)
+    if containers.walks_a_set:
+        other, _ = _trace(root, example, device, ContainerQuestions(containers.places, backwards=True))
+        if other.steps != graph.steps:
+            raise TraceError("its result depends on the order of a set, which a trace does not know")
+    return graph, exports
+
+
+def _trace(
+    root: Any, example: Example, device: torch.device, containers: ContainerQuestions
+) -> tuple[Graph, list[Export]]:
     names, tensors = list(example.tensors), list(example.tensors.values())
     dynamic, equal = [set(example.dynamic[name]) for name in names], list[tuple[int, int, int, int]]()
     while True:
         call = FlatCall(root, example.passed, len(example.positional), names, tuple(equal))
-        questions = Questions(example.tensors)
-        with _plain_attention(), python_arithmetic(), listening(questions):
+        questions = Questions(example.tensors, containers)
+        with _plain_attention(), plain_checkpoints(), python_arithmetic(), listening(questions):
             exports = each_path(lambda call=call: export_watched(call, tensors, list(map(sorted, dynamic))))  # type: ignore[misc]
         graphs = [convert(each.program, names, device, prefix="root.") for each in exports]
         # One side may fix a size or find two equal. Every side must then be traced knowing that.

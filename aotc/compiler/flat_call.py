@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from aotc.bundle.plan import Arg, Branch, Const, Ref, Return, Step, Tree
+from aotc.compiler.container_questions import note_copied, note_given, same_object, set_attributes
 from aotc.compiler.dynamo import TraceError
-from aotc.compiler.questions import about_to_copy, same_object
 from aotc.ops.containers import class_kind, container_maker, find_class
 from aotc.ops.dispatch import constant
 
@@ -70,20 +70,21 @@ def _builder(pattern: Arg, names: list[str]) -> Callable[[Sequence[torch.Tensor]
 
     def build(tensors: Sequence[torch.Tensor], given: list[Any]) -> Any:
         container = make([item(tensors, given) for item in items])
+        note_given(container, len(given))
         given.append(container)
         return container
 
     return build
 
 
-def _places(pattern: Arg, place: str) -> list[str]:
-    """Where each container is in an argument, in the order in which `_builder` makes them."""
-    if not isinstance(pattern, Tree):
-        return []
-    return [
-        *[inner for n, item in enumerate(pattern.items) for inner in _places(item, f"{place}/{n}")],
-        place,
-    ]
+def container_places(passed: Mapping[str, Arg]) -> list[tuple[str, Tree]]:
+    """Each container in a call, after its place there, in the order in which `_builder` makes them."""
+    found: list[tuple[str, Tree]] = []
+    for place, pattern in passed.items():
+        if isinstance(pattern, Tree):
+            found += container_places({f"{place}/{n}": item for n, item in enumerate(pattern.items)})
+            found.append((place, pattern))
+    return found
 
 
 @torch.compiler.assume_constant_result
@@ -95,11 +96,12 @@ def _class_facts(cls: type) -> tuple[str, ...]:
 def _flatten(value: Any, given: list[Any]) -> list[Any]:
     """`value` as tensors and constants. A container is `(` and its kind, two counts, its keys and its items.
 
+    The first count is negative if it holds more than a plan can make.
     One that is among the `given` is only its place there. Each constant is worked out afresh, because Dynamo
     fails to return one that it read from somewhere.
     """
     if isinstance(value, torch.Tensor):
-        return [value]
+        return ["(:tensor with attributes", -1] if set_attributes(value) else [value]
     if value is None or isinstance(value, str):
         return [None if value is None else f"={value}"]
     if isinstance(value, (bool, torch.SymBool)):
@@ -110,19 +112,22 @@ def _flatten(value: Any, given: list[Any]) -> list[Any]:
         if same_object(value, container):
             return ["given", place * 1]
     if isinstance(value, (list, dict)):
-        about_to_copy(value)
+        note_copied(value)
     kind, *keys = _class_facts(type(value))
+    held = [*keys, *value.keys()] if isinstance(value, dict) else keys
+    others = [name for name in set_attributes(value) if name not in held]
     if isinstance(value, dict) and not isinstance(value, defaultdict):
         keys, items = list(value.keys()), list(value.values())
     elif isinstance(value, (tuple, list)):
         items = list(value)
     elif keys:
+        keys, others = keys + others, []
         items = [getattr(value, key) for key in keys]
     else:
-        return [f"({kind}", -1, 0]
+        return [f"({kind}", -1]
     return [
         f"({kind}",
-        len(items),
+        -len(others) if others else len(items),
         len(keys),
         *[token for part in keys + items for token in _flatten(part, given)],
     ]
@@ -136,7 +141,7 @@ def with_results(steps: Sequence[Step], passed: Mapping[str, Arg]) -> tuple[Step
         return (*steps[:-1], Branch(end.condition, *sides))
     if end.value == ("changed",):
         raise TraceError("it changes a list, dict or dataclass that it is given")
-    places = [place for name, pattern in passed.items() for place in _places(pattern, name)]
+    places = [place for place, _ in container_places(passed)]
     return (*steps[:-1], Return(_unflatten(iter(end.value), places)))
 
 
@@ -146,10 +151,10 @@ def _unflatten(tokens: Iterator[Any], places: list[str]) -> Arg:
         return Const("argument", places[next(tokens)])
     if not isinstance(token, str) or token.startswith("="):
         return token[1:] if isinstance(token, str) else token
-    kind, count, key_count = token[1:], next(tokens), next(tokens)
+    kind, count = token[1:], next(tokens)
     if count < 0:
         raise TraceError(
             f"it returns a {kind.rpartition(':')[2]}, which holds more than tensors and constants"
         )
-    keys: Any = tuple([_unflatten(tokens, places) for _ in range(key_count)])
+    keys: Any = tuple([_unflatten(tokens, places) for _ in range(next(tokens))])
     return Tree(kind, tuple([_unflatten(tokens, places) for _ in range(count)]), keys)

@@ -15,9 +15,10 @@ from unittest import mock
 
 import torch
 from torch._dynamo import symbolic_convert
-from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGraphFunctionVariable
+from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable
 
 from aotc.bundle.plan import Assumption
+from aotc.compiler.container_questions import ContainerQuestions
 from aotc.compiler.dynamo import TraceError
 from aotc.compiler.graph import Graph
 
@@ -40,6 +41,7 @@ class Questions:
     """
 
     arguments: Mapping[str, torch.Tensor]
+    containers: ContainerQuestions
     attributes: set[tuple[str | None, str]] = field(default_factory=set)
     compared: set[frozenset[str]] = field(default_factory=set)
     hashed: set[str] = field(default_factory=set)
@@ -63,7 +65,7 @@ class Questions:
                 found.add(Assumption("class", tensor))
             elif tensor and attribute not in _KNOWN:
                 found.add(Assumption("unset", tensor, attribute))
-        return found
+        return found | self.containers.assumptions
 
     def read(self, variable: Any, attribute: str) -> None:
         """Notes that the code read an attribute of what may be a tensor."""
@@ -97,10 +99,10 @@ class Questions:
         """Notes a call of a builtin, or of a method through its class."""
         if not args:
             return
+        self.containers.call(function, args)
         if function is operator.is_ or function is operator.is_not:
             self.compare(*args)
-        elif function is about_to_copy and args[0].source and "root" in args[0].source.name:
-            self.refusals.append("it returns a list or dict of the module's, which its caller may change")
+            self.containers.compare(*args)
         elif function is id:
             self.hash(args[0])
         elif function is type or (function is isinstance and _names_parameter(args[1])):
@@ -133,33 +135,33 @@ class Questions:
         return None
 
 
-def same_object(one: object, other: object) -> bool:
-    """`one is other`, which Dynamo cannot say of two containers unless `listening` answers for it."""
-    return one is other
-
-
-def about_to_copy(container: object) -> None:
-    """Tells `listening` of a list or dict that a plan would make afresh."""
-
-
 @contextlib.contextmanager
 def listening(questions: Questions) -> Iterator[None]:
     """Fills `questions` from whatever Dynamo traces meanwhile, and raises its first refusal."""
     base = symbolic_convert.InstructionTranslatorBase
-    call_function = base.call_function
+    call_function, containers = base.call_function, questions.containers
 
     def called(tx: Any, function: Any, args: list[Any], kwargs: Any) -> None:
         # A builtin, or a method that is written in C, is held under one of these names.
         held = [getattr(function.realize(), name, None) for name in ("fn", "_fn", "value")]
-        if held[0] is same_object:
-            tx.push(ConstantVariable.create(args[0].realize() is args[1].realize()))
+        plain = next(filter(callable, held), None)
+        if (answer := containers.answer(tx, plain, args)) is not None:
+            tx.push(answer)
         else:
-            call_function(tx, function, args, kwargs)
-            questions.call(next(filter(callable, held), None), args)
+            call_function(tx, function, containers.arguments(tx, plain, args), kwargs)
+            questions.call(plain, args)
+
+    def walking(handler: Any) -> Callable[[Any, Any], None]:
+        def walk(tx: Any, instruction: Any) -> None:
+            tx.push(containers.walked(tx, tx.pop()))
+            handler(tx, instruction)
+
+        return walk
 
     def loading(handler: Any) -> Callable[[Any, Any], None]:
         def load(tx: Any, instruction: Any) -> None:
             questions.read(tx.stack[-1].realize(), instruction.argval)
+            containers.read(tx.stack[-1], instruction.argval)
             handler(tx, instruction)
 
         return load
@@ -169,6 +171,7 @@ def listening(questions: Questions) -> Iterator[None]:
             operands = tx.stack[-2:]
             handler(tx, instruction)
             questions.compare(*operands)
+            containers.compare(*operands)
 
         return compare
 
@@ -185,10 +188,11 @@ def listening(questions: Questions) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(base, "call_function", called))
         stack.enter_context(mock.patch.object(TensorVariable, "method_contiguous", contiguous, create=True))
-        # torch 2.13 renamed it.
-        for name in {"get_python_hash", "hash_impl"} & vars(TensorVariable).keys():
+        # Its name depends on the version of torch.
+        for name in {"get_python_hash", "hash_impl", "tp_hash_impl"} & vars(TensorVariable).keys():
             stack.enter_context(mock.patch.object(TensorVariable, name, hashing(vars(TensorVariable)[name])))
         wrappers = {"LOAD_ATTR": loading, "LOAD_METHOD": loading, "IS_OP": comparing}
+        wrappers |= dict.fromkeys(("GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND"), walking)
         for translator in (
             symbolic_convert.InstructionTranslator,
             symbolic_convert.InliningInstructionTranslator,
@@ -203,8 +207,8 @@ def listening(questions: Questions) -> Iterator[None]:
         try:
             yield
         finally:
-            if questions.refusals:
-                raise TraceError(questions.refusals[0])
+            if refusals := questions.refusals + containers.refusals:
+                raise TraceError(refusals[0])
 
 
 def _is_tensor(variable: Any) -> bool:

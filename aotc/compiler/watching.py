@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
+import torch
 from torch._dynamo import symbolic_convert
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import DictGetItemSource, GlobalSource
@@ -25,17 +26,18 @@ from torch._dynamo.variables import (
     UserFunctionVariable,
 )
 from torch._dynamo.variables.builder import VariableBuilder
-from torch._dynamo.variables.torch import constant_fold_functions, tracing_state_functions
+from torch._dynamo.variables.torch import tracing_state_functions
 from torch._guards import Source
 
+from aotc.compiler.cached_calls import CachedCalls, cached_function
+from aotc.compiler.callees import asks_the_process, is_salted, operator_methods, plain_function
 from aotc.ops.modes import CALL_MODES, QUESTIONS, torch_function
-from aotc.ops.values import is_library, is_users
+from aotc.ops.values import CONTAINERS, is_library, is_users
 
 # These keep code for compilers that gives what their eager code gives, and Dynamo cannot trace the latter.
 _MADE_FOR_COMPILERS = ("transformers", "kernels", "einops")
 # Instructions that depend on all of a dict, and for which some versions of Dynamo install no guard.
-_USES_WHOLE = re.compile("IF_TRUE|IF_FALSE|UNARY_NOT|COMPARE_OP|FORMAT_VALUE")
-_PURE = ("_assert", "_get_device_index", "get_enum", "is_complex", "is_floating_point", "promote_types")
+_USES_WHOLE = re.compile("IF_TRUE|IF_FALSE|UNARY_NOT|COMPARE_OP|FORMAT_VALUE|DICT_MERGE|DICT_UPDATE")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Read:
         ATTRIBUTE  it looked up the attribute of this name. HASATTR is for one that may be missing
         KEY        it looked up this key
         KEYS       it depends on all the keys, if this is a dict
+        PRINTED    it made a string of it
     """
 
     source: Any
@@ -116,11 +119,17 @@ class _Watcher:
         self.found = Reads()
         self._reads = self.found.reads
         self._subclassed_dicts: set[Any] = set()
+        self._containers: dict[str, object] = {}
+        self._cached = CachedCalls()
+        # An export turns these off while it runs.
+        self._switches = {id(each): each.enabled for each in (torch.backends.cudnn, torch.backends.mkldnn)}
         self._questions = {id(function): name for name in QUESTIONS if (function := torch_function(name))}
 
     def build(self, original: Any, builder: Any, value: Any) -> Any:
         source, start = builder.source, len(self._reads)
         self._reads.append(Read(source, "VALUE", value))
+        if isinstance(value, CONTAINERS):
+            self._containers[source.name] = value
         ordered = builder.tx.output.guard_on_key_order
         was_ordered = source in ordered
         variable = original(builder, value)
@@ -148,19 +157,24 @@ class _Watcher:
             self._reads.append(Read(source, guard.create_fn_name()))
         return guard
 
-    def contains(self, original: Any, table: Any, tx: Any, args: list[Any]) -> None:
+    def contains(self, original: Any, table: Any, tx: Any, key: Any, **options: Any) -> None:
         start = len(self._reads)
-        original(table, tx, args)
+        original(table, tx, key, **options)
         self._forget(start, table.source, "DICT_KEYS_MATCH")
-        self._look_up(table, args[0])
+        # torch 2.16 passes the key in a wrapper, and older ones in a list.
+        self._look_up(table, key[0] if isinstance(key, list | tuple) else key.vt)
 
     def get_item(self, original: Any, table: Any, tx: Any, key: Any) -> Any:
         self._look_up(table, key)
         return original(table, tx, key)
 
     def load_attribute(self, original: Any, tx: Any, name: str) -> None:
-        self._attribute(tx.stack[-1], name, "ATTRIBUTE")
+        owner = tx.stack[-1].realize()
+        self._attribute(owner, name, "ATTRIBUTE")
         original(tx, name)
+        is_switch = name == "enabled" and id(getattr(owner, "value", None)) in self._switches
+        if is_switch and not is_library(tx.f_globals.get("__name__")):
+            tx.stack[-1] = ConstantVariable.create(self._switches[id(owner.value)])
 
     def find_global(self, original: Any, tx: Any, name: str) -> Any:
         names = tx.f_globals
@@ -176,24 +190,34 @@ class _Watcher:
         if one and other:
             self._reads.append(Read(one, "IS", other))
         original(tx, instruction)
+        # Dynamo takes a tuple that it has from two places for two tuples.
+        if one and other and {one.name, other.name} <= self._containers.keys():
+            is_same = self._containers[one.name] is self._containers[other.name]
+            tx.stack[-1] = ConstantVariable.create(is_same != bool(instruction.arg))
 
     def use_whole(self, original: Any, tx: Any, instruction: Any) -> None:
         self._whole(tx.stack[-2 if instruction.opname == "COMPARE_OP" else -1 :])
+        if instruction.opname == "FORMAT_VALUE":
+            self._printed(tx.stack[-1:])
         original(tx, instruction)
 
     def call(self, original: Any, tx: Any, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         callee = callee.realize()
-        function = _function(callee)
+        function = plain_function(callee)
         caller = tx.f_globals.get("__name__")
         is_exempt = is_library(caller) or _is_made_for_compilers(tx.f_globals)
         is_opaque = isinstance(callee, TorchInGraphFunctionVariable)
         if (function is getattr or function is hasattr) and len(args) > 1 and args[1].is_python_constant():
             self._attribute(args[0], str(args[1].as_python_constant()), "HASATTR")
-        if any(function is builtin for builtin in (bool, str, repr)):
+        if any(function is builtin for builtin in (bool, len, str, repr)):
             self._whole(args)
+        if any(function is builtin for builtin in (str, repr, format)):
+            self._printed(args)
         if is_opaque and not is_exempt and tracing_state_functions().get(function):
             tx.push(ConstantVariable.create(False))  # As eager code is told, that it is not being compiled.
             return
+        if function is hash and not is_exempt and tx.f_code.co_name != "__hash__" and is_salted(args[0]):
+            self.found.refusals.append("it takes a hash that differs from one process to the next")
         if is_users(function) and not _is_made_for_compilers(function.__globals__):
             # Dynamo would run one that is allowed in the graph, or is said to be constant, without looking.
             if is_opaque:
@@ -201,18 +225,28 @@ class _Watcher:
             callee.is_constant = False
         is_plain = type(callee) is UserFunctionVariable and not is_users(function)
         is_torchs = is_opaque or (is_plain and function.__module__.startswith("torch."))
+        cached = cached_function(callee)
+        start = len(tx.output.graph.nodes)
         original(tx, callee, args, kwargs)
+        if cached and not _is_made_for_compilers(cached.__globals__):
+            self._cached.note(cached, list(tx.output.graph.nodes)[start:], tx.stack[-1])
         if name := self._questions.get(id(function)):
             # torch's own layers ask for their fast paths, which give the same results.
             if name not in CALL_MODES or not is_library(caller):
                 self._ask(name, args, kwargs)
-        elif is_torchs and not is_exempt and _is_question(function, [*args, *kwargs.values()], tx.stack[-1]):
+        elif (
+            is_torchs
+            and not is_exempt
+            and asks_the_process(function, [*args, *kwargs.values()], tx.stack[-1])
+        ):
             self.found.refusals.append(f"it asks torch for {function.__name__}(), which cannot be checked")
 
     def finish(self, original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         self._reads += [Read(source, "DICT_KEYS_MATCH") for source in graph.guard_on_key_order]
         graph.guard_on_key_order.update(self._subclassed_dicts)
         self.found.scope |= graph.global_scope
+        self.found.tensor_attributes.update(operator_methods(graph.graph))
+        self.found.refusals += self._cached.refusals()
         self._reads = []  # From here on, Dynamo reads for itself.
         return original(graph, *args, **kwargs)
 
@@ -221,6 +255,9 @@ class _Watcher:
 
     def _whole(self, variables: list[Any]) -> None:
         self._reads += [Read(variable.source, "KEYS") for variable in variables if variable.source]
+
+    def _printed(self, variables: list[Any]) -> None:
+        self._reads += [Read(variable.source, "PRINTED") for variable in variables if variable.source]
 
     def _look_up(self, table: Any, key: Any) -> None:
         if table.source and key.is_python_constant():
@@ -246,24 +283,3 @@ class _Watcher:
             self.found.questions.add(f"torch.{name}({', '.join(f'{key}{value!r}' for key, value in values)})")
         else:
             self.found.refusals.append(f"it asks torch for {name}() of an object, which cannot be checked")
-
-
-def _function(callee: Any) -> Any:
-    """The function that one of Dynamo's variables stands for, or `None` if it is another kind of callable."""
-    if isinstance(callee, UserFunctionVariable):
-        return callee.fn
-    # From torch 2.13, some builtins have classes of their own.
-    is_builtin = type(callee).__name__.endswith("BuiltinVariable")
-    return (
-        callee.as_python_constant()
-        if is_builtin or isinstance(callee, TorchInGraphFunctionVariable)
-        else None
-    )
-
-
-def _is_question(function: Any, args: list[Any], result: Any) -> bool:
-    """Whether Dynamo answered a call of torch's from the state of this process."""
-    if function in tracing_state_functions() or getattr(function, "__name__", "") in _PURE:
-        return False
-    is_answer = result.is_python_constant() and result.as_python_constant() is not None
-    return function in constant_fold_functions or (is_answer and not args)

@@ -12,6 +12,7 @@ from aotc.bundle.marks import COMPILABLE, STAND_INS, marked_functions
 from aotc.compiler.calls import Example, make_example
 from aotc.compiler.dynamo import TraceError
 from aotc.models.snapshot import restoring
+from aotc.ops.dispatch import active_transform
 from aotc.ops.signature import Signature, forward_of
 
 Invocation: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
@@ -57,6 +58,8 @@ def record(root: Any, calls: Sequence[Invocation]) -> Recording:
 def _check_modes() -> None:
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         raise TraceError("it is called with autocast on")
+    if transform := active_transform():
+        raise TraceError(f"it is called under {transform}")
     if torch.is_grad_enabled():
         raise TraceError("it is called with gradients on")
 

@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from aotc.models.named_state import NamedState
 from aotc.ops.values import is_library
+from aotc.ops.watch import ABSENT
 
 # Only these classes' own methods are called, since a user's subclass may refuse changes.
 _TABLES = (collections.OrderedDict, dict)
@@ -52,16 +54,25 @@ class _Snapshot:
         self._seen: dict[int, object] = {}
 
     def take(self, waiting: list[Any]) -> None:
+        named = NamedState()
         while waiting:
             value = waiting.pop()
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
+                named.meet(value)
                 waiting += [*self._save(value), *self._save_attributes(value)]
+            waiting = waiting or [self._save_variable(*each) for each in named.variables()]
 
     def save_memory(self, storage: torch.UntypedStorage) -> None:
         data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         saved = data.to("cpu", copy=True)
         self.undo.append(lambda: torch.equal(data.cpu(), saved) or data.copy_(saved))
+
+    def _save_variable(self, owner: Any, name: str) -> Any:
+        """Saves an attribute of a class or an entry in a table of globals, and gives it."""
+        held = (vars(owner) if isinstance(owner, type) else owner).get(name, ABSENT)
+        self.undo.append(functools.partial(_reset_variable, owner, name, held))
+        return held
 
     def _save(self, value: Any) -> list[Any]:
         """Saves what `value` holds besides attributes, and gives the objects among that."""
@@ -93,6 +104,10 @@ class _Snapshot:
             return [value.__closure__, value.__defaults__]
         elif cls is types.MethodType:
             return [value.__self__, value.__func__]
+        elif cls is staticmethod or cls is classmethod:
+            return [value.__func__]
+        elif cls is property:
+            return [value.fget]
         elif cls is functools.partial:
             return [value.func, value.args, value.keywords]
         return []
@@ -168,6 +183,16 @@ def _refill(base: Any, collection: Any, items: list[Any]) -> None:
     if not _same(list(base.__iter__(collection)), items):
         base.clear(collection)
         _COLLECTIONS[base](collection, items)
+
+
+def _reset_variable(owner: Any, name: str, held: object) -> None:
+    is_class = isinstance(owner, type)
+    if (vars(owner) if is_class else owner).get(name, ABSENT) is held:
+        return
+    if held is ABSENT:
+        (type.__delattr__ if is_class else operator.delitem)(owner, name)
+    else:
+        (type.__setattr__ if is_class else operator.setitem)(owner, name, held)
 
 
 def _reset_slot(slot: Any, owner: object, held: object) -> None:

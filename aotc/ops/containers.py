@@ -75,9 +75,12 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     if opened is None or isinstance(value, torch.Size):
         return value
     items = [map_tensors(item, change) for item in opened[2]]
-    return (
-        value if all(map(operator.is_, items, opened[2])) else container_maker(type(value), opened[1])(items)
-    )
+    if all(map(operator.is_, items, opened[2])):
+        return value
+    changed = container_maker(type(value), opened[1])(items)
+    for name, attribute in getattr(value, "__dict__", {}).items():
+        vars(changed).setdefault(name, attribute)
+    return changed
 
 
 def container_maker(cls: Any, keys: tuple[Any, ...]) -> Callable[[list[Any]], Any]:
@@ -117,4 +120,6 @@ def find_class(tree: Tree) -> type | None:
         for cls in classes
         if cls.__qualname__ == name
     )
-    return next((cls for cls, keys in reversed(list(fields)) if tuple(keys) == tree.keys), None)
+    return next(
+        (cls for cls, keys in reversed(list(fields)) if (*keys,) == tree.keys[: len(keys)] and keys), None
+    )

@@ -121,12 +121,19 @@ def _scalar(value: Any, watch: Watch, outer: tuple[int, ...]) -> Any:
 def _container(container: Any, watch: Watch, outer: tuple[int, ...]) -> Any:
     if not isinstance(container, tuple | frozenset):
         watch.container(container)
-    items: Any = [describe_value(item, watch, outer) for item in container]
+    # The entries that an attached module has in its `__dict__` are none of its own.
+    kept = [k for k, v in container.items() if not _is_added(v)] if type(container) is dict else container
+    items: Any = [describe_value(item, watch, outer) for item in kept]
     if isinstance(container, set | frozenset):
         items.sort(key=repr)
     if len(items) > _MOST_ITEMS:
         items = f"{len(items)} items with digest {_digest(repr(items).encode())}"
     return items if type(container) in (list, dict) else {describe_class(watch.class_of(container)): items}
+
+
+def _is_added(entry: Any) -> bool:
+    is_ours = str(type(entry).__module__).startswith("aotc.runtime.")
+    return is_ours and getattr(entry, "displaced", ABSENT) is ABSENT
 
 
 def _code(value: Any, watch: Watch) -> str:

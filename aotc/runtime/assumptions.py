@@ -6,11 +6,10 @@ import torch
 
 from aotc.bundle.plan import Assumption
 from aotc.ops.layouts import dense_strides
+from aotc.runtime.steps import Values, argument_at
 
 
-def objection(
-    assumption: Assumption, tensors: Mapping[str, torch.Tensor], paths: Mapping[str, str]
-) -> str | None:
+def objection(assumption: Assumption, tensors: Values, paths: Mapping[str, str]) -> str | None:
     """Why `assumption` does not hold for `tensors`, if it does not. `paths` are their names for a message."""
     kind, other = assumption.kind, assumption.other
     if kind == "no_grad":
@@ -19,6 +18,8 @@ def objection(
             if torch.is_grad_enabled()
             else None
         )
+    if kind == "inherited":
+        return _own_attribute(assumption.tensor.split("/"), other, tensors)
     tensor, path = tensors[assumption.tensor], paths[assumption.tensor]
     if kind == "layout" and tensor.stride() != dense_strides(tensor.shape, assumption.order):
         return f"what the forward does depends on the strides of {path}, which are not those that were traced"
@@ -31,3 +32,12 @@ def objection(
     if kind == "class" and type(tensor) is not torch.Tensor:
         return f"the forward asks for the class of {path}, which is a Parameter and was not in the trace"
     return None
+
+
+def _own_attribute(place: list[str], name: str, values: Values) -> str | None:
+    container = argument_at(place, values)
+    own, fields = vars(container), getattr(container, "__dataclass_fields__", ())
+    read = [each for each in (own if name == "__dict__" else [name]) if each in own and each not in fields]
+    return (
+        f"the forward reads {read[0]} in {place[0]}, which is set there and is not a field" if read else None
+    )

@@ -1,5 +1,6 @@
 """Runs a program on the weights of a live module, for as long as that module is as it was traced."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,7 +17,9 @@ from aotc.ops.stamps import tensors_stamp, with_stamp
 from aotc.ops.watch import ABSENT, Watch
 from aotc.runtime.executor import Executor
 from aotc.runtime.locks import Depth, new_lock
+from aotc.runtime.mirrors import Mirror
 from aotc.runtime.rank import Rank
+from aotc.runtime.sharing import shared_weights
 
 
 class LiveProgram:
@@ -58,7 +61,7 @@ class LiveProgram:
                 f"{self._path('')} has changed since it was built, in {', '.join(map(phrase, found[:5]))}",
                 "undo the change, or build and attach again",
             )
-        live = self._live_weights(watch)
+        live, mirrors = self._live_weights(watch)
         # These keep the memory that compiled code was given, so no later tensor can take its address.
         self.weights, held = list(live.values()), [tensor.detach() for tensor in live.values()]
         self.strings = watch.strings
@@ -66,18 +69,31 @@ class LiveProgram:
         if not executor or not all(map(_is, held, executor.weights.values())):
             executor = self._rank.bind(self._name, dict(zip(live, held, strict=True)), {}, replay=True)
         # Of some tensors, the trace read no more than the shape.
-        tensors = list({id(t): t for t in (*watch.tensors.values(), *self.weights) if _is_plain(t)}.values())
+        read = (*watch.tensors.values(), *self.weights, *[mirror.tensor for mirror in mirrors])
+        tensors = list({id(t): t for t in read if _is_plain(t)}.values())
         unchanged, seen = watch.checker(), [tensor.detach() for tensor in tensors]
         in_place = with_stamp(lambda: tensors_stamp(tensors), lambda: all(map(_is, tensors, seen)))
-        return lambda: unchanged() and in_place(), executor
 
-    def _live_weights(self, watch: Watch) -> dict[str, torch.Tensor]:
-        rank, program, weights = self._rank, self._rank.program(self._name), {}
+        def is_ready() -> bool:
+            if not unchanged() or not in_place():
+                return False
+            for mirror in mirrors:
+                mirror.refresh()
+            return True
+
+        return is_ready, executor
+
+    def _live_weights(self, watch: Watch) -> tuple[dict[str, torch.Tensor], list[Mirror]]:
+        rank, program, weights, mirrors = self._rank, self._rank.program(self._name), {}, []
+        shared = functools.cache(lambda: shared_weights(program))
         for name, weight in program.weights.items():
             tensor = live_tensor(program, weight, self._target, watch)
             device = torch.device("cpu") if weight.type.host else rank.device
             if tensor is ABSENT and weight.stored:
                 tensor = rank.constants(self._name)[weight.name].to(device)
+            if _stayed_behind(tensor, device) and name not in shared():
+                mirrors.append(Mirror(tensor, device))
+                tensor = mirrors[-1].copy
             found = "missing"
             if isinstance(tensor, torch.Tensor):
                 described = f"{dtype_name(tensor.dtype)}{list(tensor.shape)} on {tensor.device}"
@@ -89,7 +105,7 @@ class LiveProgram:
                     "undo the change, or build and attach again",
                 )
             weights[name] = tensor
-        return weights
+        return weights, mirrors
 
 
 class Answers:
@@ -113,6 +129,10 @@ def live_tensor(program: Program, weight: Weight, target: Any, watch: Watch) -> 
     """What the live module or function has for one of a program's weights, or `ABSENT`."""
     path = program.meta.get("paths", {}).get(weight.name)
     return follow(path, target, watch) if path else member(target, weight.name, watch)
+
+
+def _stayed_behind(tensor: Any, device: torch.device) -> bool:
+    return type(tensor) is torch.Tensor and _is_plain(tensor) and tensor.is_cpu and device.type != "cpu"
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -127,12 +127,13 @@ def bind_arg(arg: Arg, device: torch.device) -> Bound:
     if isinstance(arg, Const) and arg.kind == "text":
         return functools.partial(_text, arg.name)
     if isinstance(arg, Const) and arg.kind == "argument":
-        return functools.partial(_argument, arg.name.split("/"))
+        return functools.partial(argument_at, arg.name.split("/"))
     value = constant(arg, device) if isinstance(arg, Const) and arg.kind != "digest" else arg
     return lambda values: value
 
 
-def _argument(place: list[str], values: Values) -> Any:
+def argument_at(place: list[str], values: Values) -> Any:
+    """The container that an argument's name, and then a position at each depth, lead to."""
     value = values[ARGUMENTS][place[0]]
     for position in place[1:]:
         opened = open_container(value)

@@ -97,3 +97,24 @@ def test_results_of_a_graph_share_memory_as_eagers_do(gpu_cache):
         torch.testing.assert_close(y, expected)
         assert given is x and not x[0].any()
     assert aotc.stats(module)["graph_replays"] == 2
+
+
+def normalized(self, x):
+    return (x[self.rows] - self.mean.to(x.device)) * self.gain * self.weight
+
+
+def normalizing():
+    plain = {"rows": torch.tensor([2, 0]), "mean": torch.arange(6.0), "gain": torch.tensor(2.0)}
+    return module_of(normalized, weight=torch.nn.Parameter(torch.ones(6)), **plain)
+
+
+@torch.no_grad()
+def test_tensors_that_stay_on_the_cpu_are_read_live(gpu_cache):
+    key = build_for_gpu(normalizing(), gpu_cache, (rand(4, 6),), level=0, batch_sizes=[4])
+    need_gpu()
+    module, x = aotc.attach(normalizing().cuda(), cache_dir=gpu_cache, key=key), rand(4, 6).cuda()
+    for _ in range(3):
+        torch.testing.assert_close(module(x), normalized(module, x))
+        module.mean.add_(1)
+        module.gain.data.mul_(2)
+    assert not aotc.stats(module)["fallbacks"]

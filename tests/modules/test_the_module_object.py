@@ -86,6 +86,38 @@ def test_a_build_leaves_the_module_and_its_examples_as_they_were(tmp_path):
     assert not x.any() and not vars(cache)
 
 
+STEPS, SEEN, TOTAL = 0, [], torch.zeros(6)
+
+
+def count(x):
+    global STEPS, LATEST
+    STEPS, LATEST = STEPS + 1, x
+    TOTAL.add_(x[0])
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(6, 6)
+
+    def note(self, x):
+        Counting.calls += 1
+        SEEN.append(x)
+        count(x)
+
+    def forward(self, x):
+        self.note(x)
+        return self.inner(x)
+
+
+def test_a_build_leaves_the_globals_and_class_attributes_that_a_forward_changes(tmp_path):
+    assert plans.places(plans.build(Counting().eval(), (rand(4, 6),), tmp_path)) == [["inner"]]
+    assert (STEPS, SEEN, Counting.calls, "LATEST" in globals()) == (0, [], 0, False)
+    assert not TOTAL.any()
+
+
 class Scale(nn.Module):
     def __init__(self):
         super().__init__()
@@ -139,6 +171,36 @@ def test_a_class_that_copies_itself_makes_a_plain_copy_too(tmp_path):
     assert set(vars(other)) == names
     other.bias.add_(1)
     torch.testing.assert_close(other(x), module(x) + 1)
+
+
+class OwnCopy(Scale):
+    def __copy__(self):
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+
+class Versioned(Scale):
+    def __getstate__(self):
+        return 2, {"attributes": vars(self)}
+
+    def __setstate__(self, state):
+        vars(self).update(state[1]["attributes"])
+
+
+@pytest.mark.parametrize("cls", [OwnCopy, Versioned])
+def test_a_copy_is_plain_however_its_class_makes_it(cls, tmp_path):
+    before, x = dict(vars(cls)), rand(4, 6)
+    module = attach_whole(cls().eval(), (x,), tmp_path, dynamic={"x": []})
+    second = aotc.attach(cls().eval(), cache_dir=tmp_path)
+    aotc.detach(second)
+    for make in COPIES.values():
+        other = make(module)
+        assert vars(other).keys() == vars(Scale()).keys()
+        other.scale = 3.0
+        torch.testing.assert_close(other(x), module(x) * 1.5)
+    aotc.detach(module)
+    assert {name: vars(cls)[name] for name in before} == before
 
 
 def halved(module, x):
