@@ -143,7 +143,8 @@ class SourcePaths:
     def _step(self, step: str, owner: str, source: Any) -> str | None:
         """The path one step on from `owner`, which is `_` in `step`."""
         value = self.value(owner)
-        if step == "_":
+        # The second is the mapping behind a proxy, which a path goes through by itself.
+        if step in ("_", "__import__('gc').get_referents(_)[0]"):
             return owner
         if isinstance(value, types.ModuleType) and is_library(value.__name__):
             owner = f"module({value.__name__!r})" if sys.modules.get(value.__name__) is value else owner
