@@ -30,6 +30,7 @@ from aotc.compiler.views import BY_STRIDES, VIEW_OR_COPY, is_view_or_copy, remak
 _NEED_LAYOUT = {"view", "view_as", "_unsafe_view", "view_as_complex"} | VIEW_OR_COPY | BY_STRIDES
 # The layout of their results owes nothing to that of their operands.
 _OWN_LAYOUT = {"linear", "mm", "bmm", "addmm", "baddbmm", "embedding", "layer_norm", "contiguous"}
+_SET_MEMORY = {"set_", "shallow_copy_data_"}
 _OUTSIDE = "outside"
 _CLONE, _PERMUTE = "aten.clone.default", "aten.permute.default"
 
@@ -49,7 +50,7 @@ def _refuse_new_memory(graph: Graph) -> None:
     wholes: dict[str, str] = {}
     for op in graph.ops():
         read = [wholes.get(name, name) for name in tensors_read(op)]
-        if base_name(op) == "set_" and graph.is_outside(read[0]) and set(read) != {read[0]}:
+        if base_name(op) in _SET_MEMORY and graph.is_outside(read[0]) and set(read) != {read[0]}:
             raise TraceError("it gives a weight or an argument other memory, as assigning to .data does")
         if base_name(op) == "detach" or mutated(op):
             wholes |= dict.fromkeys(writes(op)[:1], read[0])

@@ -139,6 +139,7 @@ class Questions:
 def listening(questions: Questions) -> Iterator[None]:
     """Fills `questions` from whatever Dynamo traces meanwhile, and raises its first refusal."""
     base = symbolic_convert.InstructionTranslatorBase
+    call_method = TensorVariable.call_method
     call_function, containers = base.call_function, questions.containers
 
     def called(tx: Any, function: Any, args: list[Any], kwargs: Any) -> None:
@@ -182,12 +183,14 @@ def listening(questions: Questions) -> Iterator[None]:
 
         return hashed
 
-    def contiguous(variable: Any, *args: Any, **kwargs: Any) -> Any:
-        return questions.contiguous(variable, *args, **kwargs)
+    def method_called(variable: Any, tx: Any, name: str, args: list[Any], kwargs: Any) -> Any:
+        if name == "contiguous":
+            return questions.contiguous(variable, tx, *args, **kwargs)
+        return call_method(variable, tx, name, args, kwargs)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(base, "call_function", called))
-        stack.enter_context(mock.patch.object(TensorVariable, "method_contiguous", contiguous, create=True))
+        stack.enter_context(mock.patch.object(TensorVariable, "call_method", method_called))
         # Its name depends on the version of torch.
         for name in {"get_python_hash", "hash_impl", "tp_hash_impl"} & vars(TensorVariable).keys():
             stack.enter_context(mock.patch.object(TensorVariable, name, hashing(vars(TensorVariable)[name])))

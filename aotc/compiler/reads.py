@@ -34,6 +34,9 @@ def export_watched(
             if not _adopt_parameters(call, reads):
                 raise _without_text(error, reads) from error
             return export_watched(call, tensors, dynamic)
+    # torch 2.16 does not fail on such a parameter, and makes a constant of it.
+    if _adopt_parameters(call, reads):
+        return export_watched(call, tensors, dynamic)
     if reads.refusals:
         raise TraceError(reads.refusals[0])
     facts = FactFinder(call.root, reads, result.code)
@@ -45,10 +48,12 @@ def export_watched(
 def _adopt_parameters(call: torch.nn.Module, reads: Reads) -> bool:
     """Registers each parameter that was read and that no module holds, as an export needs. True if any."""
     known = set(call.parameters())
+    before = len(known)
     for read in reads.reads:
-        if isinstance(read.detail, torch.nn.Parameter) and read.detail not in set(call.parameters()):
+        if isinstance(read.detail, torch.nn.Parameter) and read.detail not in known:
             call.register_parameter(f"adopted_{len(call._parameters)}", read.detail)
-    return set(call.parameters()) != known
+            known.add(read.detail)
+    return len(known) > before
 
 
 def _without_text(error: TraceError, reads: Reads) -> TraceError:

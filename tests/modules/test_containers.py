@@ -128,6 +128,9 @@ def test_a_tuple_that_is_reached_in_two_ways_is_one(tmp_path):
 class Options:
     gain: int = 1
 
+    def __repr__(self):
+        return f"gain {self.gain}"
+
 
 def product(gain=1, more=1):
     return gain * more

@@ -229,10 +229,11 @@ def with_a_tangent(module, x):
 
 TRANSFORMS = {
     "vmap": lambda module, x: torch.vmap(module)(x[None]),
-    "torch.jit.trace": lambda module, x: torch.jit.trace(lambda x: module(x), x),
     "torch.export": lambda module, x: torch.export.export(module, (x,)),
     "forward-mode": with_a_tangent,
 }
+if hasattr(torch.jit, "trace"):  # torch 2.16 has none.
+    TRANSFORMS["torch.jit.trace"] = lambda module, x: torch.jit.trace(lambda x: module(x), x)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
