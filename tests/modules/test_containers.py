@@ -74,6 +74,8 @@ LEFT = {
 @pytest.mark.parametrize("name", LEFT)
 def test_a_forward_that_depends_on_more_than_a_plan_says_stays_in_python(name, tmp_path):
     forward, example, reason = LEFT[name]
+    if torch.__version__ < "2.13" and name in ("is", "id", "hash"):
+        reason += "|know how to trace"  # Dynamo itself refuses these.
     with pytest.raises(aotc.BuildError, match=reason):
         plans.build(module_of(forward, sizes=[5, 3, 1], names=set(NAMES)), example, tmp_path, **FIXED)
 
@@ -146,6 +148,8 @@ WHOLE = {
 
 @pytest.mark.parametrize("name", WHOLE)
 def test_a_change_to_an_object_that_was_read_whole_is_noticed(name, tmp_path):
+    if torch.__version__ < "2.13" and name != "str":
+        pytest.skip("this Dynamo does not trace a whole __dict__")
     forward, attribute = WHOLE[name]
     module = attach_whole(module_of(forward, options=Options()), (X,), tmp_path, **FIXED)
     torch.testing.assert_close(module(X), forward(module, X))
