@@ -29,12 +29,8 @@ NET = """
 import torch
 
 class Net(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("shift", torch.arange(6.0), persistent=False)
-
     def forward(self, x):
-        return (x - x.mean(0) + self.shift).sin()
+        return (x - x.mean(0) + torch.tensor([0.0, 1.0, 2.0, 3.0, 4.0, 5.0])).sin()
 
 def make():
     return Net(), (torch.ones(4, 6),)

@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 
 import aotc
+from aotc.bundle.plan import Artifact
 from aotc.runtime.decoder import backbone, kernel_attention
+from aotc.runtime.pieces import PieceRunner
 from tests.support import decoders, vision_language
 from tests.support.capture import Capturing, recordable
 from tests.support.hybrids import save_hybrid
@@ -21,15 +23,21 @@ def load_capturing(monkeypatch):
     monkeypatch.setattr(kernel_attention, "_BLOCKS_TO_FILL", 1)
 
     def load(folder, **choices):
-        """An -O0 bundle, dressed up with the kernels and the level of one for a GPU."""
+        """An -O0 bundle, dressed up with the artifacts, the kernels and the level of one for a GPU."""
         aotc.build(folder, level=0, target="cpu", **choices)
         model = aotc.load(folder, device="cpu")
         rank, kernels = model._rank, interpreted_kernels(model.sites)
         rank.manifest = replace(rank.manifest, recipe=replace(rank.manifest.recipe, level=2))
+        plain = rank.program("backbone").pieces
+        pieces = {name: replace(piece, artifacts=(Artifact(name),)) for name, piece in plain.items()}
         rank._programs["backbone"] = replace(
-            rank.program("backbone"), kernels={name: name for name in kernels}
+            rank.program("backbone"), pieces=pieces, kernels={name: name for name in kernels}
         )
-        rank.artifact = lambda name: recordable(kernels[name])
+        rank.artifact = lambda name: (
+            PieceRunner(plain[name], rank.device, None, rank.stats)
+            if name in plain
+            else recordable(kernels[name])
+        )
         return type(model)(rank)
 
     return load

@@ -49,7 +49,7 @@ def built(tmp_path_factory):
 def test_no_weight_is_copied_to_join_it(built):
     folder, eager, manifest = built
     (program,) = programs(folder / "cache", manifest)
-    matrices = {name for name, parameter in eager.named_parameters() if parameter.dim() == 2}
+    matrices = {name for name, tensor in eager.state_dict().items() if tensor.dim() == 2}
     assert not program.setup
     assert {program.weights[name].name for name in narrow_values(program) & set(program.weights)} == matrices
 
