@@ -17,7 +17,7 @@ COPY recipes /src/recipes
 RUN pip install --no-cache-dir /src
 
 ARG MODEL
-# The build needs only the config. The rest is fetched so that the image runs offline.
+# The build needs only the config and the tokenizer. The rest is fetched so that the image runs offline.
 RUN hf download "$MODEL" --include "*.json" --include "*.jinja" --include "model*.safetensors"
 # A named target, since the machine that builds the image is not the one that runs it.
 ARG TARGET=x86-64-v3

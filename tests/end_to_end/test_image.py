@@ -37,7 +37,7 @@ def second_stage(image, *command, **env):
 
 @pytest.fixture(scope="module")
 def image(tmp_path_factory):
-    """The first stage: builds from the config alone, ships the cache as an archive, and adds the weights."""
+    """The first stage: builds with no weights, ships the cache as an archive, and adds the weights."""
     runner, image = tmp_path_factory.mktemp("runner"), tmp_path_factory.mktemp("image")
     if not shutil.which("unshare") or second_stage(image, "-c", "pass").returncode:
         pytest.skip("needs unshare, and leave to make user namespaces")
@@ -55,7 +55,8 @@ def image(tmp_path_factory):
     (repository / "trees").mkdir()
     (repository / "trees" / f"{COMMIT}.json").write_text(json.dumps(listing))
 
-    shutil.copy(image / "model" / "config.json", runner)
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(image / "model" / name, runner)
     built = aotc.build(runner, cache_dir=runner / "cache", target=["x86-64-v2", "x86-64-v3"], level=1)
     assert aotc_command("export", "-o", runner / "all.tar", "--cache-dir", runner / "cache").returncode == 0
     pins = [word for digest in built.digests for word in ("--digest", digest)]
