@@ -26,7 +26,7 @@ class Need(NamedTuple):
 
 def calls_of(program: Program) -> Iterator[Call]:
     """Every call of a piece, in every variant."""
-    return (step for variant in program.variants for step in walk(variant.steps) if isinstance(step, Call))
+    return (call for variant in program.variants for call in _calls(variant))
 
 
 def label(call: Call) -> str:
@@ -44,7 +44,7 @@ def piece_jobs(programs: Sequence[Program], recipe: Recipe) -> dict[Need, Job]:
     for program in programs:
         for variant in program.variants:
             sizes = [size for size in recipe.batch_sizes if recipe.level > 1 and _admits(variant, size)]
-            for call in (step for step in walk(variant.steps) if isinstance(step, Call)):
+            for call in _calls(variant):
                 piece, name = program.pieces[call.piece], label(call)
                 for size in sizes if piece.batch else ():
                     job = PieceJob(piece, dict.fromkeys(piece.batch, size), f"{name}, batch {size}")
@@ -133,6 +133,10 @@ class Compiled:
                 step = replace(step, replayable=False)
             changed.append(step)
         return tuple(changed)
+
+
+def _calls(variant: Variant) -> Iterator[Call]:
+    return (step for step in walk(variant.steps) if isinstance(step, Call))
 
 
 def _admits(variant: Variant, size: int) -> bool:

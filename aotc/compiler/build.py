@@ -16,10 +16,11 @@ from aotc.bundle.plan import Op, Piece, Program
 from aotc.bundle.recipe import Recipe
 from aotc.bundle.site import Site
 from aotc.bundle.target import Target
-from aotc.compiler.assemble import Compiled, calls_of, kernel_jobs, label, piece_jobs
+from aotc.compiler.assemble import Compiled, Need, calls_of, kernel_jobs, label, piece_jobs
 from aotc.compiler.dump import dump_piece, dump_program
 from aotc.compiler.graph import Graph
 from aotc.compiler.linears import unjoin_linears
+from aotc.compiler.native.jobs import Job
 from aotc.compiler.native.pool import Pool, is_cached
 from aotc.compiler.partition import partition
 from aotc.ops.library import EXPERT_LINEAR
@@ -65,9 +66,7 @@ def build_bundle(
             model = trace()
         ranks = [{name: _partition(t, recipe, target) for name, t in rank.items()} for rank in model.ranks]
         programs = [program for rank in ranks for program in rank.values()]
-        jobs = piece_jobs(programs, recipe) if recipe.level else {}
-        for traced in (traced for rank in model.ranks for traced in rank.values() if recipe.level):
-            jobs |= kernel_jobs(traced.kernels, target)
+        jobs = _jobs(model, programs, recipe, target) if recipe.level else {}
         if options.dump:
             _dump(ranks, options.dump)
         calls = [call for program in programs for call in calls_of(program)]
@@ -129,6 +128,15 @@ def _for_cpu(graph: Graph, recipe: Recipe) -> Graph:
         for step in graph.steps
     ]
     return graph
+
+
+def _jobs(model: TracedModel, programs: list[Program], recipe: Recipe, target: Target) -> dict[Need, Job]:
+    """What to compile: the pieces, then each program's kernels."""
+    jobs = piece_jobs(programs, recipe)
+    for rank in model.ranks:
+        for traced in rank.values():
+            jobs |= kernel_jobs(traced.kernels, target)
+    return jobs
 
 
 def _complete(

@@ -98,7 +98,7 @@ def _check_graph(job: dict[str, Any], generated: "Generated") -> dict[str, str]:
 
 
 def _reply(file: Path, **info: Any) -> dict[str, Any]:
-    # The check reads it after the next job has begun, and a process opens each name only once.
+    # The check reads it while the next job links, to the same name.
     kept = file.rename(file.with_name(f"{uuid.uuid4().hex}.so"))
     return {"file": str(kept), "info": {**info, "requires": cxx.requirements(kept)}}
 
