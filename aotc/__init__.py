@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from aotc.bundle.errors import (
+from aotc.errors import (
     BuildError,
     CacheMiss,
     CorruptArtifact,
@@ -12,12 +12,12 @@ from aotc.bundle.errors import (
     InputMismatch,
     UsageError,
 )
-from aotc.bundle.version import __version__
+from aotc.version import __version__
 
 if TYPE_CHECKING:
     from aotc.api import BuildResult, attach, build, detach, load, stats
-    from aotc.bundle.marks import compilable, eager, register, unregister
-    from aotc.runtime.decoder.attention import register_attention
+    from aotc.modules.marks import compilable, eager, register, unregister
+    from aotc.runtime.cuts.attention import register_attention
 
 __all__ = [
     "BuildError",
@@ -44,8 +44,8 @@ __all__ = [
 # Imported on first use, so that `import aotc` costs nothing.
 _HOMES = {
     **dict.fromkeys(("BuildResult", "attach", "build", "detach", "load", "stats"), "aotc.api"),
-    **dict.fromkeys(("compilable", "eager", "register", "unregister"), "aotc.bundle.marks"),
-    "register_attention": "aotc.runtime.decoder.attention",
+    **dict.fromkeys(("compilable", "eager", "register", "unregister"), "aotc.modules.marks"),
+    "register_attention": "aotc.runtime.cuts.attention",
 }
 
 

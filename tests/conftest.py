@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from aotc.api import building
-from aotc.bundle import host
-from aotc.compiler.native import pool
+from aotc.compiler.backend import pool
+from aotc.platform import host
 from tests.support.gpu import SHARED_CACHE
 
 # Test processes run side by side, and tiny models gain nothing from threads.

@@ -16,8 +16,8 @@ from PIL import Image
 
 import aotc
 from aotc.api import building
-from aotc.bundle.location import open_store
-from aotc.bundle.wanted import list_builds
+from aotc.cache.location import open_store
+from aotc.cache.query import list_builds
 from aotc.cli import main
 from tests.support import decoders, encoders, vision_language
 from tests.support.bundles import aotc_command

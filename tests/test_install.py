@@ -28,7 +28,7 @@ def run(*command, cwd):
 @pytest.mark.parametrize("form", ["wheel", "git"])
 def test_an_installed_aotc_builds_with_a_shipped_recipe_and_runs(form, tmp_path):
     source, venv = tmp_path / "source", tmp_path / "venv"
-    for name in ("aotc", "cache_store", "recipes"):
+    for name in ("aotc", "cache_store"):
         shutil.copytree(ROOT / name, source / name)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from aotc.api.building import build
 from aotc.api.subjects import Own, live_model
-from aotc.bundle.choices import nearest
-from aotc.bundle.errors import CacheMiss, CorruptArtifact, Error, FallbackWarning, UsageError
-from aotc.bundle.location import PathLike, open_store
-from aotc.bundle.manifest import Manifest
-from aotc.bundle.wanted import find_bundle, one_build, store_errors
+from aotc.cache.location import open_store
+from aotc.cache.manifest import Manifest
+from aotc.cache.query import find_bundle, one_build, store_errors
+from aotc.errors import CacheMiss, CorruptArtifact, Error, FallbackWarning, UsageError
+from aotc.platform.paths import PathLike
+from aotc.recipes.options import nearest
 from cache_store import Store
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def attach(
         raise UsageError(f"on_miss cannot be {policy!r}", nearest(policy, _POLICIES))
     if policy == "build" and (key or digest):
         raise UsageError("a pinned bundle cannot be built again", 'leave out on_miss="build", or the pin')
-    from aotc.runtime.attach import Attachment
+    from aotc.runtime.attach.attachment import Attachment
     from aotc.runtime.stats import Stats
 
     store, own = open_store(cache_dir), live_model(module)
@@ -72,7 +73,7 @@ def attach_bundle(
     own: Own, store: Store, manifest: Manifest, device: Any, counters: "Stats | None" = None, **policy: Any
 ) -> Any:
     """Attaches this bundle, in the place of any that is attached already."""
-    from aotc.runtime.attach import Attachment
+    from aotc.runtime.attach.attachment import Attachment
     from aotc.runtime.loader import pick_device
     from aotc.runtime.rank import Rank
 
@@ -87,7 +88,7 @@ def attach_bundle(
 
 def detach(module: T) -> T:
     """Makes `module` run its own Python again, and returns it."""
-    from aotc.runtime.attach import attachments
+    from aotc.runtime.attach.attachment import attachments
 
     for attachment in attachments(module):
         attachment.remove()
@@ -99,7 +100,7 @@ def stats(model: Any) -> dict[str, Any]:
 
     `calls` counts them by batch size, or as `dynamic`. `fallbacks` counts each reason for running eagerly.
     """
-    from aotc.runtime.attach import attachments
+    from aotc.runtime.attach.attachment import attachments
     from aotc.runtime.stats import Stats
 
     found = [*[attachment.stats for attachment in attachments(model)], getattr(model, "stats", None)][0]

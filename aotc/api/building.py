@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from aotc.api.subjects import Model, is_live, live_model, name_model
-from aotc.bundle import host
-from aotc.bundle.choices import ATTENTION_BACKENDS, Choices, take_shard, whole_number
-from aotc.bundle.collector import seldom_collecting
-from aotc.bundle.errors import BuildError, UsageError
-from aotc.bundle.events import SILENT, BuildOptions, Outcome, Progress
-from aotc.bundle.location import PathLike, open_store
-from aotc.bundle.lookup import build_request, look_up
-from aotc.bundle.recipe import Recipe
-from aotc.bundle.target import Target
-from aotc.bundle.wanted import list_builds, store_errors
+from aotc.cache.location import open_store
+from aotc.cache.lookup import build_request, look_up
+from aotc.cache.query import list_builds, store_errors
+from aotc.errors import BuildError, UsageError
+from aotc.events import SILENT, BuildOptions, Outcome, Progress
+from aotc.platform import host
+from aotc.platform.collector import seldom_collecting
+from aotc.platform.paths import PathLike
+from aotc.platform.target import Target
+from aotc.recipes.options import ATTENTION_BACKENDS, Choices, take_shard, whole_number
+from aotc.recipes.recipe import Recipe
 from cache_store import Store
 
 # Each worker holds a torch and a C++ compiler, and takes seconds to start.

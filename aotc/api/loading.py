@@ -5,12 +5,13 @@ from typing import Any
 
 from aotc.api.attaching import attach_bundle
 from aotc.api.subjects import Absent, Own, Pretrained, is_live, live_model, name_model
-from aotc.bundle.collector import seldom_collecting
-from aotc.bundle.errors import CacheMiss, CorruptArtifact, Error, UsageError
-from aotc.bundle.location import PathLike, open_store
-from aotc.bundle.manifest import Manifest, read_manifest, read_program
-from aotc.bundle.wanted import find_bundle, one_build, store_errors
-from aotc.bundle.world import world_size
+from aotc.cache.location import open_store
+from aotc.cache.manifest import Manifest, read_manifest, read_program
+from aotc.cache.query import find_bundle, one_build, store_errors
+from aotc.errors import CacheMiss, CorruptArtifact, Error, UsageError
+from aotc.platform.collector import seldom_collecting
+from aotc.platform.paths import PathLike
+from aotc.platform.world import world_size
 from cache_store import Store
 
 
@@ -79,10 +80,10 @@ def load(
 
 def _own_tensors(own: Own, store: Store, manifest: Manifest) -> dict[str, Any] | None:
     """The module's tensors for a load that needs no more of it, or `None` if it must be attached."""
-    from aotc.ops.watch import ABSENT, Watch
-    from aotc.runtime.live import live_tensor
-    from aotc.runtime.sharing import shared_weights
-    from aotc.runtime.steps import conform
+    from aotc.modules.watch import ABSENT, Watch
+    from aotc.runtime.attach.live import live_tensor
+    from aotc.runtime.attach.sharing import shared_weights
+    from aotc.runtime.execute.steps import conform
 
     if manifest.programs != ("forward",) or not hasattr(own.model, "state_dict"):
         return None

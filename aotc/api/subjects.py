@@ -8,23 +8,23 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from aotc.bundle import host
-from aotc.bundle.choices import Choices, resolve_recipe
-from aotc.bundle.errors import BuildError, UsageError
-from aotc.bundle.events import BuildOptions, Outcome
-from aotc.bundle.factory import as_factory
-from aotc.bundle.lookup import Difference, Request, pretrained_identity
-from aotc.bundle.manifest import Identity, Manifest
-from aotc.bundle.own_code import code_differences
-from aotc.bundle.recipe import Recipe
-from aotc.bundle.source import ModelFiles, open_model
-from aotc.bundle.target import Target
-from aotc.bundle.tokenizer_record import tokenizer_digest
-from aotc.bundle.wanted import load_request, local_hardware
+from aotc.cache.lookup import Difference, Request, pretrained_identity
+from aotc.cache.manifest import Identity, Manifest
+from aotc.cache.query import load_request, local_hardware
+from aotc.cache.remote_sources import code_differences
+from aotc.errors import BuildError, UsageError
+from aotc.events import BuildOptions, Outcome
+from aotc.hf.files import ModelFiles, open_model
+from aotc.hf.tokenizer_record import tokenizer_digest
+from aotc.modules.factory import as_factory
+from aotc.platform import host
+from aotc.platform.target import Target
+from aotc.recipes.options import Choices, resolve_recipe
+from aotc.recipes.recipe import Recipe
 from cache_store import Store
 
 if TYPE_CHECKING:
-    from aotc.ops.subject import Subject
+    from aotc.modules.subject import Subject
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +89,7 @@ class Pretrained(Named):
         return resolve_recipe(choices, target, self.files.config), target
 
     def build(self, recipe: Recipe, target: Target, store: Store, options: BuildOptions) -> Outcome:
-        from aotc.models.pretrained import build_pretrained
+        from aotc.frontend.hf.pretrained import build_pretrained
 
         return build_pretrained(self.files, recipe, target, store, options)
 
@@ -108,7 +108,7 @@ class Own(Named):
         return self.subject.differences(built, building)
 
     def pristine(self) -> contextlib.AbstractContextManager[None]:
-        from aotc.runtime.attach import detached
+        from aotc.runtime.attach.attachment import detached
 
         return detached(self.model)
 
@@ -130,7 +130,7 @@ class Own(Named):
         return recipe, target
 
     def build(self, recipe: Recipe, target: Target, store: Store, options: BuildOptions) -> Outcome:
-        from aotc.models.module import build_module
+        from aotc.frontend.module.build import build_module
 
         return build_module(self.subject, recipe, target, store, options)
 
@@ -166,7 +166,7 @@ def is_live(model: Any) -> bool:
 
 def live_model(model: Any, examples: Any = None, dynamic: Any = None, spec: str = "", name: str = "") -> Own:
     """A module or marked function, with its example calls if it is to be built."""
-    from aotc.ops.subject import make_subject
+    from aotc.modules.subject import make_subject
 
     subject = make_subject(model, examples, dynamic, name)
     return Own(subject.name, spec, model, subject)

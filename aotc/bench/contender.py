@@ -13,8 +13,8 @@ import torch
 
 import aotc
 from aotc.bench.timing import seconds_per_call
-from aotc.bundle.errors import Error
-from aotc.bundle.parent import end_with_parent
+from aotc.errors import Error
+from aotc.platform.parent import end_with_parent
 
 Generate: TypeAlias = Callable[[list[list[int]], int], object]
 # Ids that even the smallest vocabulary has.

@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from aotc.bench.timing import in_turns
-from aotc.bundle.errors import Error
-from aotc.bundle.manifest import Manifest
-from aotc.bundle.own_code import has_own_code
-from aotc.bundle.parent import child_variables
+from aotc.cache.manifest import Manifest
+from aotc.cache.remote_sources import has_own_code
+from aotc.errors import Error
+from aotc.platform.parent import child_variables
 from cache_store import Store
 
 # What `contender` is told: how to load the model.

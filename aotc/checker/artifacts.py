@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aotc.bundle import codec
-from aotc.bundle.checks import NOT_CHECKED, RUN
-from aotc.bundle.executable import in_memory
-from aotc.bundle.plan import Piece
-from aotc.bundle.site import Site
+from aotc.cache.checks import NOT_CHECKED, RUN
 from aotc.checker.attention import check_gpu_kernel, check_library
+from aotc.compiler.backend.jobs import as_expr
 from aotc.compiler.check.repeated import BLOCK
 from aotc.compiler.check.trials import Candidate, NoValidInputs, Wrong, check_piece
-from aotc.compiler.native.jobs import as_expr
+from aotc.ir import codec
+from aotc.ir.plan import Piece
+from aotc.ir.specs.attention import Site
 from aotc.ops.linears import define_linears
-from aotc.runtime.artifacts import Runner, open_artifact, open_library
+from aotc.platform.executable import in_memory
+from aotc.runtime.execute.artifacts import Runner, open_artifact, open_library
 
 _THREADS = 3  # so that parallel loops are split, and unevenly
 

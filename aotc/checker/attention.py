@@ -7,16 +7,16 @@ from functools import partial
 import numpy as np
 import torch
 
-from aotc.bundle.site import KERNEL_PAGE, Site, kernel_name
 from aotc.compiler.check.compare import TOLERANCES, form_difference, value_difference
 from aotc.compiler.check.trials import Wrong
-from aotc.runtime.artifacts import Runner
-from aotc.runtime.decoder.cpu_attention import CpuAttention
-from aotc.runtime.decoder.kernel_attention import KernelAttention
-from aotc.runtime.decoder.kv_store import KVStore, pages_for
-from aotc.runtime.decoder.layout import Attend, Layout, Span, row_indices
-from aotc.runtime.decoder.torch_attention import TorchAttention
+from aotc.ir.specs.attention import KERNEL_PAGE, Site, kernel_name
+from aotc.runtime.cuts.cpu_attention import CpuAttention
+from aotc.runtime.cuts.kernel_attention import KernelAttention
+from aotc.runtime.cuts.kv_store import KVStore, pages_for
+from aotc.runtime.cuts.layout import Attend, Layout, Span, row_indices
+from aotc.runtime.cuts.torch_attention import TorchAttention
 from aotc.runtime.device import open_device
+from aotc.runtime.execute.artifacts import Runner
 
 # For each sequence of a step: the tokens that it has in the store, and the new ones.
 _PROMPTS = ([(0, 1)], [(0, 3), (61, 19), (130, 7)])

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from aotc.bundle.errors import Error
-from aotc.bundle.manifest import Manifest, rank_programs, read_program
-from aotc.bundle.plan import Program
-from aotc.bundle.site import CPU_ATTENTION, kernel_name
-from aotc.compiler.kernels import KERNELS
-from aotc.compiler.native.crew import Crew, start_checker, verdict_of
-from aotc.compiler.native.jobs import Job, KernelJob, LibraryJob, PieceJob, describe
+from aotc.cache.manifest import Manifest, rank_programs, read_program
+from aotc.compiler.backend.crew import Crew, start_checker, verdict_of
+from aotc.compiler.backend.gpu.kernels import KERNELS
+from aotc.compiler.backend.jobs import Job, KernelJob, LibraryJob, PieceJob, describe
+from aotc.errors import Error
+from aotc.ir.plan import Program
+from aotc.ir.specs.attention import CPU_ATTENTION, kernel_name
 from cache_store import Store
 
 

@@ -6,8 +6,8 @@ import signal
 import sys
 from typing import Any
 
-from aotc.bundle.collector import SELDOM
-from aotc.compiler.native.server import Server
+from aotc.compiler.backend.server import Server
+from aotc.platform.collector import SELDOM
 
 _MOST_SECONDS = 1800  # for one artifact, after which it is taken to hang
 _HINTS = {

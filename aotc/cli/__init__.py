@@ -4,7 +4,7 @@ import importlib
 
 import click
 
-from aotc.bundle.version import __version__
+from aotc.version import __version__
 
 _COMMANDS = {
     "build": "build:build",

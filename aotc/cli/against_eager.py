@@ -11,15 +11,15 @@ import torch
 
 from aotc import api
 from aotc.api.subjects import name_model
-from aotc.bundle.errors import Error, UsageError
-from aotc.bundle.location import open_store
-from aotc.bundle.manifest import Manifest, read_manifest
-from aotc.bundle.source import ModelFiles, open_model
+from aotc.cache.location import open_store
+from aotc.cache.manifest import Manifest, read_manifest
 from aotc.cli.against_text import greedy_answer, text_distances
 from aotc.cli.samples import sample_calls
 from aotc.cli.verdict import has_text, has_weights
-from aotc.ops.containers import map_tensors
-from aotc.runtime.audit import Comparison, audit, distance
+from aotc.errors import Error, UsageError
+from aotc.hf.files import ModelFiles, open_model
+from aotc.modules.containers import map_tensors
+from aotc.runtime.execute.audit import Comparison, audit, distance
 
 # Relative L2 distances from eager in float32. A GPU's float32 convolutions round as float16 does.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
@@ -90,9 +90,9 @@ def _pretrained_distances(
 def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> Any:
     import transformers
 
-    from aotc.models.own_classes import own_classes
-    from aotc.models.tasks import class_name
-    from aotc.models.weightless import read_config
+    from aotc.frontend.hf.remote_classes import own_classes
+    from aotc.frontend.hf.tasks import class_name
+    from aotc.frontend.hf.weightless import read_config
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

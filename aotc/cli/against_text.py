@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from aotc.bundle.errors import Error
-from aotc.bundle.source import ModelFiles
-from aotc.ops.auto_tokenizer import make_tokenizer
-from aotc.runtime.audit import distance
-from aotc.runtime.generation.config import UNIMPLEMENTED
-from aotc.runtime.text import Tokenizer
+from aotc.errors import Error
+from aotc.hf.auto_tokenizer import make_tokenizer
+from aotc.hf.files import ModelFiles
+from aotc.runtime.execute.audit import distance
+from aotc.runtime.io.text import Tokenizer
+from aotc.runtime.sampling.config import UNIMPLEMENTED
 from aotc.runtime.vision.files import processor_template
 
 if TYPE_CHECKING:

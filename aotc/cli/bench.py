@@ -6,13 +6,13 @@ import click
 
 from aotc.api.subjects import Pretrained
 from aotc.bench.race import PEERS, Load, make_jobs, race, warmed
-from aotc.bundle.errors import UsageError
-from aotc.bundle.own_code import has_own_code
-from aotc.bundle.wanted import find_bundle, one_build
+from aotc.cache.query import find_bundle, one_build
+from aotc.cache.remote_sources import has_own_code
 from aotc.cli.common import common_options, print_json
 from aotc.cli.options import choice_options, model_option, pin_options, trust_option
 from aotc.cli.progress import show_progress
 from aotc.cli.text import printable, size, table
+from aotc.errors import UsageError
 from cache_store import Store
 
 _COUNT = click.IntRange(1)

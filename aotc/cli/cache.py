@@ -4,10 +4,10 @@ import re
 
 import click
 
-from aotc.bundle.errors import UsageError
 from aotc.cli import completion
 from aotc.cli.common import common_options, print_json
 from aotc.cli.text import plural, size
+from aotc.errors import UsageError
 from cache_store import Store
 from cache_store import prune as pruning
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import click
 
-from aotc.bundle.errors import Error, UsageError
-from aotc.bundle.location import open_store
+from aotc.cache.location import open_store
 from aotc.cli.text import printable
+from aotc.errors import Error, UsageError
 from cache_store import StoreError
 
 _OS_HINTS = {

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 import click
 from click.shell_completion import CompletionItem
 
-from aotc.bundle.errors import Error
-from aotc.bundle.location import open_store
-from aotc.bundle.manifest import read_manifest
-from aotc.bundle.target import CPUS, LOCAL
+from aotc.cache.location import open_store
+from aotc.cache.manifest import read_manifest
 from aotc.cli.text import printable
+from aotc.errors import Error
+from aotc.platform.target import CPUS, LOCAL
 from cache_store import StoreError
 
 Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
@@ -31,7 +31,7 @@ def files(_context: click.Context, _option: click.Parameter, typed: str) -> list
 
 def recipes(context: click.Context, option: click.Parameter, typed: str) -> list[CompletionItem]:
     """The shipped recipes that begin so, else paths."""
-    from aotc.bundle.recipe_file import shipped_recipes  # Imports yaml.
+    from aotc.recipes.file import shipped_recipes  # Imports yaml.
 
     return words(shipped_recipes())(context, option, typed) or files(context, option, typed)
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from aotc.bundle.checks import artifact_checks, rejected_pieces
-from aotc.bundle.expr import render
-from aotc.bundle.manifest import Manifest
-from aotc.bundle.plan import Call, Op, Program, Variant, walk
+from aotc.cache.checks import artifact_checks, rejected_pieces
+from aotc.cache.manifest import Manifest
+from aotc.ir.expr import render
+from aotc.ir.plan import Call, Op, Program, Variant, walk
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 

@@ -11,18 +11,18 @@ from typing import Literal
 
 import click
 
-from aotc.bundle import host
-from aotc.bundle.choices import parse_choice
-from aotc.bundle.errors import Error
-from aotc.bundle.executable import in_memory
-from aotc.bundle.manifest import scan_manifests
-from aotc.bundle.target import Target
-from aotc.bundle.version import __version__
-from aotc.bundle.versions import numbers, package_version, torch_build
+from aotc.cache.manifest import scan_manifests
 from aotc.cli.common import common_options, print_json
 from aotc.cli.options import targets_option
 from aotc.cli.text import plural, printable, size, table
-from aotc.compiler.native import toolchain
+from aotc.compiler.backend import toolchain
+from aotc.errors import Error
+from aotc.platform import host
+from aotc.platform.executable import in_memory
+from aotc.platform.packages import numbers, package_version, torch_build
+from aotc.platform.target import Target
+from aotc.recipes.options import parse_choice
+from aotc.version import __version__
 from cache_store import Store
 
 TESTED_TORCH = ("2.11", "2.13", "2.16")

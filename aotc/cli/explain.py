@@ -7,17 +7,17 @@ from typing import Any
 import click
 
 from aotc.api.subjects import name_model
-from aotc.bundle import host
-from aotc.bundle.config import ABSENT
-from aotc.bundle.errors import CacheMiss, Error
-from aotc.bundle.lookup import Difference, Lookup, look_up
-from aotc.bundle.manifest import Manifest
-from aotc.bundle.miss import build_command, failure, rebuild_command, show
-from aotc.bundle.wanted import list_builds, load_request, local_hardware
-from aotc.bundle.world import world_size
+from aotc.cache.lookup import Difference, Lookup, look_up
+from aotc.cache.manifest import Manifest
+from aotc.cache.miss import build_command, failure, rebuild_command, show
+from aotc.cache.query import list_builds, load_request, local_hardware
 from aotc.cli.common import common_options, print_json
 from aotc.cli.options import choice_options, describe_recipe, models_option, pin_options, targets_option
 from aotc.cli.text import plural, printable, table
+from aotc.errors import CacheMiss, Error
+from aotc.hf.config import ABSENT
+from aotc.platform import host
+from aotc.platform.world import world_size
 from cache_store import Store
 
 _NEAR_SHOWN = 5

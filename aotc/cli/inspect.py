@@ -9,16 +9,16 @@ from typing import Any
 
 import click
 
-from aotc.bundle.checks import GRAPH, NOT_CHECKED, RUN, Check, artifact_checks
-from aotc.bundle.errors import Error
-from aotc.bundle.location import open_store
-from aotc.bundle.manifest import Manifest, rank_programs, read_manifest, read_program, scan_manifests
-from aotc.bundle.miss import rebuild_command
+from aotc.cache.checks import GRAPH, NOT_CHECKED, RUN, Check, artifact_checks
+from aotc.cache.location import open_store
+from aotc.cache.manifest import Manifest, rank_programs, read_manifest, read_program, scan_manifests
+from aotc.cache.miss import rebuild_command
 from aotc.cli import completion
 from aotc.cli.common import common_options, print_json, warn
 from aotc.cli.contents import program_contents, ranges
 from aotc.cli.options import describe_recipe
 from aotc.cli.text import plural, printable, size, table
+from aotc.errors import Error
 from cache_store import Store
 
 _MODULES_SHOWN = 6

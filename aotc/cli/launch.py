@@ -14,10 +14,10 @@ import traceback
 import warnings
 from typing import Any
 
-from aotc.bundle import host
-from aotc.bundle.errors import Error, UsageError
-from aotc.bundle.parent import child_variables, end_with_parent
 from aotc.cli.common import describe_failure, show_warning
+from aotc.errors import Error, UsageError
+from aotc.platform import host
+from aotc.platform.parent import child_variables, end_with_parent
 
 _LOOPBACK = "127.0.0.1"
 _JOB, _FAILURE = "aotc/job", "aotc/failure"

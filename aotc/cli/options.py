@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import click
 
-from aotc.bundle.choices import ATTENTION_BACKENDS
-from aotc.bundle.recipe import TASKS, Recipe
-from aotc.bundle.target import LOCAL
 from aotc.cli import completion
+from aotc.platform.target import LOCAL
+from aotc.recipes.options import ATTENTION_BACKENDS
+from aotc.recipes.recipe import TASKS, Recipe
 
 Command = Callable[..., None]
 
-# Values are left as text: flags, keywords and recipes are all checked in aotc.bundle.choices.
+# Values are left as text: flags, keywords and recipes are all checked in aotc.recipes.options.
 _CHOICES = [
     click.option("--tp", metavar="N", help="Tensor-parallel ranks."),
     click.option("--pp", metavar="N", help="Pipeline stages."),

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from aotc.bundle.events import Progress
 from aotc.cli.common import warn
 from aotc.cli.text import printable
+from aotc.events import Progress
 
 
 @contextlib.contextmanager

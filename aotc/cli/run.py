@@ -9,14 +9,14 @@ import click
 
 from aotc import api
 from aotc.api.subjects import Pretrained
-from aotc.bundle.errors import UsageError
-from aotc.bundle.wanted import find_bundle, one_build
-from aotc.bundle.world import world_rank, world_size
+from aotc.cache.query import find_bundle, one_build
 from aotc.cli import completion
 from aotc.cli.common import common_options, print_json
 from aotc.cli.options import choice_options, model_option, pin_options, targets_option
 from aotc.cli.text import printable
-from aotc.runtime.generation.config import check_names
+from aotc.errors import UsageError
+from aotc.platform.world import world_rank, world_size
+from aotc.runtime.sampling.config import check_names
 from cache_store import Store
 
 _SAMPLING = (
@@ -176,7 +176,7 @@ def _stream(model: Any, given: dict[str, Any]) -> Iterator[int]:
     sampling = {name: given[name] for name in _SAMPLING if name in given}
     sampling |= sampling.pop("set", {})
     if getattr(model, "takes_audio", False):
-        from aotc.runtime.seq2seq.whisper import OPTIONS
+        from aotc.runtime.tasks.seq2seq.whisper import OPTIONS
 
         _check_flags(given, "audio", ("language", *_SAMPLING))
         check_names(name for name in sampling if name not in OPTIONS)

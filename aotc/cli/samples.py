@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from aotc.bundle.manifest import Manifest
+from aotc.cache.manifest import Manifest
 
 _LENGTH = 9
 _GRID = 4

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import click
 
-from aotc.bundle.errors import CacheMiss, Error, UsageError
-from aotc.bundle.factory import Factory, as_factory
-from aotc.bundle.lookup import is_for_model
-from aotc.bundle.manifest import parse_manifest
-from aotc.bundle.source import open_model
-from aotc.bundle.wanted import parse_digest
+from aotc.cache.lookup import is_for_model
+from aotc.cache.manifest import parse_manifest
+from aotc.cache.query import parse_digest
 from aotc.cli import completion
 from aotc.cli.common import common_options, print_json, warn
 from aotc.cli.progress import show_progress
 from aotc.cli.text import plural, printable, size, table
+from aotc.errors import CacheMiss, Error, UsageError
+from aotc.hf.files import open_model
+from aotc.modules.factory import Factory, as_factory
 from cache_store import Store, StoredBundle, archive
 from cache_store.pull import Choose
 from cache_store.pull import pull as pull_bundles

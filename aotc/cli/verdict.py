@@ -8,16 +8,16 @@ from typing import Any
 
 import click
 
-from aotc.bundle.errors import Error
-from aotc.bundle.factory import as_factory
-from aotc.bundle.hub import HubRepo
-from aotc.bundle.lookup import is_for_model
-from aotc.bundle.manifest import Manifest
-from aotc.bundle.own_code import has_own_code
-from aotc.bundle.source import ModelFiles, open_model
-from aotc.bundle.tokenizer_record import has_tokenizer
-from aotc.bundle.wanted import local_hardware
-from aotc.bundle.world import world_size
+from aotc.cache.lookup import is_for_model
+from aotc.cache.manifest import Manifest
+from aotc.cache.query import local_hardware
+from aotc.cache.remote_sources import has_own_code
+from aotc.errors import Error
+from aotc.hf.files import ModelFiles, open_model
+from aotc.hf.hub import HubRepo
+from aotc.hf.tokenizer_record import has_tokenizer
+from aotc.modules.factory import as_factory
+from aotc.platform.world import world_size
 from cache_store import Store
 
 

@@ -4,13 +4,13 @@ from dataclasses import asdict
 
 import click
 
-from aotc.bundle.errors import CorruptArtifact, Error, UsageError
-from aotc.bundle.manifest import REPAIR, rank_programs, read_manifest, read_program
+from aotc.cache.manifest import REPAIR, rank_programs, read_manifest, read_program
 from aotc.cli import completion
 from aotc.cli.common import common_options, print_json
 from aotc.cli.options import trust_option
 from aotc.cli.text import plural, printable
 from aotc.cli.verdict import Verdict, judge
+from aotc.errors import CorruptArtifact, Error, UsageError
 from cache_store import Store
 
 

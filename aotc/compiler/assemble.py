@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from aotc.bundle.checks import RUN
-from aotc.bundle.expr import evaluate, symbols
-from aotc.bundle.plan import Artifact, Branch, Call, Program, Step, Variant, walk
-from aotc.bundle.recipe import Recipe
-from aotc.bundle.site import CPU_ATTENTION, Site, kernel_name
-from aotc.bundle.target import Target
-from aotc.bundle.versions import numbers
-from aotc.compiler.native.cxx import has_own_kernels
-from aotc.compiler.native.jobs import Built, Job, KernelJob, LibraryJob, PieceJob, Rejected
+from aotc.cache.checks import RUN
+from aotc.compiler.backend.cxx import has_own_kernels
+from aotc.compiler.backend.jobs import Built, Job, KernelJob, LibraryJob, PieceJob, Rejected
+from aotc.ir.expr import evaluate, symbols
+from aotc.ir.plan import Artifact, Branch, Call, Program, Step, Variant, walk
+from aotc.ir.specs.attention import CPU_ATTENTION, Site, kernel_name
+from aotc.platform.packages import numbers
+from aotc.platform.target import Target
+from aotc.recipes.recipe import Recipe
 
 
 class Need(NamedTuple):

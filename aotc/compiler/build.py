@@ -9,21 +9,21 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from aotc.bundle.errors import BuildError
-from aotc.bundle.events import BuildOptions, Outcome
-from aotc.bundle.manifest import Identity, publish_bundle
-from aotc.bundle.plan import Op, Piece, Program
-from aotc.bundle.recipe import Recipe
-from aotc.bundle.site import Site
-from aotc.bundle.target import Target
+from aotc.cache.manifest import Identity, publish_bundle
 from aotc.compiler.assemble import Compiled, Need, calls_of, kernel_jobs, label, piece_jobs
+from aotc.compiler.backend.jobs import Job
+from aotc.compiler.backend.pool import Pool, is_cached
 from aotc.compiler.dump import dump_piece, dump_program
 from aotc.compiler.graph import Graph
-from aotc.compiler.linears import unjoin_linears
-from aotc.compiler.native.jobs import Job
-from aotc.compiler.native.pool import Pool, is_cached
-from aotc.compiler.partition import partition
+from aotc.compiler.partition.pieces import partition
+from aotc.compiler.passes.linears import unjoin_linears
+from aotc.errors import BuildError
+from aotc.events import BuildOptions, Outcome
+from aotc.ir.plan import Op, Piece, Program
+from aotc.ir.specs.attention import Site
 from aotc.ops.library import EXPERT_LINEAR
+from aotc.platform.target import Target
+from aotc.recipes.recipe import Recipe
 from cache_store import Store, Writer
 
 

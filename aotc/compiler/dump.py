@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from aotc.bundle.expr import render
-from aotc.bundle.plan import (
+from aotc.ir.expr import render
+from aotc.ir.plan import (
     Arg,
     Assumption,
     Branch,

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from aotc.bundle.expr import Expr
-from aotc.bundle.plan import (
+from aotc.compiler.analysis.operators import has_effect
+from aotc.ir.expr import Expr
+from aotc.ir.plan import (
     Arg,
     Assumption,
     Branch,
@@ -26,7 +27,6 @@ from aotc.bundle.plan import (
     walk,
     writes,
 )
-from aotc.compiler.operators import has_effect
 
 
 @dataclass

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from aotc.bundle.expr import FUNCTIONS, evaluate
-from aotc.bundle.plan import Const, Op, Piece, Ref, Sym, map_leaves, tensors_read
+from aotc.ir.expr import FUNCTIONS, evaluate
+from aotc.ir.plan import Const, Op, Piece, Ref, Sym, map_leaves, tensors_read
 from aotc.ops.dispatch import constant
 
 Operators: TypeAlias = Callable[[Op], Callable[..., Any]]

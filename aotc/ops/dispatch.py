@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from aotc.bundle.errors import Error
-from aotc.bundle.plan import Const
+from aotc.errors import Error
+from aotc.ir.plan import Const
 
 _OPERATOR = re.compile(r"(?!__)(\w+)\.(\w+)\.(\w+)")
 _FAKE = torch._C._TorchDispatchModeKey.FAKE

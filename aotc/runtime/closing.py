@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Self
 
-from aotc.bundle.errors import UsageError
+from aotc.errors import UsageError
 from aotc.runtime.device import open_device
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from aotc.bundle import cgroups, host
+from aotc.platform import cgroups, host
 from aotc.runtime.locks import Depth, new_lock
 
 

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from aotc.bundle import errors
-from aotc.bundle.errors import Error
+from aotc import errors
+from aotc.errors import Error
 from aotc.ops.dispatch import find_dtype
 from aotc.runtime.device import Cpu
 

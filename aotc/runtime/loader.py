@@ -8,17 +8,17 @@ from typing import Any
 import torch
 import torch.distributed
 
-from aotc.bundle.errors import CacheMiss, Error, UsageError
-from aotc.bundle.manifest import Manifest
-from aotc.bundle.source import ModelFiles, open_model
-from aotc.bundle.world import world_size
-from aotc.runtime.checkpoint import Checkpoint
-from aotc.runtime.decoder.model import Decoder
+from aotc.cache.manifest import Manifest
+from aotc.errors import CacheMiss, Error, UsageError
+from aotc.hf.files import ModelFiles, open_model
+from aotc.platform.world import world_size
 from aotc.runtime.group import Group
-from aotc.runtime.model_files import files_for_load, hold_files
-from aotc.runtime.peft_files import adapter_beside
+from aotc.runtime.io.model_files import files_for_load, hold_files
 from aotc.runtime.rank import Rank
-from aotc.runtime.standalone import Standalone
+from aotc.runtime.tasks.decoder.model import Decoder
+from aotc.runtime.tasks.module import Standalone
+from aotc.runtime.weights.checkpoint import Checkpoint
+from aotc.runtime.weights.peft_files import adapter_beside
 from cache_store import Store
 
 
@@ -56,17 +56,17 @@ def load_bundle(
     if task == "generate":
         return _adapted(Decoder(rank, **options), adapter)
     if task == "vision-language":
-        from aotc.runtime.vision_language import VisionLanguage
+        from aotc.runtime.tasks.vision_language import VisionLanguage
 
         return _adapted(VisionLanguage(rank, **options), adapter)
     if given := [name for name, value in options.items() if value is not None]:
         raise UsageError(f"{given[0]} is for decoders, and this model's task is {task}", "leave it out")
     assert rank.files is not None
     if task == "seq2seq":
-        from aotc.runtime.seq2seq.model import Seq2Seq
+        from aotc.runtime.tasks.seq2seq.model import Seq2Seq
 
         return Seq2Seq(rank, rank.files)
-    from aotc.runtime.encoder.model import Encoder
+    from aotc.runtime.tasks.encoder.model import Encoder
 
     return Encoder(rank, rank.files, _checkpoint(weights, files))
 

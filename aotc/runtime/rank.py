@@ -8,24 +8,24 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from aotc.bundle.errors import CorruptArtifact
-from aotc.bundle.manifest import REPAIR, Manifest, program_files, rank_programs, read_program
-from aotc.bundle.plan import Op, Program, walk
-from aotc.bundle.site import CPU_ATTENTION
-from aotc.bundle.source import ModelFiles
+from aotc.cache.manifest import REPAIR, Manifest, program_files, rank_programs, read_program
+from aotc.errors import CorruptArtifact
+from aotc.hf.files import ModelFiles
+from aotc.ir.plan import Op, Program, walk
+from aotc.ir.specs.attention import CPU_ATTENTION
 from aotc.ops.dispatch import find_op
 from aotc.ops.library import ALL_GATHER, ALL_REDUCE, RECEIVE, SEND
 from aotc.ops.linears import define_linears
-from aotc.runtime.artifacts import HeldArtifact, Runner
-from aotc.runtime.checkpoint import Checkpoint
 from aotc.runtime.device import Gpu, fit_threads
-from aotc.runtime.executor import Executor, Setting
+from aotc.runtime.execute.artifacts import HeldArtifact, Runner
+from aotc.runtime.execute.executor import Executor, Setting
+from aotc.runtime.execute.replay import Replayer
 from aotc.runtime.group import Group
-from aotc.runtime.huge_pages import HugePages
-from aotc.runtime.mapped_weights import MappedExecutor
-from aotc.runtime.replay import Replayer
 from aotc.runtime.stats import Stats
-from aotc.runtime.weights import Reader, checkpoint_reader, load_weights, random_reader
+from aotc.runtime.weights.checkpoint import Checkpoint
+from aotc.runtime.weights.huge_pages import HugePages
+from aotc.runtime.weights.mapped import MappedExecutor
+from aotc.runtime.weights.reading import Reader, checkpoint_reader, load_weights, random_reader
 from cache_store import Store, StoreError
 
 

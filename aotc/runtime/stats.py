@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from typing import Any
 
-from aotc.bundle.errors import FallbackWarning
+from aotc.errors import FallbackWarning
 from aotc.runtime.locks import new_lock
 
 _MOST_REASONS = 64

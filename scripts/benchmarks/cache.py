@@ -10,7 +10,7 @@ from pathlib import Path
 from harness import print_table, run_aotc
 
 from aotc.bench.timing import in_turns
-from aotc.bundle.manifest import publish_bundle, read_program, scan_manifests
+from aotc.cache.manifest import publish_bundle, read_program, scan_manifests
 from cache_store import Store
 
 

@@ -22,10 +22,10 @@ import aotc
 import cache_store
 from aotc.bench.race import PEERS, Contender, Job, Load, make_jobs, race, start_up, warmed
 from aotc.bench.timing import in_turns
-from aotc.bundle.manifest import read_program
-from aotc.bundle.plan import Program
-from aotc.bundle.source import open_model
-from aotc.runtime.decoder.kv_store import token_bytes
+from aotc.cache.manifest import read_program
+from aotc.hf.files import open_model
+from aotc.ir.plan import Program
+from aotc.runtime.cuts.kv_store import token_bytes
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from aotc.bench.timing import seconds_per_call
-from aotc.bundle.plan import Call, Program, Weight, tensors_read, walk
+from aotc.ir.plan import Call, Program, Weight, tensors_read, walk
 from aotc.ops.library import QUANTIZED_LINEAR
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from harness import print_table, run_aotc
 
 from aotc.bench.race import Contender, Job, Load
-from aotc.bundle.source import open_model
+from aotc.hf.files import open_model
 
 _Figures = tuple[float, int]  # seconds and bytes
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from aotc.bundle.site import Site, kernel_name
 from aotc.checker.attention import check_gpu_kernel
 from aotc.compiler.check.trials import Wrong
+from aotc.ir.specs.attention import Site, kernel_name
 from tests.support.interpreted_kernels import interpreted_kernels
 
 pytest.importorskip("triton")

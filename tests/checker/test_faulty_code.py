@@ -8,12 +8,12 @@ from click.testing import CliRunner
 from torch import nn
 
 import aotc
-from aotc.bundle.checks import artifact_checks
-from aotc.bundle.manifest import read_manifest
+from aotc.cache.checks import artifact_checks
+from aotc.cache.manifest import read_manifest
 from aotc.checker.bundle import check_bundle
 from aotc.cli.inspect import inspect
-from aotc.compiler.native import crew, pool
-from aotc.compiler.native.process import WorkerProcess
+from aotc.compiler.backend import crew, pool
+from aotc.compiler.backend.process import WorkerProcess
 from cache_store import Store
 
 pytestmark = pytest.mark.compiled

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 import aotc
-from aotc.bundle import host
-from aotc.bundle.events import Outcome
-from aotc.bundle.manifest import Identity
-from aotc.bundle.versions import TorchBuild
+from aotc.cache.manifest import Identity
 from aotc.cli import doctor
 from aotc.cli.contents import group_modules
+from aotc.events import Outcome
+from aotc.platform import host
+from aotc.platform.packages import TorchBuild
 from cache_store import Store
 from tests.support.bundles import CONFIG, SAVED, aotc_command, flip_bit, model_folder, publish
 
@@ -45,7 +45,7 @@ def compiler(monkeypatch):
         return Outcome(manifest, pieces=31, distinct=3, compiled=4, reused=2, notes=())
 
     module = types.SimpleNamespace(build_pretrained=build_pretrained, builds=[])
-    monkeypatch.setitem(sys.modules, "aotc.models.pretrained", module)
+    monkeypatch.setitem(sys.modules, "aotc.frontend.hf.pretrained", module)
     return module
 
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 from click.shell_completion import ShellComplete
 
-from aotc.bundle.choices import parse_choice
-from aotc.bundle.location import open_store
+from aotc.cache.location import open_store
 from aotc.cli import main
+from aotc.recipes.options import parse_choice
 from cache_store import Store
 from tests.support.bundles import flip_bit, publish
 from tests.support.processes import ROOT

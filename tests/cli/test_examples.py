@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import pytest
 
-from aotc.bundle.wanted import list_builds
+from aotc.cache.query import list_builds
 from aotc.cli import main
 
 ROOT = Path(__file__).parents[2]

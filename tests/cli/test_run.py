@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from aotc import api
-from aotc.bundle import host
-from aotc.bundle.location import open_store
-from aotc.bundle.parent import child_variables
+from aotc.cache.location import open_store
 from aotc.cli import launch
+from aotc.platform import host
+from aotc.platform.parent import child_variables
 from tests.support.bundles import aotc_command, model_folder, publish
 from tests.support.echo_rank import Echo
 from tests.support.processes import processes_in, wait_until
@@ -112,7 +112,7 @@ def test_no_rank_outlives_a_launcher_that_was_killed(run, tmp_path):
 
 
 def test_a_child_whose_parent_died_while_it_started_ends_at_once():
-    command = [sys.executable, "-c", "from aotc.bundle.parent import end_with_parent; end_with_parent()"]
+    command = [sys.executable, "-c", "from aotc.platform.parent import end_with_parent; end_with_parent()"]
     (variable,) = child_variables()
     assert subprocess.run(command, env=os.environ | child_variables()).returncode == 0
     assert subprocess.run(command, env=os.environ | {variable: str(os.getppid())}).returncode == 1

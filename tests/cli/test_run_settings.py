@@ -3,9 +3,9 @@
 import pytest
 
 from aotc import api
-from aotc.bundle.location import open_store
-from aotc.runtime.generation.config import GenerationConfig
-from aotc.runtime.generation.params import SamplingParams
+from aotc.cache.location import open_store
+from aotc.runtime.sampling.config import GenerationConfig
+from aotc.runtime.sampling.params import SamplingParams
 from tests.support.bundles import aotc_command, model_folder, publish
 from tests.support.echo_rank import Echo
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from aotc.bundle.manifest import Identity
+from aotc.cache.manifest import Identity
 from cache_store import Store
 from tests.support import stores
 from tests.support.bundles import CONFIG, aotc_command, flip_bit, model_folder, publish

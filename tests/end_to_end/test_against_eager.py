@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 
 import aotc
-from aotc.bundle import codec
-from aotc.bundle.plan import Program
 from aotc.checker import bundle as checker
-from aotc.runtime import artifacts
-from aotc.runtime.decoder.model import Decoder
-from aotc.runtime.encoder.model import Encoder
-from aotc.runtime.seq2seq.steps import Stepper
-from aotc.runtime.text import Tokenizer
+from aotc.ir import codec
+from aotc.ir.plan import Program
+from aotc.runtime.execute import artifacts
+from aotc.runtime.io.text import Tokenizer
+from aotc.runtime.tasks.decoder.model import Decoder
+from aotc.runtime.tasks.encoder.model import Encoder
+from aotc.runtime.tasks.seq2seq.steps import Stepper
 from tests.support import decoders, encoders, vision_language
 from tests.support.bundles import aotc_command
 

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import aotc
-from aotc.bundle import executable
-from aotc.runtime import artifacts
+from aotc.platform import executable
+from aotc.runtime.execute import artifacts
 from cache_store import Store
 from cache_store.prune import prune, remove
 from tests.support.bundles import aotc_command

@@ -11,7 +11,7 @@ import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import aotc
-from aotc.runtime.decoder.model import Decoder
+from aotc.runtime.tasks.decoder.model import Decoder
 from tests.support.decoders import PROMPTS, greedy, save_tiny
 from tests.support.processes import finish, run_ranks, start_ranks
 from tests.support.toy_decoder import PLAIN, Toy, ToyRank, prompt

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import aotc
-from aotc.bundle.source import open_model
-from aotc.models.weightless import read_config
+from aotc.frontend.hf.weightless import read_config
+from aotc.hf.files import open_model
 from tests.support.bundles import model_folder
 from tests.support.decoders import PROMPTS, save_tiny, tiny_config
 

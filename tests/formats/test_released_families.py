@@ -23,9 +23,10 @@ import torch
 import transformers
 
 import aotc
-from aotc.bundle import host, lookup
-from aotc.bundle.manifest import scan_manifests
-from aotc.bundle.target import Target
+from aotc.cache import lookup
+from aotc.cache.manifest import scan_manifests
+from aotc.platform import host
+from aotc.platform.target import Target
 from cache_store import Store
 from tests.support import encoders, vision_language
 from tests.support.beams import eager_beams
@@ -137,8 +138,9 @@ def test_a_decoder_with_an_adapter(pinned, tmp_path):
 def test_decoders_over_two_ranks(cache, tmp_path):
     eager = save_checkpoint("llama", tmp_path)
     code = f"""
-    from aotc.bundle import host, lookup, target, versions
-    lookup.torch_build = lambda: versions.TorchBuild({TORCH!r}, None)
+    from aotc.cache import lookup
+    from aotc.platform import host, packages, target
+    lookup.torch_build = lambda: packages.TorchBuild({TORCH!r}, None)
     host.cpu = lambda: target.Target("x86-64-v2")
     result = [answers(aotc.load(**given, **split)) for split in (dict(tp=2), dict(pp=2))]
     """

@@ -13,9 +13,10 @@ import torch
 import transformers
 
 import aotc
-from aotc.bundle import host, lookup
-from aotc.bundle.manifest import scan_manifests
-from aotc.bundle.target import Target
+from aotc.cache import lookup
+from aotc.cache.manifest import scan_manifests
+from aotc.platform import host
+from aotc.platform.target import Target
 from cache_store import Store
 from tests.support.bundles import aotc_command
 from tests.support.decoders import PROMPTS, greedy

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import aotc
-from aotc.bundle.plan import Op
+from aotc.ir.plan import Op
 from tests.support import plans
 from tests.support.processes import aotc_command, run_without_compiler
 from tests.support.zoo import rand

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import aotc
-from aotc.ops.containers import map_tensors
+from aotc.modules.containers import map_tensors
 from tests.support.forwards import module_of
 from tests.support.gpu import build_for_gpu, need_gpu
 from tests.support.zoo import CASES, Scaled, compare, rand

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import aotc
-from aotc.bundle.plan import Op
-from aotc.compiler.cuts import NO_CODE
+from aotc.compiler.partition.cuts import NO_CODE
+from aotc.ir.plan import Op
 from tests.support import habits, plans
 from tests.support.forwards import module_of
 from tests.support.zoo import rand

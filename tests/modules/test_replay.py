@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import aotc
-from aotc.runtime import replay
-from aotc.runtime.executor import Executor, Setting
+from aotc.runtime.execute import replay
+from aotc.runtime.execute.executor import Executor, Setting
 from aotc.runtime.rank import Rank
 from tests.support import plans
 from tests.support.capture import Capturing

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import aotc
-from aotc.compiler.branches import MAX_PATHS
+from aotc.compiler.trace.branches import MAX_PATHS
 from tests.support import plans
 from tests.support.decoders import PROMPTS, save_tiny
 from tests.support.processes import run_without_compiler

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from aotc.runtime.decoder.model import Decoder
 from aotc.runtime.locks import Depth, new_lock
+from aotc.runtime.tasks.decoder.model import Decoder
 from tests.support import forks
 from tests.support.processes import run_without_compiler
 from tests.support.toy_decoder import PLAIN, Toy, ToyRank, prompt
@@ -74,7 +74,7 @@ def test_a_child_makes_the_tokenizer_that_another_thread_was_making(monkeypatch)
             forked.wait()
         return SimpleNamespace(encode=lambda text: [len(text)])
 
-    monkeypatch.setattr("aotc.runtime.decoder.model.Tokenizer", slow_tokenizer)
+    monkeypatch.setattr("aotc.runtime.tasks.decoder.model.Tokenizer", slow_tokenizer)
     thread = threading.Thread(target=model.encode, args=["first"])
     thread.start()
     started.wait()

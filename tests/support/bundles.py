@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from click.testing import CliRunner
 
-from aotc.bundle import host
-from aotc.bundle.manifest import Identity, parse_manifest, publish_bundle
-from aotc.bundle.plan import Artifact, Call, Op, Piece, Program, Ref, Return, TensorType, Variant
-from aotc.bundle.recipe import Recipe
-from aotc.bundle.target import Target
+from aotc.cache.manifest import Identity, parse_manifest, publish_bundle
 from aotc.cli import main
+from aotc.ir.plan import Artifact, Call, Op, Piece, Program, Ref, Return, TensorType, Variant
+from aotc.platform import host
+from aotc.platform.target import Target
+from aotc.recipes.recipe import Recipe
 
 CONFIG = {
     "model_type": "llama",

@@ -9,7 +9,7 @@ import os
 import pytest
 
 import aotc
-from aotc.bundle import host
+from aotc.platform import host
 
 SHARED_CACHE = os.environ.get("AOTC_GPU_TEST_CACHE")
 

@@ -6,8 +6,8 @@ from unittest import mock
 
 import torch
 
-from aotc.bundle.site import kernel_name
-from aotc.compiler.kernels import KERNELS
+from aotc.compiler.backend.gpu.kernels import KERNELS
+from aotc.ir.specs.attention import kernel_name
 
 
 @contextlib.contextmanager

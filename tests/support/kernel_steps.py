@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from aotc.bundle.site import KERNEL_PAGE
-from aotc.runtime.decoder import kernel_attention
-from aotc.runtime.decoder.kv_store import KVStore
-from aotc.runtime.decoder.layout import Layout, Span, row_indices
+from aotc.ir.specs.attention import KERNEL_PAGE
+from aotc.runtime.cuts import kernel_attention
+from aotc.runtime.cuts.kv_store import KVStore
+from aotc.runtime.cuts.layout import Layout, Span, row_indices
 from aotc.runtime.device import open_device
 from tests.support.toy_decoder import plain_attention
 

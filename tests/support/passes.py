@@ -3,7 +3,7 @@
 import torch
 
 import aotc
-from aotc.bundle.manifest import read_program
+from aotc.cache.manifest import read_program
 from cache_store import Store
 from tests.support.decoders import PROMPTS, greedy, save_tiny
 

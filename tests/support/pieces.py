@@ -2,8 +2,8 @@
 
 import torch
 
-from aotc.bundle.expr import evaluate
-from aotc.bundle.plan import Const, Op, Piece, Ref, Sym, TensorType, map_leaves
+from aotc.ir.expr import evaluate
+from aotc.ir.plan import Const, Op, Piece, Ref, Sym, TensorType, map_leaves
 from aotc.ops.dispatch import constant, find_dtype, find_op
 
 

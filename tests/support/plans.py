@@ -3,9 +3,9 @@
 import itertools
 
 import aotc
-from aotc.bundle.manifest import read_program
-from aotc.bundle.plan import Branch, Call, Op
-from aotc.compiler.cuts import SIZE, VIEW
+from aotc.cache.manifest import read_program
+from aotc.compiler.partition.cuts import SIZE, VIEW
+from aotc.ir.plan import Branch, Call, Op
 from cache_store import Store
 
 

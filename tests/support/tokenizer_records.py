@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from aotc.bundle.source import BuiltTokenizer
-from aotc.bundle.tokenizer_record import tokenizer_digest
+from aotc.hf.files import BuiltTokenizer
+from aotc.hf.tokenizer_record import tokenizer_digest
 
 
 def with_record(files, record):

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import torch
 
-from aotc.bundle.site import Site
-from aotc.runtime.huge_pages import HugePages
+from aotc.ir.specs.attention import Site
+from aotc.runtime.weights.huge_pages import HugePages
 
 VOCAB = 61
 HIDDEN = 24

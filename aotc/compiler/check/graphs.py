@@ -14,10 +14,10 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from aotc.bundle.expr import Expr
-from aotc.bundle.plan import Piece
 from aotc.compiler.check.reference import work
 from aotc.compiler.check.trials import Candidate, check_piece
+from aotc.ir.expr import Expr
+from aotc.ir.plan import Piece
 from aotc.ops.linears import define_linears
 
 _CPU = torch.device("cpu")

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from aotc.bundle.expr import evaluate, symbols
-from aotc.bundle.plan import Op, Piece, Ref, TensorType, tensors_read, writes
+from aotc.compiler.analysis.operators import base_name
 from aotc.compiler.check.repeated import BLOCK, repeated
-from aotc.compiler.operators import base_name
+from aotc.ir.expr import evaluate, symbols
+from aotc.ir.plan import Op, Piece, Ref, TensorType, tensors_read, writes
 from aotc.ops.dispatch import find_dtype
 from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 

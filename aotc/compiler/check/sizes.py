@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-from aotc.bundle.expr import Expr, evaluate, symbols
-from aotc.bundle.plan import TensorType
+from aotc.ir.expr import Expr, evaluate, symbols
+from aotc.ir.plan import TensorType
 
 # Inductor plans for the example sizes, so they are those of a usual prompt. They are smaller where many
 # sizes multiply, or where the piece cannot take large ones.

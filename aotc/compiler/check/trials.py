@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aotc.bundle.expr import Expr
-from aotc.bundle.plan import Piece
 from aotc.compiler.check.compare import form_difference, gap, value_difference
 from aotc.compiler.check.inputs import Inputs
 from aotc.compiler.check.reference import Reference, Refused, work
 from aotc.compiler.check.sizes import free_symbols, roomy_sizes, trial_sizes
+from aotc.ir.expr import Expr
+from aotc.ir.plan import Piece
 
 _SEEDS = 3  # for an artifact that takes only one or two sets of sizes
 _LEAST_TRIALS = 2

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aotc.bundle.errors import InputMismatch, UsageError
-from aotc.bundle.file_groups import PROCESSOR_TEMPLATE
-from aotc.bundle.source import ModelFiles
-from aotc.runtime.processors import open_image, processor_class
+from aotc.errors import InputMismatch, UsageError
+from aotc.hf.file_groups import PROCESSOR_TEMPLATE
+from aotc.hf.files import ModelFiles
+from aotc.runtime.io.processors import open_image, processor_class
 
 _PROCESSORS = {
     "idefics3": "idefics3.image_processing_pil_idefics3.Idefics3ImageProcessorPil",

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from aotc.bundle.errors import InputMismatch
-from aotc.runtime.decoder.inputs import integers
+from aotc.errors import InputMismatch
+from aotc.runtime.tasks.decoder.inputs import integers
 
 _AS_GIVEN = "pass what the model's processor gives"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from aotc.bundle.errors import InputMismatch
+from aotc.errors import InputMismatch
 from aotc.runtime.vision.pictures import Picture
 
 

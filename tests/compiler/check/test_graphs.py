@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from aotc.bundle.plan import Piece, TensorType
 from aotc.compiler.check.graphs import NotRunnable, check_graph
 from aotc.compiler.check.trials import Wrong
+from aotc.ir.plan import Piece, TensorType
 from tests.support.pieces import op
 
 SHAPES = {"x": (3, 100), "weight": (50, 100), "y": (3, 50), "z": (3, 50)}

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from aotc.bundle.plan import Const, Piece, Sym, TensorType
 from aotc.compiler.check.repeated import BLOCK, repeated
 from aotc.compiler.check.sizes import trial_sizes
 from aotc.compiler.check.trials import Candidate, NoValidInputs, Wrong, check_piece
+from aotc.ir.plan import Const, Piece, Sym, TensorType
 from tests.support.pieces import op
 
 CPU = torch.device("cpu")

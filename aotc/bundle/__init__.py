@@ -1,1 +1,0 @@
-"""What the compiler and the runtime share: plain data, and no torch."""

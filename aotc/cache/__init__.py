@@ -1,0 +1,1 @@
+"""Manifests, and how a bundle is found among them. Nothing here imports torch."""

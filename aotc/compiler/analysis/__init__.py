@@ -1,0 +1,1 @@
+"""Answers questions about a graph, and changes nothing."""

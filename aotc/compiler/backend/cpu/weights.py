@@ -1,0 +1,95 @@
+"""Linear layers and embeddings as calls of `cpu/weights.cpp`, for a piece that is traced for a CPU.
+
+BLAS reads a weight at half the speed of memory when there are few rows. These kernels also widen a weight
+as they read it, so a float32 model can leave a 16-bit checkpoint as it is, with the same results.
+"""
+
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor import config, ir
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from aotc.compiler.backend.inductor.any_size import contiguous
+from aotc.ops.library import define
+
+_OPERATORS = ("wide_linear", "wide_rows")
+_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+# Inductor's own loops cost less than a call, and it can fuse them.
+_LEAST_ELEMENTS = 1 << 12
+
+
+def install() -> None:
+    """Defines the two operators, and has Inductor call their C functions."""
+    define(
+        "wide_linear(Tensor x, Tensor weight) -> Tensor",
+        lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]),
+    )
+    define(
+        "wide_rows(Tensor ids, Tensor table) -> Tensor",
+        lambda ids, table: table.new_empty(ids.shape[0], table.shape[1]),
+    )
+    signature = "AOTITorchError aoti_torch_cpu_{}(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle*)"
+    config.aot_inductor.custom_ops_to_c_shims = {
+        getattr(torch.ops.aotc, name).default: [signature.format(name)] for name in _OPERATORS
+    }
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`. In 16 bits only one row is ours, since torch may have matrix instructions for more."""
+    suits = x.dtype == torch.float32 or (x.dtype in _SIXTEEN_BITS and _is_one_row(x))
+    if not (suits and _is_large_matrix(weight)):
+        return torch.ops.aten.linear.default(x, weight, bias)
+    return _finished(_products(x, weight), bias, x.dtype)
+
+
+def quantized_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    """As `aotc.ops.linears.quantized_linear`, with no widened copy of the whole weight."""
+    return _finished(_products(x, weight) * scale, bias, x.dtype)
+
+
+def embedding(table: Tensor, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`embedding`. Its other arguments only affect gradients."""
+    if table.dtype != torch.float32 or not _is_large_matrix(table):
+        return torch.ops.aten.embedding.default(table, ids, *args, **kwargs)
+    rows = torch.ops.aotc.wide_rows(contiguous(ids.long().reshape(-1, 1)), contiguous(table))
+    return rows.view(*ids.shape, table.shape[1])
+
+
+def widened_inputs(graph: Any) -> tuple[int, ...]:
+    """The places of the float32 inputs of Inductor's `graph` that are only ever read as a weight of ours."""
+    ours = config.aot_inductor.custom_ops_to_c_shims
+    # Where Inductor makes a copy or a view for the call, that reads the weight as float32.
+    given_as_is = Counter(
+        operation.inputs[1].get_name()
+        for operation in graph.operations
+        if getattr(operation, "op_overload", None) in ours and isinstance(operation.inputs[1], ir.InputBuffer)
+    )
+    # Readers come from the fx graph: Inductor's own lists leave out torch's kernels and a scatter's index.
+    return tuple(
+        place
+        for place, node in enumerate(graph.graph.find_nodes(op="placeholder"))
+        if 0 < len(node.users) == given_as_is[node.target]
+        and all(user.target in ours and user.args[0] is not node for user in node.users)
+        and node.meta["val"].dtype == torch.float32
+    )
+
+
+def _is_one_row(x: Tensor) -> bool:
+    return statically_known_true(x.numel() == x.shape[-1])
+
+
+def _is_large_matrix(weight: Tensor) -> bool:
+    return weight.dim() == 2 and statically_known_true(weight.numel() >= _LEAST_ELEMENTS)
+
+
+def _products(x: Tensor, weight: Tensor) -> Tensor:
+    rows = contiguous(x.float().reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+    return torch.ops.aotc.wide_linear(rows, contiguous(weight)).view(*x.shape[:-1], weight.shape[0])
+
+
+def _finished(products: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return (products if bias is None else products + bias).to(dtype)

@@ -1,0 +1,125 @@
+"""Takes a job from its description to C++, inside a worker."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from aotc.compiler.backend.cpu import weights
+from aotc.compiler.backend.cxx import Sources, has_own_kernels
+from aotc.compiler.backend.gpu import overlap
+from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR, fuse_rows
+from aotc.compiler.backend.inductor import codegen, graph, widened
+from aotc.compiler.backend.jobs import Launches
+from aotc.compiler.check.sizes import example_sizes, free_symbols
+from aotc.ir import codec
+from aotc.ir.plan import Piece
+from aotc.ir.specs.attention import Site
+from aotc.ops.library import QUANTIZED_LINEAR
+from aotc.platform.target import Target
+
+
+@dataclass(frozen=True)
+class Generated:
+    """The code for a job, and what timing chose for its kernels.
+
+    `graph` is what Inductor made the code from, and `shapes` has those of its tensors that are fixed.
+    """
+
+    sources: Sources
+    launches: Launches
+    graph: torch.fx.GraphModule
+    shapes: dict[str, tuple[int, ...]]
+
+
+class Generator:
+    """Generates code for one target. It changes torch's settings, so a process can have only one.
+
+    Only with a `timing_lock` does it use the GPU.
+    """
+
+    def __init__(self, target: Target, timing_lock: Path | None) -> None:
+        self._target, self._timing_lock = target, timing_lock
+        self._device = torch.device("cuda", 0) if target.device == "cuda" else torch.device("cpu")
+        codegen.configure(target)
+        if target.device == "cuda" and timing_lock is None:
+            from aotc.compiler.backend.gpu import offline
+
+            offline.pretend(target)
+
+    def generate(self, job: dict[str, Any], known: Launches | None, safer: bool) -> Generated:
+        """The code for a job in the form that `jobs.describe` gives. `safer` code fuses nothing.
+
+        `known` is given if the build is tuned, and holds the choices of earlier builds.
+        """
+        # Attention kernels are never timed: Inductor would run them on made-up block tables.
+        with self._choosing_launches(known if "piece" in job else None) as chosen:
+            if "piece" in job:
+                piece = codec.loads(job["piece"], Piece)
+                traced = self._trace_piece(piece, job["sizes"], known is not None, safer)
+            else:
+                traced = self._trace_kernel(job["kernel"], codec.loads(job["site"], Site))
+            sources, rewritten = codegen.generate(traced, safer)
+        if overlap.is_possible(self._target) and not safer:
+            sources = replace(sources, code=overlap.launch_early(sources.code))
+        shapes = {name: tuple(tensor.shape) for name, tensor in traced.tensors.items()}
+        fixed = {name: shape for name, shape in shapes.items() if all(type(size) is int for size in shape)}
+        return Generated(sources, chosen, rewritten, fixed)
+
+    def _choosing_launches(self, known: Launches | None) -> contextlib.AbstractContextManager[Launches]:
+        if self._target.device == "cpu":
+            return contextlib.nullcontext({})
+        from aotc.compiler.backend.gpu import launches
+
+        return (
+            launches.by_rule()
+            if known is None
+            else launches.by_timing(self._target, known, self._timing_lock)
+        )
+
+    def _trace_piece(self, piece: Piece, sizes: dict[str, int], tuned: bool, safer: bool) -> graph.Traced:
+        lowered = widened.lowerings(self._target.device) | self._lowerings(tuned)
+        fuses = ROW_LINEAR in lowered and not safer
+
+        def trace(examples: dict[str, int]) -> graph.Traced:
+            traced = graph.trace_piece(piece, sizes, examples, self._device, lowered)
+            fused = fuse_rows(piece, traced.tensors, self._device) if fuses else piece
+            if fused == piece:
+                return traced
+            traced = graph.trace_piece(fused, sizes, examples, self._device, lowered)
+            return replace(traced, is_one_row=not examples)
+
+        *usual, smallest = example_sizes(free_symbols(piece.inputs, sizes))
+        for examples in usual:
+            with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
+                return trace(examples)
+        return trace(smallest)
+
+    def _lowerings(self, tuned: bool) -> dict[str, Callable[..., Any]]:
+        if self._target.device == "cuda":
+            from aotc.compiler.backend.gpu.linears import GpuLinears
+
+            return GpuLinears(overlap.is_possible(self._target), tuned).lowerings()
+        if not has_own_kernels(self._target):
+            return {QUANTIZED_LINEAR: _dequantized_linear}
+        return {
+            QUANTIZED_LINEAR: weights.quantized_linear,
+            "aten.linear.default": weights.linear,
+            "aten.embedding.default": weights.embedding,
+        }
+
+    def _trace_kernel(self, name: str, site: Site) -> graph.Traced:
+        from aotc.compiler.backend.gpu.kernels import KERNELS
+
+        spec = KERNELS[name](site)
+        examples = next(example_sizes(free_symbols(spec.inputs, {})))
+        return graph.trace_launcher(spec.module, spec.inputs, examples, self._device)
+
+
+def _dequantized_linear(
+    x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, bias: Any
+) -> torch.Tensor:
+    return torch.ops.aten.linear.default(x, (weight * scale.unsqueeze(1)).to(x.dtype), bias)

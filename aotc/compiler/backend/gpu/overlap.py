@@ -1,0 +1,48 @@
+"""Lets a one-row kernel start reading its weights while the kernel before it ends, on sm_90 and later.
+
+CUDA calls this a programmatic dependent launch. The kernel waits before it touches anything else, and only
+then lets the next one start, so it overlaps one kernel alone. That kernel must not write the weights. This
+holds if it is of the same piece and the weights are an input, because a piece changes no input.
+"""
+
+import re
+
+from aotc.platform.target import Target
+
+# It takes the arguments of Inductor's launcher, to which newer torch adds a flag.
+CODE = """
+static thread_local bool starts_early;
+
+static inline void launchRowKernel(
+        CUfunction kernel, uint32_t x, uint32_t y, uint32_t z, uint32_t warps, uint32_t shared_bytes,
+        void* arguments[], cudaStream_t stream, bool = false) {
+    CUlaunchAttribute early{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+    early.value.programmaticStreamSerializationAllowed = 1;
+    CUlaunchConfig launch{x, y, z, 32 * warps, 1, 1, shared_bytes, stream, &early, starts_early ? 1u : 0u};
+    CUDA_DRIVER_CHECK(cuLaunchKernelEx(&launch, kernel, arguments, nullptr));
+}
+
+"""
+_LAUNCHER = "static inline void launchKernel("
+_LAUNCH = re.compile(r"\blaunchKernel(?=\(kernels_\.row_products_\d+,)")
+# The weights are the first argument. Inductor names an input `argN_1`, and may pass a view of it.
+_CALL = re.compile(r"^( +)(?=call_row_products_\d+\((?:\w+\()*(\w+))", re.MULTILINE)
+
+
+def is_possible(target: Target) -> bool:
+    """Whether kernels for `target` can overlap, and so must wait for the one before them."""
+    return target.device == "cuda" and target.capability >= (9, 0)
+
+
+def launch_early(wrapper: str) -> str:
+    """`wrapper`, starting early each one-row kernel that safely can."""
+    first = _CALL.search(wrapper)
+    if first is None or _LAUNCHER not in wrapper:
+        return wrapper
+
+    def mark(call: re.Match[str]) -> str:
+        is_safe = call.start() > first.start() and re.fullmatch(r"arg\d+_1", call[2])
+        return f"{call[1]}starts_early = {'true' if is_safe else 'false'};\n{call[1]}"
+
+    marked = _LAUNCH.sub("launchRowKernel", _CALL.sub(mark, wrapper))
+    return marked.replace(_LAUNCHER, CODE + _LAUNCHER, 1)

@@ -1,0 +1,1 @@
+"""Has Inductor generate C++ for a piece, on any target."""

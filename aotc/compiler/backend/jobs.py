@@ -1,0 +1,136 @@
+"""What the pool is asked to compile, what it gives back, and the key under which the store remembers it."""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from aotc.cache.checks import Check
+from aotc.compiler.backend import toolchain
+from aotc.ir import codec
+from aotc.ir.expr import Expr, symbols
+from aotc.ir.plan import Piece
+from aotc.ir.specs.attention import Site
+from aotc.platform.target import Target
+from cache_store import Store
+
+# The files of aotc whose text decides what an artifact holds, or whether it passes its check.
+_SOURCES = (
+    "compiler/backend/*.py",
+    "compiler/backend/inductor/*.py",
+    "compiler/backend/cpu/*.*",
+    "compiler/backend/gpu/*.py",
+    "compiler/backend/gpu/kernels/linear.py",
+    "compiler/check/*.py",
+    "checker/*.py",
+    "compiler/interpret.py",
+    "compiler/trace/symbolic.py",
+    "ops/dispatch.py",
+    "ops/linears.py",
+    "ir/expr.py",
+)
+_KERNEL_SOURCES = ("compiler/backend/gpu/kernels/*.py",)
+
+
+@dataclass(frozen=True)
+class PieceJob:
+    """A piece, with some or all of its symbols fixed by `sizes`. `label` names it to the user."""
+
+    piece: Piece
+    sizes: dict[str, int]
+    label: str
+
+
+@dataclass(frozen=True)
+class KernelJob:
+    """An entry of `aotc.compiler.backend.gpu.kernels.KERNELS`, for one attention site."""
+
+    kernel: str
+    site: Site
+    label: str
+
+
+@dataclass(frozen=True)
+class LibraryJob:
+    """A C++ file in `cpu/` that the runtime calls itself."""
+
+    source: str
+    label: str
+
+
+Job: TypeAlias = PieceJob | KernelJob | LibraryJob
+# What timing chose for each GPU kernel, by its hash: block sizes, `num_warps` and `num_stages`.
+Launches: TypeAlias = dict[str, dict[str, int]]
+LAUNCHES = "launches"  # where an action's record keeps them
+
+
+@dataclass(frozen=True)
+class Built:
+    """An object in the store, which is right for every call that meets `guards`.
+
+    `requires` holds the oldest `glibc` and `libstdc++` that can load it. `widens` is as in `Artifact`.
+    """
+
+    file: str
+    guards: tuple[Expr, ...]
+    requires: dict[str, str]
+    reused: bool
+    widens: tuple[int, ...]
+    check: Check
+
+
+@dataclass(frozen=True)
+class Rejected:
+    """A job whose code failed its check however it was compiled."""
+
+    reason: str
+
+
+def is_tuned(target: Target, level: int) -> bool:
+    """Whether kernels are launched as timing chose. It is all that a level changes in an artifact."""
+    return level >= 3 and target.device == "cuda"
+
+
+def known_launches(store: Store) -> Launches:
+    """What the bundles in `store` were built with. A manifest holds that, so it ships with its bundle."""
+    records = [info.get(LAUNCHES) for bundle in store.scan()[0] for _, info in bundle.actions.values()]
+    return {name: choice for record in records if isinstance(record, dict) for name, choice in record.items()}
+
+
+def describe(job: Job) -> dict[str, Any]:
+    """`job` as JSON data, less everything that cannot change its artifact."""
+    if isinstance(job, LibraryJob):
+        return {"library": job.source}
+    if isinstance(job, KernelJob):
+        return {"kernel": job.kernel, "site": codec.dumps(job.site).decode()}
+    steps = tuple(replace(step, module="", reason="") for step in job.piece.steps)
+    piece = replace(job.piece, steps=steps, batch=(), artifacts=())
+    used = symbols(*[size for tensor in piece.inputs.values() for size in tensor.shape])
+    sizes = {name: size for name, size in job.sizes.items() if name in used}
+    return {"piece": codec.dumps(piece).decode(), "sizes": sizes}
+
+
+def as_expr(data: Any) -> Expr:
+    """An expression that has been through JSON."""
+    return tuple(as_expr(part) for part in data) if isinstance(data, list) else data
+
+
+def action_key(job: Job, target: Target, level: int) -> str:
+    """The hash of everything that decides the artifact of `job`."""
+    inputs = {
+        "job": describe(job),
+        "target": target.name,
+        "tuned": is_tuned(target, level),
+        "toolchain": toolchain.versions(target),
+        "sources": _digest_files(_SOURCES + (_KERNEL_SOURCES if isinstance(job, KernelJob) else ())),
+    }
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+
+@functools.cache
+def _digest_files(patterns: tuple[str, ...]) -> str:
+    package = Path(__file__).parents[2]
+    paths = sorted(path for pattern in patterns for path in package.glob(pattern))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()

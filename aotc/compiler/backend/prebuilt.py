@@ -1,0 +1,116 @@
+"""Compiles what all artifacts have in common, once a machine: torch's headers, AOTInductor's C interface,
+the CPU kernels that read weights, and the allocator under which a CPU's artifacts are checked.
+
+They are kept in a private folder under the system's temporary one, which can be deleted between builds.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from aotc.compiler.backend import toolchain
+from aotc.compiler.backend.cxx import FENCE, HEADER, INTERFACE, WEIGHTS, Compiler, own_sources
+from aotc.platform.packages import torch_build
+
+_KEEP_SECONDS = 7 * 24 * 3600
+_MODEL_BASE = "torch/csrc/inductor/aoti_runtime/model_base.h"
+_DEVICE_PARSER = r"""\1
+  const size_t colon = device_str.find(':');
+  const std::string type = device_str.substr(0, colon);
+  AOTI_RUNTIME_CHECK(type == "cpu" || type == "cuda", "Invalid device: " + device_str);
+  device_type = type == "cpu" ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+  device_idx = colon == std::string::npos ? -1 : std::stoi(device_str.substr(colon + 1));
+}
+"""
+
+
+def interface_code() -> str:
+    """The C++ with which Inductor starts every wrapper."""
+    return (toolchain.torch_folder() / "_inductor/codegen/aoti_runtime/interface.cpp").read_text()
+
+
+def folder_for(compiler: Compiler, temp: Path) -> Path:
+    """The folder for this compiler, these flags and this torch."""
+    root = temp / f"aotc-headers-{os.getuid()}"
+    if not _make_private(root):
+        root = Path("headers").absolute()  # the worker's own, which lasts for one build
+    version = toolchain.compiler_version(compiler.path), os.stat(compiler.path).st_mtime_ns
+    inputs = (compiler, version, torch_build(), _source_files(compiler))
+    folder = root / hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    os.utime(folder)
+    for other in root.glob("*/"):
+        with contextlib.suppress(OSError):
+            if other.stat().st_mtime < time.time() - _KEEP_SECONDS:
+                shutil.rmtree(other)
+    return folder
+
+
+def prepare(compiler: Compiler, folder: Path, wait: bool) -> None:
+    """Builds whatever `folder` lacks. Unless told to wait, skips what another process is building."""
+    with locked(folder / "sources.lock"):
+        for name, text in _source_files(compiler).items():
+            if not (folder / name).exists():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / "source.part").write_text(text)
+                _commit(folder / "source.part", folder / name)
+    products = {f"{HEADER}.gch": ["-xc++-header", HEADER], INTERFACE: ["-c", "interface.cpp"]}
+    if compiler.own_kernels:
+        products[WEIGHTS] = ["-c", "weights.cpp"]
+    if compiler.device == "cpu":
+        products[FENCE] = ["-shared", "fence.cpp", f"-L{toolchain.torch_folder() / 'lib'}", "-lc10"]
+    for name, arguments in products.items():
+        with locked(folder / f"{name}.lock", wait) as held:
+            if held and not (folder / name).exists():
+                compiler.run([*arguments, "-o", f"{name}.part"], folder)
+                _commit(folder / f"{name}.part", folder / name)
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[bool]:
+    """Holds a lock against other threads and processes. Yields whether it was taken."""
+    with open(path, "w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            held = True
+        except BlockingIOError:
+            held = False
+        yield held
+
+
+def _source_files(compiler: Compiler) -> dict[str, str]:
+    wrapper = f"#include <torch/csrc/inductor/aoti_include/{compiler.device}.h>\n"
+    kernels = "#include <torch/csrc/inductor/cpp_prefix.h>\n" if compiler.device == "cpu" else ""
+    # torch parses "cuda:0" with std::regex, which takes three quarters of the time to compile a wrapper.
+    # A copy of its header with a plain parser comes first on the include path.
+    model_base = (toolchain.torch_folder() / "include" / _MODEL_BASE).read_text()
+    parser = re.compile(r"(inline void parse_device_str\([^)]*\) \{)\n.*?\n\}\n", re.DOTALL)
+    return {
+        HEADER: f"{wrapper}{kernels}#include <iostream>\n#include <sstream>\n",
+        "interface.cpp": wrapper + interface_code(),
+        _MODEL_BASE: parser.sub(_DEVICE_PARSER, model_base, count=1),
+        **(own_sources() if compiler.device == "cpu" else {}),
+    }
+
+
+def _commit(part: Path, path: Path) -> None:
+    with open(part, "rb") as file:
+        os.fsync(file.fileno())
+    part.replace(path)
+
+
+def _make_private(folder: Path) -> bool:
+    """Whether `folder` is now one that only this user can write. Its code ends up in artifacts."""
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o022

@@ -1,0 +1,107 @@
+"""The worker process: reads jobs from its standard input and compiles each to a shared object."""
+
+import contextlib
+import gc
+import json
+import sys
+import threading
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from aotc.cache.checks import GRAPH, NOT_CHECKED
+from aotc.compiler.backend import cxx, prebuilt
+from aotc.compiler.backend.jobs import LAUNCHES
+from aotc.compiler.backend.server import Server
+from aotc.errors import Error
+from aotc.ir import codec
+from aotc.ir.plan import Piece
+from aotc.platform.collector import SELDOM
+from aotc.platform.target import Target
+
+if TYPE_CHECKING:
+    from aotc.compiler.backend.generate import Generated, Generator
+
+_NO_GRAPH = "it is a hand-written kernel, which has no graph"
+
+
+def main() -> None:
+    """Answers requests until the parent closes the pipe or dies."""
+    settings = json.loads(sys.argv[1])
+    server = Server()
+    target = Target(settings["target"])
+    compiler = cxx.compiler_for(target, settings["cuda_includes"])
+    shared = prebuilt.folder_for(compiler, Path(settings["temp"]))
+    threading.Thread(target=_prebuild, args=(compiler, shared), daemon=True).start()
+
+    # Imported only now, so that the threads above run during the seconds that it takes.
+    gc.set_threshold(*SELDOM)
+    from aotc.compiler.backend.generate import Generator
+
+    gc.freeze()
+    generator = Generator(target, shared.parent / "tuning.lock" if settings["timed"] else None)
+    server.serve(lambda request: _answer(request, generator, compiler, shared), "-O0 builds without Inductor")
+
+
+def _answer(
+    request: dict[str, Any], generator: "Generator", compiler: cxx.Compiler, shared: Path
+) -> dict[str, Any]:
+    job = request["job"]
+    if "library" in job:
+        reply = _reply(cxx.link_library(compiler, job["library"], Path.cwd()))
+        return reply | {"verdict": {"how": NOT_CHECKED, "why": _NO_GRAPH}}
+    generated = generator.generate(job, request["launches"], request["safer"])
+    sources = generated.sources
+    if request["dump"]:
+        _dump(sources, Path(request["dump"]))
+    if not request["link"]:
+        return {}
+    prebuilt.prepare(compiler, shared, wait=True)
+    file = cxx.link(compiler, sources, shared, Path.cwd())
+    chosen = {LAUNCHES: generated.launches} if generated.launches else {}
+    reply = _reply(file, guards=sources.guards, widens=sources.widens, **chosen)
+    if not request["runnable"]:
+        return reply | {"verdict": _check_graph(job, generated)}
+    return reply | {"fence": str(shared / cxx.FENCE) if compiler.device == "cpu" else None}
+
+
+def _prebuild(compiler: cxx.Compiler, shared: Path) -> None:
+    # The first job tries again, and reports the failure.
+    with contextlib.suppress(Error, OSError):
+        prebuilt.prepare(compiler, shared, wait=False)
+
+
+def _dump(sources: cxx.Sources, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(sources.code)
+    except OSError as error:
+        raise Error(
+            f"{path} cannot be written: {error.strerror}", "name another folder with --dump"
+        ) from error
+
+
+def _check_graph(job: dict[str, Any], generated: "Generated") -> dict[str, str]:
+    """The verdict on the graph that a job's code was made from."""
+    from aotc.compiler.check import graphs, trials
+
+    if "piece" not in job:
+        return {"how": NOT_CHECKED, "why": _NO_GRAPH}
+    piece = codec.loads(job["piece"], Piece)
+    try:
+        graphs.check_graph(piece, job["sizes"], generated.sources.guards, generated.graph, generated.shapes)
+    except graphs.NotRunnable as error:
+        return {"how": NOT_CHECKED, "why": str(error)}
+    except (trials.Wrong, trials.NoValidInputs) as error:
+        return {"wrong": str(error)}
+    return {"how": GRAPH}
+
+
+def _reply(file: Path, **info: Any) -> dict[str, Any]:
+    # The check reads it while the next job links, to the same name.
+    kept = file.rename(file.with_name(f"{uuid.uuid4().hex}.so"))
+    return {"file": str(kept), "info": {**info, "requires": cxx.requirements(kept)}}
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""Cuts a graph into pieces, in a form in which equal pieces have equal hashes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from aotc.compiler.analysis.operators import mutated
+from aotc.compiler.graph import Graph
+from aotc.compiler.partition.cuts import HOST_VALUE, IN_PLACE, REPLAYABLE, SHARED, SIZE, VIEW, mark_cuts
+from aotc.compiler.partition.schedule import pin_mutations, runs
+from aotc.compiler.passes.simplify import RESHAPE
+from aotc.ir import codec
+from aotc.ir.expr import Expr, substitute, symbols
+from aotc.ir.plan import (
+    Branch,
+    Call,
+    Const,
+    Op,
+    Piece,
+    Ref,
+    Step,
+    Sym,
+    TensorType,
+    Variant,
+    map_args,
+    reads,
+    symbols_read,
+    tensors_read,
+    writes,
+)
+from aotc.ops.library import SCALAR_TENSOR
+from aotc.recipes.recipe import Recipe
+
+
+def partition(graph: Graph, recipe: Recipe, pieces: dict[str, Piece]) -> Variant:
+    """The variant that runs `graph`. Its pieces are added to `pieces`, by hash."""
+    graph = graph.copy()
+    mark_cuts(graph, recipe)
+    pin_mutations(graph)
+    steps = _partition(graph, graph.steps, pieces)
+    assumptions = tuple(sorted(graph.assumptions, key=repr))
+    return Variant(graph.arguments, graph.inputs, graph.guards, steps, graph.batch, assumptions)
+
+
+def _partition(graph: Graph, steps: Sequence[Step], pieces: dict[str, Piece]) -> tuple[Step, ...]:
+    end = steps[-1]
+    needed, result = set(reads(end)), []
+    if isinstance(end, Branch):
+        end = Branch(end.condition, *[_partition(graph, side, pieces) for side in (end.then, end.otherwise)])
+    for run in reversed(runs(graph, steps)):
+        run = [_any_layout(op) for op in run]
+        if run[0].reason:
+            result.append(run)
+        elif all(name in graph.bases and not mutated(op) for op in run for name in writes(op)):
+            result.append([replace(op, reason=VIEW) for op in run])
+        else:
+            result.append(_call(graph, run, needed, pieces))
+        needed.update(name for op in run for name in reads(op))
+    return (*[_with_replayable(graph, step) for run in reversed(result) for step in run], end)
+
+
+def _with_replayable(graph: Graph, step: Op | Call) -> Step:
+    if isinstance(step, Op) and step.op == SCALAR_TENSOR and step.reason == HOST_VALUE:
+        return replace(step, replayable=not graph.types[writes(step)[0]].host)
+    known = set(symbols(*[size for type in graph.inputs.values() for size in type.shape]))
+    types = [graph.types.get(name) for name in (*tensors_read(step), *writes(step))]
+    steady = all(type and not type.host and known.issuperset(symbols(*type.shape)) for type in types)
+    allowed = isinstance(step, Call) or step.reason in REPLAYABLE
+    return replace(step, replayable=allowed and steady and known.issuperset(symbols_read(step)))
+
+
+def _any_layout(op: Op) -> Any:
+    # A tensor that crossed a cut may not have the strides that made `view` possible in the trace.
+    is_view = op.op in ("aten.view.default", "aten._unsafe_view.default")
+    return replace(op, op=RESHAPE) if is_view and op.reason not in (IN_PLACE, SHARED) else op
+
+
+def _call(graph: Graph, ops: list[Op], needed: set[str], pieces: dict[str, Piece]) -> list[Any]:
+    made = [name for op in ops for name in writes(op)]
+    own = set(made)
+    args = list(dict.fromkeys(name for op in ops for name in tensors_read(op) if name not in own))
+    out = [name for name in made if name in needed]
+    if not out:
+        return []
+    dims = [size for name in args for size in graph.shape(name)]
+    sizes = list(dict.fromkeys(symbols(*dims) + [name for op in ops for name in symbols_read(op)]))
+    # Compiled code learns sizes only from its inputs, so an empty tensor carries any that none of them has.
+    steps: list[Any] = []
+    unseen: list[Expr] = [size for size in sizes if size not in dims]
+    for size in unseen if unseen or args else [1]:
+        options = {"dtype": Const("dtype", "uint8"), "device": Const("device", "target")}
+        shape, type = (Sym(size), 0), TensorType((size, 0), "uint8")
+        args.append(
+            graph.emit(steps, "aten.empty.memory_format", (shape,), type, kwargs=options, reason=SIZE).name
+        )
+    piece = _canonical(graph, ops, args, out, sizes)
+    name = codec.digest(piece)[:24]
+    batch = {f"s{index}" for index, size in enumerate(sizes) if size in graph.batch}
+    pieces[name] = replace(piece, batch=tuple(sorted(batch.union(pieces.get(name, piece).batch))))
+    return [*steps, Call(name, tuple(args), tuple(out), _modules(ops))]
+
+
+def _canonical(graph: Graph, ops: list[Op], args: list[str], out: list[str], sizes: list[str]) -> Piece:
+    names = {name: f"x{index}" for index, name in enumerate(args)}
+    names |= {name: f"v{index}" for index, name in enumerate(name for op in ops for name in writes(op))}
+    renamed = {size: f"s{index}" for index, size in enumerate(sizes)}
+
+    def rename(arg: Any) -> Any:
+        if isinstance(arg, Sym):
+            return Sym(substitute(arg.expr, renamed))
+        return Ref(names[arg.name]) if isinstance(arg, Ref) else arg
+
+    inputs = {
+        names[arg]: replace(graph.types[arg], shape=tuple(substitute(s, renamed) for s in graph.shape(arg)))
+        for arg in args
+    }
+    steps = [
+        replace(map_args(op, rename), out=tuple(n and names[n] for n in op.out), module="") for op in ops
+    ]
+    return Piece(inputs, tuple(steps), tuple(names[name] for name in out))
+
+
+def _modules(ops: list[Op]) -> tuple[str, ...]:
+    """The innermost modules that the ops came from."""
+    paths = list(dict.fromkeys(op.module for op in ops if op.module))
+    return tuple(path for path in paths if not any(other.startswith(f"{path}.") for other in paths))

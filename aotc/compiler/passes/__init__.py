@@ -1,0 +1,1 @@
+"""Rewrites of a graph, between the trace and the partition."""

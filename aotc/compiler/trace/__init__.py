@@ -1,0 +1,1 @@
+"""Turns a call into a graph of plan steps, with Dynamo."""

@@ -1,0 +1,179 @@
+"""Traces one call of a module or function, whatever containers hold its arguments and results."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from aotc.compiler.graph import Graph
+from aotc.compiler.trace.aliasing import share_as_eager
+from aotc.compiler.trace.branches import each_path, merge_paths
+from aotc.compiler.trace.checkpoints import plain_checkpoints
+from aotc.compiler.trace.convert import convert
+from aotc.compiler.trace.dynamo import Export, TraceError
+from aotc.compiler.trace.flat_call import FlatCall, container_places, with_results
+from aotc.compiler.trace.reads.container_questions import ContainerQuestions
+from aotc.compiler.trace.reads.export import export_watched
+from aotc.compiler.trace.reads.questions import Questions, listening
+from aotc.compiler.trace.scalars import python_arithmetic
+from aotc.ir.plan import Arg, Ref, map_leaves
+from aotc.modules.containers import describe, literal
+from aotc.modules.layouts import dense_strides, memory_order
+from aotc.modules.signature import Signature, forward_of
+
+
+@dataclass(frozen=True)
+class Example:
+    """A call: a pattern for each argument, the tensors that the patterns name, and their dynamic dimensions.
+
+    `positional` and `keywords` are the arguments that were passed, and how. The rest took their defaults.
+    `orders` has the `memory_order` of each tensor that is not contiguous. `repeats` names, for a tensor that
+    was passed more than once, its first place.
+    """
+
+    arguments: dict[str, Arg]
+    positional: tuple[str, ...]
+    keywords: tuple[str, ...]
+    tensors: dict[str, torch.Tensor]
+    paths: dict[str, str]
+    dynamic: dict[str, frozenset[int]]
+    orders: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    repeats: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def form(self) -> str:
+        """Equal for calls that differ only in their tensors' sizes."""
+        return repr((self.arguments, [(t.dtype, t.dim(), t.device.type) for t in self.tensors.values()]))
+
+    @property
+    def passed(self) -> dict[str, Arg]:
+        """The patterns of the arguments that were passed, in the order in which they were."""
+        return {name: self.arguments[name] for name in (*self.positional, *self.keywords)}
+
+    def resized(self, shapes: Mapping[str, Sequence[int]]) -> "Example":
+        """This call with blank tensors of other shapes. A trace never reads their values."""
+        tensors = {
+            name: tensor.new_empty_strided(
+                shapes[name], dense_strides(shapes[name], self.orders.get(name, ()))
+            )
+            for name, tensor in self.tensors.items()
+        }
+        return replace(self, tensors=tensors)
+
+    def merged(self, same: Mapping[str, str]) -> "Example":
+        """This call with each tensor that is a key of `same` replaced by the one that its value names."""
+
+        def kept(arg: Arg) -> Arg:
+            return Ref(same.get(arg.name, arg.name)) if isinstance(arg, Ref) else arg
+
+        tensors = {name: tensor for name, tensor in self.tensors.items() if name not in same}
+        arguments = {name: map_leaves(pattern, kept) for name, pattern in self.arguments.items()}
+        return replace(self, arguments=arguments, tensors=tensors)
+
+
+def make_example(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Example:
+    """A call, with the first dimension of each tensor dynamic."""
+    tensors: dict[str, torch.Tensor] = {}
+    paths: dict[str, str] = {}
+    given: dict[str, torch.Tensor] = {}
+
+    def leaf(value: Any, path: str) -> Arg:
+        if not isinstance(value, torch.Tensor):
+            try:
+                return literal(value)
+            except TypeError:
+                raise TraceError(f"its argument {path} is a {type(value).__name__}") from None
+        if value.layout != torch.strided or value.is_nested:
+            raise TraceError(f"its argument {path} is not a dense tensor")
+        name = f"x{len(tensors)}"
+        tensors[name], paths[name] = torch.empty(value.shape, dtype=value.dtype, device=value.device), path
+        given[name] = value
+        return Ref(name)
+
+    bound, positional = signature.bind(args, kwargs), tuple(signature.names(len(args)))
+    order = [
+        name for name in dict.fromkeys((*signature.positional, *positional, *sorted(bound))) if name in bound
+    ]
+    try:
+        arguments = {name: describe(bound[name], leaf, name) for name in order}
+    except TypeError as error:
+        raise TraceError(str(error)) from error
+    dynamic = {name: frozenset(range(min(tensor.dim(), 1))) for name, tensor in tensors.items()}
+    orders = {name: dims for name, t in given.items() if (dims := memory_order(t.shape, t.stride()))}
+    first = {id(tensor): name for name, tensor in reversed(given.items())}
+    repeats = {name: first[id(tensor)] for name, tensor in given.items() if first[id(tensor)] != name}
+    return Example(arguments, positional, tuple(kwargs), tensors, paths, dynamic, orders, repeats)
+
+
+def trace_call(root: Any, example: Example, device: torch.device) -> tuple[Graph, list[Export]]:
+    """The graph of one call, with both sides of each branch on data, and what Dynamo saw on each path."""
+    containers = ContainerQuestions(container_places(example.passed))
+    graph, exports = _trace(root, example, device, containers)
+    if containers.walks_a_set:
+        other, _ = _trace(root, example, device, ContainerQuestions(containers.places, backwards=True))
+        if other.steps != graph.steps:
+            raise TraceError("its result depends on the order of a set, which a trace does not know")
+    return graph, exports
+
+
+def _trace(
+    root: Any, example: Example, device: torch.device, containers: ContainerQuestions
+) -> tuple[Graph, list[Export]]:
+    names, tensors = list(example.tensors), list(example.tensors.values())
+    dynamic, equal = [set(example.dynamic[name]) for name in names], list[tuple[int, int, int, int]]()
+    while True:
+        call = FlatCall(root, example.passed, len(example.positional), names, tuple(equal))
+        questions = Questions(example.tensors, containers)
+        with _plain_attention(), plain_checkpoints(), python_arithmetic(), listening(questions):
+            exports = each_path(lambda call=call: export_watched(call, tensors, list(map(sorted, dynamic))))  # type: ignore[misc]
+        graphs = [convert(each.program, names, device, prefix="root.") for each in exports]
+        # One side may fix a size or find two equal. Every side must then be traced knowing that.
+        if all(graph.inputs == graphs[0].inputs for graph in graphs) or not _learn(graphs, dynamic, equal):
+            break
+    if any(graph.inputs != graphs[0].inputs for graph in graphs):
+        raise TraceError("the two sides of a branch on data need different sizes of input")
+    graph = merge_paths(graphs)
+    graph.arguments, graph.steps = example.arguments, list(with_results(graph.steps, example.passed))
+    graph.assumptions = frozenset(questions.assumptions(graph))
+    share_as_eager(graph)
+    leading = (type.shape[0] for type in graph.inputs.values() if type.shape)
+    graph.batch = tuple(size for size in list(leading)[:1] if isinstance(size, str))
+    return graph, exports
+
+
+def check_keyword_order(root: Any, example: Example, graph: Graph, device: torch.device) -> None:
+    """Raises if `graph` follows the order of the tensors in `**kwargs`, which a call is free to change."""
+    named = inspect.signature(forward_of(root)).parameters
+    if sum(name not in named and isinstance(example.arguments[name], Ref) for name in example.keywords) < 2:
+        return
+    other, _ = trace_call(root, replace(example, keywords=example.keywords[::-1]), device)
+    if other.steps != graph.steps:
+        raise TraceError("its result depends on the order of its keyword arguments")
+
+
+def _learn(graphs: list[Graph], dynamic: list[set[int]], equal: list[tuple[int, int, int, int]]) -> bool:
+    before = (sum(map(len, dynamic)), len(equal))
+    for graph in graphs:
+        first: dict[Any, tuple[int, int]] = {}
+        for index, type in enumerate(graph.inputs.values()):
+            for dim, size in enumerate(type.shape):
+                pair = (*first.setdefault(size, (index, dim)), index, dim)
+                if isinstance(size, int):
+                    dynamic[index].discard(dim)
+                elif pair[:2] != pair[2:] and pair not in equal:
+                    equal.append(pair)
+    return before != (sum(map(len, dynamic)), len(equal))
+
+
+@contextlib.contextmanager
+def _plain_attention() -> Iterator[None]:
+    """torch.nn's transformer layers would otherwise trace as one opaque operator."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)

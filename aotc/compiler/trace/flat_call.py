@@ -1,0 +1,160 @@
+"""Wraps a call so that a trace sees only tensors and constants, and puts its containers back afterwards."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from aotc.compiler.trace.dynamo import TraceError
+from aotc.compiler.trace.reads.container_questions import note_copied, note_given, same_object, set_attributes
+from aotc.ir.plan import Arg, Branch, Const, Ref, Return, Step, Tree
+from aotc.modules.containers import class_kind, container_maker, find_class
+from aotc.ops.dispatch import constant
+
+
+class FlatCall(torch.nn.Module):
+    """Takes and returns flat tuples, which is all that `torch.export` can be relied on to keep."""
+
+    def __init__(
+        self,
+        root: Any,
+        passed: Mapping[str, Arg],
+        positional: int,
+        tensors: list[str],
+        equal: tuple[tuple[int, int, int, int], ...],
+    ) -> None:
+        super().__init__()
+        self.root, self.equal = root, equal
+        builders = [(name, _builder(pattern, tensors)) for name, pattern in passed.items()]
+        self.positional, self.keywords = (
+            [build for _, build in builders[:positional]],
+            dict(builders[positional:]),
+        )
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        for one, one_dim, other, other_dim in self.equal:
+            torch._check(tensors[one].shape[one_dim] == tensors[other].shape[other_dim])
+        given: list[Any] = []
+        args = [build(tensors, given) for build in self.positional]
+        kwargs = {name: build(tensors, given) for name, build in self.keywords.items()}
+        before = _flatten((args, kwargs), [])
+        # The forward and not the call: the module's own hooks still run around the compiled code.
+        result = (self.root.forward if isinstance(self.root, torch.nn.Module) else self.root)(*args, **kwargs)
+        after = _flatten((args, kwargs), [])
+        if len(before) != len(after) or not all(_same(a, b) for a, b in zip(before, after, strict=True)):
+            # Not raised here, where Dynamo would trace the making of the error.
+            return ("changed",)
+        return tuple(_flatten(result, given))
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, torch.Tensor) or isinstance(other, torch.Tensor):
+        return one is other
+    return bool(one == other or (one != one and other != other))
+
+
+def _builder(pattern: Arg, names: list[str]) -> Callable[[Sequence[torch.Tensor], list[Any]], Any]:
+    """A function that makes an argument of the tensors, and adds each container to a list as it is made."""
+    if isinstance(pattern, Ref):
+        index = names.index(pattern.name)
+        return lambda tensors, given: tensors[index]
+    if not isinstance(pattern, Tree):
+        value = constant(pattern, torch.device("cpu")) if isinstance(pattern, Const) else pattern
+        return lambda tensors, given: value
+    items, cls = [_builder(item, names) for item in pattern.items], find_class(pattern)
+    if cls is None:
+        raise TraceError(f"its argument's class {pattern.kind} cannot be found by name")
+    make = container_maker(cls, pattern.keys)
+
+    def build(tensors: Sequence[torch.Tensor], given: list[Any]) -> Any:
+        container = make([item(tensors, given) for item in items])
+        note_given(container, len(given))
+        given.append(container)
+        return container
+
+    return build
+
+
+def container_places(passed: Mapping[str, Arg]) -> list[tuple[str, Tree]]:
+    """Each container in a call, after its place there, in the order in which `_builder` makes them."""
+    found: list[tuple[str, Tree]] = []
+    for place, pattern in passed.items():
+        if isinstance(pattern, Tree):
+            found += container_places({f"{place}/{n}": item for n, item in enumerate(pattern.items)})
+            found.append((place, pattern))
+    return found
+
+
+@torch.compiler.assume_constant_result
+def _class_facts(cls: type) -> tuple[str, ...]:
+    fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    return (class_kind(cls), *getattr(cls, "_fields", fields))
+
+
+def _flatten(value: Any, given: list[Any]) -> list[Any]:
+    """`value` as tensors and constants. A container is `(` and its kind, two counts, its keys and its items.
+
+    The first count is negative if it holds more than a plan can make.
+    One that is among the `given` is only its place there. Each constant is worked out afresh, because Dynamo
+    fails to return one that it read from somewhere.
+    """
+    if isinstance(value, torch.Tensor):
+        return ["(:tensor with attributes", -1] if set_attributes(value) else [value]
+    if value is None or isinstance(value, str):
+        return [None if value is None else f"={value}"]
+    if isinstance(value, (bool, torch.SymBool)):
+        return [value & True]
+    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
+        return [value * 1]
+    for place, container in enumerate(given):
+        if same_object(value, container):
+            return ["given", place * 1]
+    if isinstance(value, (list, dict)):
+        note_copied(value)
+    kind, *keys = _class_facts(type(value))
+    held = [*keys, *value.keys()] if isinstance(value, dict) else keys
+    others = [name for name in set_attributes(value) if name not in held]
+    if isinstance(value, dict) and not isinstance(value, defaultdict):
+        keys, items = list(value.keys()), list(value.values())
+    elif isinstance(value, (tuple, list)):
+        items = list(value)
+    elif keys:
+        keys, others = keys + others, []
+        items = [getattr(value, key) for key in keys]
+    else:
+        return [f"({kind}", -1]
+    return [
+        f"({kind}",
+        -len(others) if others else len(items),
+        len(keys),
+        *[token for part in keys + items for token in _flatten(part, given)],
+    ]
+
+
+def with_results(steps: Sequence[Step], passed: Mapping[str, Arg]) -> tuple[Step, ...]:
+    """The steps of a `FlatCall`, made to return what the call itself does."""
+    end: Any = steps[-1]
+    if isinstance(end, Branch):
+        sides = [with_results(side, passed) for side in (end.then, end.otherwise)]
+        return (*steps[:-1], Branch(end.condition, *sides))
+    if end.value == ("changed",):
+        raise TraceError("it changes a list, dict or dataclass that it is given")
+    places = [place for place, _ in container_places(passed)]
+    return (*steps[:-1], Return(_unflatten(iter(end.value), places)))
+
+
+def _unflatten(tokens: Iterator[Any], places: list[str]) -> Arg:
+    token = next(tokens)
+    if token == "given":
+        return Const("argument", places[next(tokens)])
+    if not isinstance(token, str) or token.startswith("="):
+        return token[1:] if isinstance(token, str) else token
+    kind, count = token[1:], next(tokens)
+    if count < 0:
+        raise TraceError(
+            f"it returns a {kind.rpartition(':')[2]}, which holds more than tensors and constants"
+        )
+    keys: Any = tuple([_unflatten(tokens, places) for _ in range(next(tokens))])
+    return Tree(kind, tuple([_unflatten(tokens, places) for _ in range(count)]), keys)

@@ -1,0 +1,113 @@
+"""Keeps Python's arithmetic on numbers from sympy, which would treat it as algebra on the reals.
+
+Each such operation is traced as an operator whose result is a new unknown. A plan works it out in Python, so
+rounding, NaN, infinity and errors are Python's. This file uses Dynamo's private API.
+"""
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from aotc.ir.expr import FUNCTIONS
+from aotc.ops.library import define
+
+_NAMES: dict[Callable[..., Any], str] = {
+    **{function: name for name, function in FUNCTIONS.items()},
+    **{getattr(torch, f"sym_{name}"): name for name in ("min", "max", "int", "float")},
+    **{getattr(torch, f"_sym_{name}"): name for name in ("sqrt", "log2", "sin", "cos", "tan", "tanh")},
+    math.trunc: "int",
+    operator.abs: "abs",
+    pow: "pow",
+}
+_TYPES = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float, bool: bool, int: int, float: float}
+_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+@contextlib.contextmanager
+def python_arithmetic() -> Iterator[None]:
+    """While this holds, a trace has `aotc.scalar(...).item()` for each operation that sympy may get wrong."""
+    define(
+        "scalar(str function, ScalarType dtype, bool mixed, Scalar first, Scalar? second) -> Tensor",
+        lambda function, dtype, mixed, first, second: torch.empty((), dtype=dtype, device="cpu"),
+    )
+    create = SubgraphTracer.create_proxy
+
+    def created(tracer: Any, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **named: Any) -> Any:
+        name = _function_name(kind, target) if not kwargs and len(args) in (1, 2) else None
+        numbers = [_number(arg) for arg in args] if name else []
+        if not name or None in numbers or _is_exact(name, numbers):
+            return create(tracer, kind, target, args, kwargs, *more, **named)
+        types = _result_types(name, numbers)
+        dtype = _DTYPES[float if float in types else int if int in types else bool]
+        operands = (name, dtype, len(types) > 1, *args, None)[:5]
+        held = create(tracer, "call_function", torch.ops.aotc.scalar.default, operands, {})
+        wrap_fx_proxy(tracer.output_graph.current_tx, held)
+        return create(tracer, "call_method", "item", (held,), {})
+
+    with mock.patch.object(SubgraphTracer, "create_proxy", created):
+        yield
+
+
+def spelling(node: Any) -> str:
+    """How the number at a node of Dynamo's graph was worked out. Two that are spelt alike are equal."""
+    if not isinstance(node, torch.fx.Node):
+        return repr(node)
+    source = node.args[0] if node.target == "item" else None
+    if source is not None and source.target is torch.ops.aotc.scalar.default:
+        return f"({', '.join(map(spelling, source.args))})"
+    return str(node.meta["example_value"])
+
+
+def _function_name(kind: str, target: Any) -> str | None:
+    if kind == "call_method" and target.startswith("__"):
+        return target.strip("_") if target.strip("_") in FUNCTIONS else None
+    return _NAMES.get(target) if kind == "call_function" else None
+
+
+def _number(arg: Any) -> Any:
+    value = arg.node.meta.get("example_value") if isinstance(arg, torch.fx.Proxy) else arg
+    return value if type(value) in _TYPES else None
+
+
+def _is_exact(name: str, numbers: Sequence[Any]) -> bool:
+    """Whether sympy's result is Python's. It is then kept, since a trace reasons about sizes with it."""
+    has_float = any(_TYPES[type(number)] is float for number in numbers)
+    if name == "round" and len(numbers) == 2:
+        return False
+    if free_unbacked_symbols(numbers):
+        if has_float or name == "pow":
+            return False
+        if name in ("floordiv", "mod"):
+            divisor = numbers[1]
+            return divisor > 0 if isinstance(divisor, int) else not free_unbacked_symbols(divisor)
+        return float not in _result_types(name, numbers)
+    if has_float and name in ("add", "sub", "mul"):
+        return _keeps_operands(name, numbers)
+    return not (has_float and name in ("floordiv", "mod"))
+
+
+def _keeps_operands(name: str, numbers: Sequence[Any]) -> bool:
+    """Whether sympy leaves each sum or product among the operands whole, and so rounded as in Python."""
+    result = FUNCTIONS[name](*numbers)
+    parts = result.node.expr.args if isinstance(result, torch.SymFloat) else ()
+    operands = [number.node.expr for number in numbers if isinstance(number, torch.SymFloat)]
+    return all(each in parts or -each in parts for each in operands if each.is_Add or each.is_Mul)
+
+
+def _result_types(name: str, numbers: Sequence[Any]) -> set[type]:
+    """The types that the result can have. There are two for `max(1, 0.5)` and `2 ** n`."""
+    types = [_TYPES[type(number)] for number in numbers]
+    if name in ("min", "max"):
+        return set(types)
+    if name == "pow" and float not in types:
+        exponent = numbers[1]
+        return {int if exponent >= 0 else float} if isinstance(exponent, int) else {int, float}
+    return {type(FUNCTIONS[name](*[kind(1) for kind in types]))}

@@ -1,0 +1,1 @@
+"""Traces each family of transformers model."""

@@ -1,0 +1,173 @@
+"""The decoder family: one program, `backbone`, from a flat batch of tokens to logits."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from aotc.compiler.analysis.rows import mixing_op
+from aotc.compiler.backend.gpu.kernels import KERNELS
+from aotc.compiler.build import TracedProgram
+from aotc.compiler.graph import Graph
+from aotc.compiler.passes.simplify import simplify
+from aotc.compiler.passes.templates import drop_templates
+from aotc.compiler.passes.transform import RankGraph, transform
+from aotc.compiler.trace.convert import convert
+from aotc.compiler.trace.dynamo import export, quietly
+from aotc.compiler.trace.size_one import check_size_one
+from aotc.errors import BuildError
+from aotc.frontend.families.family import FamilyTrace
+from aotc.frontend.hf.causal_attention import IMPLEMENTATION, Survey, use_cut
+from aotc.frontend.hf.experts import implementation_options
+from aotc.frontend.hf.mixers import cut_mixers, number_states
+from aotc.frontend.hf.spellings import name_sources
+from aotc.frontend.hf.weightless import instantiate
+from aotc.ir.expr import evaluate, render, symbols
+from aotc.ir.plan import Op, Return
+from aotc.ir.specs.attention import Site
+from aotc.ops.library import ATTENTION
+from aotc.recipes.recipe import Recipe
+
+_DEFAULT_LENGTH = 2048
+
+
+class _Step(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.root = model
+
+    def forward(self, token_ids: Any, positions: Any, logits_at: Any) -> Any:
+        # The model's own forward, because some scale or cap their logits there. The mask of ones stops it
+        # from looking for packed sequences in the positions.
+        output = self.root(
+            input_ids=token_ids[None],
+            position_ids=positions[None],
+            attention_mask=torch.ones_like(token_ids)[None],
+            logits_to_keep=logits_at,
+            use_cache=False,
+            return_dict=True,
+        )
+        return output.logits[0]
+
+
+def trace_decoder(config: Any, recipe: Recipe, cls: Any = AutoModelForCausalLM) -> FamilyTrace:
+    """Each rank's `backbone`, from one trace."""
+    use_cut()
+    options = implementation_options()
+    model = instantiate(cls, config, recipe.dtype, attn_implementation=IMPLEMENTATION, **options)
+    return trace_backbone(_Step(model), recipe, {}, {})
+
+
+def trace_backbone(
+    step: Any, recipe: Recipe, rows: Mapping[str, torch.Tensor], more_meta: Mapping[str, Any]
+) -> FamilyTrace:
+    """Traces `step`, a forward pass of `step.root`. `rows` has one row of each input past the usual three."""
+    model = step.root
+    is_hybrid = cut_mixers(model)
+    length, limit_reason = _context_length(model)
+    inputs = {
+        "token_ids": torch.zeros(7, dtype=torch.long),
+        "positions": torch.arange(7),
+        "logits_at": torch.arange(3),
+    }
+    inputs |= {name: torch.stack([row] * 7) for name, row in rows.items()}
+    example = tuple(inputs.values())
+    sites = _survey(step, example, length)
+    use_cut()
+    exported = export(step, example, [[0]] * len(example))
+    graph = convert(exported.program, tuple(inputs), torch.device("cpu"), prefix="root.")
+    as_traced = graph.copy()
+    name_sources(model, [graph])
+    simplify(graph)
+    drop_templates(graph)
+    _as_flat_batch(graph, sites)
+    check_size_one(as_traced, step, [tensor[:1] for tensor in example], "one token")
+
+    vocab_size = model.get_input_embeddings().weight.shape[0]
+    ranks, notes = transform(graph, sites, vocab_size, recipe)
+    notes += [f"the context is limited to {length} tokens: {limit_reason}"] if limit_reason else []
+    meta = {
+        "vocab_size": vocab_size,
+        "max_model_len": length,
+        "limit_reason": limit_reason,
+        "hidden_size": model.get_input_embeddings().weight.shape[1],
+        **more_meta,
+    }
+    return FamilyTrace(
+        [{"backbone": _program(rank, meta, is_hybrid)} for rank in ranks], exported.code, notes
+    )
+
+
+def _program(rank: RankGraph, meta: dict[str, Any], is_hybrid: bool) -> TracedProgram:
+    if is_hybrid:
+        meta = meta | {"states": number_states(rank.graph)}
+    kernels = tuple(itertools.product(KERNELS, dict.fromkeys(rank.sites)))
+    return TracedProgram([rank.graph], meta | rank.meta | {"sites": rank.sites}, kernels)
+
+
+def _context_length(model: Any) -> tuple[int, str | None]:
+    """The longest sequence that is served. RoPE that changes past some length is fixed at its first form.
+
+    It would otherwise read the greatest position in the batch, so that one request changed another.
+    """
+    config = model.config.get_text_config()
+    length, reason = getattr(config, "max_position_embeddings", None) or _DEFAULT_LENGTH, None
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", {})
+        for layer, kind in (kinds if isinstance(kinds, dict) else {None: kinds}).items():
+            if kind == "longrope":
+                parameters = module.config.rope_parameters
+                limit = (parameters[layer] if layer else parameters)["original_max_position_embeddings"]
+                if limit < length:
+                    length, reason = limit, "past that, longrope changes the encoding of every earlier token"
+            if kind == "longrope" or "dynamic" in kind:
+                module.rope_type = module.rope_type | {layer: "default"} if layer else "default"
+    return length, reason
+
+
+def _survey(step: torch.nn.Module, example: tuple[torch.Tensor, ...], length: int) -> list[Site]:
+    survey = Survey(length)
+    survey.install()
+    try:
+        with torch.no_grad(), quietly():
+            step(*example)
+    except BuildError:
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise BuildError(
+            f"it does not run on a flat batch without weights ({type(error).__name__}: {cause})"
+        ) from error
+    if not survey.sites:
+        raise BuildError("its attention does not go through transformers' attention interface")
+    return survey.sites
+
+
+def _as_flat_batch(graph: Graph, sites: list[Site]) -> None:
+    """Numbers the attention cuts, and checks that the graph serves any number of unrelated tokens."""
+    numbers = itertools.count()
+    for index, step in enumerate(graph.steps):
+        if isinstance(step, Op) and step.op == ATTENTION:
+            graph.steps[index] = replace(step, args=(*step.args[:4], next(numbers)))
+        elif isinstance(step, Return) and isinstance(step.value, tuple):
+            graph.steps[index] = Return(step.value[0])
+            logits = step.value[0]
+    if next(numbers) != len(sites):
+        raise BuildError("its trace and its eager run call attention a different number of times")
+    tokens, positions, wanted, *others = (type.shape[0] for type in graph.inputs.values())
+    graph.batch = tuple(symbols(tokens, wanted))
+    if op := mixing_op(graph, symbols(tokens, positions, wanted, *others), "logits_at"):
+        raise BuildError(f"{op.op} in {op.module or 'its forward'} mixes tokens outside attention")
+    if len(graph.batch) != 2 or not all(isinstance(size, str) for size in (positions, *others)):
+        raise BuildError("its trace holds for only some numbers of tokens")
+    if graph.shape(logits)[0] != wanted:
+        raise BuildError("its forward does not take logits_to_keep")
+    # Dynamo assumes two tokens or more. One token is checked apart.
+    for guard, count in itertools.product(graph.guards, (2, 3, 64, 1 << 14)):
+        if not evaluate(guard, dict.fromkeys(symbols(guard), count)):
+            raise BuildError(f"its trace holds only where {render(guard)}, for a number of tokens")
+    graph.checked = True
+    graph.guards = tuple(("ge", name, 1) for name in graph.batch)

@@ -1,0 +1,101 @@
+"""The encoder family: one program, `forward`, from a padded batch of tokens or images to the outputs."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
+
+from aotc.compiler.build import TracedProgram
+from aotc.compiler.graph import Graph
+from aotc.errors import BuildError
+from aotc.frontend.families.family import FamilyTrace
+from aotc.frontend.families.padded import Call, Input, finish, longest, make_model, trace
+from aotc.frontend.hf.tasks import class_name, masked_lm_name
+from aotc.hf.files import ModelFiles
+from aotc.hf.image_size import image_size
+from aotc.ir.plan import Return
+from aotc.recipes.recipe import Recipe
+
+
+def trace_encoder(config: Any, recipe: Recipe, task: str, files: ModelFiles) -> FamilyTrace:
+    """The program `forward`. A model that predicts masked tokens has `head` too, which `embed` can skip."""
+    model = make_model(class_name(config, task), config, recipe)
+    model.config.use_cache = False
+    limits: dict[str, int | None] = {"batch size": None}
+    inputs = _inputs(model, files)
+    call = Call(model, inputs, _outputs)
+    if "input_ids" in inputs:
+        limits["length"] = None
+        call.rehearse(dict.fromkeys(limits, 2))
+        limits["length"] = longest(call, limits, "length", getattr(config, "max_position_embeddings", None))
+    graph, outputs, code = trace(call, limits)
+    meta = {
+        "outputs": outputs,
+        "pooler_weights": _pooler_weights(graph, outputs),
+        "max_length": limits.get("length"),
+        "stops": {name: each.stop for name, each in inputs.items() if name.endswith("_ids")},
+        "ignored": _ignored(model, inputs),
+    }
+    programs = {"forward": TracedProgram([finish(graph)], meta)}
+    if task == "embed" and (name := masked_lm_name(config)):
+        end: Any = graph.steps[-1]
+        programs["head"] = _trace_head(make_model(name, config, recipe), graph.shape(end.value[0])[-1])
+    return FamilyTrace([programs], code, [])
+
+
+def _inputs(model: Any, files: ModelFiles) -> dict[str, Input]:
+    config, parameters = model.config, inspect.signature(model.forward).parameters
+    if model.main_input_name == "pixel_values":
+        shape = ("batch size", getattr(config, "num_channels", 3), *image_size(files))
+        return {"pixel_values": Input(shape, model.dtype)}
+    if model.main_input_name != "input_ids" or "pixel_values" in parameters:
+        raise BuildError(f"{type(model).__name__} takes more than token ids, or than images, alone")
+    tokens = Input(("batch size", "length"))
+    inputs = {"input_ids": replace(tokens, stop=model.get_input_embeddings().weight.shape[0])}
+    if "attention_mask" in parameters:
+        inputs["attention_mask"] = tokens
+    types = getattr(config, "type_vocab_size", 0)
+    if "token_type_ids" in parameters and types:
+        inputs["token_type_ids"] = replace(tokens, stop=types)
+    return inputs
+
+
+def _ignored(model: Any, inputs: Mapping[str, Input]) -> list[str]:
+    """What a tokenizer may give that this model takes no notice of."""
+    parameters = inspect.signature(model.forward).parameters
+    unused = [name for name in ("attention_mask", "token_type_ids") if name not in parameters]
+    has_no_types = getattr(model.config, "type_vocab_size", None) == 0
+    return [*unused, *["token_type_ids"] * has_no_types] if "input_ids" in inputs else []
+
+
+def _outputs(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    output = model(**inputs, return_dict=True)
+    return {name: value for name, value in output.items() if isinstance(value, torch.Tensor)}
+
+
+def _pooler_weights(graph: Graph, outputs: list[str]) -> list[str]:
+    """The weights that only `pooler_output` needs. Many checkpoints leave them out."""
+    rest = graph.copy()
+    end: Any = rest.steps[-1]
+    rest.steps[-1] = Return(tuple(r for r, n in zip(end.value, outputs, strict=True) if n != "pooler_output"))
+    rest.prune()
+    return [weight.name for name, weight in graph.weights.items() if name not in rest.weights]
+
+
+class _Encoded(torch.nn.Module):
+    """Stands in for the encoder under a head: its input is its result."""
+
+    def forward(self, *args: Any, inputs_embeds: Any, **options: Any) -> Any:
+        return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=inputs_embeds)
+
+
+def _trace_head(model: Any, width: int) -> TracedProgram:
+    model.base_model.forward = _Encoded().forward
+    call = Call(model, {"inputs_embeds": Input(("batch size", "length", width), model.dtype)}, _outputs)
+    graph, outputs, _ = trace(call, {"batch size": None, "length": None})
+    # It is one large product, which code for each batch size would not speed up.
+    graph.batch = ()
+    return TracedProgram([finish(graph)], {"outputs": outputs})

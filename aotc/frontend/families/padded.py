@@ -1,0 +1,231 @@
+"""Traces a transformers model on a padded batch, once, for every batch size and length."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from torch.overrides import TorchFunctionMode
+from transformers import AttentionMaskInterface, masking_utils
+
+from aotc.compiler.graph import Graph
+from aotc.compiler.passes.dense_attention import cut_views, share_masks
+from aotc.compiler.passes.linears import join_linears
+from aotc.compiler.passes.simplify import simplify
+from aotc.compiler.trace.convert import convert
+from aotc.compiler.trace.dynamo import export, quietly
+from aotc.compiler.trace.size_one import check_size_one
+from aotc.errors import BuildError
+from aotc.frontend.hf.overflow import unbranch_overflow
+from aotc.frontend.hf.spellings import name_sources
+from aotc.frontend.hf.weightless import instantiate
+from aotc.ir.expr import Expr, evaluate, render, symbols
+from aotc.recipes.recipe import Recipe
+
+# Some models spend their first few positions on padding.
+_MOST_RESERVED_POSITIONS = 4
+_LONG = 600
+
+
+@dataclass(frozen=True)
+class Input:
+    """A tensor argument. A string in `shape` names a size that varies. Integers are below `stop`."""
+
+    shape: tuple[str | int, ...]
+    dtype: torch.dtype = torch.long
+    stop: int = 2
+
+
+class Call(torch.nn.Module):
+    """`function(model, inputs by name)`, as a module that takes and returns flat tuples."""
+
+    def __init__(self, model: Any, inputs: Mapping[str, Input], function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.root, self.inputs, self.function = model, dict(inputs), function
+
+    def named(self, *tensors: Any) -> dict[str, Any]:
+        """The results by name."""
+        given: dict[str, Any] = {}
+        sizes: dict[str, Any] = {}
+        for (name, expected), tensor in zip(self.inputs.items(), tensors, strict=True):
+            for size, actual in zip(expected.shape, tensor.shape, strict=True):
+                if isinstance(size, str):
+                    torch._check(sizes.setdefault(size, actual) == actual)
+            # So a GPU can start on ids that the host is still checking, and never read past a table.
+            given[name] = tensor.clamp(0, expected.stop - 1) if name.endswith("_ids") else tensor
+        return self.function(self.root, given)
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        return tuple(self.named(*tensors).values())
+
+    def example(self, sizes: Mapping[str, int]) -> list[torch.Tensor]:
+        """Inputs of these sizes, with no padding in them."""
+        pad = getattr(self.root.config, "pad_token_id", None)
+        return [
+            torch.full(
+                [sizes[size] if isinstance(size, str) else size for size in expected.shape],
+                0 if name.endswith("_ids") and pad == 1 else 1,
+                dtype=expected.dtype,
+            )
+            for name, expected in self.inputs.items()
+        ]
+
+    def rehearse(self, sizes: Mapping[str, int]) -> dict[str, Any]:
+        """The results of an eager run without weights: their shapes are right, and indices are checked."""
+        try:
+            with torch.no_grad(), quietly(), _IndexCheck():
+                return self.named(*self.example(sizes))
+        except Exception as error:
+            cause = str(error).partition("\n")[0][:200].rstrip(".")
+            raise BuildError(
+                f"it does not run on {', '.join(self.inputs)} without weights "
+                f"({type(error).__name__}: {cause})"
+            ) from error
+
+
+def make_model(name: str, config: Any, recipe: Recipe) -> Any:
+    """The transformers class of this name, without weights. Refuses the choices that are for decoders."""
+    asked: dict[str, Any] = {"tp": recipe.tp > 1, "pp": recipe.pp > 1, "quantize": recipe.quantize}
+    asked |= {"lora_rank": recipe.lora_rank, "attention": recipe.attention}
+    if names := [choice for choice, value in asked.items() if value]:
+        raise BuildError(f"{names[0]} is for decoders, and {name} is not one", "leave it out")
+    maker = SimpleNamespace(from_config=getattr(transformers, name)._from_config)
+    model = instantiate(maker, config, recipe.dtype)
+    if recipe.dtype == "float16":
+        unbranch_overflow(model)
+    # Marian's sinusoidal positions are parameters that its checkpoints leave out, so the bundle holds them.
+    for key in model._keys_to_ignore_on_save or ():
+        table = model.get_submodule(key.rpartition(".")[0]) if key in model.state_dict() else None
+        if table is not None and hasattr(table, "create_weight"):
+            values = table.create_weight().to(table.weight.dtype)
+            del table.weight
+            table.register_buffer("weight", values)
+    return model
+
+
+def longest(call: Call, sizes: Iterable[str], size: str, positions: int | None) -> int | None:
+    """The greatest value of `size` that a model with this many positions has an embedding for."""
+    if not positions or positions < 0:
+        return None
+    for length in range(positions, max(positions - _MOST_RESERVED_POSITIONS, 0), -1):
+        # With no masks, whose memory grows with the square of the length.
+        with contextlib.suppress(BuildError), _masks(lambda **_: None):
+            call.rehearse({**dict.fromkeys(sizes, 1), size: length})
+            return length
+    raise BuildError(f"it does not run on the {positions} positions that its config promises")
+
+
+def trace(call: Call, limits: Mapping[str, int | None]) -> tuple[Graph, list[str], list[Any]]:
+    """The graph of `call` for each size from 1 to its limit, the names of its results, and the code run.
+
+    `limits` has an entry for each size that varies, the batch first.
+    """
+    sizes = {name: min(size, limits[name] or size) for name, size in zip(limits, (3, 7, 5), strict=False)}
+    results = list(call.rehearse(dict.fromkeys(limits, 1)))
+    dynamic = [[d for d, s in enumerate(each.shape) if isinstance(s, str)] for each in call.inputs.values()]
+    with _masks(_lean_mask):
+        exported = export(call, call.example(sizes), dynamic)
+    graph = convert(exported.program, list(call.inputs), torch.device("cpu"), prefix="root.")
+    _widen(graph, call, limits)
+    for case in _cases_of_one(sizes, limits):
+        described = " and ".join(f"a {name} of 1" for name, size in case.items() if size == 1)
+        with _masks(_lean_mask):
+            check_size_one(graph, call, call.example(case), described)
+    name_sources(call.root, [graph])
+    simplify(graph)
+    share_masks(graph)
+    graph.checked = True
+    return graph, results, exported.code
+
+
+def finish(graph: Graph) -> Graph:
+    """`graph` with its linear layers joined, and with no copies around attention."""
+    join_linears(graph)
+    cut_views(graph)
+    return graph
+
+
+def _widen(graph: Graph, call: Call, limits: Mapping[str, int | None]) -> None:
+    """Admits every size from 1, which Dynamo rules out, up to its limit."""
+    named: dict[Any, Any] = {}
+    for name, expected in call.inputs.items():
+        for size, traced in zip(expected.shape, graph.shape(name), strict=True):
+            if isinstance(size, int):
+                continue
+            if not isinstance(traced, str) or named.setdefault(traced, size) != size:
+                raise BuildError(f"its trace holds for only one {size}")
+    tried = {symbol: _some_sizes(limits[size]) for symbol, size in named.items()}
+    for guard in graph.guards:
+        names = symbols(guard)
+        for values in itertools.product(*[tried[name] for name in names]):
+            if not evaluate(guard, dict(zip(names, values, strict=True))):
+                legend = ", ".join(f"{name} is the {named[name]}" for name in names)
+                raise BuildError(f"its trace holds only where {render(guard)} ({legend})")
+    others = [
+        _or_ones(guard) for guard in graph.guards if guard not in [("ge", symbol, 2) for symbol in named]
+    ]
+    bounds = [("le", symbol, limit) for symbol, size in named.items() if (limit := limits[size])]
+    graph.guards = tuple(dict.fromkeys([*[("ge", symbol, 1) for symbol in named], *bounds, *others]))
+    graph.batch = tuple(named)[:1]
+
+
+def _or_ones(guard: Expr) -> Expr:
+    """`guard`, or that all of its sizes are 1. That case is checked apart, and says nothing of the others."""
+    names = symbols(guard)
+    if evaluate(guard, dict.fromkeys(names, 1)):
+        return guard
+    return ("or", guard, ("eq", ("max", 1, *names), 1))
+
+
+def _cases_of_one(usual: Mapping[str, int], limits: Mapping[str, int | None]) -> Iterator[dict[str, int]]:
+    """Each way for some sizes to be 1, and one long sequence alone."""
+    for sizes in itertools.product(*[(1, size) for size in usual.values()]):
+        if 1 in sizes:
+            yield dict(zip(usual, sizes, strict=True))
+    batch, *lengths = limits
+    if lengths:
+        yield {batch: 1} | {name: min(limits[name] or _LONG, _LONG) for name in lengths}
+
+
+def _some_sizes(limit: int | None) -> list[int]:
+    largest = limit or 4099
+    return [size for size in (2, 3, 16, 61, 600, largest) if size <= largest]
+
+
+class _IndexCheck(TorchFunctionMode):
+    """Raises for a real index past the end of a fake table, as a real table would."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.nn.functional.embedding or function is torch.Tensor.__getitem__:
+            index, table = args[:2] if function is torch.nn.functional.embedding else args[1::-1]
+            if type(index) is torch.Tensor and index.dtype != torch.bool and index.max() >= len(table):
+                raise IndexError(f"index {int(index.max())} is past a table of {len(table)}")
+        return function(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _masks(make: Callable[..., Any]) -> Iterator[None]:
+    AttentionMaskInterface.register("sdpa", make)
+    try:
+        yield
+    finally:
+        AttentionMaskInterface.register("sdpa", masking_utils.sdpa_mask)
+
+
+def _lean_mask(**options: Any) -> Any:
+    """In a trace, transformers spells out every mask in full, even one that hides nothing."""
+    function, padding, queries = options["mask_function"], options["attention_mask"], options["q_length"]
+    if function is masking_utils.bidirectional_mask_function:
+        if padding is not None:
+            return padding[:, None, None, :].expand(-1, 1, queries, -1)
+        if options.get("allow_is_bidirectional_skip"):
+            return None
+    if function is masking_utils.causal_mask_function and padding is None and queries == 1:
+        return None
+    return masking_utils.sdpa_mask(**options)

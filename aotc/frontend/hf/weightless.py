@@ -1,0 +1,126 @@
+"""Makes a transformers model from its config, with real buffers and no memory for its parameters."""
+
+import contextlib
+import copy
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+
+from aotc.compiler.trace.dynamo import fake_parameters
+from aotc.errors import BuildError
+from aotc.frontend.hf.config_faults import BadConfig, check_names, check_numbers, naming_lines
+from aotc.frontend.hf.spellings import declared_ties
+from aotc.hf.files import ModelFiles
+from aotc.hf.remote_code import FLAG, offers_code
+from aotc.ops.dispatch import find_dtype
+
+_KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation(_internal)?")
+
+
+def read_config(files: ModelFiles, own_class: Any = None) -> tuple[Any, dict[str, Any]]:
+    """The model's config as transformers, or its `own_class`, reads it, and as it would be saved again."""
+    given = files.config
+    kind = given.get("model_type")
+    if own_class is None and not (isinstance(kind, str) and kind in transformers.CONFIG_MAPPING):
+        if offers_code(files) and not files.trusted:
+            raise BuildError(
+                f"{files.spec} needs its own code to be run (trust_remote_code)",
+                f"read that code, then pass {FLAG}",
+            )
+        with naming_lines(files):
+            raise BadConfig(
+                f"transformers {transformers.__version__} does not know the model_type {kind!r}",
+                "check config.json, or upgrade transformers",
+            )
+    if quantized := given.get("quantization_config"):
+        method = quantized.get("quant_method", "bitsandbytes") if isinstance(quantized, dict) else quantized
+        raise BuildError(
+            f"{files.spec} is quantized with {method}, a format that aotc does not read",
+            "use the model's unquantized checkpoint",
+        )
+    check_numbers(files)
+    # From a clean copy, since transformers reads no BOM. Through AutoConfig, since it may pick another class
+    # than model_type names.
+    with tempfile.TemporaryDirectory() as folder, naming_lines(files), _refusing("this config is not valid"):
+        Path(folder, "config.json").write_text(json.dumps(_without_kernels(given)))
+        if own_class is None:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        else:
+            config = own_class.from_pretrained(folder)
+    check_names(files, config.to_dict())
+    config.name_or_path = ""
+    saved = json.loads(config.to_json_string())
+    # With this, an auto class that has no model for the config would ask on the terminal whether to run code.
+    vars(config).pop("auto_map", None)
+    return config, saved
+
+
+def instantiate(cls: Any, config: Any, dtype: str, **options: Any) -> Any:
+    """The model that an auto class or a model's class would load for `config`, with fake weights."""
+    make = getattr(cls, "from_config", None) or cls._from_config
+    register = torch.nn.Module.register_parameter
+
+    def register_on_meta(module: torch.nn.Module, name: str, parameter: Any) -> None:
+        if parameter is not None and not parameter.is_meta:
+            parameter = torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+        register(module, name, parameter)
+
+    # Buffers such as `inv_freq` are in no checkpoint, so only the parameters may go without values.
+    on_meta = mock.patch.object(torch.nn.Module, "register_parameter", register_on_meta)
+    with on_meta, _refusing(f"transformers cannot make a {config.model_type} model for aotc"):
+        model = make(copy.deepcopy(config), dtype=find_dtype(dtype), **options)
+    _untie(model)
+    _keep_in_float32(model, dtype)
+    fake_parameters(model)
+    return model.eval()
+
+
+def _untie(model: transformers.PreTrainedModel) -> None:
+    """Gives each tied parameter a tensor of its own, since only a checkpoint can say whether they differ."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name in parameters.keys() & declared_ties(model):
+        _replace(model, name, torch.nn.Parameter(parameters[name].detach(), requires_grad=False))
+
+
+def _keep_in_float32(model: transformers.PreTrainedModel, dtype: str) -> None:
+    """Widens the tensors that `from_pretrained` would load in float32, though 16 bits were asked for."""
+    patterns = [*(model._keep_in_fp32_modules_strict or ())]
+    if dtype == "float16":
+        patterns += model._keep_in_fp32_modules or ()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and any(re.search(each.replace("*", ".*"), name) for each in patterns):
+            wide = tensor.detach().float()
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            _replace(model, name, torch.nn.Parameter(wide, requires_grad=False) if is_parameter else wide)
+
+
+def _replace(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    path, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(path), attribute, tensor)
+
+
+def _without_kernels(config: Any) -> Any:
+    """`config` less any choice of kernels but torch's. It could name a repository, whose code would run."""
+    if not isinstance(config, dict):
+        return config
+    return {
+        name: _without_kernels(value)
+        for name, value in config.items()
+        if not _KERNEL_CHOICE.fullmatch(name) or value in ("eager", "sdpa")
+    }
+
+
+@contextlib.contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise BadConfig(f"{what}: {type(error).__name__}: {cause}", "check config.json") from error

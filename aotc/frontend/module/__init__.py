@@ -1,0 +1,1 @@
+"""Builds a user's module or function."""

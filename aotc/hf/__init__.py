@@ -1,0 +1,1 @@
+"""Finds and reads a Hugging Face model's files. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Plans as plain data, which both halves read. Nothing here imports torch."""

@@ -1,0 +1,191 @@
+"""A live module or function as the subject of a build or a lookup: what it is, and how a bundle differs."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from aotc.cache.lookup import Difference
+from aotc.cache.manifest import Identity
+from aotc.errors import UsageError
+from aotc.ir.text_digest import text_digest
+from aotc.modules.containers import map_tensors, open_container
+from aotc.modules.facts import changed_facts
+from aotc.modules.layouts import memory_order
+from aotc.modules.marks import COMPILABLE, EAGER, class_mark, marked_functions
+from aotc.modules.paths import member
+from aotc.modules.signature import Signature, forward_of
+from aotc.modules.watch import ABSENT, Watch
+from aotc.ops.dispatch import dtype_name
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`root` is a module, or a function as it was written. Each of `calls` is its `args` and `kwargs`."""
+
+    root: Any
+    name: str
+    calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    dynamic: dict[str, list[int]] = field(default_factory=dict)
+
+    @cached_property
+    def signature(self) -> Signature:
+        """How it is called."""
+        return Signature.of(forward_of(self.root))
+
+    @cached_property
+    def tensors(self) -> list[torch.Tensor]:
+        """Its parameters and buffers, then the tensors in its calls."""
+        found = [*self.root.parameters(), *self.root.buffers()] if self._modules else []
+        map_tensors(self.calls, found.append)
+        return found
+
+    @property
+    def device(self) -> torch.device:
+        """The GPU that any of its tensors is on, else the CPU."""
+        return next((tensor.device for tensor in self.tensors if tensor.is_cuda), torch.device("cpu"))
+
+    @property
+    def known_device(self) -> torch.device | None:
+        """`device`, or `None` if it has no tensor to say where it will run."""
+        return self.device if self.tensors else None
+
+    @property
+    def dtype(self) -> str:
+        """The dtype of its first floating-point tensor."""
+        return next((dtype_name(t.dtype) for t in self.tensors if t.is_floating_point()), "float32")
+
+    @property
+    def _modules(self) -> dict[str, torch.nn.Module]:
+        return dict(self.root.named_modules()) if isinstance(self.root, torch.nn.Module) else {}
+
+    def identity(self) -> Identity:
+        """What is known of it before a trace."""
+        return Identity("module", self.name, {"class": kind_of(self.root)}, {}, {})
+
+    def _kind(self) -> dict[str, Any]:
+        # Facts about functions are of their bytecode, which differs between versions of Python.
+        return {
+            "class": kind_of(self.root),
+            "python": "{}.{}".format(*sys.version_info),
+            "default_dtype": dtype_name(torch.get_default_dtype()),
+        }
+
+    def description(self) -> dict[str, Any]:
+        """What a build of it is asked for."""
+        marks = {path: mark for path, module in self._modules.items() if (mark := class_mark(type(module)))}
+        return {
+            **self._kind(),
+            "asked": {
+                "calls": [
+                    {name: _outline(value) for name, value in self.signature.bind(*call).items()}
+                    for call in self.calls
+                ],
+                "dynamic": self.dynamic,
+                "marks": marks,
+                "functions": {
+                    m: sorted({f.__qualname__ for f in marked_functions(m)}) for m in (COMPILABLE, EAGER)
+                },
+            },
+        }
+
+    def training(self) -> str | None:
+        """The path of a module in it that is in training mode."""
+        return next((path for path, module in self._modules.items() if module.training), None)
+
+    def differences(self, built: Identity, building: bool) -> Iterator[Difference]:
+        """How it differs from what a bundle was traced from, and for a build, in what was asked for."""
+        now = self.description() if building else self._kind()
+        found = [
+            Difference(name, built.given.get(name), now[name])
+            for name in now
+            if built.given.get(name) != now[name]
+        ]
+        yield from found
+        for part in [] if found else built.given["parts"].values():
+            for place in part["at"]:
+                target = find_place(self.root, place, Watch())
+                if target is ABSENT:
+                    yield Difference(place, "present", "not set")
+                else:
+                    yield from changed_facts(target, place, part["facts"], Watch())
+
+
+def kind_of(root: Any) -> str:
+    """The name of a module's class, or of a function."""
+    return root.__qualname__ if inspect.isfunction(root) else type(root).__qualname__
+
+
+def find_place(root: Any, place: str, watch: Watch) -> Any:
+    """The submodule at a path, or the marked function that `module:name` names, or `ABSENT`."""
+    if ":" not in place:
+        return member(root, place, watch)
+    module, _, name = place.partition(":")
+    named = [function for function in marked_functions(COMPILABLE) if function.__qualname__ == name]
+    # A script's functions are in `__main__` when it runs, and in its own module when it is imported.
+    return ([function for function in named if function.__module__ == module] or named or [ABSENT])[-1]
+
+
+def make_subject(model: Any, examples: Any = None, dynamic: Any = None, name: str = "") -> Subject:
+    """Checks what a caller passed as a model, its example inputs and its dynamic dimensions."""
+    root = model if isinstance(model, torch.nn.Module) else getattr(model, "__wrapped__", None)
+    if root is None or not (root is model or root in marked_functions(COMPILABLE)):
+        raise UsageError(
+            f"{model!r:.80} is not a torch.nn.Module or a marked function",
+            "pass a module instance, or put @aotc.compilable on the function",
+        )
+    listed = [] if examples is None else examples if isinstance(examples, list) else [examples]
+    if listed and isinstance(examples, list) and any(isinstance(item, torch.Tensor) for item in listed):
+        listed = [tuple(listed)]
+    subject = Subject(root, name or kind_of(root), [_call(each) for each in listed], _dynamic(dynamic or {}))
+    if any(map(torch.nn.parameter.is_lazy, subject.tensors)):
+        raise UsageError(f"{subject.name} has parameters that are not yet initialised", "call it once first")
+    for args, kwargs in subject.calls:
+        try:
+            inspect.signature(forward_of(root)).bind(*args, **kwargs)
+        except TypeError as error:
+            raise UsageError(f"{subject.name} cannot take its example inputs: {error}", _CALLS) from error
+    known = {name for call in subject.calls for name in subject.signature.bind(*call)}
+    for path in subject.dynamic:
+        if path.partition("[")[0] not in known and path not in known:
+            raise UsageError(
+                f"dynamic names {path}, which is no argument", f"choose from {', '.join(sorted(known))}"
+            )
+    return subject
+
+
+_CALLS = "example_inputs is a tuple of arguments, a dict of keyword arguments, or a list of such calls"
+
+
+def _call(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    if not isinstance(example, tuple | list | torch.Tensor):
+        raise UsageError(f"an example call cannot be a {type(example).__name__}", _CALLS)
+    return (example,) if isinstance(example, torch.Tensor) else tuple(example), {}
+
+
+def _dynamic(given: Any) -> dict[str, list[int]]:
+    try:
+        return {str(name): sorted(map(int, [d] if isinstance(d, int) else d)) for name, d in given.items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UsageError(f"dynamic cannot be {given!r:.80}", 'give it as {"x": [0, 1]}') from error
+
+
+def _outline(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        is_dense = value.layout == torch.strided and not value.is_nested
+        order = memory_order(value.shape, value.stride()) if is_dense else ()
+        return f"{dtype_name(value.dtype)}{list(value.shape)}" + (f" in order {list(order)}" if order else "")
+    if opened := open_container(value):
+        kind, keys, items = opened
+        names = [text_digest(k) if isinstance(k, str) else str(k) for k in keys or range(len(items))]
+        return {kind.rpartition(":")[2]: dict(zip(names, map(_outline, items), strict=True))}
+    if isinstance(value, str):
+        return text_digest(value)
+    is_constant = value is None or isinstance(value, bool | int | float | complex | torch.dtype)
+    return repr(value) if is_constant else type(value).__qualname__

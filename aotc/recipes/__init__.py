@@ -1,0 +1,1 @@
+"""The options of a build, from flags, keywords or a file. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Runs compiled programs in the place of the forwards of a live module."""

@@ -1,0 +1,1 @@
+"""Serves the cuts of a decoder that keep state."""

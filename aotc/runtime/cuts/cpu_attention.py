@@ -1,0 +1,79 @@
+"""Attention over the KV store with the bundle's CPU kernel, `compiler/backend/cpu/attention.cpp`."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from ctypes import c_float, c_int64, c_void_p
+
+import numpy as np
+import torch
+
+from aotc.ir.specs.attention import Site
+from aotc.runtime.cuts.kv_store import KVStore
+from aotc.runtime.cuts.layout import Attend, Layout, row_indices
+from aotc.runtime.cuts.torch_attention import TorchAttention
+
+# The kernel reads a sequence's keys once for each of its rows, so torch's is faster for a longer prompt.
+_MOST_ROWS_OF_A_SEQUENCE = 32
+_SIZES = ("heads", "kv_heads", "head_dim", "value_dim", "window", "chunk")
+
+
+class _Layer(ctypes.Structure):
+    _fields_ = (
+        *[(name, c_int64) for name in _SIZES],
+        *[(name, c_float) for name in ("scale", "softcap")],
+        *[(name, c_void_p) for name in ("keys", "values")],
+    )
+
+
+class _Step(ctypes.Structure):
+    _fields_ = (
+        *[(name, c_int64) for name in ("rows", "page_size", "table_width")],
+        *[(name, c_void_p) for name in ("table", "seats", "indices")],
+    )
+
+
+class CpuAttention:
+    """Makes each step's attention cut, for float32 sites."""
+
+    def __init__(self, sites: Sequence[Site], library: ctypes.CDLL) -> None:
+        self._sites = sites
+        self._kernel = library.aotc_attend
+        self._kernel.argtypes, self._kernel.restype = (c_void_p,) * 7, ctypes.c_bool
+        self._layers: weakref.WeakKeyDictionary[KVStore, list[_Layer]] = weakref.WeakKeyDictionary()
+
+    def __call__(self, layout: Layout) -> Attend:
+        store, lengths = layout.store, [span.length for span in layout.spans]
+        assert store is not None
+        if max(lengths) > _MOST_ROWS_OF_A_SEQUENCE:
+            return TorchAttention(self._sites, layout)
+        layers, kernel = self._layers_of(store), self._kernel
+        seats = np.repeat(np.array([span.seat for span in layout.spans], dtype=np.int64), lengths)
+        indices = row_indices(layout.spans).astype(np.int64)
+        places = store.table.data_ptr(), seats.ctypes.data, indices.ctypes.data
+        step = _Step(len(seats), store.page_size, store.table.shape[1], *places)
+        step.memory = store, seats, indices  # what it points to must live as long
+
+        def attend(
+            q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
+        ) -> torch.Tensor:
+            layer = layers[number]
+            q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+            sinks = None if sinks is None else sinks.float().contiguous()
+            out = q.new_empty(step.rows, layer.heads, layer.value_dim)
+            tensors = q.data_ptr(), k.data_ptr(), v.data_ptr(), None if sinks is None else sinks.data_ptr()
+            if not kernel(ctypes.addressof(layer), ctypes.addressof(step), *tensors, out.data_ptr()):
+                raise MemoryError("there is no memory left for attention")
+            return out
+
+        return attend
+
+    def _layers_of(self, store: KVStore) -> list[_Layer]:
+        if store not in self._layers:
+            self._layers[store] = [
+                _Layer(
+                    *[getattr(site, n) for n in _SIZES], site.scale, site.softcap, k.data_ptr(), v.data_ptr()
+                )
+                for site, (k, v) in zip(self._sites, store.layers, strict=True)
+            ]
+        return self._layers[store]

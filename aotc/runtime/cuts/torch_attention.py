@@ -1,0 +1,190 @@
+"""Attention over the KV store with torch's own operators, for `sdpa` and where a bundle has no kernel."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from aotc.ir.specs.attention import Site
+from aotc.runtime.cuts.kv_store import KVStore
+from aotc.runtime.cuts.layout import Layout, Span
+
+_MASKED_QUERIES = 256  # bounds the masks and scores of a long prompt
+_GATHERED_TOKENS = 1 << 15  # bounds the copy that a batch of sequences is gathered into
+_WORTH_A_CALL = 1 << 14  # elements of keys that take the CPU about as long to gather as one more call takes
+
+
+@dataclass(frozen=True, slots=True)
+class _Block:
+    """One call of attention: some queries of one sequence, or with `singles` one query each of many.
+
+    Each sequence reads `length` keys. `slots` is the first of a run, or lists them all.
+    """
+
+    rows: slice | torch.Tensor
+    slots: int | torch.Tensor
+    length: int
+    singles: int = 0
+    mask: torch.Tensor | None = None
+    causal: bool = False
+
+
+class TorchAttention:
+    """The attention cut for one step. What the layout implies is worked out once, for all equal layers."""
+
+    def __init__(self, sites: Sequence[Site], layout: Layout) -> None:
+        assert layout.store is not None
+        self._sites = sites
+        self._spans = layout.spans
+        self._store = store = layout.store
+        written = [store.slots(s.pages, np.arange(s.cached, s.cached + s.length)) for s in layout.spans]
+        self._written = store.device.upload(np.concatenate(written))
+        self._blocks: dict[tuple[int, int, bool], list[_Block]] = {}
+
+    def __call__(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
+    ) -> torch.Tensor:
+        site = self._sites[number]
+        keys, values = self._store.layers[number]
+        keys.index_copy_(0, self._written, k)
+        values.index_copy_(0, self._written, v)
+
+        kind = (site.window, site.chunk, bool(site.softcap or site.sinks))
+        blocks = self._blocks.get(kind)
+        if blocks is None:
+            blocks = self._blocks[kind] = list(_plan(self._spans, site, self._store))
+        if len(blocks) == 1:
+            return _attend(q, keys, values, sinks, site, blocks[0]).contiguous()
+        out = q.new_empty(q.shape[0], site.heads, site.value_dim)
+        for block in blocks:
+            out[block.rows] = _attend(q[block.rows], keys, values, sinks, site, block)
+        return out
+
+
+def _first_seen(index: int, site: Site) -> int:
+    """The earliest token that the one at `index` attends to."""
+    first = max(index + 1 - site.window, 0) if site.window else 0
+    return max(first, index // site.chunk * site.chunk) if site.chunk else first
+
+
+def _is_run(pages: np.ndarray) -> bool:
+    return pages[-1] - pages[0] == len(pages) - 1
+
+
+def _plan(spans: Sequence[Span], site: Site, store: KVStore) -> Iterator[_Block]:
+    """Blocks that cover every row. Single rows are batched, unless it is cheaper to read them in place."""
+    on_cpu = store.device.torch.type == "cpu"
+    batch: list[Span] = []
+    longest = 0
+    for span in spans:
+        if span.length > 1:
+            yield from _prompt_blocks(span, site, store)
+            continue
+        length = span.cached + 1 - _first_seen(span.cached, site)
+        if on_cpu and length * site.kv_heads * site.head_dim > _WORTH_A_CALL and _is_run(span.pages):
+            yield _singles_block([span], site, store)
+            continue
+        if batch and (len(batch) + 1) * max(longest, length) > _GATHERED_TOKENS:
+            yield _singles_block(batch, site, store)
+            batch, longest = [], 0
+        batch.append(span)
+        longest = max(longest, length)
+    if batch:
+        yield _singles_block(batch, site, store)
+
+
+def _slots(span: Span, first: int, stop: int, store: KVStore) -> int | torch.Tensor:
+    if _is_run(span.pages):
+        return int(span.pages[0]) * store.page_size + first
+    return store.device.upload(store.slots(span.pages, np.arange(first, stop)))
+
+
+def _singles_block(spans: list[Span], site: Site, store: KVStore) -> _Block:
+    if len(spans) == 1:
+        span = spans[0]
+        first, stop = _first_seen(span.cached, site), span.cached + 1
+        return _Block(
+            slice(span.row, span.row + 1), _slots(span, first, stop, store), stop - first, singles=1
+        )
+    firsts = np.array([_first_seen(span.cached, site) for span in spans])[:, None]
+    lasts = np.array([span.cached for span in spans])[:, None]
+    indices = firsts + np.arange((lasts - firsts).max() + 1)
+    # A short sequence is padded with its own last token: a NaN from an unused slot would pass the mask.
+    padded = np.minimum(indices, lasts)
+    slots = np.concatenate([store.slots(span.pages, row) for span, row in zip(spans, padded, strict=True)])
+    upload = store.device.upload
+    rows = upload(np.array([span.row for span in spans]))
+    return _Block(rows, upload(slots), indices.shape[1], len(spans), upload(indices <= lasts)[:, None, None])
+
+
+def _prompt_blocks(span: Span, site: Site, store: KVStore) -> Iterator[_Block]:
+    end = span.cached + span.length
+    shift = span.row - span.cached
+    if span.cached == 0 and _first_seen(end - 1, site) == 0 and not (site.softcap or site.sinks):
+        yield _Block(slice(shift, shift + end), _slots(span, 0, end, store), end, causal=True)
+        return
+    for start in range(span.cached, end, _MASKED_QUERIES):
+        first, stop = _first_seen(start, site), min(start + _MASKED_QUERIES, end)
+        firsts = np.array([_first_seen(index, site) for index in range(start, stop)])
+        seen = np.arange(first, stop)
+        mask = store.device.upload((seen >= firsts[:, None]) & (seen <= np.arange(start, stop)[:, None]))
+        yield _Block(
+            slice(shift + start, shift + stop), _slots(span, first, stop, store), stop - first, 0, mask
+        )
+
+
+def _read(kept: torch.Tensor, block: _Block) -> torch.Tensor:
+    """The block's keys or values, as `[sequences, kv_heads, length, size]`."""
+    _, heads, size = kept.shape
+    slot = heads * size
+    if isinstance(block.slots, int):
+        strides = (block.length * slot, size, slot, 1)
+        return kept.as_strided((1, heads, block.length, size), strides, block.slots * slot)
+    return kept.index_select(0, block.slots).view(-1, block.length, heads, size).transpose(1, 2)
+
+
+def _attend(
+    q: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    sinks: torch.Tensor | None,
+    site: Site,
+    block: _Block,
+) -> torch.Tensor:
+    k, v = _read(keys, block), _read(values, block)
+    # The heads that share a KV head pose as its queries, so that it is read once.
+    q = q.view(block.singles, site.kv_heads, -1, site.head_dim) if block.singles else q.transpose(0, 1)[None]
+    if site.softcap or site.sinks:
+        out = _attend_by_hand(q, k, v, sinks, site, block.mask)
+    else:
+        grouped = not block.singles and site.heads != site.kv_heads
+        out = scaled_dot_product_attention(
+            q, k, v, block.mask, is_causal=block.causal, scale=site.scale, enable_gqa=grouped
+        )
+    return out.reshape(-1, site.heads, site.value_dim) if block.singles else out[0].transpose(0, 1)
+
+
+def _attend_by_hand(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    sinks: torch.Tensor | None,
+    site: Site,
+    mask: torch.Tensor | None,
+) -> torch.Tensor:
+    """What `scaled_dot_product_attention` does, with the cap and the sinks that it lacks."""
+    by_kv_head = (q.shape[0], site.kv_heads, -1)
+    scores = q.reshape(*by_kv_head, site.head_dim).float() @ k.transpose(2, 3).float()
+    scores = scores.view(*q.shape[:3], -1) * site.scale
+    if site.softcap:
+        scores = site.softcap * torch.tanh(scores / site.softcap)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf)
+    if sinks is not None:
+        extra = sinks.float().view(1, q.shape[1], -1, 1).expand(*q.shape[:3], 1)
+        scores = torch.cat([scores, extra], -1)
+    length = k.shape[2]
+    weights = scores.softmax(-1)[..., :length].to(v.dtype)
+    return (weights.reshape(*by_kv_head, length) @ v).view(*q.shape[:3], site.value_dim)

@@ -1,0 +1,118 @@
+"""Keeps the CUDA graphs of short prompts, whose kernels take less time to run than to launch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from aotc.ir.specs.attention import KERNEL_TILE
+from aotc.runtime.cuts.kernel_attention import prefill_tiles
+from aotc.runtime.cuts.kv_store import SPARE
+from aotc.runtime.cuts.layout import row_indices
+from aotc.runtime.device import Cpu
+from aotc.runtime.engine.scheduler import Step
+from aotc.runtime.sampling.sampler import Mode
+
+if TYPE_CHECKING:
+    from aotc.runtime.stats import Stats
+
+# Both are even, so that each input starts on the 16-byte boundary that compiled code expects.
+_ROWS = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512)
+MOST_PROMPTS = 8
+
+
+class PaddedPrompts(NamedTuple):
+    """A step on the device. Padding belongs to the spare seat, and unused tiles have no rows."""
+
+    token_ids: torch.Tensor
+    positions: torch.Tensor
+    seats: torch.Tensor
+    last_rows: torch.Tensor
+    tiles: torch.Tensor
+
+
+Prefill: TypeAlias = Callable[[PaddedPrompts, Mode], None]
+
+
+@dataclass
+class _Graph:
+    """The packed inputs of one size and mode, and the captured step once there is one."""
+
+    inputs: torch.Tensor
+    replay: Callable[[], None] | None = None
+
+
+class PromptGraphs:
+    """Pads a step of prompts alone to one of a few sizes, and captures a size when it comes a second time.
+
+    So a process's first token waits for no capture. That step is padded too, so it rounds as a replay does.
+    """
+
+    def __init__(self, prefill: Prefill, device: Cpu, stats: "Stats") -> None:
+        self._prefill = prefill
+        self._device = device
+        self._stats = stats
+        self._sizes = [rows for rows in _ROWS if rows <= device.step_tokens]
+        self._graphs: dict[tuple[int, Mode], _Graph] = {}
+
+    def capture_all(self) -> None:
+        """Captures every graph now, the largest of each mode first so that the rest fit in its memory."""
+        for mode in Mode:
+            for rows in reversed(self._sizes):
+                graph = self._fill(Step(), rows, mode)
+                graph.replay = graph.replay or self._capture(graph, rows, mode)
+
+    def run(self, step: Step) -> bool:
+        """Runs `step`, unless it has decodes, too many prompts or too many tokens."""
+        tokens, mode = sum(span.length for span in step.spans), step.mode
+        rows = next((size for size in self._sizes if size >= tokens), None)
+        if rows is None or step.decodes or len(step.spans) > MOST_PROMPTS:
+            return False
+        is_new = (rows, mode) not in self._graphs
+        graph = self._fill(step, rows, mode)
+        if is_new:
+            self._prefill(_unpack(graph.inputs, rows), mode)
+        else:
+            graph.replay = graph.replay or self._capture(graph, rows, mode)
+            graph.replay()
+            self._stats.count("prompt_graph_replays")
+        return True
+
+    def _fill(self, step: Step, rows: int, mode: Mode) -> _Graph:
+        packed = _pack(step, rows)
+        if (rows, mode) in self._graphs:
+            self._device.write(self._graphs[rows, mode].inputs, packed)
+        else:
+            self._graphs[rows, mode] = _Graph(self._device.upload(packed))
+        return self._graphs[rows, mode]
+
+    def _capture(self, graph: _Graph, rows: int, mode: Mode) -> Callable[[], None]:
+        # The run before the capture writes what the replay will write again.
+        prompts, prefill = _unpack(graph.inputs, rows), self._prefill
+        replay = self._device.capture(lambda: prefill(prompts, mode))
+        self._stats.count("prompt_graph_captures")
+        return replay
+
+
+def _pack(step: Step, rows: int) -> np.ndarray:
+    """The fields of `PaddedPrompts`, end to end, so that one copy takes them to the device."""
+    tokens, lasts = np.zeros((2, rows), dtype=np.int64), np.zeros((2, MOST_PROMPTS), dtype=np.int64)
+    used = sum(span.length for span in step.spans)
+    if used:
+        tokens[:, :used] = np.concatenate(step.chunks), row_indices(step.spans)
+        lasts[:, : len(step.spans)] = np.array([(s.seat, s.row + s.length - 1) for s in step.spans]).T
+    # Padding rows are attended too, or the rest of the model would be given whatever memory held.
+    padding = [(row, min(KERNEL_TILE, rows - row), 0, SPARE) for row in range(used, rows, KERNEL_TILE)]
+    listed = [*prefill_tiles(step.spans), *padding]
+    # Each prompt, and the padding, may end in a tile that is not full.
+    tiles = np.zeros((rows // KERNEL_TILE + MOST_PROMPTS + 1, 4), dtype=np.int32)
+    tiles[: len(listed)] = listed
+    return np.concatenate([tokens.ravel(), lasts.ravel(), tiles.view(np.int64).ravel()])
+
+
+def _unpack(inputs: torch.Tensor, rows: int) -> PaddedPrompts:
+    sizes = [rows, rows, MOST_PROMPTS, MOST_PROMPTS]
+    token_ids, positions, seats, last_rows, tiles = inputs.split([*sizes, len(inputs) - sum(sizes)])
+    return PaddedPrompts(token_ids, positions, seats, last_rows, tiles.view(torch.int32).view(-1, 4))

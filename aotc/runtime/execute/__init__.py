@@ -1,0 +1,1 @@
+"""Checks a call against a program's contract, and runs the program's steps."""

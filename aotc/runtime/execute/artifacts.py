@@ -1,0 +1,71 @@
+"""Opens AOTInductor's shared objects. This is the runtime's one use of torch's private loader."""
+
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+
+from aotc.errors import Error
+from aotc.platform.executable import in_memory
+from aotc.runtime.locks import Depth, new_lock
+
+Runner: TypeAlias = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+_REBUILD = "install the library that is named, or build the bundle again on a system like this one"
+
+
+def open_artifact(path: str | Path, device: torch.device) -> Runner:
+    """The code in `path`, as a function of a list of tensors. It checks nothing about them."""
+    try:
+        # The public loader imports Dynamo.
+        if device.type == "cpu":
+            runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
+        else:
+            # The last argument drops the events that order calls, which a CUDA graph could not capture.
+            with torch.cuda.device(device):
+                runner = torch._C._aoti.AOTIModelContainerRunnerCuda(str(path), 1, str(device), "", True)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0]
+        raise Error(f"{path} cannot be loaded: {cause}", _REBUILD) from error
+    lock = new_lock()
+
+    def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        # OpenMP counts threads for each calling thread, and gets torch's count only when torch is asked.
+        torch.get_num_threads()
+        with lock:
+            return runner.run(tensors)
+
+    return run
+
+
+def open_library(path: str | Path, device: torch.device) -> ctypes.CDLL:
+    """The C functions in `path`."""
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise Error(f"{path} cannot be loaded: {error}", _REBUILD) from error
+
+
+class HeldArtifact:
+    """The bytes of an artifact whose digest was checked. They are what runs, whatever becomes of `path`."""
+
+    def __init__(self, path: Path, code: bytes, device: torch.device) -> None:
+        self._path, self._code, self._device = path, code, device
+        self._runner: Any = None
+        self._lock = new_lock(Depth.OPENING)
+
+    def open(self, is_library: bool = False) -> Any:
+        """Loads the code, if this is its first use: a `Runner`, or a library of C functions."""
+        with self._lock:
+            if self._runner is None:
+                self._runner = self._load(open_library if is_library else open_artifact)
+                self._code = b""
+            return self._runner
+
+    def _load(self, opener: Callable[[str, torch.device], Any]) -> Any:
+        with in_memory(self._code) as path:
+            try:
+                return opener(path, self._device)
+            except Error as error:
+                raise Error(error.message.replace(path, str(self._path)), error.hint) from error

@@ -1,0 +1,81 @@
+"""Runs each artifact beside the steps that it was compiled from, to find the piece at fault."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import mock
+
+import torch
+
+from aotc.cache.manifest import rank_programs
+from aotc.ir.plan import Call, walk
+from aotc.runtime.execute.artifacts import Runner
+from aotc.runtime.execute.pieces import PieceRunner
+from aotc.runtime.rank import Rank
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One call of an artifact, and how far its results were from those of torch's own kernels."""
+
+    program: str
+    piece: str
+    modules: tuple[str, ...]
+    file: str
+    distance: float
+
+
+def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The relative L2 distance. It is infinite if the shapes differ, or the values that are not finite."""
+    if actual.shape != expected.shape:
+        return torch.inf
+    actual, expected = actual.to("cpu", torch.float64), expected.to("cpu", torch.float64)
+    finite = expected.isfinite()
+    if not (actual.isclose(expected, equal_nan=True) | (finite & actual.isfinite())).all():
+        return torch.inf
+    return float((actual - expected)[finite].norm() / expected[finite].norm().clamp(min=1e-6))
+
+
+@contextlib.contextmanager
+def audit() -> Iterator[list[Comparison]]:
+    """Gives a list that gains an entry each time that a model loaded inside calls a piece's artifact."""
+    comparisons: list[Comparison] = []
+    plain = Rank.artifact
+
+    def artifact(rank: Rank, file: str) -> Runner:
+        compiled, place = plain(rank, file), _place(rank, file)
+        if place is None:
+            return compiled
+        name, call = place
+        piece = rank.program(name).pieces[call.piece]
+        steps = PieceRunner(replace(piece, artifacts=()), rank.device, rank.artifact, rank.stats)
+        # A weight that the artifact widens as it reads it may come in 16 bits. The steps need float32.
+        widened = {place for each in piece.artifacts for place in each.widens}
+
+        def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+            # A capture cannot read values, and a real run comes just before it.
+            if rank.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return compiled(tensors)
+            expected = steps([each.float() if at in widened else each for at, each in enumerate(tensors)])
+            results = compiled(tensors)
+            worst = max(map(distance, results, expected))
+            comparisons.append(Comparison(name, call.piece, call.modules, file, worst))
+            return results
+
+        return run
+
+    with mock.patch.object(Rank, "artifact", artifact):
+        yield comparisons
+
+
+def _place(rank: Rank, file: str) -> tuple[str, Any] | None:
+    """The program and the first call of the piece that has this artifact. An attention kernel has none."""
+    for name in rank_programs(rank.manifest, rank.group.rank if rank.group else 0):
+        program = rank.program(name)
+        for step in walk(tuple(step for variant in program.variants for step in variant.steps)):
+            if isinstance(step, Call) and file in [
+                each.file for each in program.pieces[step.piece].artifacts
+            ]:
+                return name, step
+    return None

@@ -1,0 +1,1 @@
+"""Turns text, images and sound into tensors, and tokens back into text."""

@@ -1,0 +1,228 @@
+"""Turns text and chats into token ids and back, as AutoTokenizer does.
+
+With the files that the build had, it works from the build's record and does not import transformers.
+"""
+
+import copy
+import json
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from aotc.errors import Error, InputMismatch, UsageError
+from aotc.hf.auto_tokenizer import SAVE_HINT, backend_of, describe, make_tokenizer, tidy_spaces
+from aotc.hf.files import ModelFiles
+from aotc.hf.tokenizer_record import has_tokenizer, read_record, tokenizer_digest
+from aotc.runtime.io.chat_template import compile_template
+from aotc.runtime.io.text_stream import stream_text
+from aotc.runtime.locks import new_lock
+
+if TYPE_CHECKING:
+    import tokenizers
+    from transformers import PreTrainedTokenizerBase
+
+# transformers copies a message's reasoning between these fields, by rules that differ between its releases.
+_REASONING = {"reasoning", "reasoning_content", "thinking"}
+# A character may be spread over several tokens, and tidying may yet take a space away.
+_UNFINISHED = ("\ufffd",)
+_UNTIDIED = (" ", "'", " n", "'v", "'r")
+
+
+class Encoded(NamedTuple):
+    """The tokens of a text or of a pair of texts. `type_ids` is None if the tokenizer gives none."""
+
+    ids: list[int]
+    type_ids: list[int] | None
+
+
+class Tokenizer:
+    """A model's tokenizer. Threads may share it.
+
+    `chat_template` takes the place of its own. `lower_case` is sentence-transformers' `do_lower_case`.
+    """
+
+    def __init__(
+        self, files: ModelFiles | None, chat_template: str | None = None, lower_case: bool = False
+    ) -> None:
+        if files is None or not has_tokenizer(files):
+            name = files.name if files else "this model"
+            raise UsageError(
+                f"{name} has no tokenizer.json or other tokenizer, so it cannot use text", SAVE_HINT
+            )
+        import tokenizers
+
+        self._files, self._lower_case = files, lower_case
+        # A call sets the truncation of transformers' tokenizer.
+        self._lock = new_lock()
+        recorded = read_record(files)
+        self._settings = recorded[0] if recorded else describe(self._theirs)
+        if not recorded and not self._settings.python_encode:
+            _warn_of_slow_start(files)
+        backend = tokenizers.Tokenizer.from_str(recorded[1]) if recorded else backend_of(self._theirs)
+        # By the length to which each truncates. A tokenizer that is all Python has none.
+        self._backends: dict[int | None, tokenizers.Tokenizer] = {}
+        if backend:
+            backend.encode_special_tokens = self._settings.split_special_tokens
+            if lower_case:
+                _lower_first(backend)
+            self._backends[None] = backend
+        self._template_source = chat_template or self._settings.chat_template
+        self.max_length, self.special_ids = self._settings.max_length, self._settings.special_ids
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`."""
+        _check_unicode(text)
+        if self._settings.python_encode:
+            return self._encode_in_python([text], add_special_tokens=add_special_tokens).ids
+        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_truncated(self, texts: Sequence[str | tuple[str, ...]], limit: int | None) -> list[Encoded]:
+        """Each text or pair of texts, cut to `limit` tokens."""
+        for text in texts:
+            _check_unicode("".join(text) if isinstance(text, tuple) else text)
+        if self._settings.python_encode:
+            options = {"truncation": limit is not None, "max_length": limit}
+            return [self._encode_in_python(t if isinstance(t, tuple) else [t], **options) for t in texts]
+        if limit is not None and limit not in self._backends:
+            # Truncation is a setting of the backend, which other threads are using.
+            backend = copy.copy(self._backend)
+            backend.encode_special_tokens = self._settings.split_special_tokens  # A copy forgets it.
+            backend.enable_truncation(limit, direction=self._settings.truncation_side)
+            self._backends[limit] = backend
+        has_types = self._settings.gives_token_types
+        encoded = self._backends[limit].encode_batch(texts)
+        return [Encoded(each.ids, each.type_ids if has_types else None) for each in encoded]
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The ids of `messages` in the chat template, up to where the assistant's answer starts."""
+        if not all(isinstance(message, Mapping) and "role" in message for message in messages):
+            raise InputMismatch(
+                "a chat message has no role", 'pass messages such as {"role": "user", "content": "Hello"}'
+            )
+        template = self._template
+        try:
+            # A template comes from the model's author, so it gets plain data, not the caller's objects.
+            given = [
+                {key: value for key, value in message.items() if value is not None} for message in messages
+            ]
+            plain = json.loads(json.dumps(given, default=lambda value: f"<{type(value).__name__}>"))
+            if self._settings.python_chat or any(_REASONING & message.keys() for message in plain):
+                return self._chat_in_python(plain)
+            special = self._settings.special_tokens
+            text = template.render(
+                messages=plain, tools=None, documents=None, add_generation_prompt=True, **special
+            )
+        except Error:
+            raise
+        except Exception as error:  # a template can raise anything that Python can
+            raise InputMismatch(
+                f"the chat template of {self._files.name} refused these messages: {error}",
+                "check the roles, their order, and that each message has content",
+            ) from None
+        return self.encode(text, add_special_tokens=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, without special tokens."""
+        if self._settings.python_decode:
+            return self._decode_in_python(ids)
+        text = self._backend.decode(ids, skip_special_tokens=True)
+        return tidy_spaces(text) if self._settings.tidies_spaces else text
+
+    def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """Yields parts of the text as `ids` come. Joined, they are what `decode` gives.
+
+        One case differs. Where a run of byte-fallback tokens is not UTF-8, `decode` loses all of the run, and
+        a stream has yielded its first whole characters.
+        """
+        if self._settings.python_decode:
+            tidies, skipped = self._theirs.clean_up_tokenization_spaces, frozenset[int]()
+        else:
+            tidies, skipped = self._settings.tidies_spaces, self._skipped
+        kept = (token for token in map(int, ids) if token not in skipped)
+        return stream_text(kept, self.decode, (*_UNFINISHED, *_UNTIDIED) if tidies else _UNFINISHED)
+
+    def _encode_in_python(self, parts: Sequence[str], **options: Any) -> Encoded:
+        theirs = self._theirs
+        try:
+            with self._lock:
+                encoded = theirs(*parts, verbose=False, **options)
+        except Exception as error:  # transformers raises whatever a tokenizer's class does
+            raise InputMismatch(
+                f"the tokenizer of {self._files.name} refused this text: {error}", "pass token ids"
+            ) from error
+        return Encoded(encoded["input_ids"], encoded.get("token_type_ids"))
+
+    def _decode_in_python(self, ids: Sequence[int]) -> str:
+        try:
+            with self._lock:
+                return str(self._theirs.decode(list(ids), skip_special_tokens=True))
+        except (LookupError, ValueError, TypeError) as error:
+            raise InputMismatch(
+                f"the tokenizer of {self._files.name} cannot decode these ids: {error}",
+                "check that the tokenizer belongs to this model",
+            ) from error
+
+    def _chat_in_python(self, messages: list[dict[str, Any]]) -> list[int]:
+        with self._lock:
+            encoded: Any = self._theirs.apply_chat_template(
+                messages, chat_template=self._template_source, add_generation_prompt=True, return_dict=True
+            )
+        return encoded["input_ids"]
+
+    @property
+    def _backend(self) -> "tokenizers.Tokenizer":
+        return self._backends[None]
+
+    @cached_property
+    def _theirs(self) -> "PreTrainedTokenizerBase":
+        tokenizer = make_tokenizer(self._files)
+        if self._lower_case and (backend := backend_of(tokenizer)):
+            _lower_first(backend)
+        elif self._lower_case:
+            getattr(tokenizer, "basic_tokenizer", tokenizer).do_lower_case = True
+        return tokenizer
+
+    @cached_property
+    def _skipped(self) -> frozenset[int]:
+        added = self._backend.get_added_tokens_decoder()
+        return frozenset(number for number, token in added.items() if token.special)
+
+    @cached_property
+    def _template(self) -> Any:
+        if not self._template_source:
+            raise UsageError(
+                f"{self._files.name} has no chat template",
+                "pass plain text without chat, or use an instruct model",
+            )
+        return compile_template(self._template_source, self._files.name)
+
+
+def _warn_of_slow_start(files: ModelFiles) -> None:
+    """Says nothing if the build had these very files, as another would not help."""
+    if files.built and files.built.digest != tokenizer_digest(files):
+        warnings.warn(
+            f"the bundle has no record of the tokenizer of {files.name}, so each process takes seconds "
+            f"to import transformers; to add one, run: {files.built.rebuild}",
+            stacklevel=1,
+        )
+
+
+def _lower_first(backend: "tokenizers.Tokenizer") -> None:
+    """As a step of the normalizer, which special tokens in a text do not pass through."""
+    from tokenizers import normalizers
+
+    given: Any = backend.normalizer  # The stubs do not know that a Sequence has items.
+    is_sequence = isinstance(given, normalizers.Sequence)
+    steps = list(given) if is_sequence else [given] if given else []
+    if not any(isinstance(step, normalizers.Lowercase) for step in steps):
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputMismatch(
+            f"the text is not valid Unicode at character {error.start}", "decode it as UTF-8 first"
+        ) from None

@@ -1,0 +1,68 @@
+"""Checks that the config beside other weights describes the model that a bundle computes."""
+
+import json
+from typing import Any
+
+from aotc.cache.manifest import Manifest
+from aotc.cache.remote_sources import has_own_code
+from aotc.errors import UsageError
+from aotc.hf.as_folder import as_folder
+from aotc.hf.config import ABSENT, changes, is_for_generation, significant
+from aotc.hf.files import ModelFiles
+from aotc.runtime.io.processors import processor_class
+
+DECODERS = ("generate", "vision-language")
+
+
+def check_same_model(manifest: Manifest, files: ModelFiles, tuned: ModelFiles) -> None:
+    """Raises if the config of `tuned` contradicts that of `files`, for which the bundle was built."""
+    if not tuned.find("config.json"):
+        return
+
+    def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+        return [change for change in changes(ours, theirs) if not _is_harmless(change[0], manifest)]
+
+    def gaps(ours: dict[str, Any], theirs: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+        """The fields that only one of the two has, once it is known that they agree on the others."""
+        found = differences(ours, theirs)
+        for name, built, wanted in found:
+            if ABSENT not in (built, wanted):
+                raise UsageError(
+                    f"the config.json of {tuned.spec} has {name} = {wanted!r:.80}, "
+                    f"and the bundle of {files.name} was built with {built!r:.80}",
+                    "build that model, and load it by its own name",
+                )
+        return found
+
+    given, saved, theirs = significant(files.config), manifest.identity.saved, significant(tuned.config)
+    adds = any(built is ABSENT and wanted is not None for _, built, wanted in gaps(saved | given, theirs))
+    lacks = all(
+        any(wanted is ABSENT for _, _, wanted in differences(form, theirs)) for form in (given, saved)
+    )
+    # Only transformers knows a field's default, or that `rope_scaling` is another name of `rope_parameters`.
+    if (adds or lacks) and not has_own_code(manifest):
+        gaps(saved, significant(_as_saved(tuned)))
+
+
+def _as_saved(tuned: ModelFiles) -> dict[str, Any]:
+    auto_config = processor_class("auto.configuration_auto.AutoConfig")
+    with as_folder(tuned, ()) as folder:
+        try:
+            return json.loads(auto_config.from_pretrained(folder, trust_remote_code=False).to_json_string())
+        except Exception as error:  # transformers raises whatever a config's class does
+            cause = " ".join(str(error).split())[:200]
+            raise UsageError(
+                f"transformers cannot read the config.json of {tuned.spec}: {cause}",
+                "mend it, or take it away to use the settings of the model that was built",
+            ) from error
+
+
+def _is_harmless(path: str, manifest: Manifest) -> bool:
+    """Whether a fine-tune may change this field of its config and still compute as its base does."""
+    field = path.rpartition(".")[2]
+    is_for_training = field == "problem_type" or field.endswith(
+        ("dropout", "dropout_prob", "dropout_rate", "pdrop")
+    )
+    # A checkpoint may have been saved with another head, and a decoder is given no padding.
+    is_unused = field == "architectures" or (field == "pad_token_id" and manifest.task in DECODERS)
+    return is_for_training or is_unused or is_for_generation(path, manifest.identity.saved)

@@ -1,0 +1,157 @@
+"""The settings of one generation, and what each of them may be."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from aotc.errors import UsageError
+
+DEFAULT_NEW_TOKENS = 128
+Tokens: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How tokens are chosen. Each field means what it does in transformers, and its default turns it off.
+
+    There is no `do_sample`: a `temperature` of 0 is greedy. A setting of one token or several is a tuple.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    min_new_tokens: int | None = None
+    min_length: int = 0
+    eos_token_id: Tokens = ()
+
+    repetition_penalty: float = 1.0
+    encoder_repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
+    bad_words_ids: tuple[Tokens, ...] = ()
+    sequence_bias: tuple[tuple[Tokens, float], ...] = ()
+    suppress_tokens: Tokens = ()
+    begin_suppress_tokens: Tokens = ()
+    forced_bos_token_id: Tokens = ()
+    forced_eos_token_id: Tokens = ()
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    remove_invalid_values: bool = False
+
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    renormalize_logits: bool = False
+
+    def new_tokens(self, prompt_length: int, default: int = DEFAULT_NEW_TOKENS) -> int:
+        """The most tokens that may follow a prompt of this length."""
+        if self.max_new_tokens is not None:
+            return self.max_new_tokens
+        if self.max_length is None:
+            return default
+        if prompt_length >= self.max_length:
+            raise UsageError(
+                f"the prompt has {prompt_length} tokens, and max_length, which counts them too, "
+                f"is {self.max_length}",
+                "pass max_new_tokens, which overrides the model's max_length",
+            )
+        return self.max_length - prompt_length
+
+
+def is_integer(value: object) -> bool:
+    """Whether `value` is a whole number, and not a bool."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_token(value: Any) -> bool:
+    return is_integer(value) and abs(int(value)) < 1 << 31
+
+
+def _is_number(value: object) -> bool:
+    """Whether `value` is finite, or the -inf that bans a token."""
+    try:
+        return isinstance(value, Real) and not isinstance(value, bool) and float(value) < math.inf
+    except OverflowError:
+        return False
+
+
+def _is_list(value: object, each: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list | tuple) and all(map(each, value))
+
+
+def _is_word(value: Any) -> bool:
+    return _is_list(value, _is_token) and len(value) > 0
+
+
+def _is_pair(value: object, first: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2 and first(value[0]) and _is_number(value[1])
+
+
+def _tokens(value: Any) -> Tokens:
+    return (int(value),) if is_integer(value) else tuple(map(int, value))
+
+
+class Kind(NamedTuple):
+    """The values that a setting takes: in words, as a test, and how one is held in `SamplingParams`."""
+
+    wanted: str
+    accepts: Callable[[Any], bool]
+    held: Callable[[Any], Any]
+
+
+_COUNT = Kind("a whole number from 0 up", lambda v: is_integer(v) and v >= 0, int)
+_POSITIVE_COUNT = Kind("a whole number above 0", lambda v: is_integer(v) and v > 0, int)
+_PENALTY = Kind("a number above 0", lambda v: _is_number(v) and v > 0, float)
+_FLAG = Kind("true or false", lambda v: v in (True, False), bool)
+_TOKENS = Kind("a token id or a list of them", lambda v: _is_token(v) or _is_list(v, _is_token), _tokens)
+
+# The settings that name tokens. As an option, None turns one of these off.
+TOKEN_KINDS = {
+    "eos_token_id": _TOKENS,
+    "suppress_tokens": _TOKENS,
+    "begin_suppress_tokens": _TOKENS,
+    "forced_bos_token_id": _TOKENS,
+    "forced_eos_token_id": _TOKENS,
+    "bad_words_ids": Kind(
+        "a list of lists of token ids", lambda v: _is_list(v, _is_word), lambda v: tuple(map(_tokens, v))
+    ),
+    "sequence_bias": Kind(
+        "a list of [token ids, bias] pairs",
+        lambda v: _is_list(v, lambda pair: _is_pair(pair, _is_word)),
+        lambda v: tuple({_tokens(word): float(bias) for word, bias in v}.items()),
+    ),
+    "exponential_decay_length_penalty": Kind(
+        "a pair [start, factor]", lambda v: _is_pair(v, is_integer), lambda v: (int(v[0]), float(v[1]))
+    ),
+}
+KINDS = {
+    "do_sample": _FLAG,
+    "temperature": Kind("a number from 0 up", lambda v: _is_number(v) and v >= 0, float),
+    "top_k": _COUNT,
+    "top_p": Kind("above 0 and at most 1", lambda v: _is_number(v) and 0 < v <= 1, float),
+    "min_p": Kind("from 0 to 1", lambda v: _is_number(v) and 0 <= v <= 1, float),
+    "seed": Kind("a whole number", is_integer, int),
+    "ignore_eos": _FLAG,
+    "max_new_tokens": _COUNT,
+    "max_length": _POSITIVE_COUNT,
+    "min_new_tokens": _COUNT,
+    "min_length": _COUNT,
+    "repetition_penalty": _PENALTY,
+    "encoder_repetition_penalty": _PENALTY,
+    "no_repeat_ngram_size": _COUNT,
+    "encoder_no_repeat_ngram_size": _COUNT,
+    "remove_invalid_values": _FLAG,
+    "num_beams": _POSITIVE_COUNT,
+    "length_penalty": Kind("a number", lambda v: _is_number(v) and v > -math.inf, float),
+    "early_stopping": Kind(
+        'true, false or "never"', lambda v: isinstance(v, bool) or v == "never", lambda v: v
+    ),
+    "renormalize_logits": _FLAG,
+    **TOKEN_KINDS,
+}

@@ -1,0 +1,186 @@
+"""Changes the next token's scores as the settings ask, in the order of transformers' logits processors."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+
+from aotc.runtime.device import open_device
+from aotc.runtime.sampling.params import SamplingParams, Tokens
+
+Ids: TypeAlias = Sequence[int] | np.ndarray
+
+
+class Rules:
+    """The rules of one sequence, whose first `prefix` tokens are given and which ends at `length` tokens.
+
+    `source` is what the `encoder_` settings look at: the encoder's token ids, or a decoder's prompt. Rules
+    keep no state, so beams may share them and a step may be run again.
+    """
+
+    def __init__(self, params: SamplingParams, prefix: int, length: int, source: Ids = ()) -> None:
+        self.params = params
+        self.source = np.asarray(source, dtype=np.int64)
+        self._prefix, self._length = prefix, length
+        newest = params.min_new_tokens
+        self._shortest = params.min_length if newest is None else prefix + newest
+        # A forced first token moves the beginning on by one.
+        self._beginning = 2 if prefix == 1 and params.forced_bos_token_id else prefix
+        # transformers lets a word that is only an end token through.
+        ends = {(token,) for token in params.eos_token_id}
+        self._bad_words = _Words((word, 0.0) for word in params.bad_words_ids if word not in ends)
+        self._biased_words = _Words(params.sequence_bias)
+
+    def __bool__(self) -> bool:
+        """Whether any rule can change a score."""
+        params = self.params
+        return bool(
+            params.repetition_penalty != 1
+            or params.encoder_repetition_penalty != 1
+            or params.no_repeat_ngram_size
+            or params.encoder_no_repeat_ngram_size
+            or params.bad_words_ids
+            or params.sequence_bias
+            or params.suppress_tokens
+            or params.begin_suppress_tokens
+            or (params.forced_bos_token_id and self._prefix == 1)
+            or params.forced_eos_token_id
+            or params.remove_invalid_values
+            or (params.eos_token_id and params.exponential_decay_length_penalty)
+            or (params.eos_token_id and self._shortest > self._prefix)
+        )
+
+    def biases(self, tokens: np.ndarray) -> dict[int, float]:
+        """What is added to the score of each token that would end a biased word after `tokens`."""
+        added: dict[int, float] = defaultdict(float)
+        for token, bias in self._biased_words.endings(tokens):
+            added[token] += bias
+        return added
+
+    def banned(self, tokens: np.ndarray) -> list[int]:
+        """The tokens that cannot follow `tokens`, unless they are forced."""
+        params = self.params
+        return [
+            *_repeating(tokens, tokens, params.no_repeat_ngram_size),
+            *_repeating(tokens, self.source, params.encoder_no_repeat_ngram_size),
+            *(token for token, _ in self._bad_words.endings(tokens)),
+            *(params.eos_token_id if len(tokens) < self._shortest else ()),
+        ]
+
+    def forced(self, count: int) -> Tokens:
+        """The only tokens that can follow `count` others, if there are such."""
+        if count == self._length - 1 and self.params.forced_eos_token_id:
+            return self.params.forced_eos_token_id
+        return self.params.forced_bos_token_id if count == 1 else ()
+
+    def urge_to_end(self, count: int) -> float:
+        """The share of its own size that an end token's score gains after `count` tokens."""
+        start, factor = self.params.exponential_decay_length_penalty or (count, 1.0)
+        past = count - self._prefix - start
+        if past <= 0:
+            return 0.0
+        with np.errstate(over="ignore"):
+            return float(min(np.float64(factor) ** past - 1, 1e30))
+
+    def suppressed(self, count: int) -> Tokens:
+        """The tokens that cannot follow `count` others, whatever else holds."""
+        at_first = self.params.begin_suppress_tokens if count == self._beginning else ()
+        return self.params.suppress_tokens + at_first
+
+
+def apply_rules(scores: torch.Tensor, rules: Sequence[Rules], rows: Sequence[Ids]) -> torch.Tensor:
+    """A float32 copy of `scores`, with each row changed by its own rules, given all its tokens so far.
+
+    The scores are logits, or the log-probabilities of beams. The host never waits for the device.
+    """
+    edits = _Edits(scores)
+    pairs = [(own, np.asarray(row, dtype=np.int64)) for own, row in zip(rules, rows, strict=True)]
+    ruled = [(row, own, tokens) for row, (own, tokens) in enumerate(pairs) if own]
+    edits.add([(row, own.biases(tokens)) for row, own, tokens in ruled if own.params.sequence_bias])
+    edits.penalize([(row, own.source, 1 / own.params.encoder_repetition_penalty) for row, own, _ in ruled])
+    edits.penalize([(row, tokens, own.params.repetition_penalty) for row, own, tokens in ruled])
+    edits.fill([(row, own.banned(tokens)) for row, own, tokens in ruled], -torch.inf)
+    forced = [(row, only) for row, own, tokens in ruled if (only := own.forced(len(tokens)))]
+    for row, _ in forced:
+        edits.scores[row].fill_(-torch.inf)
+    edits.fill(forced, 0.0)
+    for row, own, _ in ruled:
+        if own.params.remove_invalid_values:
+            edits.scores[row].nan_to_num_()
+    edits.lift([(row, own.params.eos_token_id, own.urge_to_end(len(tokens))) for row, own, tokens in ruled])
+    edits.fill([(row, own.suppressed(len(tokens))) for row, own, tokens in ruled], -torch.inf)
+    return edits.scores
+
+
+class _Words:
+    """Words of one token or more, each with a number, found by all of their tokens but the last."""
+
+    def __init__(self, words: Iterable[tuple[Tokens, float]]) -> None:
+        self._by_start: dict[Tokens, list[tuple[int, float]]] = defaultdict(list)
+        for word, number in words:
+            self._by_start[word[:-1]].append((word[-1], number))
+        self._sizes = sorted({len(start) for start in self._by_start})
+
+    def endings(self, tokens: np.ndarray) -> Iterator[tuple[int, float]]:
+        """Each token that would complete a word after `tokens`, with that word's number."""
+        for size in self._sizes:
+            if size <= len(tokens):
+                yield from self._by_start.get(tuple(tokens[len(tokens) - size :].tolist()), ())
+
+
+def _repeating(tokens: np.ndarray, text: np.ndarray, size: int) -> list[int]:
+    """The tokens that would make the last `size` tokens a run that `text` has already."""
+    if not size or len(text) < size or len(tokens) < size - 1:
+        return []
+    runs = sliding_window_view(text, size)
+    return runs[(runs[:, :-1] == tokens[len(tokens) - size + 1 :]).all(1), -1].tolist()
+
+
+class _Edits:
+    """Changes some tokens' scores in each of some rows, with a few operators for all the rows together."""
+
+    def __init__(self, scores: torch.Tensor) -> None:
+        self.scores = scores.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        self._flat = self.scores.view(-1)
+        self._upload = open_device(scores.device).upload
+
+    def fill(self, parts: Sequence[tuple[int, Ids]], value: float) -> None:
+        if found := self._find([(row, tokens, value) for row, tokens in parts]):
+            self._flat.index_fill_(0, found[0], value)
+
+    def add(self, parts: Sequence[tuple[int, dict[int, float]]]) -> None:
+        if found := self._find([(row, list(added), list(added.values())) for row, added in parts]):
+            places, biases = found
+            self._flat.index_copy_(0, places, self._flat.index_select(0, places) + biases)
+
+    def penalize(self, parts: Sequence[tuple[int, Ids, float]]) -> None:
+        if found := self._find([(row, tokens, penalty) for row, tokens, penalty in parts if penalty != 1]):
+            places, penalties = found
+            old = self._flat.index_select(0, places)
+            self._flat.index_copy_(0, places, torch.where(old < 0, old * penalties, old / penalties))
+
+    def lift(self, parts: Sequence[tuple[int, Ids, float]]) -> None:
+        if found := self._find([(row, tokens, share) for row, tokens, share in parts if share]):
+            places, shares = found
+            old = self._flat.index_select(0, places)
+            self._flat.index_copy_(0, places, torch.where(old.isfinite(), old + old.abs() * shares, old))
+
+    def _find(
+        self, parts: Sequence[tuple[int, Ids, float | list[float]]]
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The flat places of the rows' tokens, and their numbers. Tokens outside the vocabulary have none."""
+        parts = [part for part in parts if len(part[1])]
+        if not parts:
+            return None
+        width = self.scores.shape[1]
+        tokens = np.concatenate([np.asarray(own, dtype=np.int64) for _, own, _ in parts])
+        starts = np.repeat([row * width for row, _, _ in parts], [len(own) for _, own, _ in parts])
+        numbers = np.concatenate([np.full(len(own), number, np.float32) for _, own, number in parts])
+        known = (tokens >= 0) & (tokens < width)
+        places = starts + tokens
+        if not known.all():
+            places, numbers = places[known], numbers[known]
+        return (self._upload(places), self._upload(numbers)) if len(places) else None

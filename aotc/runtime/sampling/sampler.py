@@ -1,0 +1,132 @@
+"""Chooses each sequence's next token on the device, from its own seed and position alone."""
+
+import hashlib
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+from aotc.runtime.device import Cpu
+from aotc.runtime.sampling.params import SamplingParams
+from aotc.runtime.sampling.scores import log_min_p, lowest_kept
+
+# Odd multipliers that mix well, as signed 32-bit numbers: MurmurHash3's two, and the golden ratio.
+_MIX_A, _MIX_B, _GOLDEN = -2048144789, -1028477387, -1640531527
+_RUN = 128  # divides the usual vocabularies
+_ROWS_AT_ONCE = 64  # bounds the memory that sorting a large vocabulary takes
+
+
+class Mode(IntEnum):
+    """How much work a choice needs. Each mode also serves those before it.
+
+    A `RULED` step only keeps its logits. Rules need the tokens before, so the host chooses once it has them.
+    """
+
+    GREEDY = 0
+    RANDOM = 1
+    FILTERED = 2
+    RULED = 3
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "Mode":
+        """The least that a `Sampler` needs for these settings."""
+        if not params.temperature:
+            return cls.GREEDY
+        return cls.FILTERED if params.top_k or params.top_p < 1 else cls.RANDOM
+
+
+def noise_key(seed: int, prompt: np.ndarray) -> tuple[int, int]:
+    """Two 32-bit numbers that fix a request's noise. The prompt counts, so that one seed serves many."""
+    digest = hashlib.blake2b(f"{seed:x}:".encode() + prompt.tobytes(), digest_size=8).digest()
+    return int.from_bytes(digest[:4], "little", signed=True), int.from_bytes(
+        digest[4:], "little", signed=True
+    )
+
+
+class Sampler:
+    """Holds each seat's choices on the device. With no running state, a step can be captured or redone."""
+
+    def __init__(self, device: Cpu, seats: int, vocab_size: int) -> None:
+        self._device = device
+        self._vocab_size = vocab_size
+        greedy = self._row(SamplingParams(), (0, 0))
+        self._settings = device.upload(np.tile(greedy, (seats + 1, 1)))
+        self._token_keys = device.upload(np.arange(vocab_size, dtype=np.int32) * np.int32(_GOLDEN))
+
+    def _row(self, params: SamplingParams, key: tuple[int, int]) -> np.ndarray:
+        top_k = min(params.top_k, self._vocab_size) or self._vocab_size
+        # A sum of probabilities can round to more than 1.
+        top_p = params.top_p if params.top_p < 1 else 2.0
+        return np.array([params.temperature, top_k, top_p, log_min_p(params), *key], dtype=np.float64)
+
+    def assign(self, seat: int, params: SamplingParams, key: tuple[int, int]) -> None:
+        """Records the choices of the request that takes `seat`."""
+        self._device.write(self._settings[seat], self._row(params, key))
+
+    def choose(
+        self,
+        logits: torch.Tensor,
+        seats: torch.Tensor,
+        positions: torch.Tensor,
+        mode: Mode,
+        best: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The next token for each row of `logits`. Each row's greatest logit is written to `best`.
+
+        Where that is not finite the token means nothing, but it is in the vocabulary.
+        """
+        best = logits.new_empty(len(logits)) if best is None else best
+        likeliest = greatest(logits, best) if logits.is_cuda else _argmax(logits, best)
+        if mode is Mode.GREEDY:
+            return likeliest
+        blocks = [slice(row, row + _ROWS_AT_ONCE) for row in range(0, len(logits), _ROWS_AT_ONCE)]
+        return torch.cat(
+            [self._draw(logits[at], best[at], likeliest[at], seats[at], positions[at], mode) for at in blocks]
+        )
+
+    def _draw(
+        self,
+        logits: torch.Tensor,
+        best: torch.Tensor,
+        likeliest: torch.Tensor,
+        seats: torch.Tensor,
+        positions: torch.Tensor,
+        mode: Mode,
+    ) -> torch.Tensor:
+        temperature, top_k, top_p, lowest, *key = self._settings.index_select(0, seats).split(1, dim=1)
+        scores = (logits.float() - best[:, None]).div_(temperature.float().clamp(min=1e-20))
+        lowest = lowest.float()
+        if mode is Mode.FILTERED:
+            lowest = lowest.maximum(lowest_kept(scores, top_k.long(), top_p))
+        scores.masked_fill_(scores < lowest, -torch.inf)
+        # Gumbel-max. Unlike a search of cumulative sums, it rarely notices how a batch rounded the logits.
+        drawn = scores.add_(self._gumbel(key[0].int(), key[1].int(), positions.int()[:, None])).argmax(-1)
+        return torch.where(temperature[:, 0] > 0, drawn, likeliest)
+
+    def _gumbel(self, first: torch.Tensor, second: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """Noise for each row and token, from a hash of the key, the position and the token."""
+        bits = self._token_keys ^ first
+        bits = bits.bitwise_xor_(bits >> 16).mul_(_MIX_A).add_(second + positions * _GOLDEN)
+        for multiplier in (_MIX_B, _MIX_A):
+            bits = bits.bitwise_xor_(bits >> 15).mul_(multiplier)
+        uniform = bits.bitwise_and_(0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
+        # log1p keeps the precision of small values, which give the large noise that lets a rare token win.
+        return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def greatest(logits: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
+    """`argmax` of each row, whose value goes to `best`.
+
+    It takes two passes: on a GPU, one pass leaves a whole row to a single block.
+    """
+    if logits.shape[1] % _RUN:
+        return _argmax(logits, best)
+    tops, places = logits.view(len(logits), -1, _RUN).max(-1)
+    run = _argmax(tops, best)[:, None]
+    return places.gather(1, run).add_(run, alpha=_RUN)[:, 0]
+
+
+def _argmax(logits: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
+    places = logits.new_empty(len(logits), dtype=torch.int64)
+    torch.max(logits, -1, out=(best, places))
+    return places

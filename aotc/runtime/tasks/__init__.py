@@ -1,0 +1,1 @@
+"""The models that `aotc.load` returns, one for each family."""

@@ -1,0 +1,1 @@
+"""The decoder that `aotc.load` returns, and the checks on its arguments."""

@@ -1,0 +1,278 @@
+"""The decoder that `aotc.load` returns."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import torch
+
+from aotc.errors import Error, InputMismatch, UsageError
+from aotc.platform.paths import PathLike
+from aotc.runtime.closing import Closable
+from aotc.runtime.cuts.attention import UserAttention
+from aotc.runtime.cuts.layout import Layout
+from aotc.runtime.cuts.mixers import Mixing
+from aotc.runtime.engine.backbone import Backbone
+from aotc.runtime.engine.capacity import Limit, check_positive, context_limit
+from aotc.runtime.engine.fair_lock import FairLock
+from aotc.runtime.engine.generation import Generation
+from aotc.runtime.engine.image_embeddings import PromptImages
+from aotc.runtime.engine.scheduler import Request
+from aotc.runtime.execute.inference import refuse_autocast
+from aotc.runtime.execute.outputs import Output
+from aotc.runtime.io.text import Tokenizer
+from aotc.runtime.sampling.config import GenerationConfig
+from aotc.runtime.sampling.params import SamplingParams, is_integer
+from aotc.runtime.tasks.decoder import inputs
+
+if TYPE_CHECKING:
+    from aotc.runtime.rank import Rank
+
+# Those of each sequence of a batch, if any has some.
+_Images: TypeAlias = Sequence[PromptImages | None]
+
+
+class Decoder(Closable):
+    """A compiled language model. Threads may share it; ranks must all make the same calls in order."""
+
+    def __init__(
+        self,
+        rank: "Rank",
+        *,
+        max_model_len: int | None = None,
+        kv_cache_bytes: int | None = None,
+        attention: str | UserAttention | None = None,
+    ) -> None:
+        check_positive("kv_cache_bytes", kv_cache_bytes)
+        self._limit = context_limit(rank.program("backbone").meta, max_model_len)
+        if attention is None:
+            attention = rank.manifest.recipe.attention or "paged"
+        self._rank = rank
+        self._config = GenerationConfig.read(rank.files)
+        self._backbone = Backbone(rank, attention)
+        self._lock = FairLock()
+        self._generation = Generation(rank, self._backbone, self._lock, self._limit, kv_cache_bytes)
+        self.stats = rank.stats
+        self.manifest = rank.manifest
+        self.device = rank.device
+        self.sites = self._backbone.sites
+        self.vocab_size = self._backbone.vocab_size
+        self.max_model_len = self._limit.tokens
+
+    def generate(
+        self, prompts: Any, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
+    ) -> Any:
+        """What follows one prompt, or each of a list: new ids for ids, and text for text or messages.
+
+        `options`, such as `temperature` and `repetition_penalty`, override the model's generation config.
+        """
+        params = self._config.params({"max_new_tokens": max_new_tokens, **options})
+        prompts, single = inputs.split_prompts(prompts)
+        requests = self._prepare(prompts, params, chat)
+        self._generation.complete(requests)
+        results = [
+            self.decode(request.output) if inputs.is_text(prompt) else list(request.output)
+            for prompt, request in zip(prompts, requests, strict=True)
+        ]
+        return results[0] if single else results
+
+    def stream(
+        self, prompt: Any, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
+    ) -> Iterator[Any]:
+        """Yields what follows one prompt as it is made: ids for ids, and text for text or messages."""
+        params = self._config.params({"max_new_tokens": max_new_tokens, **options})
+        prompts, _ = inputs.split_prompts(prompt)
+        if len(prompts) != 1:
+            raise InputMismatch(f"stream takes one prompt, not {len(prompts)}", "use generate for several")
+        (request,) = self._prepare(prompts, params, chat)
+        ids = self._generation.follow(request)
+        return self.text_stream(ids) if inputs.is_text(prompts[0]) else ids
+
+    def __call__(
+        self,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        position_ids: Any = None,
+        *,
+        logits_to_keep: int = 0,
+        **others: Any,
+    ) -> Any:
+        """The eager model's `logits`, `[batch, length, vocabulary]`, with zeros where the mask is 0."""
+        inputs.check_other_arguments(others)
+        flat = self._flatten(input_ids, attention_mask, position_ids)
+        return self._output(flat, logits_to_keep, others.get("return_dict"))
+
+    def step(self, token_ids: Any, positions: Any, logits_at: Any) -> torch.Tensor:
+        """One forward pass on a flat batch: the logits of the rows `logits_at`.
+
+        Nothing is kept between calls, so a sequence can only be continued by an attention backend that has a
+        KV cache of its own.
+        """
+        ids = inputs.integers(token_ids, "token_ids", 1)
+        where = inputs.integers(positions, "positions", 1)
+        rows = (
+            np.zeros(0, dtype=np.int64)
+            if inputs.is_empty(logits_at)
+            else inputs.integers(logits_at, "logits_at", 1)
+        )
+        if len(where) != len(ids):
+            raise InputMismatch(
+                f"there are {len(ids)} token_ids but {len(where)} positions",
+                "pass one position for each token",
+            )
+        inputs.check_token_ids(ids, "token_ids", self.vocab_size)
+        inputs.check_positions(where, "positions", self._limit)
+        inputs.check_below(
+            rows, len(ids), "logits_at", "the rows of the batch", "pass indices into token_ids"
+        )
+        lengths = inputs.whole_lengths(where)
+        if lengths is None and self._backbone.states is not None:
+            raise InputMismatch(
+                "positions must count up from 0 for each sequence, as step keeps no state for the mixers",
+                "use generate",
+            )
+        if lengths is None and not self._backbone.has_user_attention:
+            raise InputMismatch(
+                "positions must count up from 0 for each sequence, because step keeps no keys or values",
+                "use generate, or load with attention= a backend that has its own KV cache",
+            )
+        return self._forward(ids, where, rows, lengths)
+
+    def warmup(self) -> None:
+        """Does what the first calls would: opens artifacts, settles weights, and captures every graph."""
+        self._rank.open_all()
+        self._lock.run(lambda: self._backbone.huge_pages.move(everything=True))
+        self._generation.capture_graphs()
+        # Token ids need no tokenizer, and a call with text reports what is wrong with it.
+        with suppress(Error):
+            _ = self._tokenizer
+        if self._generation.limit().tokens >= 4:
+            self._generation.complete(self._prepare([[0, 0]], SamplingParams(max_new_tokens=2), chat=False))
+
+    def load_lora(self, folder: PathLike) -> None:
+        """Applies the adapter that peft saved in `folder`, in place of any other, to every later step."""
+        from aotc.runtime.weights.lora import load_adapter
+
+        with self._backbone.device.in_order():
+            self._lock.run(lambda: load_adapter(self._rank, self._backbone.executor, folder))
+
+    def unload_lora(self) -> None:
+        """Goes back to the model's own weights."""
+        from aotc.runtime.weights.lora import unload_adapter
+
+        with self._backbone.device.in_order():
+            self._lock.run(lambda: unload_adapter(self._rank, self._backbone.executor))
+
+    def encode(self, text: Any, chat: bool = False) -> list[int]:
+        """The token ids of a string or of messages. With `chat`, a string is one message from the user."""
+        if inputs.is_chat(text):
+            return self._tokenizer.encode_chat(text)
+        if not isinstance(text, str):
+            raise InputMismatch(
+                f"cannot encode a {type(text).__name__}", "pass a string or a list of messages"
+            )
+        return (
+            self._tokenizer.encode_chat([{"role": "user", "content": text}])
+            if chat
+            else self._tokenizer.encode(text)
+        )
+
+    def decode(self, ids: Any) -> str:
+        """The text of `ids`, without special tokens."""
+        if inputs.is_empty(ids):
+            return ""
+        array = inputs.integers(ids, "ids", 1)
+        inputs.check_token_ids(array, "ids", self.vocab_size)
+        return self._tokenizer.decode(array.tolist())
+
+    def text_stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """Yields the text of `ids` as they come, never splitting a character."""
+        return self._tokenizer.decode_stream(ids)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._rank.files)
+
+    def _stop(self) -> None:
+        self._generation.close()
+
+    def _flatten(self, input_ids: Any, attention_mask: Any, position_ids: Any) -> inputs.Flattened:
+        local = "windowed attention" if any(site.window or site.chunk for site in self.sites) else None
+        local = local if self._backbone.states is None else "mixers"
+        flat = inputs.flatten(input_ids, attention_mask, position_ids, local)
+        inputs.check_token_ids(flat.token_ids, "input_ids", self.vocab_size)
+        inputs.check_length(max(flat.lengths), "input_ids", self._limit)
+        inputs.check_positions(flat.positions, "position_ids", self._limit)
+        return flat
+
+    def _output(
+        self, flat: inputs.Flattened, logits_to_keep: int, return_dict: Any, images: _Images = ()
+    ) -> Any:
+        if not is_integer(logits_to_keep) or logits_to_keep < 0:
+            raise InputMismatch(
+                f"logits_to_keep must be a whole number from 0 up, not {logits_to_keep!r}",
+                "pass how many of the last positions you want, or use step to pick rows",
+            )
+        wanted = flat.kept[:, -logits_to_keep:]
+        rows = (flat.kept.cumsum().reshape(flat.kept.shape) - 1)[:, -logits_to_keep:][wanted]
+        logits = self._forward(flat.token_ids, flat.positions, rows, flat.lengths, images)
+        if not wanted.all():
+            padded = logits.new_zeros(wanted.size, logits.shape[1])
+            logits = padded.index_copy_(0, self._backbone.device.upload(np.flatnonzero(wanted)), logits)
+        logits = logits.view(*wanted.shape, -1)
+        return (logits,) if return_dict is False else Output(logits=logits)
+
+    def _prepare(self, prompts: list[Any], params: SamplingParams, chat: bool) -> list[Request]:
+        """Checks every prompt before any of them runs."""
+        refuse_autocast(self.device)
+        limit = self._generation.limit()
+        ids = [
+            self._prompt_ids(prompt, "the prompt" if len(prompts) == 1 else f"prompt {index}", limit, chat)
+            for index, prompt in enumerate(prompts)
+        ]
+        return self._generation.requests(ids, params)
+
+    def _prompt_ids(self, prompt: Any, name: str, limit: Limit, chat: bool) -> np.ndarray:
+        if isinstance(prompt, str) and not prompt:
+            raise InputMismatch(f"{name} is empty", "pass some text")
+        ids = inputs.integers(self.encode(prompt, chat) if inputs.is_text(prompt) else prompt, name, 1)
+        if chat and not inputs.is_text(prompt):
+            raise UsageError("chat=True needs text, but the prompt is token ids", "pass a string or messages")
+        inputs.check_length(len(ids), name, limit)
+        inputs.check_token_ids(ids, name, self.vocab_size)
+        return ids
+
+    def _forward(
+        self,
+        token_ids: np.ndarray,
+        positions: np.ndarray,
+        rows: np.ndarray,
+        lengths: list[int] | None,
+        images: _Images = (),
+    ) -> torch.Tensor:
+        """One pass on the caller's stream, apart from any generation."""
+        refuse_autocast(self.device)
+        backbone = self._backbone
+        upload = backbone.device.upload
+
+        def run() -> torch.Tensor:
+            where = upload(positions)
+            layout = Layout(where) if lengths is None else backbone.lay_out_whole(where, lengths)
+            # The program needs at least one row of logits.
+            at = upload(rows if len(rows) else np.zeros(1, dtype=np.int64))
+            mixing = Mixing(None, None, layout.spans) if backbone.states else None
+            overlay = None
+            if backbone.overlays:
+                parts = [
+                    (own, s.row, s.length, 0) for own, s in zip(images, layout.spans, strict=False) if own
+                ]
+                overlay = backbone.overlays.paint(backbone.overlays.blank(len(token_ids)), parts)
+            return backbone.run(upload(token_ids), where, at, backbone.bind(layout), mixing, overlay)[
+                : len(rows)
+            ]
+
+        # Not inference mode, whose results the caller could not change in place.
+        with torch.no_grad(), backbone.device.selected():
+            return self._lock.run(run)

@@ -1,0 +1,259 @@
+"""The encoder that `aotc.load` returns."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from aotc.errors import Error, InputMismatch, UsageError
+from aotc.hf.files import ModelFiles
+from aotc.ir.plan import Program, Weight
+from aotc.ops.dispatch import find_dtype
+from aotc.runtime.closing import Closable
+from aotc.runtime.execute.executor import Executor
+from aotc.runtime.execute.outputs import Output
+from aotc.runtime.io.processors import ImageProcessor
+from aotc.runtime.io.text import Encoded, Tokenizer
+from aotc.runtime.rank import Rank
+from aotc.runtime.tasks.encoder.sentence_modules import BY_HAND
+from aotc.runtime.tasks.encoder.sentences import Sentences, read_cross_encoder, read_embedder
+from aotc.runtime.tasks.padded import PaddedProgram, by_name, pad, padded_ids
+from aotc.runtime.weights.checkpoint import Checkpoint
+from aotc.runtime.weights.reading import load_weights
+
+_BATCH = 32
+# On a GPU each length has a CUDA graph of its own, so texts are padded to fewer lengths.
+_GPU_LENGTH_STEP = 16
+
+
+class Encoder(Closable):
+    """A compiled model of text or images that runs in one pass. Threads may share it."""
+
+    def __init__(self, rank: Rank, files: ModelFiles, checkpoint: Checkpoint | None) -> None:
+        self._rank, self._files = rank, files
+        self.stats, self.manifest, self.device = rank.stats, rank.manifest, rank.device
+        program = rank.program("forward")
+        self._names = list(program.meta["outputs"])
+        pooler = [
+            weight for weight in program.weights.values() if weight.name in program.meta["pooler_weights"]
+        ]
+        if checkpoint and not _holds(checkpoint, pooler):
+            executor = _with_zeros(rank, program, pooler)
+            self._names[self._names.index("pooler_output")] = None
+        else:
+            executor = rank.executor("forward", {}, replay=True)
+        self._forward = PaddedProgram(program, executor, rank.device)
+        self._positional = list(program.variants[0].inputs)[:2]
+        self._has_head = "head" in rank.manifest.programs and (
+            checkpoint is None or _holds(checkpoint, list(rank.program("head").weights.values()))
+        )
+        # The head is made on first use, from the files as they are now.
+        self._read_head = rank.reader("head") if self._has_head else None
+        self.takes_images = self._forward.main == "pixel_values"
+        self.max_length, self.input_shape = self._forward.max_length, self._forward.shape
+        self._sentences_or_refusal = self._read_sentences()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The eager model's outputs, for what its tokenizer or processor gives."""
+        output = self._run(by_name(self._positional, args, kwargs))
+        if self._has_head:
+            with torch.no_grad():
+                (logits,) = self._head.run(output.last_hidden_state)
+            output = Output(logits=logits, **output)
+        return tuple(output.values()) if kwargs.get("return_dict") is False else output
+
+    def embed(
+        self, inputs: Any, *, prompt: str | None = None, prompt_name: str | None = None
+    ) -> torch.Tensor:
+        """A float32 vector for a text or an image, or a row for each of a list.
+
+        `prompt` goes before each text. `prompt_name` picks one of the model's own, in place of its default.
+        """
+        if "last_hidden_state" not in self._names:
+            raise UsageError(f"{self._files.name} was built to classify", "build it with --task embed")
+        sentences = self._sentences
+        prompt = sentences.prompt(prompt, prompt_name)
+        if self.takes_images:
+            if prompt:
+                raise InputMismatch(f"{self._files.name} takes images, which have no prompt", "leave it out")
+            return self._each(inputs, self._image_batches, lambda out, _: _image_vector(out, sentences))
+        skipped = self._prompt_length(prompt) if prompt else 0
+
+        def batches(texts: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+            _check_texts(texts, pairs=False)
+            return self._text_batches([prompt + text for text in texts])
+
+        return self._each(
+            inputs, batches, lambda out, mask: sentences.pool(out.last_hidden_state, mask, skipped)
+        )
+
+    def classify(self, inputs: Any) -> torch.Tensor:
+        """The float32 logits of a text, a tuple of two texts or an image, or a row for each of a list."""
+        if "logits" not in self._names:
+            raise UsageError(
+                f"{self._files.name} has no head that classifies a whole input",
+                "use embed, or call the model",
+            )
+
+        def batches(texts: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+            _check_texts(texts, pairs=True)
+            prompt = self._sentences.default_prompt
+            return self._text_batches(
+                [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in texts]
+            )
+
+        return self._each(inputs, self._image_batches if self.takes_images else batches, _whole_logits)
+
+    def rank_labels(self, logits: torch.Tensor) -> list[dict[str, Any]]:
+        """The `label` and `score` of each class for one row of logits, the likeliest first."""
+        config = self._files.config
+        if activation := self._sentences.activation:
+            scores = activation(logits)
+        elif config.get("problem_type") == "regression":
+            scores = logits
+        elif config.get("problem_type") == "multi_label_classification" or len(logits) == 1:
+            scores = logits.sigmoid()
+        else:
+            scores = logits.softmax(0)
+        names = config.get("id2label") or {}
+        ranked = sorted(enumerate(scores.tolist()), key=lambda pair: -pair[1])
+        return [{"label": names.get(str(index), f"LABEL_{index}"), "score": score} for index, score in ranked]
+
+    def warmup(self) -> None:
+        """Opens every artifact and runs each batch size. Another length's CUDA graph comes on first use."""
+        self._rank.open_all()
+        if not self.takes_images:
+            with contextlib.suppress(Error):  # Ids need no tokenizer, and a call with text raises again.
+                self._encode([""])
+        rest = [
+            size if isinstance(size, int) else min(16, self.max_length or 16)
+            for size in self._forward.shape[1:]
+        ]
+        for size in self.manifest.recipe.batch_sizes:
+            self(torch.zeros(size, *rest, dtype=torch.float32 if self.takes_images else torch.long))
+
+    def _run(self, arguments: dict[str, Any]) -> Output:
+        results = self._forward(arguments)
+        return Output({name: result for name, result in zip(self._names, results, strict=True) if name})
+
+    def _each(self, inputs: Any, batches: Callable[..., Any], result: Callable[..., Any]) -> torch.Tensor:
+        many = isinstance(inputs, list) or (isinstance(inputs, tuple) and self.manifest.task == "embed")
+        items = list(inputs) if many else [inputs]
+        if not items:
+            raise InputMismatch("the list of inputs is empty", "pass at least one")
+        order, parts = [], []
+        for places, batch in batches(items):
+            order += places
+            parts.append(result(self._run(batch), batch.get("attention_mask")).float())
+        rows = torch.cat(parts)[torch.tensor(order).argsort().to(self.device)]
+        return rows if many else rows[0]
+
+    def _read_sentences(self) -> Sentences | UsageError:
+        """A setting that is refused stops `embed` and `classify`, and not a call of the model itself."""
+        try:
+            if self.manifest.task == "classify":
+                return read_cross_encoder(self._files, self.takes_images, self.manifest.recipe.dtype)
+            return read_embedder(self._files, self.takes_images, self.device)
+        except UsageError as refusal:
+            return refusal
+
+    def _encode(self, texts: list[Any]) -> list[Encoded]:
+        limits = (self._sentences.max_length or self._tokenizer.max_length, self.max_length)
+        return self._tokenizer.encode_truncated(texts, min(filter(None, limits), default=None))
+
+    def _prompt_length(self, prompt: str) -> int:
+        """How many of a text's first tokens count as its prompt: all of the prompt's but a closing one."""
+        ids = self._encode([prompt])[0].ids
+        return len(ids) - 1 if ids and ids[-1] in self._tokenizer.special_ids else len(ids)
+
+    def _text_batches(self, texts: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        encoded = self._encode(texts)
+        if not all(each.ids for each in encoded):
+            raise InputMismatch("a text has no tokens", "pass some text")
+        # Texts of like length share a batch, so that little of it is padding.
+        order = sorted(range(len(texts)), key=lambda place: -len(encoded[place].ids))
+        for start in range(0, len(order), _BATCH):
+            places = order[start : start + _BATCH]
+            length = len(encoded[places[0]].ids)
+            if self.device.type == "cuda":
+                length += -length % _GPU_LENGTH_STEP
+            length = min(length, self.max_length or length)
+            batch = padded_ids([encoded[place].ids for place in places], length, self._files.config)
+            types = [own for place in places if (own := encoded[place].type_ids)]
+            if types and self._forward.stops.get("token_type_ids", 0) > 1:
+                batch["token_type_ids"] = pad(types, length)
+            yield places, batch
+
+    def _image_batches(self, images: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        for start in range(0, len(images), _BATCH):
+            part = images[start : start + _BATCH]
+            yield list(range(start, start + len(part))), {"pixel_values": self._processor(part)}
+
+    @cached_property
+    def _head(self) -> Executor:
+        assert self._read_head is not None
+        weights = load_weights(self._rank.program("head"), self._read_head, self.device, {})
+        return self._rank.bind("head", weights, {}, replay=False)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._files, lower_case=self._sentences.lower_case)
+
+    @property
+    def _sentences(self) -> Sentences:
+        found = self._sentences_or_refusal
+        if isinstance(found, UsageError):
+            raise UsageError(found.message, found.hint)
+        return found
+
+    @cached_property
+    def _processor(self) -> ImageProcessor:
+        return ImageProcessor(self._files)
+
+
+def _holds(checkpoint: Checkpoint, weights: Sequence[Weight]) -> bool:
+    return all(weight.stored or checkpoint.find(weight) is not None for weight in weights)
+
+
+def _with_zeros(rank: Rank, program: Program, absent: Sequence[Weight]) -> Executor:
+    """`forward`, with zeros for the weights of an output that the caller will not get."""
+    present = rank.reader("forward")
+
+    def read(weight: Weight) -> torch.Tensor:
+        if weight in absent:
+            return torch.zeros(weight.type.shape, dtype=find_dtype(weight.type.dtype))
+        return present(weight)
+
+    with torch.no_grad():
+        return rank.bind("forward", load_weights(program, read, rank.device, {}), {}, replay=True)
+
+
+def _check_texts(texts: Sequence[Any], pairs: bool) -> None:
+    for text in texts:
+        is_pair = pairs and isinstance(text, tuple | list) and len(text) == 2
+        if not all(isinstance(part, str) for part in (text if is_pair else [text])):
+            wanted = "a string or a pair of strings" if pairs else "a string"
+            raise InputMismatch(
+                f"an input is a {type(text).__name__}, not {wanted}", "for ids, call the model"
+            )
+
+
+def _image_vector(output: Output, sentences: Sentences) -> torch.Tensor:
+    if sentences.pooling:
+        if output.last_hidden_state.dim() != 3:
+            raise UsageError("the Pooling module needs tokens, and this model gives feature maps", BY_HAND)
+        return sentences.pool(output.last_hidden_state, None)
+    if "pooler_output" in output:
+        return output.pooler_output.flatten(1)
+    hidden = output.last_hidden_state
+    return hidden[:, 0] if hidden.dim() == 3 else hidden.flatten(2).mean(2)
+
+
+def _whole_logits(output: Output, _: Any) -> torch.Tensor:
+    if output.logits.dim() != 2:
+        raise UsageError(
+            "this model classifies each token, not a whole text", "call it on the tokenizer's output"
+        )
+    return output.logits

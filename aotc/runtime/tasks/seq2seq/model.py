@@ -1,0 +1,201 @@
+"""The encoder-decoder that `aotc.load` returns."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from aotc.errors import Error, InputMismatch, UsageError
+from aotc.hf.files import ModelFiles
+from aotc.runtime.closing import Closable
+from aotc.runtime.execute.outputs import Output
+from aotc.runtime.io.processors import AudioProcessor
+from aotc.runtime.io.text import Tokenizer
+from aotc.runtime.rank import Rank
+from aotc.runtime.sampling.config import GenerationConfig
+from aotc.runtime.sampling.params import DEFAULT_NEW_TOKENS, is_integer
+from aotc.runtime.tasks.decoder.inputs import check_token_ids, integers, is_empty, split_prompts
+from aotc.runtime.tasks.padded import by_name, padded_ids
+from aotc.runtime.tasks.seq2seq.search import Progress, Search
+from aotc.runtime.tasks.seq2seq.steps import Encoded, Stepper
+from aotc.runtime.tasks.seq2seq.transcription import Transcription
+from aotc.runtime.tasks.seq2seq.whisper import first_timestamp
+
+
+class Seq2Seq(Closable):
+    """A compiled encoder-decoder. Threads may share it."""
+
+    def __init__(self, rank: Rank, files: ModelFiles) -> None:
+        self._rank, self._files = rank, files
+        self.stats, self.manifest, self.device = rank.stats, rank.manifest, rank.device
+        self._stepper = Stepper(rank)
+        self.max_length, self.input_shape = self._stepper.input_length, self._stepper.input_shape
+        self._main, self.vocab_size = self._stepper.main, self._stepper.vocab_size
+        self.takes_audio = self._main == "input_features"
+
+    def generate(self, prompts: Any = None, max_new_tokens: int | None = None, **options: Any) -> Any:
+        """The answer to one prompt, or to each of a list: text for text, and ids for ids or features.
+
+        The options override the model's generation config. In place of `prompts` it takes what the tokenizer
+        or processor gives, as keywords.
+        """
+        inputs, texts, single = self._inputs(prompts, options)
+        count, progress = self._start(inputs, {**options, "max_new_tokens": max_new_tokens})
+        answers: list[list[int]] = [[] for _ in range(count)]
+        for gained in progress:
+            for answer, tokens in zip(answers, gained, strict=True):
+                answer += tokens
+        results = [self.decode(answer) if row in texts else answer for row, answer in enumerate(answers)]
+        return results[0] if single else results
+
+    def stream(self, prompt: Any = None, max_new_tokens: int | None = None, **options: Any) -> Iterator[Any]:
+        """Yields the answer to one prompt as it becomes certain. It takes what `generate` takes."""
+        inputs, texts, _ = self._inputs(prompt, options)
+        count, progress = self._start(inputs, {**options, "max_new_tokens": max_new_tokens})
+        if count != 1:
+            raise InputMismatch("stream takes one prompt", "use generate for several")
+        return self.text_stream(_tokens(progress)) if texts else _tokens(progress)
+
+    def transcribe(self, path: str | os.PathLike[str], *, ids: bool = False, **options: Any) -> Any:
+        """The text of a sound file or, with `ids`, an iterator of its tokens. It takes `generate`'s options.
+
+        A long recording is taken one window at a time, and `max_new_tokens` holds for each.
+        """
+        if not self.takes_audio:
+            raise UsageError(f"{self._files.name} takes text, not sound", "use generate")
+        from aotc.runtime.io.sound import read_sound
+
+        features = self._processor(read_sound(path, self._processor.rate))
+        _, progress = self._start({"input_features": features}, options, default_most=None)
+        return _tokens(progress) if ids else self.decode(list(_tokens(progress)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The eager model's `logits` and `encoder_last_hidden_state`."""
+        inputs = by_name((self._main, "attention_mask", "decoder_input_ids"), args, kwargs)
+        given, mask = inputs.pop("decoder_input_ids", None), inputs.pop("decoder_attention_mask", None)
+        if given is None:
+            raise InputMismatch("decoder_input_ids is missing", "pass them, or use generate")
+        if mask is not None and not torch.as_tensor(mask).all():
+            raise InputMismatch(
+                "a compiled encoder-decoder cannot honour padding in decoder_attention_mask",
+                "pad on the right and leave the mask out: no token sees those after it",
+            )
+        ids = integers(given, "decoder_input_ids", 2)
+        check_token_ids(ids, "decoder_input_ids", self.vocab_size)
+        if self.takes_audio:
+            inputs.pop("attention_mask", None)  # Whisper's encoder takes a mask, and does not use it.
+        hidden, encoded = self._stepper.encode(inputs)
+        longest = self._stepper.context_length
+        if len(ids) != len(hidden) or ids.shape[1] > (longest or ids.shape[1]):
+            most = f", of up to {longest} tokens" if longest else ""
+            raise InputMismatch(
+                f"decoder_input_ids has shape {list(ids.shape)}", f"pass {len(hidden)} rows{most}"
+            )
+        tokens, history = torch.from_numpy(ids).to(self.device), dict[int, torch.Tensor]()
+        logits = [self._stepper.step(tokens[:, : at + 1], encoded, history) for at in range(ids.shape[1])]
+        output = Output(logits=torch.stack(logits, 1), encoder_last_hidden_state=hidden)
+        return tuple(output.values()) if kwargs.get("return_dict") is False else output
+
+    def warmup(self) -> None:
+        """Opens every artifact, runs both programs once, and reads any tokenizer and processor."""
+        self._rank.open_all()
+        with contextlib.suppress(Error):
+            _ = self._tokenizer
+            if self.takes_audio:
+                _ = self._processor
+        shape = [size if isinstance(size, int) else 1 for size in self.input_shape]
+        self(
+            torch.zeros(shape, dtype=torch.float32 if self.takes_audio else torch.long),
+            decoder_input_ids=[[0]],
+        )
+
+    def encode(self, text: str, chat: bool = False) -> list[int]:
+        """The token ids of a string. With `chat`, it is one message from the user."""
+        if not isinstance(text, str) or not text:
+            raise InputMismatch("the prompt is empty or not a string", "pass some text")
+        messages = [{"role": "user", "content": text}]
+        return self._tokenizer.encode_chat(messages) if chat else self._tokenizer.encode(text)
+
+    def decode(self, ids: Any) -> str:
+        """The text of `ids`, without special tokens or timestamps."""
+        array = np.zeros(0, np.int64) if is_empty(ids) else integers(ids, "ids", 1)
+        check_token_ids(array, "ids", self.vocab_size)
+        return self._tokenizer.decode(list(self._untimed(array.tolist())))
+
+    def text_stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """Yields the text of `ids` as they come, never splitting a character."""
+        return self._tokenizer.decode_stream(self._untimed(ids))
+
+    def _stop(self) -> None:
+        self._stepper.close()
+
+    def _inputs(self, prompts: Any, options: dict[str, Any]) -> tuple[dict[str, Any], set[int], bool]:
+        """The encoder's arguments, the rows that came as text, and whether there was a single prompt."""
+        main = self._main
+        inputs = {name: options.pop(name) for name in (main, "attention_mask") if name in options}
+        if prompts is None or isinstance(prompts, Mapping):
+            return {**(prompts or {}), **inputs}, set(), False
+        if self.takes_audio and isinstance(prompts, str | os.PathLike):
+            raise InputMismatch(
+                f"{self._files.name} takes sound, not text", "pass a sound file to transcribe"
+            )
+        if self.takes_audio or inputs:
+            single = self.takes_audio and getattr(prompts, "ndim", 0) == 2
+            return by_name((main,), [prompts[None] if single else prompts], inputs), set(), single
+        prompts, single = split_prompts(prompts)
+        texts = {row for row, prompt in enumerate(prompts) if isinstance(prompt, str)}
+        rows = [integers(self.encode(p) if isinstance(p, str) else p, "a prompt", 1) for p in prompts]
+        return padded_ids(rows, max(map(len, rows), default=0), self._files.config), texts, single
+
+    def _start(
+        self, inputs: dict[str, Any], options: dict[str, Any], default_most: int | None = DEFAULT_NEW_TOKENS
+    ) -> tuple[int, Progress]:
+        """Checks a call and runs the encoder. Returns the number of answers, and what will yield them."""
+        start = self._start_token()
+        if self.takes_audio:
+            transcription = Transcription(self._stepper, inputs, self._config, options, start, default_most)
+            return len(transcription), transcription.run()
+        params = self._config.params(options, beams=True)
+        encoded = Encoded(self._stepper, inputs)
+        prompts = {row: [start] for row in range(len(encoded))}
+        return len(encoded), Search(encoded, prompts, params, params.new_tokens(1)).run()
+
+    def _start_token(self) -> int:
+        stated = self._config.stated
+        token = stated.get("decoder_start_token_id", stated.get("bos_token_id"))
+        if not is_integer(token) or token not in range(self.vocab_size):
+            raise UsageError(
+                f"{self._files.name} has no decoder_start_token_id within its vocabulary",
+                "set it in generation_config.json",
+            )
+        return int(token)
+
+    def _untimed(self, ids: Iterable[int]) -> Iterable[int]:
+        if not self.takes_audio:
+            return ids
+        first = first_timestamp(self._config, self.vocab_size)
+        return (token for token in ids if token < first)
+
+    @cached_property
+    def _config(self) -> GenerationConfig:
+        config = GenerationConfig.read(self._files)
+        # transformers' Whisper also looks for this one in config.json.
+        forced = {"forced_decoder_ids": self._files.config.get("forced_decoder_ids")}
+        return GenerationConfig({**forced, **config.stated}, config.source) if self.takes_audio else config
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._files)
+
+    @cached_property
+    def _processor(self) -> AudioProcessor:
+        return AudioProcessor(self._files)
+
+
+def _tokens(progress: Progress) -> Iterator[int]:
+    """The tokens of a lone answer."""
+    return (token for (tokens,) in progress for token in tokens)

@@ -1,0 +1,182 @@
+"""Transcribes recordings a window at a time. Each window starts where the last finished segment ended."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from aotc.errors import InputMismatch
+from aotc.runtime.sampling.config import GenerationConfig
+from aotc.runtime.sampling.scores import check_scores
+from aotc.runtime.tasks.padded import as_tensor
+from aotc.runtime.tasks.seq2seq.search import Progress, Search
+from aotc.runtime.tasks.seq2seq.steps import Decoding, Encoded, Stepper
+from aotc.runtime.tasks.seq2seq.whisper import whisper_settings
+
+
+@dataclass
+class _Recording:
+    """Row `row` of a batch, of which `heard` frames are transcribed as `segments`."""
+
+    row: int
+    features: torch.Tensor
+    start: list[int]
+    heard: int = 0
+    segments: list[list[int]] = field(default_factory=list)
+
+
+class Transcription:
+    """One call of Whisper. A window's answer has `default_most` tokens at most, unless a setting says."""
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        inputs: Mapping[str, Any],
+        config: GenerationConfig,
+        options: Mapping[str, Any],
+        start_token: int,
+        default_most: int | None,
+    ) -> None:
+        self._stepper, self._default_most = stepper, default_most
+        window = stepper.input_shape[2]
+        assert isinstance(window, int) and stepper.context_length
+        self._window, self._context_length = window, stepper.context_length
+        inputs = dict(inputs)
+        mask = inputs.pop("attention_mask", None)
+        features: Any = inputs.get("input_features")
+        if features is not None:
+            features = as_tensor(features, "input_features", torch.float32, stepper.device)
+        is_long = features is not None and features.ndim == 3 and features.shape[2] > window
+        self._settings = whisper_settings(config, options, stepper.vocab_size, is_long)
+        self._max_length = self._settings.params.max_length
+        # The encoder refuses features that are missing or of another shape.
+        self._first = Encoded(
+            stepper, {**inputs, "input_features": features[..., :window]} if is_long else inputs
+        )
+        lengths = _lengths(features, mask, stepper.device) if is_long else [window] * len(features)
+        self._recordings = [
+            _Recording(row, features[row, :, :frames], start)
+            for row, (frames, start) in enumerate(zip(lengths, self._starts(start_token), strict=True))
+        ]
+
+    def __len__(self) -> int:
+        return len(self._recordings)
+
+    def run(self) -> Progress:
+        """Yields tokens as they become certain. Only answers with no timestamps include the end token."""
+        while going := [each for each in self._recordings if each.heard < each.features.shape[1]]:
+            encoded = self._encode(going)
+            prompts = [self._prompt(each) for each in going]
+            if self._max_length:
+                # transformers raises max_length by the prompt's length anew in each window.
+                grown = min(max(map(len, prompts)), self._context_length // 2 - 1)
+                self._max_length = min(self._max_length + grown, self._context_length)
+            by_length: dict[int, dict[int, list[int]]] = defaultdict(dict)
+            for source, prompt in enumerate(prompts):
+                by_length[len(prompt)][source] = prompt
+            for length, alike in by_length.items():
+                yield from self._hear(encoded, going, alike, self._most(length))
+
+    def _hear(
+        self, encoded: Encoded, going: list[_Recording], prompts: dict[int, list[int]], most: int
+    ) -> Progress:
+        """Transcribes the present window of each recording that `prompts` names."""
+        settings, timestamps = self._settings, self._settings.timestamps
+        search = Search(
+            encoded, prompts, settings.params, most, timestamps.constrain if settings.timed else None
+        )
+        answers: dict[int, list[int]] = {source: [] for source in prompts}
+        given = dict.fromkeys(prompts, 0)
+        doubted = [
+            source for source in prompts if self._seems_silent(encoded, source, prompts[source], going)
+        ]
+
+        def news(certain: dict[int, list[int]]) -> list[list[int]]:
+            """Those of the window's certain tokens that were not yielded yet, for each row of the batch."""
+            gained: list[list[int]] = [[] for _ in self._recordings]
+            for source, tokens in certain.items():
+                gained[going[source].row], given[source] = tokens[given[source] :], len(tokens)
+            return gained
+
+        for gained in search.run():
+            for answer, tokens in zip(answers.values(), gained, strict=True):
+                answer += tokens
+            trusted = [source for source in prompts if source not in doubted]
+            yield news({source: timestamps.certain(self._text(answers[source])) for source in trusted})
+        for source, answer in answers.items():
+            recording, text = going[source], self._text(answer)
+            frames = min(self._window, recording.features.shape[1] - recording.heard)
+            if (
+                source in doubted
+                and settings.silence
+                and search.mean_logprob(source, answer) < settings.silence.below
+            ):
+                recording.heard += frames
+                continue
+            segments, covered = timestamps.finished(text, frames)
+            recording.heard += covered
+            recording.segments += segments
+            kept = [token for segment in segments for token in segment]
+            is_last = recording.heard >= recording.features.shape[1]
+            yield news({source: kept + answer[len(text) :] if is_last and not settings.timed else kept})
+
+    def _starts(self, start_token: int) -> list[list[int]]:
+        """The decoder's first tokens for each recording. The first window decides its language."""
+        start, languages, rows = self._settings.start, self._settings.languages, range(len(self._first))
+        detected = [0 for _ in rows]
+        if None in start:
+            logits = Decoding(self._first, rows, [[start_token] for _ in rows]).logits()[:, languages]
+            check_scores(logits)
+            detected = [languages[best] for best in logits.argmax(1).tolist()]
+        return [[start_token, *(own if token is None else token for token in start)] for own in detected]
+
+    def _encode(self, going: list[_Recording]) -> Encoded:
+        windows = [each.features[:, each.heard : each.heard + self._window] for each in going]
+        is_first = len(going) == len(self._first) and not any(each.heard for each in going)
+        if is_first and all(each.shape[1] == self._window for each in windows):
+            return self._first
+        padded = [torch.nn.functional.pad(each, (0, self._window - each.shape[1])) for each in windows]
+        return Encoded(self._stepper, {"input_features": torch.stack(padded)})
+
+    def _prompt(self, recording: _Recording) -> list[int]:
+        before, timestamps = self._settings.before_context, self._settings.timestamps
+        if before is None or not recording.segments:
+            return recording.start
+        context = [token for segment in recording.segments for token in timestamps.as_context(segment)]
+        return [*before, *context[1 - self._context_length // 2 :], *recording.start]
+
+    def _most(self, prefix: int) -> int:
+        if (asked := self._settings.params.max_new_tokens) is not None:
+            return asked
+        if self._max_length:
+            return max(self._max_length - prefix, 1)
+        return self._default_most or self._context_length - prefix
+
+    def _text(self, answer: list[int]) -> list[int]:
+        return answer[:-1] if answer and answer[-1] in self._settings.params.eos_token_id else answer
+
+    def _seems_silent(
+        self, encoded: Encoded, source: int, prompt: list[int], going: list[_Recording]
+    ) -> bool:
+        """Whether the model expects <|nospeech|> after its start token."""
+        if (silence := self._settings.silence) is None:
+            return False
+        through_start = prompt[: len(prompt) - len(going[source].start) + 1]
+        logits = Decoding(encoded, [source], [through_start]).logits()
+        return logits.float().softmax(1)[0, silence.token].item() > silence.above
+
+
+def _lengths(features: torch.Tensor, mask: object, device: torch.device) -> list[int]:
+    """The frames of each long recording. As in transformers, only a batch's mask is read."""
+    count, _, frames = features.shape
+    if count == 1:
+        return [frames]
+    marks = None if mask is None else as_tensor(mask, "attention_mask", torch.long, device)
+    if marks is None or marks.shape != (count, frames):
+        raise InputMismatch(
+            f"a batch of long recordings needs an attention_mask of shape [{count}, {frames}]",
+            "pass what the model's processor gives with return_attention_mask=True",
+        )
+    return marks.count_nonzero(1).tolist()

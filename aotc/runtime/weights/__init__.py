@@ -1,0 +1,1 @@
+"""Reads checkpoints and adapters, and places their tensors on a device."""

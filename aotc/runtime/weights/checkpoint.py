@@ -1,0 +1,154 @@
+"""Finds a weight in safetensors files or a state dict, under any of its spellings."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from aotc.errors import Error
+from aotc.ir.plan import Merge, Source, Weight
+from aotc.ops.dispatch import dtype_name
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Checkpoint:
+    """Named tensors. Those in files are mapped, so only the parts that are used are ever read.
+
+    `borrowed` ones are the caller's own.
+    """
+
+    def __init__(
+        self, readers: Mapping[str, Callable[[str], torch.Tensor]], origin: str, borrowed: bool
+    ) -> None:
+        self._readers, self.origin, self.borrowed = readers, origin, borrowed
+
+    @classmethod
+    def from_files(cls, paths: Iterable[Path], origin: str) -> "Checkpoint":
+        """The tensors in these safetensors files."""
+        readers = {}
+        for path in paths:
+            try:
+                file = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise _unreadable(path, error) from error
+            readers.update(dict.fromkeys(file.keys(), file.get_tensor))
+        return cls(readers, origin, borrowed=False)
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, torch.Tensor], origin: str) -> "Checkpoint":
+        """The tensors of a state dict."""
+
+        def read(key: str) -> torch.Tensor:
+            if not isinstance(tensors[key], torch.Tensor):
+                raise Error(
+                    f"{key} in {origin} is a {type(tensors[key]).__name__}, not a tensor",
+                    "convert it with torch.as_tensor",
+                )
+            return tensors[key].detach()
+
+        return cls(dict.fromkeys(tensors, read), origin, borrowed=True)
+
+    def find(self, weight: Weight) -> torch.Tensor | None:
+        """The slice that `weight` names, in the checkpoint's own dtype, or `None` if it is not here."""
+        present = [source for source in weight.sources if self._has(source)]
+        if not present:
+            self._refuse_part(weight)
+            present = [source for source in weight.tied if self._has(source)][:1]
+        if not present:
+            return None
+        name, shape = _keys(present[0])[0], self._shape(present[0])
+        if tuple(shape) != weight.type.shape:
+            raise Error(
+                f"{name} in {self.origin} has shape {shape}, and the model needs {list(weight.type.shape)}",
+                "check that these weights belong to this model",
+            )
+        tensor = self._read(present[0], _spans(weight, shape))
+        if "float" in weight.type.dtype and not (tensor.is_floating_point() and tensor.itemsize > 1):
+            raise Error(
+                f"{name} in {self.origin} is quantized to {dtype_name(tensor.dtype)}",
+                "use the model's unquantized checkpoint",
+            )
+        for other in present[1:]:
+            twin = self._read(other, _spans(weight, shape)) if self._shape(other) == shape else None
+            if twin is None or not are_equal(twin, tensor):
+                raise Error(
+                    f"{name} and {_keys(other)[0]} differ in {self.origin}, and the bundle reads them as one",
+                    "build it again if an earlier release built it; otherwise remove one of the two",
+                )
+        return tensor
+
+    def _refuse_part(self, weight: Weight) -> None:
+        """Raises if some of the parts of `weight` are here, naming one that is not."""
+        for source in weight.sources:
+            missing = [key for key in _keys(source) if key not in self._readers]
+            if len(missing) < len(_keys(source)):
+                raise Error(
+                    f"{self.origin} has no tensor {missing[0]}",
+                    "check that the checkpoint is complete and belongs to this model",
+                )
+
+    def _has(self, source: Source) -> bool:
+        return all(key in self._readers for key in _keys(source))
+
+    def _shape(self, source: Source) -> list[int]:
+        if not isinstance(source, Merge):
+            return list(self._readers[source](source).shape)
+        shapes, dim = [self._shape(part) for part in source.parts], source.dim
+        if source.how == "stack":
+            shapes = [[*shape[:dim], 1, *shape[dim:]] for shape in shapes]
+        others = [shape[:dim] + shape[dim + 1 :] for shape in shapes]
+        for part, own in zip(source.parts, others, strict=True):
+            if own != others[0]:
+                raise Error(
+                    f"{_keys(part)[0]} and {_keys(source)[0]} in {self.origin} differ in shape",
+                    "check that these weights belong to this model",
+                )
+        return [*others[0][:dim], sum(shape[dim] for shape in shapes), *others[0][dim:]]
+
+    def _read(self, source: Source, spans: list[range]) -> torch.Tensor:
+        """One range of each dimension. Parts are cut before they are merged, so no more than that is read."""
+        if not isinstance(source, Merge):
+            return self._readers[source](source)[tuple(slice(span.start, span.stop) for span in spans)]
+        before, (wanted, *after) = spans[: source.dim], spans[source.dim :]
+        if source.how == "stack":
+            return torch.stack([self._read(source.parts[i], before + after) for i in wanted], source.dim)
+        parts, start = [], 0
+        for part in source.parts:
+            size = self._shape(part)[source.dim]
+            if own := range(max(wanted.start - start, 0), min(wanted.stop - start, size)):
+                parts.append(self._read(part, [*before, own, *after]))
+            start += size
+        return torch.cat(parts, source.dim) if len(parts) > 1 else parts[0]
+
+
+def are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether two tensors of one shape have the same values. Two views of the same memory are not read."""
+    if one.device != other.device:
+        return False
+    layouts = {(tensor.data_ptr(), tensor.stride(), tensor.dtype) for tensor in (one, other)}
+    return len(layouts) == 1 or torch.equal(one, other)
+
+
+def _unreadable(path: Path, error: Exception) -> Error:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            return Error(f"{path} is a Git LFS pointer, not the weights", "run `git lfs pull` in that folder")
+    if str(path).encode(errors="replace").decode() != str(path):
+        return Error(
+            f"safetensors cannot open {path}, as that path is not UTF-8", "rename the folder or file"
+        )
+    return Error(f"{path} cannot be read: {error}", "download or copy it again")
+
+
+def _spans(weight: Weight, shape: list[int]) -> list[range]:
+    spans = [range(size) for size in shape]
+    for dim, start, stop in weight.slices:
+        spans[dim] = spans[dim][start:stop]
+    return spans
+
+
+def _keys(source: Source) -> list[str]:
+    return [key for part in source.parts for key in _keys(part)] if isinstance(source, Merge) else [source]

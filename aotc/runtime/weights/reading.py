@@ -1,0 +1,132 @@
+"""Reads a rank's slices of the weights and runs the setup steps on them."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+
+from aotc.errors import Error
+from aotc.ir.plan import Call, Program, Weight, reads, tensors_read, walk, writes
+from aotc.ops.dispatch import find_dtype
+from aotc.runtime.execute.steps import Scope, Values, bind_step, conform
+from aotc.runtime.weights.checkpoint import Checkpoint, are_equal
+from aotc.runtime.weights.uploads import Uploads
+
+# Gives the slice that a weight names, on any device and in any dtype.
+Reader: TypeAlias = Callable[[Weight], torch.Tensor]
+_MOVES = ("aten.cat.default", "aten.transpose.int")
+
+
+def checkpoint_reader(checkpoint: Checkpoint, constants: Mapping[str, torch.Tensor]) -> Reader:
+    """Reads from `checkpoint`, and from the bundle's constants what a checkpoint need not hold."""
+
+    def read(weight: Weight) -> torch.Tensor:
+        tensor = checkpoint.find(weight)
+        if tensor is not None:
+            return tensor
+        if weight.stored:
+            return _sliced(constants[weight.name], weight)
+        raise Error(
+            f"{checkpoint.origin} has no tensor {weight.name}",
+            "check that the checkpoint is complete and belongs to this model",
+        )
+
+    return read
+
+
+def random_reader(device: torch.device, constants: Mapping[str, torch.Tensor]) -> Reader:
+    """Makes up weights for benchmarks: the same on every rank and in every process."""
+
+    def read(weight: Weight) -> torch.Tensor:
+        if weight.stored:
+            return _sliced(constants[weight.name], weight)
+        tensor = torch.zeros(weight.type.shape, dtype=find_dtype(weight.type.dtype), device=device)
+        if not tensor.is_floating_point():
+            return _sliced(tensor, weight)
+        seed = zlib.crc32(min(map(str, weight.tied), default=weight.name).encode())
+        generator = torch.Generator(device).manual_seed(seed)
+        is_scale = tensor.dim() == 1 and not weight.name.endswith("bias")
+        return _sliced(tensor.normal_(float(is_scale), 0.02, generator=generator), weight)
+
+    return read
+
+
+def load_weights(
+    program: Program, read: Reader, device: torch.device, ops: Mapping[str, Callable[..., Any]]
+) -> Values:
+    """Every tensor that the program's steps read. A setup step's sources are freed as soon as it has run."""
+    needed = {name for variant in program.variants for step in variant.steps for name in reads(step)}
+    last_use = {name: step for step in program.setup for name in tensors_read(step)}
+    narrow = narrow_values(program)
+    values: Values = {}
+    uploads = Uploads()
+    # Each tied weight as it was read and as it was placed. An equal one shares its memory.
+    tied: dict[Hashable, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
+
+    def fetch(name: str) -> None:
+        if name in values:
+            return
+        weight = program.weights[name]
+        tensor = read(weight)
+        group = frozenset(weight.tied), weight.type, weight.slices, name in narrow
+        twins = tied[group] if weight.tied else []
+        placed = next((placed for twin, placed in twins if are_equal(twin, tensor)), None)
+        if placed is None:
+            placed = _place(tensor, weight, device, name in narrow, uploads)
+            twins.append((tensor, placed))
+        values[name] = placed
+
+    for step in program.setup:
+        for name in tensors_read(step):
+            fetch(name)
+        bind_step(step, Scope(device, ops, {}))(values)
+        for name in writes(step):
+            values[name] = conform(values[name])
+        for name in tensors_read(step):
+            if last_use[name] is step and name not in needed:
+                del values[name]
+    for name in program.weights:
+        if name in needed:
+            fetch(name)
+    uploads.finish()
+    return values
+
+
+def narrow_values(program: Program) -> set[str]:
+    """The weights that may stay in 16 bits, because all that reads them widens them or only moves them."""
+    widened = {
+        name: set.intersection(*[set(artifact.widens) for artifact in piece.artifacts])
+        for name, piece in program.pieces.items()
+        if piece.artifacts
+    }
+    narrow: set[str] = set()
+    wide: set[str] = set()
+    for step in (step for variant in program.variants for step in walk(variant.steps)):
+        if isinstance(step, Call):
+            for place, name in enumerate(step.args):
+                (narrow if place in widened.get(step.piece, ()) else wide).add(name)
+        else:
+            wide.update(tensors_read(step))
+    for step in reversed(program.setup):
+        moves = step.op in _MOVES and all(name in narrow and name not in wide for name in writes(step))
+        (narrow if moves else wide).update(tensors_read(step))
+    return narrow - wide
+
+
+def _sliced(tensor: torch.Tensor, weight: Weight) -> torch.Tensor:
+    for dim, start, stop in weight.slices:
+        tensor = tensor.narrow(dim, start, stop - start)
+    return tensor
+
+
+def _place(
+    tensor: torch.Tensor, weight: Weight, device: torch.device, may_be_narrow: bool, uploads: Uploads
+) -> torch.Tensor:
+    is_narrow = may_be_narrow and tensor.dtype in (torch.bfloat16, torch.float16)
+    place, dtype = torch.device("cpu") if weight.type.host else device, find_dtype(weight.type.dtype)
+    # A slice is copied, or it would keep the whole tensor alive. What needs no copy stays mapped.
+    return conform(
+        uploads.place(tensor, place, tensor.dtype if is_narrow else dtype, copy=bool(weight.slices))
+    )

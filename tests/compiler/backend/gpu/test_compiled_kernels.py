@@ -1,0 +1,75 @@
+"""The kernels as a build compiles them, and the CUDA graphs around them, on a real GPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from aotc.compiler.backend.gpu.kernels import KERNELS
+from aotc.compiler.backend.jobs import KernelJob
+from aotc.compiler.backend.pool import Pool
+from aotc.events import BuildOptions
+from aotc.ir.specs.attention import KERNEL_PAGE, Site, kernel_name
+from aotc.platform import host
+from aotc.runtime.cuts import kernel_attention
+from aotc.runtime.execute.artifacts import open_artifact
+from aotc.runtime.tasks.decoder.model import Decoder
+from cache_store import Store
+from tests.support.kernel_steps import check_steps
+from tests.support.toy_decoder import ODD, Toy, ToyRank, prompt
+
+pytestmark = [pytest.mark.gpu, pytest.mark.compiled]
+
+SITES = {
+    "llama": Site(8, 2, 128, 128, "bfloat16", 128**-0.5),
+    "gemma": Site(2, 1, 256, 256, "bfloat16", 1 / 16, window=100, softcap=5.0),
+    "odd sizes": Site(18, 1, 80, 96, "float16", 0.11, chunk=48, sinks=True),
+    "float32": ODD,
+}
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernels")
+    jobs = [KernelJob(name, site, kernel_name(name, site)) for site in SITES.values() for name in KERNELS]
+    options = BuildOptions(jobs=min(host.cores(), len(jobs)))
+    with Store(folder).writer() as writer, Pool(host.gpu(), 2, writer, options) as pool:
+        built = pool.compile(jobs)
+    device = torch.device("cuda", 0)
+    return {
+        job.label: open_artifact(folder / item.file, device) for job, item in zip(jobs, built, strict=True)
+    }
+
+
+@pytest.mark.parametrize("blocks", [1, 384], ids=["whole", "split"])
+@pytest.mark.parametrize("name", SITES)
+def test_compiled_kernels_equal_plain_attention(kernels, name, blocks, monkeypatch):
+    monkeypatch.setattr(kernel_attention, "_BLOCKS_TO_FILL", blocks)
+    check_steps(SITES[name], kernels, "cuda")
+    long = [(0, [(0, 1500)]), (0, [(0, 1100)]), (1, [(0, 1)]), (1, [(0, 1)])]
+    check_steps(SITES[name], kernels, "cuda", long, [np.random.default_rng(0).permutation(41) + 1])
+
+
+def test_slots_past_32_bit_offsets_are_reached(kernels):
+    site = SITES["llama"]
+    if torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs 12 GB of GPU memory")
+    far = 2**31 // (site.kv_heads * site.head_dim * KERNEL_PAGE) + 1
+    check_steps(site, kernels, "cuda", [(0, [(0, 70)]), (1, [(0, 1)])], [np.array([far + 1, far])])
+
+
+def test_graphs_give_the_tokens_of_a_model_with_no_cache(kernels):
+    toy = Toy([ODD, ODD], "cuda:0")
+    prompts = [prompt(length) for length in (3, 60, 1, 9, 130)]
+    ends = toy.greedy(prompts[0], 5)[-1:]
+    rank = ToyRank(toy, kernels=kernels, end_tokens=ends)
+    model = Decoder(rank)
+    expected = [toy.greedy(ids, 12, ends) for ids in prompts]
+    assert model.generate(prompts, 12) == [list(model.stream(ids, 12)) for ids in prompts] == expected
+    assert rank.counts["graph_replays"] > 0
+
+    model.warmup()
+    plain = Decoder(ToyRank(toy, end_tokens=ends), attention="sdpa")
+    for options in ({}, {"temperature": 2.0}, {"temperature": 2.0, "top_k": 30, "top_p": 0.9}):
+        assert model.generate(prompts, 12, seed=1, **options) == plain.generate(
+            prompts, 12, seed=1, **options
+        )

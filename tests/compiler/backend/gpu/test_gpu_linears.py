@@ -1,0 +1,78 @@
+"""The kernels for quantized and routed linear layers, in Triton's interpreter, against plain torch."""
+
+import pytest
+import torch
+
+from aotc.ops.linears import quantize
+from tests.support.interpreted_kernels import interpreting
+
+pytest.importorskip("triton")
+
+from aotc.compiler.backend.gpu import linears
+
+FP8 = torch.float8_e4m3fn
+
+
+@pytest.fixture(autouse=True)
+def interpreter(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(linears, "wrap_triton", lambda kernel: kernel)
+    with interpreting():
+        yield
+
+
+def weights(shape, dtype, stored):
+    """A weight and scale for the kernel, and the float32 values that they stand for."""
+    weight = (torch.randn(shape) * shape[-1] ** -0.5).to(dtype)
+    if stored is None:
+        return weight, None, weight.float()
+    values, scale = quantize(weight, stored)
+    return values, scale, values.float() * scale[..., None]
+
+
+def assert_close(out, expected, dtype):
+    tolerance = 1e-5 if dtype == torch.float32 else 5e-3
+    assert out.dtype == dtype
+    torch.testing.assert_close(out.float(), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("stored", [torch.int8, FP8])
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "dtype"),
+    [
+        (1, 2100, torch.float16),
+        (1, 7, torch.float32),
+        (3, 300, torch.float16),
+        (35, 45, torch.float32),
+        (70, 130, torch.float16),
+    ],
+)
+def test_quantized_linear_equals_plain_torch(tokens, inputs, dtype, stored):
+    values, scale, exact = weights((67, inputs), dtype, stored)
+    x, bias = torch.randn(1, tokens, inputs).to(dtype), torch.randn(67).to(dtype)
+    out = linears.GpuLinears().quantized_linear(x, values, scale, bias)
+    assert_close(out, x.float() @ exact.T + bias, dtype)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "stored"),
+    [
+        (1, torch.float32, None),
+        (1, torch.float16, torch.int8),
+        (25, torch.float32, None),
+        (25, torch.float16, FP8),
+        (530, torch.float16, torch.int8),
+    ],
+)
+def test_expert_linear_equals_plain_torch_and_reads_only_the_chosen_experts(tokens, dtype, stored):
+    values, scale, exact = weights((5, 35, 40), dtype, stored)
+    ids = torch.tensor([0, 1, 3, 4])[torch.rand(tokens, 4).topk(2).indices]
+    (values if scale is None else scale)[2] = float("nan")
+
+    x = torch.randn(tokens, 40).to(dtype)
+    out = linears.GpuLinears().expert_linear(x, values, scale, ids, None, False)
+    assert_close(out, torch.einsum("ti,tkoi->tko", x.float(), exact[ids]), dtype)
+
+    x, shares = torch.randn(tokens, 2, 40).to(dtype), torch.rand(tokens, 2)
+    out = linears.GpuLinears().expert_linear(x, values.mT.contiguous(), scale, ids, shares, True)
+    assert_close(out, torch.einsum("tki,tkoi,tk->to", x.float(), exact[ids], shares), dtype)

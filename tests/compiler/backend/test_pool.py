@@ -1,0 +1,156 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from aotc.compiler.backend import pool as pool_module
+from aotc.compiler.backend.cxx import compiler_for
+from aotc.compiler.backend.jobs import PieceJob, action_key
+from aotc.compiler.backend.pool import Pool
+from aotc.compiler.backend.process import WorkerProcess
+from aotc.errors import BuildError
+from aotc.events import BuildOptions
+from aotc.platform import host
+from aotc.platform.target import Target
+from cache_store import Store
+from tests.support.pieces import layer
+from tests.support.processes import processes_in, wait_until
+
+pytestmark = pytest.mark.compiled
+
+TARGET = host.cpu()
+JOBS = [PieceJob(layer(), {"n": n}, f"size {n}") for n in range(1, 7)]
+PARENT = """
+import signal, sys, time, pathlib
+from aotc import events
+from aotc.platform import host
+from aotc.compiler.backend.pool import Pool
+from cache_store import Store
+# A shell starts a background job with SIGINT ignored, and children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with Store(pathlib.Path(sys.argv[1])).writer() as writer:
+    with Pool(host.cpu(), 2, writer, events.BuildOptions()) as pool:
+        pool.warm()
+        print("torch" in sys.modules, flush=True)
+        time.sleep(600)
+"""
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Replaces workers with ones that answer at once, and lists the sizes that they were asked for."""
+    sizes = []
+
+    class InstantWorker:
+        def __init__(self, module, settings, sees_gpu, scratch):
+            self.file, (self.ready, self.signal) = scratch / str(id(self)), os.pipe()
+
+        def fileno(self):
+            return self.ready
+
+        def send(self, request):
+            sizes.append(request["job"]["sizes"]["n"])
+            self.file.write_text(str(request["job"]["sizes"]))
+            os.write(self.signal, b".")
+
+        def receive(self):
+            os.read(self.ready, 1)
+            info = {"guards": [["ge", "m", 1]], "requires": {}}
+            return {"file": str(self.file), "info": info, "verdict": {"how": "graph"}}
+
+        def stop(self):
+            os.close(self.ready)
+            os.close(self.signal)
+
+    monkeypatch.setattr(pool_module, "WorkerProcess", InstantWorker)
+    monkeypatch.setattr(pool_module, "can_run", lambda target: False)
+    return sizes
+
+
+def test_a_tuned_build_hands_its_workers_the_choices_of_the_bundles_in_the_cache(
+    tmp_path, compiled, monkeypatch
+):
+    store, choices, sent = Store(tmp_path), {"kernel": {"XBLOCK": 64, "num_warps": 2, "num_stages": 1}}, []
+    with store.writer() as writer:
+        file = writer.add_object(b"code", ".so")
+        writer.record_action("a" * 64, file, {"launches": choices})
+        writer.publish("b" * 64, {}, {}, [file])
+    worker, send = pool_module.WorkerProcess, pool_module.WorkerProcess.send
+    monkeypatch.setattr(worker, "send", lambda self, request: sent.append(request) or send(self, request))
+    monkeypatch.setattr(pool_module.toolchain, "problems", lambda target: [])
+    for level in (2, 3):
+        with store.writer() as writer, Pool(Target("sm_90"), level, writer, BuildOptions()) as pool:
+            pool.compile(JOBS[:1])
+    assert [request["launches"] for request in sent] == [None, choices]
+
+
+def start_build(store, results):
+    def build():
+        with store.writer() as writer, Pool(TARGET, 2, writer, BuildOptions(jobs=2)) as pool:
+            results.append(pool.compile(JOBS))
+
+    thread = threading.Thread(target=build, daemon=True)
+    thread.start()
+    return thread
+
+
+def test_builds_at_once_compile_each_artifact_once(compiled, tmp_path):
+    results = []
+    for thread in [start_build(Store(tmp_path), results) for _ in range(4)]:
+        thread.join()
+    assert sorted(compiled) == [1, 2, 3, 4, 5, 6]
+    assert len(results) == 4 and sum(not built.reused for result in results for built in result) == 6
+    for result in results:
+        assert [(tmp_path / built.file).read_text() for built in result] == [str(job.sizes) for job in JOBS]
+        assert result[0].guards == (("ge", "m", 1),)
+
+
+def test_other_jobs_go_on_while_another_build_holds_one(compiled, tmp_path):
+    store, results = Store(tmp_path), []
+    with store.writer() as other, other.lock_action(action_key(JOBS[0], TARGET, 2)):
+        thread = start_build(store, results)
+        wait_until(lambda: len(compiled) == 5)
+        assert 1 not in compiled
+    thread.join()
+    assert compiled[-1] == 1 and len(results[0]) == 6
+
+
+def test_a_dead_worker_is_an_error_that_names_the_job(monkeypatch, tmp_path):
+    monkeypatch.setattr(WorkerProcess, "send", lambda self, request: self._process.kill())
+    with Store(tmp_path).writer() as writer, Pool(TARGET, 2, writer, BuildOptions()) as pool:
+        with pytest.raises(BuildError, match=r"size 1 did not compile.*killed by signal 9"):
+            pool.compile(JOBS)
+        with writer.lock_action(action_key(JOBS[0], TARGET, 2), blocking=False) as free:
+            assert free
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_workers_end_with_their_parent(tmp_path, how):
+    command, root = [sys.executable, "-c", PARENT, tmp_path], Path(__file__).parents[3]
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
+        try:
+            assert parent.stdout.readline() == b"False\n", "the pool imported torch"
+            assert processes_in(tmp_path)
+            parent.send_signal(how)
+            wait_until(lambda: not processes_in(tmp_path))
+        finally:
+            parent.kill()
+
+
+def test_with_no_compiler_warming_is_quiet_and_compiling_names_the_fix(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with Store(tmp_path).writer() as writer, Pool(TARGET, 2, writer, BuildOptions()) as pool:
+        pool.warm()
+        with pytest.raises(BuildError, match=r"(?s)no-such-compiler.*install g\+\+"):
+            pool.compile(JOBS)
+
+
+def test_a_compilers_error_is_cut_down_to_the_telling_lines(tmp_path):
+    (tmp_path / "bad.cpp").write_text("int f() {\n  return missing;\n}\n")
+    with pytest.raises(BuildError, match=r"bad\.cpp:2.*error.*missing") as caught:
+        compiler_for(TARGET, []).run(["-c", "bad.cpp"], tmp_path)
+    assert len(caught.value.message.splitlines()) == 2

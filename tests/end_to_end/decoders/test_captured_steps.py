@@ -1,0 +1,77 @@
+"""Decode steps of hybrid, vision-language and adapted models, replayed on the CPU as a CUDA graph is."""
+
+from dataclasses import replace
+
+import pytest
+
+import aotc
+from aotc.ir.plan import Artifact
+from aotc.runtime.cuts import kernel_attention
+from aotc.runtime.engine import backbone
+from aotc.runtime.execute.pieces import PieceRunner
+from tests.support import decoders, vision_language
+from tests.support.capture import Capturing, recordable
+from tests.support.hybrids import save_hybrid
+from tests.support.interpreted_kernels import interpreted_kernels
+
+pytest.importorskip("triton")
+NEW = 4
+
+
+@pytest.fixture
+def load_capturing(monkeypatch):
+    monkeypatch.setattr(backbone, "open_device", Capturing)
+    monkeypatch.setattr(kernel_attention, "_BLOCKS_TO_FILL", 1)
+
+    def load(folder, **choices):
+        """An -O0 bundle, dressed up with the artifacts, the kernels and the level of one for a GPU."""
+        aotc.build(folder, level=0, target="cpu", **choices)
+        model = aotc.load(folder, device="cpu")
+        rank, kernels = model._rank, interpreted_kernels(model.sites)
+        rank.manifest = replace(rank.manifest, recipe=replace(rank.manifest.recipe, level=2))
+        plain = rank.program("backbone").pieces
+        pieces = {name: replace(piece, artifacts=(Artifact(name),)) for name, piece in plain.items()}
+        rank._programs["backbone"] = replace(
+            rank.program("backbone"), pieces=pieces, kernels={name: name for name in kernels}
+        )
+        rank.artifact = lambda name: (
+            PieceRunner(plain[name], rank.device, None, rank.stats)
+            if name in plain
+            else recordable(kernels[name])
+        )
+        return type(model)(rank)
+
+    return load
+
+
+def test_replays_carry_each_sequences_states_past_padding_rows(tmp_path, load_capturing):
+    eager = save_hybrid(tmp_path, "bamba", num_hidden_layers=2, attn_layer_indices=[1])
+    model = load_capturing(tmp_path)
+    for prompts in (decoders.PROMPTS[:3], decoders.PROMPTS[3:]):
+        assert model.generate(prompts, NEW, ignore_eos=True) == [
+            decoders.greedy(eager, p, NEW) for p in prompts
+        ]
+    assert aotc.stats(model)["graph_replays"] == 2 * (NEW - 1)
+
+
+def test_replays_go_on_from_the_positions_that_images_left(tmp_path, load_capturing):
+    eager = vision_language.save_tiny(tmp_path, "qwen2_5_vl", num_hidden_layers=1)
+    model = load_capturing(tmp_path)
+    for rows in ([[(3, 4)]], [[]], [[(2, 2)]]):
+        tensors = vision_language.batch("qwen2_5_vl", rows)
+        tokens = model.generate(**tensors, max_new_tokens=NEW, ignore_eos=True)
+        assert tokens == vision_language.greedy(eager, tensors, NEW)
+    assert (aotc.stats(model)["graph_captures"], aotc.stats(model)["graph_replays"]) == (1, 3 * (NEW - 1))
+
+
+def test_replays_follow_an_adapter_that_came_after_the_capture(tmp_path, load_capturing):
+    peft, prompt = pytest.importorskip("peft"), decoders.PROMPTS[2]
+    eager = decoders.save_tiny(tmp_path / "model", "llama", num_hidden_layers=1, num_key_value_heads=1)
+    model, plain = load_capturing(tmp_path / "model", lora_rank=4), decoders.greedy(eager, prompt, NEW)
+    assert model.generate(prompt, NEW, ignore_eos=True) == plain
+    config = peft.LoraConfig(r=4, lora_alpha=32, target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(eager, config).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    model.load_lora(tmp_path / "adapter")
+    assert model.generate(prompt, NEW, ignore_eos=True) == decoders.greedy(adapted, prompt, NEW) != plain
+    assert (aotc.stats(model)["graph_captures"], aotc.stats(model)["graph_replays"]) == (1, 2 * (NEW - 1))

@@ -1,0 +1,215 @@
+"""The graph runner's logic on the CPU, with interpreted kernels and a stand-in for capture."""
+
+import gc
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from aotc.errors import Error
+from aotc.ir.specs.attention import KERNEL_PAGE, Site
+from aotc.runtime.cuts import kernel_attention
+from aotc.runtime.engine import backbone, graphs
+from aotc.runtime.tasks.decoder.model import Decoder
+from tests.support.capture import Capturing, recordable
+from tests.support.interpreted_kernels import interpreted_kernels
+from tests.support.toy_decoder import Toy, ToyRank, prompt, token_bytes
+
+pytest.importorskip("triton")
+
+SITE = Site(heads=2, kv_heads=1, head_dim=8, value_dim=8, dtype="float32", scale=0.5)
+
+
+@pytest.fixture(scope="module")
+def toy():
+    return Toy([SITE])
+
+
+@pytest.fixture
+def load(toy, monkeypatch):
+    monkeypatch.setattr(backbone, "open_device", Capturing)
+    monkeypatch.setattr(kernel_attention, "_BLOCKS_TO_FILL", 2)
+
+    def load(pages=8, attention=None, **options):
+        kernels = {name: recordable(kernel) for name, kernel in interpreted_kernels(toy.sites).items()}
+        rank = ToyRank(toy, kernels=kernels, **options)
+        return Decoder(rank, kv_cache_bytes=pages * KERNEL_PAGE * token_bytes(toy), attention=attention), rank
+
+    return load
+
+
+def test_a_graph_is_captured_once_and_then_runs_without_the_host(toy, load):
+    model, rank = load()
+    assert model.generate(prompt(5), 6) == toy.greedy(prompt(5), 6)
+    assert (rank.counts["graph_captures"], rank.counts["graph_replays"], rank.counts["graph_uploads"]) == (
+        1,
+        5,
+        1,
+    )
+    assert model.generate(prompt(6), 3) == toy.greedy(prompt(6), 3)
+    assert rank.counts["graph_captures"] == 1
+
+
+def test_a_size_of_prompt_is_captured_when_it_comes_again(toy, load):
+    model, rank = load()
+    assert model.generate(prompt(5), 1) == toy.greedy(prompt(5), 1)
+    assert rank.counts["prompt_graph_captures"] == 0
+    for prompts in ([prompt(9)], [prompt(1), prompt(12), prompt(3)], [prompt(2)]):
+        assert model.generate(prompts, 2) == [toy.greedy(ids, 2) for ids in prompts]
+    assert (rank.counts["prompt_graph_captures"], rank.counts["prompt_graph_replays"]) == (1, 3)
+    # The first call, and the two passes of the capture.
+    assert rank.batches.count(16) == 3
+
+
+def test_chunks_of_a_long_prompt_replay_with_the_context_before_them(toy, load):
+    model, rank = load()
+    assert model.generate(prompt(70), 2) == toy.greedy(prompt(70), 2)
+    assert rank.counts["prompt_graph_replays"] == 4
+
+
+def test_the_most_prompts_and_their_padding_have_tiles_and_more_run_plainly(toy, load, monkeypatch):
+    monkeypatch.setattr(Capturing, "step_tokens", 128)
+    monkeypatch.setattr(Capturing, "max_sequences", 9)
+    model, rank = load(pages=10)
+    for count, rows in ((8, 128), (9, 73)):
+        prompts = [prompt(65), *[prompt(1, seed) for seed in range(count - 1)]]
+        assert model.generate(prompts, 1) == [toy.greedy(ids, 1) for ids in prompts]
+        assert rank.batches[-1] == rows
+
+
+def test_each_decode_step_is_launched_before_the_last_is_read(load):
+    model, _ = load()
+    model.generate(prompt(5), 4)
+    assert " ".join(model._backbone.device.events) == "launch wait launch launch wait launch wait wait"
+
+
+def test_padding_rows_and_captures_leave_running_sequences_alone(toy, load):
+    prompts = [prompt(length) for length in (3, 60, 1, 9, 4)]
+    ends = [toy.greedy(prompts[0], 3)[-1], toy.greedy(prompts[3], 5)[-1]]
+    model, rank = load(pages=4, end_tokens=ends)
+    expected = [toy.greedy(ids, 8, ends) for ids in prompts]
+    assert len({len(tokens) for tokens in expected}) > 2
+    assert model.generate(prompts, 8) == expected
+    assert rank.counts["graph_captures"] > 1
+
+
+def test_sampling_inside_a_graph_gives_the_tokens_of_the_plain_path(toy, load):
+    model, rank = load()
+    prompts = [prompt(2), prompt(3), prompt(4)]
+    for options in ({"temperature": 2.0}, {"temperature": 2.0, "top_k": 30, "top_p": 0.9}):
+        expected = Decoder(ToyRank(toy), attention="sdpa").generate(prompts, 4, seed=1, **options)
+        assert model.generate(prompts, 4, seed=1, **options) == expected
+    assert rank.counts["graph_replays"] == 6
+
+
+RULES = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2}
+
+
+@pytest.mark.parametrize("options", [RULES, {**RULES, "temperature": 2.0, "top_k": 30, "seed": 1}])
+def test_rules_see_every_token_though_steps_are_launched_ahead(toy, load, options):
+    prompts = [prompt(2), prompt(20), prompt(4)]
+    expected = Decoder(ToyRank(toy), attention="sdpa").generate(prompts, 7, **options)
+    assert expected != [toy.greedy(ids, 7) for ids in prompts]
+    model, rank = load()
+    plain = model.stream(prompt(3), 12)
+    first = next(plain)
+    assert model.generate(prompts, 7, **options) == expected
+    assert [first, *plain] == toy.greedy(prompt(3), 12)
+    assert rank.counts["graph_replays"] >= 7
+    assert [model.generate(prompts[0], 2, **options) for _ in range(2)] == [expected[0][:2]] * 2
+    assert rank.counts["prompt_graph_replays"] > 0
+
+
+def test_a_step_with_rules_waits_only_for_the_one_before_and_once_it_is_running(load, monkeypatch):
+    model, _ = load()
+    events, replay = model._backbone.device.events, graphs.Graphs.replay
+    monkeypatch.setattr(graphs.Graphs, "replay", lambda *args: events.append("replay") or replay(*args))
+    model.generate(prompt(5), 4, **RULES)
+    assert " ".join(events) == "launch wait replay launch replay wait launch replay wait launch wait"
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "top_k": 1}, {"min_length": 50}])
+def test_nan_inside_a_graph_ends_its_own_sequence_and_no_other(load, toy, monkeypatch, options):
+    good, bad = prompt(3), prompt(6)
+    before, expected = toy.greedy(bad, 3), toy.greedy(good, 3)
+    monkeypatch.setattr(toy, "positions", toy.positions.index_fill(0, torch.tensor(8), torch.nan))
+    model, _ = load(end_tokens=-1)
+    failing, other = model.stream(bad, 8, **options), model.stream(good, 3, **options)
+    assert [next(failing), next(other), next(failing), next(failing)] == [before[0], expected[0], *before[1:]]
+    with pytest.raises(Error, match="hold NaN"):
+        next(failing)
+    assert [*other] == expected[1:] and model.generate([good] * 2, 3, **options) == [expected] * 2
+
+
+def test_a_step_in_flight_for_a_dropped_stream_does_not_reach_the_next_in_its_seat(toy, load):
+    model, _ = load(pages=1)
+    stream = model.stream(prompt(4), 20)
+    assert [next(stream), next(stream)] == toy.greedy(prompt(4), 2)
+    del stream
+    assert model.generate(prompt(5), 4) == toy.greedy(prompt(5), 4)
+
+
+def test_ctrl_c_just_after_a_replay_loses_no_token(toy, load, monkeypatch):
+    model, _ = load()
+    stream = model.stream(prompt(4), 7)
+    start = [next(stream), next(stream)]
+
+    def interrupt(self, tensor):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Capturing, "read", interrupt)
+        model.generate(prompt(2), 3)
+    assert [*start, *stream] == toy.greedy(prompt(4), 7)
+
+
+def test_warmup_captures_every_graph_up_to_the_cap(toy, load, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 4)
+    model, rank = load()
+    model.warmup()
+    assert (rank.counts["open_all"], rank.counts["graph_captures"]) == (1, 4)
+    assert rank.counts["prompt_graph_captures"] == 4
+    assert model.generate(prompt(3), 3, top_k=1) == toy.greedy(prompt(3), 3)
+    assert (rank.counts["graph_captures"], rank.counts["steps_past_graph_cap"]) == (4, 2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"level": 1}, {"attention": "sdpa"}, {"group": SimpleNamespace(capturable=False, min_int=lambda v: v)}],
+)
+def test_some_setups_run_without_graphs(toy, load, options):
+    model, rank = load(**options)
+    assert model.generate(prompt(3), 3) == toy.greedy(prompt(3), 3)
+    assert rank.counts["graph_captures"] == 0
+
+
+def test_a_piece_that_has_no_artifact_is_never_captured(toy, load):
+    model, rank = load()
+    rank.pieces = {"compiled": SimpleNamespace(artifacts=("a.so",)), "failed": SimpleNamespace(artifacts=())}
+    assert model.generate(prompt(3), 3) == toy.greedy(prompt(3), 3)
+    assert rank.counts["graph_captures"] == 0
+
+
+def test_logits_come_from_the_prefill_kernel(toy, load):
+    logits = load()[0]([prompt(70), prompt(70, 1)], [[1] * 70, [1] * 5 + [0] * 65]).logits
+    torch.testing.assert_close(logits[0], toy.logits(prompt(70)), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(logits[1, :5], toy.logits(prompt(70, 1)[:5]), atol=1e-4, rtol=1e-4)
+
+
+def test_graphs_keep_no_dropped_model_alive(load):
+    gc.disable()
+    try:
+        model, _ = load()
+        for _ in range(2):
+            model.generate(prompt(3), 2)
+        runner = weakref.ref(model._generation._engine._runner)
+        del model
+        assert runner() is None
+    finally:
+        gc.enable()
+
+
+def test_sizes_are_those_listed_and_then_buckets():
+    assert graphs.graph_sizes([8, 1, 3, 999], 100) == [1, 3, 8, 16, 32, 48, 64, 96, 100]
+    assert graphs.graph_sizes([], 3) == [1, 2, 3]
