@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from aotc.cache.lookup import Difference, Request, pretrained_identity
+from aotc.cache.lookup import Difference, Query, pretrained_identity
 from aotc.cache.manifest import Identity, Manifest
 from aotc.cache.query import load_request, local_hardware
 from aotc.cache.remote_sources import code_differences
@@ -42,13 +42,13 @@ class Named(ABC):
     def differences(self, built: Identity, building: bool) -> Iterable[Difference]:
         """How the model differs from what a bundle was traced from, in ways that only this kind can tell."""
 
-    def refine(self, request: Request) -> Request:
+    def refine(self, request: Query) -> Query:
         """`request`, with this kind's way of comparing a bundle with the model."""
         return replace(request, compare=partial(self.differences, building=request.building))
 
     def request(
         self, choices: Choices, device: Any, world: int, key: str | None, digest: str | None
-    ) -> Request:
+    ) -> Query:
         """What a load of this model needs on this machine."""
         hardware = local_hardware(device, choices.get("target"))
         return self.refine(load_request(self.identity(), choices, hardware, world, key, digest))
@@ -81,7 +81,7 @@ class Pretrained(Named):
     def differences(self, built: Identity, building: bool) -> Iterable[Difference]:
         return code_differences(built, self.files, building)
 
-    def refine(self, request: Request) -> Request:
+    def refine(self, request: Query) -> Query:
         return replace(super().refine(request), tokenizer=cache(partial(tokenizer_digest, self.files)))
 
     def resolve(self, choices: Choices) -> tuple[Recipe, Target]:

@@ -32,7 +32,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Request:
+class Query:
     """What a load or a build needs of a bundle.
 
     `identity` is in its recorded form. `hardware` is what the code must run on, the preferred device first.
@@ -56,7 +56,7 @@ class Request:
 class Lookup:
     """The bundles that serve a request, best first; the near ones that do not; and those not readable."""
 
-    request: Request
+    request: Query
     matches: list[Manifest]
     refused: list[tuple[Manifest, list[Difference]]]
     unreadable: list[Error]
@@ -73,9 +73,9 @@ def pretrained_identity(files: ModelFiles) -> Identity:
     return Identity("transformers", files.name, significant(config_with_image_size(files)), {}, {})
 
 
-def build_request(identity: Identity, recipe: Recipe, target: Target) -> Request:
+def build_request(identity: Identity, recipe: Recipe, target: Target) -> Query:
     """The request of a build that is about to start."""
-    return Request(identity, (target,), recipe.ranks, asdict(recipe), building=True)
+    return Query(identity, (target,), recipe.ranks, asdict(recipe), building=True)
 
 
 def is_for_model(stored: StoredBundle, files: ModelFiles) -> bool:
@@ -87,7 +87,7 @@ def is_for_model(stored: StoredBundle, files: ModelFiles) -> bool:
         return False
 
 
-def differences(manifest: Manifest, request: Request) -> list[Difference]:
+def differences(manifest: Manifest, request: Query) -> list[Difference]:
     """Every reason why this bundle does not serve this request. None means that it does."""
     found = [
         *_model_differences(manifest.identity, request.identity, request.compare),
@@ -100,7 +100,7 @@ def differences(manifest: Manifest, request: Request) -> list[Difference]:
     return found or [*_source_differences(manifest, request), *_tokenizer_differences(manifest, request)]
 
 
-def look_up(store: Store, request: Request) -> Lookup:
+def look_up(store: Store, request: Query) -> Lookup:
     """Reads each manifest once, and nothing else of the cache."""
     if request.key is None:
         manifests, unreadable = scan_manifests(store)
@@ -148,7 +148,7 @@ def _model_differences(built: Identity, wanted: Identity, compare: Any = None) -
         yield from (Difference(*change) for change in changes(built.given, wanted.given))
 
 
-def _choice_differences(manifest: Manifest, request: Request) -> Iterator[Difference]:
+def _choice_differences(manifest: Manifest, request: Query) -> Iterator[Difference]:
     recipe = manifest.recipe
     if "tp" not in request.choices and recipe.ranks != request.ranks:
         yield Difference("ranks", recipe.ranks, request.ranks)
@@ -163,7 +163,7 @@ def _choice_differences(manifest: Manifest, request: Request) -> Iterator[Differ
             yield Difference(name, built, wanted)
 
 
-def _build_differences(manifest: Manifest, request: Request) -> Iterator[Difference]:
+def _build_differences(manifest: Manifest, request: Query) -> Iterator[Difference]:
     (target,) = request.hardware
     if manifest.target != target:
         yield Difference("target", manifest.target.name, target.name)
@@ -171,7 +171,7 @@ def _build_differences(manifest: Manifest, request: Request) -> Iterator[Differe
     yield from (Difference(*change) for change in changes(manifest.versions, versions))
 
 
-def _machine_differences(manifest: Manifest, request: Request) -> Iterator[Difference]:
+def _machine_differences(manifest: Manifest, request: Query) -> Iterator[Difference]:
     if not any(hardware.runs(manifest.target) for hardware in request.hardware):
         yield Difference("target", manifest.target.name, " or ".join(map(str, request.hardware)))
     for name, version in (("torch", torch_build().version), ("cuda", torch_build().cuda)):
@@ -183,7 +183,7 @@ def _machine_differences(manifest: Manifest, request: Request) -> Iterator[Diffe
             yield Difference(name, least, present)
 
 
-def _source_differences(manifest: Manifest, request: Request) -> Iterator[Difference]:
+def _source_differences(manifest: Manifest, request: Query) -> Iterator[Difference]:
     # A transformers model is its config: a load needs no transformers, of any version.
     if request.building or manifest.identity.kind == "module":
         for name, digest in changed_sources(manifest.identity.sources).items():
@@ -192,7 +192,7 @@ def _source_differences(manifest: Manifest, request: Request) -> Iterator[Differ
                 yield Difference(f"source of {name}", built, digest[:12] if digest else ABSENT)
 
 
-def _tokenizer_differences(manifest: Manifest, request: Request) -> Iterator[Difference]:
+def _tokenizer_differences(manifest: Manifest, request: Query) -> Iterator[Difference]:
     # A load works with any tokenizer, but starts fast only with the one that its bundle has a record of.
     if request.building and (wanted := request.tokenizer()) not in ("", manifest.identity.tokenizer):
         yield Difference("tokenizer", manifest.identity.tokenizer or ABSENT, wanted)
@@ -204,7 +204,7 @@ def _preferred_source(matches: list[Manifest]) -> str:
     return compiler_digest() if len(recorded) > 1 else min(recorded, default="")
 
 
-def _merit(manifest: Manifest, request: Request, source: str, tokenizer: str) -> tuple[Any, ...]:
+def _merit(manifest: Manifest, request: Query, source: str, tokenizer: str) -> tuple[Any, ...]:
     recipe = manifest.recipe
     asked = manifest.identity.given.get("asked", {}) if manifest.identity.kind == "module" else {}
     return (
@@ -225,6 +225,6 @@ def _merit(manifest: Manifest, request: Request, source: str, tokenizer: str) ->
     )
 
 
-def _distance(manifest: Manifest, found: list[Difference], request: Request) -> tuple[Any, ...]:
+def _distance(manifest: Manifest, found: list[Difference], request: Query) -> tuple[Any, ...]:
     in_config = sum(difference.field.startswith("config.") for difference in found)
     return in_config, manifest.identity.name != request.identity.name, len(found)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from aotc.cache.location import open_store
-from aotc.cache.lookup import Difference, Lookup, Request
+from aotc.cache.lookup import Difference, Lookup, Query
 from aotc.cache.manifest import Manifest
 from aotc.cache.remote_sources import has_own_code
 from aotc.errors import CacheMiss, CorruptArtifact, Error, UsageError
@@ -70,7 +70,7 @@ def _command(
     return shlex.join(words)
 
 
-def _lacks_fp8(request: Request) -> bool:
+def _lacks_fp8(request: Query) -> bool:
     return request.choices.get("quantize") == "fp8" and not request.hardware[0].has_fp8
 
 

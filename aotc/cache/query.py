@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from aotc.cache.lookup import Request, look_up
+from aotc.cache.lookup import Query, look_up
 from aotc.cache.manifest import Identity, Manifest
 from aotc.cache.miss import build_command, failure
 from aotc.errors import CacheMiss, Error, UsageError
@@ -71,14 +71,14 @@ def load_request(
     world: int,
     key: str | None = None,
     digest: str | None = None,
-) -> Request:
+) -> Query:
     """What a load needs. Without `tp` and `pp`, that is any bundle with `world` ranks."""
     made = {name: value for name, value in choices.items() if name not in ("model", "target")}
     if "tp" in made or "pp" in made:
         made = {"tp": 1, "pp": 1, **made}
         world = made["tp"] * made["pp"]
     pinned = None if digest is None else parse_digest(digest)
-    return Request(identity, hardware, world, made, key=key, digest=pinned)
+    return Query(identity, hardware, world, made, key=key, digest=pinned)
 
 
 def parse_digest(given: Any) -> str:
@@ -92,7 +92,7 @@ def parse_digest(given: Any) -> str:
     return digest
 
 
-def find_bundle(store: Store, request: Request, model: str, recipe: PathLike | None = None) -> Manifest:
+def find_bundle(store: Store, request: Query, model: str, recipe: PathLike | None = None) -> Manifest:
     """The bundle that a load takes. `model` and `recipe` are as the user typed them, for the hint."""
     with store_errors(CacheMiss):
         lookup = look_up(store, request)

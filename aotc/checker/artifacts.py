@@ -17,10 +17,10 @@ from aotc.compiler.check.repeated import BLOCK
 from aotc.compiler.check.trials import Candidate, NoValidInputs, Wrong, check_piece
 from aotc.ir import codec
 from aotc.ir.plan import Piece
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from aotc.ops.linears import define_linears
 from aotc.platform.executable import in_memory
-from aotc.runtime.execute.artifacts import Runner, open_artifact, open_library
+from aotc.runtime.execute.artifacts import ArtifactCall, open_artifact, open_library
 
 _THREADS = 3  # so that parallel loops are split, and unevenly
 
@@ -56,7 +56,9 @@ class Checker:
                 return check_library(open_library(path, self._device))
             code = _raising_wrong(open_artifact(path, self._device))
         if "kernel" in job:
-            return check_gpu_kernel(job["kernel"], codec.loads(job["site"], Site), code, self._device)
+            return check_gpu_kernel(
+                job["kernel"], codec.loads(job["site"], AttentionSpec), code, self._device
+            )
 
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:
             with self._fenced():
@@ -81,7 +83,7 @@ class Checker:
             switch(False)
 
 
-def _raising_wrong(code: Runner) -> Runner:
+def _raising_wrong(code: ArtifactCall) -> ArtifactCall:
     def run(tensors: list[Tensor]) -> list[Tensor]:
         is_gpu = any(tensor.is_cuda for tensor in tensors)
         torch.set_num_threads(_THREADS)

@@ -9,14 +9,14 @@ import torch
 
 from aotc.compiler.check.compare import TOLERANCES, form_difference, value_difference
 from aotc.compiler.check.trials import Wrong
-from aotc.ir.specs.attention import KERNEL_PAGE, Site, kernel_name
+from aotc.ir.specs.attention import KERNEL_PAGE, AttentionSpec, kernel_name
 from aotc.runtime.cuts.cpu_attention import CpuAttention
 from aotc.runtime.cuts.kernel_attention import KernelAttention
 from aotc.runtime.cuts.kv_store import KVStore, pages_for
 from aotc.runtime.cuts.layout import Attend, Layout, Span, row_indices
 from aotc.runtime.cuts.torch_attention import TorchAttention
 from aotc.runtime.device import open_device
-from aotc.runtime.execute.artifacts import Runner
+from aotc.runtime.execute.artifacts import ArtifactCall
 
 # For each sequence of a step: the tokens that it has in the store, and the new ones.
 _PROMPTS = ([(0, 1)], [(0, 3), (61, 19), (130, 7)])
@@ -24,8 +24,8 @@ _LONG_PROMPTS = ([(0, 131), (67, 65)],)
 _FEW_DECODES = ([(1, 1)], [(391, 1)], [(63, 1), (64, 1), (130, 1)])
 # The CPU's library serves every site, so it is tried on a usual one and on one with every option.
 _LIBRARY_SITES = (
-    Site(4, 2, 64, 64, "float32", 0.125),
-    Site(3, 1, 20, 12, "float32", 0.2, window=70, chunk=96, softcap=5.0, sinks=True),
+    AttentionSpec(4, 2, 64, 64, "float32", 0.125),
+    AttentionSpec(3, 1, 20, 12, "float32", 0.2, window=70, chunk=96, softcap=5.0, sinks=True),
 )
 # Sequences times KV heads: the runtime splits a context for the first, and does not for the second.
 _FEW_BLOCKS, _MANY_BLOCKS = 128, 200
@@ -38,7 +38,7 @@ def check_library(library: ctypes.CDLL) -> None:
             _compare(site, CpuAttention([site], library), step, False, torch.device("cpu"))
 
 
-def check_gpu_kernel(kernel: str, site: Site, code: Runner, device: torch.device) -> None:
+def check_gpu_kernel(kernel: str, site: AttentionSpec, code: ArtifactCall, device: torch.device) -> None:
     """Raises `Wrong` if `code`, which is this kernel compiled for `site`, differs from torch's operators."""
     many = [(1 + 7 * number % 150, 1) for number in range(_MANY_BLOCKS // site.kv_heads + 1)]
     steps = {
@@ -53,7 +53,7 @@ def check_gpu_kernel(kernel: str, site: Site, code: Runner, device: torch.device
 
 
 def _compare(
-    site: Site,
+    site: AttentionSpec,
     bind: Callable[[Layout], Attend],
     step: Sequence[tuple[int, int]],
     is_decode: bool,

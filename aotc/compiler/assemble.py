@@ -11,7 +11,7 @@ from aotc.compiler.backend.cxx import has_own_kernels
 from aotc.compiler.backend.jobs import Built, Job, KernelJob, LibraryJob, PieceJob, Rejected
 from aotc.ir.expr import evaluate, symbols
 from aotc.ir.plan import Artifact, Branch, Call, Program, Step, Variant, walk
-from aotc.ir.specs.attention import CPU_ATTENTION, Site, kernel_name
+from aotc.ir.specs.attention import CPU_ATTENTION, AttentionSpec, kernel_name
 from aotc.platform.packages import numbers
 from aotc.platform.target import Target
 from aotc.recipes.recipe import Recipe
@@ -53,7 +53,7 @@ def piece_jobs(programs: Sequence[Program], recipe: Recipe) -> dict[Need, Job]:
     return jobs
 
 
-def kernel_jobs(kernels: Sequence[tuple[str, Site]], target: Target) -> dict[Need, Job]:
+def kernel_jobs(kernels: Sequence[tuple[str, AttentionSpec]], target: Target) -> dict[Need, Job]:
     """What serves a program's attention cuts. Each is named by its key in `Program.kernels`."""
     if target.device == "cuda":
         return {Need(kernel_name(k, site)): KernelJob(k, site, f"{k} kernel") for k, site in kernels}

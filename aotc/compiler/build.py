@@ -20,7 +20,7 @@ from aotc.compiler.passes.linears import unjoin_linears
 from aotc.errors import BuildError
 from aotc.events import BuildOptions, Outcome
 from aotc.ir.plan import Op, Piece, Program
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from aotc.ops.library import EXPERT_LINEAR
 from aotc.platform.target import Target
 from aotc.recipes.recipe import Recipe
@@ -33,7 +33,7 @@ class TracedProgram:
 
     graphs: list[Graph]
     meta: dict[str, Any] = field(default_factory=dict)
-    kernels: tuple[tuple[str, Site], ...] = ()
+    kernels: tuple[tuple[str, AttentionSpec], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 
 from aotc.errors import CorruptArtifact
 from aotc.ir import plan
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 
 T = TypeVar("T")
 _TAG = "is"
 _CLASSES: dict[str, Any] = {
-    name: cls for name, cls in {**vars(plan), "Site": Site}.items() if dataclasses.is_dataclass(cls)
+    name: cls for name, cls in {**vars(plan), "Site": AttentionSpec}.items() if dataclasses.is_dataclass(cls)
 }
+_TAGS = {cls: name for name, cls in _CLASSES.items()}
 
 
 def encode(value: Any) -> Any:
@@ -28,7 +29,7 @@ def encode(value: Any) -> Any:
         # As pairs, since order matters and a user's key could be `is`.
         return {_TAG: "map", "items": [[key, encode(item)] for key, item in value.items()]}
     if dataclasses.is_dataclass(value):
-        record = {_TAG: type(value).__name__}
+        record = {_TAG: _TAGS[type(value)]}
         for field in dataclasses.fields(value):
             item = getattr(value, field.name)
             default = field.default if field.default_factory is dataclasses.MISSING else {}

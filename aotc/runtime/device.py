@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -15,33 +16,36 @@ from aotc.platform import cgroups, host
 from aotc.runtime.locks import Depth, new_lock
 
 
-class Cpu:
-    """The host, where work is done by the time that a call returns."""
+class Device(ABC):
+    """Where a model runs. The limits are the most sequences, tokens and image patches of one step."""
 
-    max_sequences = 64
-    step_tokens = 512
-    step_patches = 4096
-    can_capture = False
+    max_sequences: int
+    step_tokens: int
+    step_patches: int
+    can_capture: bool
 
     def __init__(self, device: torch.device) -> None:
         self.torch = device
 
+    @abstractmethod
     def spare_bytes(self) -> int:
-        """What a KV store takes by default. Only the pages in use are ever touched."""
-        return host.memory() // 4
+        """What a KV store takes by default."""
 
+    @abstractmethod
     def selected(self) -> AbstractContextManager[object]:
         """Makes this the calling thread's device."""
-        return nullcontext()
 
-    @contextmanager
-    def in_order(self) -> Iterator[None]:
+    @abstractmethod
+    def in_order(self) -> AbstractContextManager[object]:
         """Orders the work done inside after that of earlier uses, from whichever thread."""
-        yield
 
+    @abstractmethod
     def stage(self, array: np.ndarray) -> torch.Tensor:
         """`array` as a host tensor that the device can read without blocking the host."""
-        return torch.from_numpy(array)
+
+    @abstractmethod
+    def read(self, tensor: torch.Tensor) -> Callable[[], list[int]]:
+        """Starts to read `tensor` as it is now. The result waits for the values."""
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
         """`array` on the device."""
@@ -51,11 +55,7 @@ class Cpu:
         """Copies `array` into `target`."""
         target.copy_(self.stage(array), non_blocking=True)
 
-    def read(self, tensor: torch.Tensor) -> Callable[[], list[int]]:
-        """Starts to read `tensor` as it is now. The result waits for the values."""
-        values = tensor.tolist()
-        return lambda: values
-
+    @abstractmethod
     def finish(self) -> None:
         """Waits for the work that the calling thread has launched."""
 
@@ -63,14 +63,51 @@ class Cpu:
         """Runs `step` once, records it, and returns what replays it."""
         raise NotImplementedError("only a GPU captures graphs")
 
+    @abstractmethod
     def release_graphs(self) -> None:
         """Destroys every graph that was captured here, once its work is done. None can be replayed after."""
 
+    @abstractmethod
     def return_unused(self) -> None:
         """Returns the memory that torch keeps for later tensors to the driver."""
 
 
-class Gpu(Cpu):
+class Cpu(Device):
+    """The host, where work is done by the time that a call returns."""
+
+    max_sequences = 64
+    step_tokens = 512
+    step_patches = 4096
+    can_capture = False
+
+    def spare_bytes(self) -> int:
+        # Only the pages in use are ever touched.
+        return host.memory() // 4
+
+    def selected(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def in_order(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def stage(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array)
+
+    def read(self, tensor: torch.Tensor) -> Callable[[], list[int]]:
+        values = tensor.tolist()
+        return lambda: values
+
+    def finish(self) -> None:
+        pass
+
+    def release_graphs(self) -> None:
+        pass
+
+    def return_unused(self) -> None:
+        pass
+
+
+class Gpu(Device):
     """A CUDA device. Only `finish` and `read`'s result wait for it."""
 
     max_sequences = 512
@@ -165,7 +202,7 @@ def fit_threads() -> None:
         torch.set_num_threads(min(torch.get_num_threads(), host.cores()))
 
 
-def open_device(device: torch.device) -> Cpu:
+def open_device(device: torch.device) -> Device:
     """The object that serves `device`."""
     return Gpu(device) if device.type == "cuda" else Cpu(device)
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from aotc import errors
 from aotc.errors import Error
 from aotc.ops.dispatch import find_dtype
-from aotc.runtime.device import Cpu
+from aotc.runtime.device import Device
 
 T = TypeVar("T")
 # A rank that dies closes its sockets, which the others see at once. This bounds the wait for one that hangs.
@@ -76,7 +76,7 @@ class Group:
     def __init__(self) -> None:
         self.rank = int(os.environ.get("RANK", "0"))
         self._pid = os.getpid()
-        self._graph_holders: list[Cpu] = []
+        self._graph_holders: list[Device] = []
         with self._reporting():
             _world(self._pid).join(self)
             # Never the default group, which other code may hold on to.
@@ -87,7 +87,7 @@ class Group:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.capturable = False
 
-    def captured_on(self, device: Cpu) -> None:
+    def captured_on(self, device: Device) -> None:
         """Notes that the graphs of `device` hold this group's collectives."""
         self._graph_holders.append(device)
 

@@ -17,7 +17,7 @@ from aotc.ops.dispatch import find_op
 from aotc.ops.library import ALL_GATHER, ALL_REDUCE, RECEIVE, SEND
 from aotc.ops.linears import define_linears
 from aotc.runtime.device import Gpu, fit_threads
-from aotc.runtime.execute.artifacts import HeldArtifact, Runner
+from aotc.runtime.execute.artifacts import ArtifactCall, HeldArtifact
 from aotc.runtime.execute.executor import Executor, Setting
 from aotc.runtime.execute.replay import Replayer
 from aotc.runtime.group import Group
@@ -85,7 +85,7 @@ class Rank:
         """The tensors that the bundle itself holds for a program."""
         return self._constants[self._programs[name].constants]
 
-    def artifact(self, file: str) -> Runner:
+    def artifact(self, file: str) -> ArtifactCall:
         """The code in one of the bundle's files, opened on first use."""
         return self._artifacts[file].open()
 

@@ -7,7 +7,7 @@ import pytest
 from aotc import CacheMiss, CorruptArtifact, UsageError
 from aotc.api.subjects import Pretrained
 from aotc.cache import lookup
-from aotc.cache.lookup import Difference, Request, build_request, is_for_model, look_up
+from aotc.cache.lookup import Difference, Query, build_request, is_for_model, look_up
 from aotc.cache.manifest import Identity
 from aotc.cache.query import find_bundle, one_build
 from aotc.cache.source_digests import digest_sources
@@ -316,7 +316,7 @@ def fields_that_differ(store, request):
 def test_a_modules_sources_are_checked_wherever_they_are_present(store, helper):
     identity = Identity("module", "Net", {"scale": (1, 2)}, {}, digest_sources(["userland.parts.helper"]))
     bundle = publish(store, identity=identity)
-    load = Request(identity.recorded(), (host.cpu(),))
+    load = Query(identity.recorded(), (host.cpu(),))
     build = build_request(identity.recorded(), bundle.recipe, bundle.target)
     helper.write_bytes(b"SCALE = 2\r\n")
     assert look_up(store, load).matches == look_up(store, build).matches == [bundle]
@@ -330,7 +330,7 @@ def test_a_modules_sources_are_checked_wherever_they_are_present(store, helper):
 
 def test_a_modules_changed_attribute_is_named(store):
     publish(store, identity=Identity("module", "Net", {"block": {"dtype": "a"}}, {}, {}))
-    changed = Request(Identity("module", "Net", {"block": {"dtype": "b"}}, {}, {}), (host.cpu(),))
+    changed = Query(Identity("module", "Net", {"block": {"dtype": "b"}}, {}, {}), (host.cpu(),))
     assert look_up(store, changed).refused[0][1] == [Difference("block.dtype", "a", "b")]
 
 

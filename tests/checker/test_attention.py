@@ -5,12 +5,12 @@ import torch
 
 from aotc.checker.attention import check_gpu_kernel
 from aotc.compiler.check.trials import Wrong
-from aotc.ir.specs.attention import Site, kernel_name
+from aotc.ir.specs.attention import AttentionSpec, kernel_name
 from tests.support.interpreted_kernels import interpreted_kernels
 
 pytest.importorskip("triton")
 
-SITE = Site(heads=1, kv_heads=1, head_dim=16, value_dim=16, dtype="float16", scale=0.25, sinks=True)
+SITE = AttentionSpec(heads=1, kv_heads=1, head_dim=16, value_dim=16, dtype="float16", scale=0.25, sinks=True)
 
 
 def check(kernel, change=lambda code, tensors: code(tensors)):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from aotc import CorruptArtifact
 from aotc.ir import codec, plan
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from tests.support.bundles import layered_program
 
 
@@ -47,7 +47,7 @@ PROGRAMS = st.builds(
     pieces=named(st.builds(plan.Piece, named(TYPES), tuples(OPS), tuples(NAMES), tuples(NAMES), ARTIFACTS)),
     constants=st.none() | NAMES,
     kernels=named(NAMES),
-    meta=named(SCALARS | tuples(st.builds(Site, scale=st.floats(0, 1)))),
+    meta=named(SCALARS | tuples(st.builds(AttentionSpec, scale=st.floats(0, 1)))),
 )
 
 

@@ -5,19 +5,19 @@ from types import SimpleNamespace
 
 import torch
 
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from aotc.runtime.weights.huge_pages import HugePages
 
 VOCAB = 61
 HIDDEN = 24
 CONTEXT = 200
-PLAIN = Site(heads=4, kv_heads=2, head_dim=8, value_dim=8, dtype="float32", scale=0.5)
-ODD = Site(3, 1, 12, 4, "float32", 0.4, window=7, softcap=3.0, sinks=True)
-CHUNKED = Site(2, 2, 8, 8, "float32", 0.3, chunk=10)
+PLAIN = AttentionSpec(heads=4, kv_heads=2, head_dim=8, value_dim=8, dtype="float32", scale=0.5)
+ODD = AttentionSpec(3, 1, 12, 4, "float32", 0.4, window=7, softcap=3.0, sinks=True)
+CHUNKED = AttentionSpec(2, 2, 8, 8, "float32", 0.3, chunk=10)
 
 
 def plain_attention(q, k, v, sinks, site):
-    """One whole sequence, straight from the definition of `Site`, in float64."""
+    """One whole sequence, straight from the definition of `AttentionSpec`, in float64."""
     group = site.heads // site.kv_heads
     k, v = (x.double().repeat_interleave(group, 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.double(), k) * site.scale

@@ -17,7 +17,7 @@ from aotc.compiler.backend.jobs import Launches
 from aotc.compiler.check.sizes import example_sizes, free_symbols
 from aotc.ir import codec
 from aotc.ir.plan import Piece
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from aotc.ops.library import QUANTIZED_LINEAR
 from aotc.platform.target import Target
 
@@ -61,7 +61,7 @@ class Generator:
                 piece = codec.loads(job["piece"], Piece)
                 traced = self._trace_piece(piece, job["sizes"], known is not None, safer)
             else:
-                traced = self._trace_kernel(job["kernel"], codec.loads(job["site"], Site))
+                traced = self._trace_kernel(job["kernel"], codec.loads(job["site"], AttentionSpec))
             sources, rewritten = codegen.generate(traced, safer)
         if overlap.is_possible(self._target) and not safer:
             sources = replace(sources, code=overlap.launch_early(sources.code))
@@ -111,7 +111,7 @@ class Generator:
             "aten.embedding.default": weights.embedding,
         }
 
-    def _trace_kernel(self, name: str, site: Site) -> graph.Traced:
+    def _trace_kernel(self, name: str, site: AttentionSpec) -> graph.Traced:
         from aotc.compiler.backend.gpu.kernels import KERNELS
 
         spec = KERNELS[name](site)

@@ -12,7 +12,7 @@ from aotc.compiler.backend import toolchain
 from aotc.ir import codec
 from aotc.ir.expr import Expr, symbols
 from aotc.ir.plan import Piece
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from aotc.platform.target import Target
 from cache_store import Store
 
@@ -48,7 +48,7 @@ class KernelJob:
     """An entry of `aotc.compiler.backend.gpu.kernels.KERNELS`, for one attention site."""
 
     kernel: str
-    site: Site
+    site: AttentionSpec
     label: str
 
 

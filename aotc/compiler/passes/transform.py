@@ -11,7 +11,7 @@ from aotc.compiler.passes.quantize import quantize
 from aotc.compiler.passes.tensor_parallel import shard
 from aotc.ir.plan import Op
 from aotc.ir.specs.adapters import Adaptable, Slot
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from aotc.ops.library import ATTENTION
 from aotc.recipes.recipe import Recipe
 
@@ -21,12 +21,12 @@ class RankGraph:
     """One rank's graph, its attention sites by number, and what else its program needs to run."""
 
     graph: Graph
-    sites: tuple[Site, ...]
+    sites: tuple[AttentionSpec, ...]
     meta: dict[str, Any] = field(default_factory=dict)
 
 
 def transform(
-    graph: Graph, sites: list[Site], vocab_size: int, recipe: Recipe
+    graph: Graph, sites: list[AttentionSpec], vocab_size: int, recipe: Recipe
 ) -> tuple[list[RankGraph], list[str]]:
     """Each rank's part of `graph`, and notes for the user. A stage's ranks are next to each other."""
     graphs, whole = shard(graph, recipe.tp, vocab_size) if _has_collectives(recipe) else ([graph], [])
@@ -49,9 +49,9 @@ def _has_collectives(recipe: Recipe) -> bool:
     return recipe.tp > 1
 
 
-def _own_sites(graph: Graph, sites: list[Site]) -> tuple[Site, ...]:
+def _own_sites(graph: Graph, sites: list[AttentionSpec]) -> tuple[AttentionSpec, ...]:
     """Numbers one rank's attention cuts from 0, and gives their sites with the head counts that it has."""
-    own: list[Site] = []
+    own: list[AttentionSpec] = []
     for index, step in enumerate(graph.steps):
         if isinstance(step, Op) and step.op == ATTENTION:
             q, k, v, sinks, number = step.args

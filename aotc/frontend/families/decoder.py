@@ -27,7 +27,7 @@ from aotc.frontend.hf.spellings import name_sources
 from aotc.frontend.hf.weightless import instantiate
 from aotc.ir.expr import evaluate, render, symbols
 from aotc.ir.plan import Op, Return
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from aotc.ops.library import ATTENTION
 from aotc.recipes.recipe import Recipe
 
@@ -128,7 +128,7 @@ def _context_length(model: Any) -> tuple[int, str | None]:
     return length, reason
 
 
-def _survey(step: torch.nn.Module, example: tuple[torch.Tensor, ...], length: int) -> list[Site]:
+def _survey(step: torch.nn.Module, example: tuple[torch.Tensor, ...], length: int) -> list[AttentionSpec]:
     survey = Survey(length)
     survey.install()
     try:
@@ -146,7 +146,7 @@ def _survey(step: torch.nn.Module, example: tuple[torch.Tensor, ...], length: in
     return survey.sites
 
 
-def _as_flat_batch(graph: Graph, sites: list[Site]) -> None:
+def _as_flat_batch(graph: Graph, sites: list[AttentionSpec]) -> None:
     """Numbers the attention cuts, and checks that the graph serves any number of unrelated tokens."""
     numbers = itertools.count()
     for index, step in enumerate(graph.steps):

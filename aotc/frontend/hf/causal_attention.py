@@ -7,7 +7,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from aotc.errors import BuildError
 from aotc.frontend.hf.config_faults import BadConfig
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from aotc.ops.dispatch import dtype_name
 from aotc.ops.library import define_attention
 
@@ -36,13 +36,13 @@ def _unused_mask(q_length: Any, **options: Any) -> torch.Tensor:
 
 
 class Survey:
-    """Records each attention call of one eager run, and refuses those that a `Site` cannot describe.
+    """Records each attention call of one eager run, and refuses those that a `AttentionSpec` cannot describe.
 
     Some models keep their window or chunk only in the mask, so that is where it is read from.
     """
 
     def __init__(self, length: int) -> None:
-        self.sites: list[Site] = []
+        self.sites: list[AttentionSpec] = []
         self._length = length
         self._masks: dict[torch.Tensor, tuple[int, int] | None] = {}
 
@@ -95,7 +95,7 @@ class Survey:
             )
         scale = size**-0.5 if scale is None else float(scale)
         self.sites.append(
-            Site(
+            AttentionSpec(
                 heads,
                 k.shape[1],
                 size,

@@ -11,7 +11,7 @@ CPU_ATTENTION = "cpu-attention"  # the key in `Program.kernels` of the library t
 
 
 @dataclass(frozen=True)
-class Site:
+class AttentionSpec:
     """Causal attention in one layer on one rank.
 
     Query head `h` reads KV head `h // (heads // kv_heads)`. The token at position `p` sees positions up to
@@ -32,7 +32,7 @@ class Site:
     sinks: bool = False
 
 
-def kernel_name(kernel: str, site: Site) -> str:
+def kernel_name(kernel: str, site: AttentionSpec) -> str:
     """The key in `Program.kernels` of this kernel as compiled for this site."""
     # As floats, so that a softcap of 50 and one of 50.0 are one site by name, as they are by equality.
     fields = [value if isinstance(value, str) else float(value) for value in astuple(site)]

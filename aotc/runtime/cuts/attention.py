@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 
 from aotc.errors import InputMismatch, UsageError
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from aotc.recipes.options import ATTENTION_BACKENDS
 from aotc.runtime.cuts.layout import Attend, Layout
 
@@ -44,7 +44,7 @@ def find_attention(choice: str | UserAttention) -> str | UserAttention:
     )
 
 
-def bind_user_attention(fn: UserAttention, sites: Sequence[Site], layout: Layout) -> Attend:
+def bind_user_attention(fn: UserAttention, sites: Sequence[AttentionSpec], layout: Layout) -> Attend:
     """The cut that calls `fn` and checks its result, which compiled code would read whatever it is."""
 
     def attend(

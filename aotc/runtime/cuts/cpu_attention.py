@@ -8,7 +8,7 @@ from ctypes import c_float, c_int64, c_void_p
 import numpy as np
 import torch
 
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from aotc.runtime.cuts.kv_store import KVStore
 from aotc.runtime.cuts.layout import Attend, Layout, row_indices
 from aotc.runtime.cuts.torch_attention import TorchAttention
@@ -36,7 +36,7 @@ class _Step(ctypes.Structure):
 class CpuAttention:
     """Makes each step's attention cut, for float32 sites."""
 
-    def __init__(self, sites: Sequence[Site], library: ctypes.CDLL) -> None:
+    def __init__(self, sites: Sequence[AttentionSpec], library: ctypes.CDLL) -> None:
         self._sites = sites
         self._kernel = library.aotc_attend
         self._kernel.argtypes, self._kernel.restype = (c_void_p,) * 7, ctypes.c_bool

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 
-from aotc.ir.specs.attention import KERNEL_SPLITS, KERNEL_TILE, Site, kernel_name
+from aotc.ir.specs.attention import KERNEL_SPLITS, KERNEL_TILE, AttentionSpec, kernel_name
 from aotc.runtime.cuts.kv_store import KVStore
 from aotc.runtime.cuts.layout import Attend, Layout, Span
 
@@ -29,7 +29,7 @@ class KernelAttention:
     """Makes each step's attention cut from the kernels in `files`, which `artifact` opens."""
 
     def __init__(
-        self, sites: Sequence[Site], files: Mapping[str, str], artifact: Callable[[str], Kernel]
+        self, sites: Sequence[AttentionSpec], files: Mapping[str, str], artifact: Callable[[str], Kernel]
     ) -> None:
         self._sites = sites
         self._files = files
@@ -61,7 +61,7 @@ class KernelAttention:
     def decode(self, store: KVStore, seats: torch.Tensor, positions: torch.Tensor) -> Attend:
         """The cut for one new token in each of `seats`. It never waits, so it can be captured."""
         count = len(seats)
-        scratch: dict[Site, list[torch.Tensor]] = {}
+        scratch: dict[AttentionSpec, list[torch.Tensor]] = {}
         for site in set(self._sites):
             splits = min(_BLOCKS_TO_FILL // (count * site.kv_heads), KERNEL_SPLITS)
             shapes = [(count, site.heads, splits, site.value_dim), (count, site.heads, splits)]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from aotc.ir.specs.attention import Site
-from aotc.runtime.device import Cpu
+from aotc.ir.specs.attention import AttentionSpec
+from aotc.runtime.device import Device
 
 # No sequence gets seat 0 or page 0, and a new table is all zeros, so padding rows write where none reads.
 SPARE = 0
@@ -17,7 +17,7 @@ def pages_for(tokens: int, page_size: int) -> int:
     return -(-tokens // page_size)
 
 
-def token_bytes(sites: Sequence[Site]) -> int:
+def token_bytes(sites: Sequence[AttentionSpec]) -> int:
     """What one token takes in the store, over all layers."""
     return sum(
         site.kv_heads * (site.head_dim + site.value_dim) * getattr(torch, site.dtype).itemsize
@@ -35,8 +35,8 @@ class KVStore:
 
     def __init__(
         self,
-        sites: Sequence[Site],
-        device: Cpu,
+        sites: Sequence[AttentionSpec],
+        device: Device,
         *,
         pages: int,
         page_size: int,
@@ -44,7 +44,7 @@ class KVStore:
         max_length: int,
         scratch: bool = False,
     ) -> None:
-        def allocate(site: Site) -> tuple[torch.Tensor, torch.Tensor]:
+        def allocate(site: AttentionSpec) -> tuple[torch.Tensor, torch.Tensor]:
             shape = ((pages + 1) * page_size, site.kv_heads)
             options = {"dtype": getattr(torch, site.dtype), "device": device.torch}
             return torch.empty(*shape, site.head_dim, **options), torch.empty(

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from aotc.runtime.cuts.kv_store import KVStore
 from aotc.runtime.cuts.layout import Layout, Span
 
@@ -34,7 +34,7 @@ class _Block:
 class TorchAttention:
     """The attention cut for one step. What the layout implies is worked out once, for all equal layers."""
 
-    def __init__(self, sites: Sequence[Site], layout: Layout) -> None:
+    def __init__(self, sites: Sequence[AttentionSpec], layout: Layout) -> None:
         assert layout.store is not None
         self._sites = sites
         self._spans = layout.spans
@@ -63,7 +63,7 @@ class TorchAttention:
         return out
 
 
-def _first_seen(index: int, site: Site) -> int:
+def _first_seen(index: int, site: AttentionSpec) -> int:
     """The earliest token that the one at `index` attends to."""
     first = max(index + 1 - site.window, 0) if site.window else 0
     return max(first, index // site.chunk * site.chunk) if site.chunk else first
@@ -73,7 +73,7 @@ def _is_run(pages: np.ndarray) -> bool:
     return pages[-1] - pages[0] == len(pages) - 1
 
 
-def _plan(spans: Sequence[Span], site: Site, store: KVStore) -> Iterator[_Block]:
+def _plan(spans: Sequence[Span], site: AttentionSpec, store: KVStore) -> Iterator[_Block]:
     """Blocks that cover every row. Single rows are batched, unless it is cheaper to read them in place."""
     on_cpu = store.device.torch.type == "cpu"
     batch: list[Span] = []
@@ -101,7 +101,7 @@ def _slots(span: Span, first: int, stop: int, store: KVStore) -> int | torch.Ten
     return store.device.upload(store.slots(span.pages, np.arange(first, stop)))
 
 
-def _singles_block(spans: list[Span], site: Site, store: KVStore) -> _Block:
+def _singles_block(spans: list[Span], site: AttentionSpec, store: KVStore) -> _Block:
     if len(spans) == 1:
         span = spans[0]
         first, stop = _first_seen(span.cached, site), span.cached + 1
@@ -119,7 +119,7 @@ def _singles_block(spans: list[Span], site: Site, store: KVStore) -> _Block:
     return _Block(rows, upload(slots), indices.shape[1], len(spans), upload(indices <= lasts)[:, None, None])
 
 
-def _prompt_blocks(span: Span, site: Site, store: KVStore) -> Iterator[_Block]:
+def _prompt_blocks(span: Span, site: AttentionSpec, store: KVStore) -> Iterator[_Block]:
     end = span.cached + span.length
     shift = span.row - span.cached
     if span.cached == 0 and _first_seen(end - 1, site) == 0 and not (site.softcap or site.sinks):
@@ -150,7 +150,7 @@ def _attend(
     keys: torch.Tensor,
     values: torch.Tensor,
     sinks: torch.Tensor | None,
-    site: Site,
+    site: AttentionSpec,
     block: _Block,
 ) -> torch.Tensor:
     k, v = _read(keys, block), _read(values, block)
@@ -171,7 +171,7 @@ def _attend_by_hand(
     k: torch.Tensor,
     v: torch.Tensor,
     sinks: torch.Tensor | None,
-    site: Site,
+    site: AttentionSpec,
     mask: torch.Tensor | None,
 ) -> torch.Tensor:
     """What `scaled_dot_product_attention` does, with the cap and the sinks that it lacks."""

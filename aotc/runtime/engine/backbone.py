@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from aotc.ir.specs.attention import CPU_ATTENTION, KERNEL_PAGE, Site
+from aotc.ir.specs.attention import CPU_ATTENTION, KERNEL_PAGE, AttentionSpec
 from aotc.ops.library import ATTENTION
 from aotc.ops.mixers import CONVOLUTION, SCAN
 from aotc.runtime.cuts.attention import UserAttention, bind_user_attention, find_attention
@@ -57,7 +57,7 @@ class Backbone:
     def __init__(self, rank: "Rank", attention: str | UserAttention) -> None:
         program = rank.program("backbone")
         backend = find_attention(attention)
-        self.sites: Sequence[Site] = program.meta["sites"]
+        self.sites: Sequence[AttentionSpec] = program.meta["sites"]
         self.vocab_size: int = program.meta["vocab_size"]
         self.device = open_device(rank.device)
         self.has_user_attention = callable(backend)

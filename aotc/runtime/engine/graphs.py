@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from aotc.runtime.cuts.layout import Span
-from aotc.runtime.device import Cpu
+from aotc.runtime.device import Device
 from aotc.runtime.sampling.sampler import Mode
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def graph_sizes(listed: Sequence[int], max_sequences: int) -> list[int]:
 class Graphs:
     """Captures `decode` on first use and replays it. A graph moves its own positions on by one."""
 
-    def __init__(self, decode: Decode, device: Cpu, sizes: Sequence[int], stats: "Stats") -> None:
+    def __init__(self, decode: Decode, device: Device, sizes: Sequence[int], stats: "Stats") -> None:
         self._decode = decode
         self._device = device
         self._sizes = sizes

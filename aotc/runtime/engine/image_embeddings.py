@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from aotc.runtime.cuts.layout import Span
-from aotc.runtime.device import Cpu
+from aotc.runtime.device import Device
 
 
 class Overlay(NamedTuple):
@@ -38,7 +38,7 @@ class PromptImages:
 class Overlays:
     """Makes the overlays of one backbone."""
 
-    def __init__(self, meta: Mapping[str, Any], dtype: str, device: Cpu) -> None:
+    def __init__(self, meta: Mapping[str, Any], dtype: str, device: Device) -> None:
         self.device = device
         self.axes: int = meta["rope_axes"]
         self._width: int = meta["hidden_size"]

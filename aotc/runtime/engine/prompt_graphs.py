@@ -11,8 +11,8 @@ from aotc.ir.specs.attention import KERNEL_TILE
 from aotc.runtime.cuts.kernel_attention import prefill_tiles
 from aotc.runtime.cuts.kv_store import SPARE
 from aotc.runtime.cuts.layout import row_indices
-from aotc.runtime.device import Cpu
-from aotc.runtime.engine.scheduler import Step
+from aotc.runtime.device import Device
+from aotc.runtime.engine.scheduler import Batch
 from aotc.runtime.sampling.sampler import Mode
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class PromptGraphs:
     So a process's first token waits for no capture. That step is padded too, so it rounds as a replay does.
     """
 
-    def __init__(self, prefill: Prefill, device: Cpu, stats: "Stats") -> None:
+    def __init__(self, prefill: Prefill, device: Device, stats: "Stats") -> None:
         self._prefill = prefill
         self._device = device
         self._stats = stats
@@ -61,10 +61,10 @@ class PromptGraphs:
         """Captures every graph now, the largest of each mode first so that the rest fit in its memory."""
         for mode in Mode:
             for rows in reversed(self._sizes):
-                graph = self._fill(Step(), rows, mode)
+                graph = self._fill(Batch(), rows, mode)
                 graph.replay = graph.replay or self._capture(graph, rows, mode)
 
-    def run(self, step: Step) -> bool:
+    def run(self, step: Batch) -> bool:
         """Runs `step`, unless it has decodes, too many prompts or too many tokens."""
         tokens, mode = sum(span.length for span in step.spans), step.mode
         rows = next((size for size in self._sizes if size >= tokens), None)
@@ -80,7 +80,7 @@ class PromptGraphs:
             self._stats.count("prompt_graph_replays")
         return True
 
-    def _fill(self, step: Step, rows: int, mode: Mode) -> _Graph:
+    def _fill(self, step: Batch, rows: int, mode: Mode) -> _Graph:
         packed = _pack(step, rows)
         if (rows, mode) in self._graphs:
             self._device.write(self._graphs[rows, mode].inputs, packed)
@@ -96,7 +96,7 @@ class PromptGraphs:
         return replay
 
 
-def _pack(step: Step, rows: int) -> np.ndarray:
+def _pack(step: Batch, rows: int) -> np.ndarray:
     """The fields of `PaddedPrompts`, end to end, so that one copy takes them to the device."""
     tokens, lasts = np.zeros((2, rows), dtype=np.int64), np.zeros((2, MOST_PROMPTS), dtype=np.int64)
     used = sum(span.length for span in step.spans)

@@ -13,7 +13,7 @@ from aotc.runtime.engine.graphs import Graphs
 from aotc.runtime.engine.image_embeddings import SeatedImages
 from aotc.runtime.engine.prompt_graphs import MOST_PROMPTS, PaddedPrompts, PromptGraphs
 from aotc.runtime.engine.sampled import Choices, Chosen
-from aotc.runtime.engine.scheduler import Step
+from aotc.runtime.engine.scheduler import Batch
 from aotc.runtime.sampling.rules import apply_rules
 from aotc.runtime.sampling.sampler import Mode, Sampler
 
@@ -31,7 +31,7 @@ class Runner:
         self._states = allocate_states(backbone.states or (), store.seats, store.device.torch)
         self._images = SeatedImages(backbone.overlays, store.seats) if backbone.overlays else None
 
-    def launch(self, step: Step, graphs: Graphs | None, prompt_graphs: PromptGraphs | None) -> None:
+    def launch(self, step: Batch, graphs: Graphs | None, prompt_graphs: PromptGraphs | None) -> None:
         """Starts `step`, which `finish` must follow before another is launched."""
         for seated in step.admitted:
             self.store.assign(seated.seat, seated.pages)
@@ -45,7 +45,7 @@ class Runner:
         if not done:
             self._run(step)
 
-    def finish(self, step: Step) -> Callable[[], Chosen]:
+    def finish(self, step: Batch) -> Callable[[], Chosen]:
         """Starts to read what `step` chose. If it has rules, the host must have all earlier tokens."""
         if step.mode is Mode.RULED:
             self._choose_by_rules(step)
@@ -80,7 +80,7 @@ class Runner:
             tokens = self._sampler.choose(logits, seats, positions, mode, self._choices.best(logits))
             self._latest.index_copy_(0, seats, tokens)
 
-    def _choose_by_rules(self, step: Step) -> None:
+    def _choose_by_rules(self, step: Batch) -> None:
         assert self._kept_logits is not None
         requests = [seated.request for seated in step.takers.values()]
         spans = [step.spans[row] for row in step.takers]
@@ -98,7 +98,7 @@ class Runner:
         faults = best.masked_fill_(best.isfinite(), 0).to(self._kept_logits.dtype)
         self._choices.best(self._kept_logits).index_copy_(0, rows, faults)
 
-    def _run(self, step: Step) -> None:
+    def _run(self, step: Batch) -> None:
         if step.decodes:
             self._backbone.huge_pages.move()
         upload = self.store.device.upload

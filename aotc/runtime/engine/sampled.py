@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from aotc.runtime.device import Cpu
+from aotc.runtime.device import Device
 
 
 class Chosen(NamedTuple):
@@ -18,7 +18,7 @@ class Chosen(NamedTuple):
 class Choices:
     """Tokens and best scores share one buffer, so checking the scores costs a step no kernel and no copy."""
 
-    def __init__(self, device: Cpu, seats: int, rows: int) -> None:
+    def __init__(self, device: Device, seats: int, rows: int) -> None:
         self._device = device
         self._buffer = torch.zeros(seats + 1 + rows, dtype=torch.int64, device=device.torch)
         self.tokens = self._buffer[: seats + 1]

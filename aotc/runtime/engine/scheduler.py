@@ -62,7 +62,7 @@ class Seated:
 
 
 @dataclass(slots=True)
-class Step:
+class Batch:
     """One forward pass.
 
     The first `decodes` spans continue from the token that their seat chose last, and `chunks` has the tokens
@@ -94,10 +94,10 @@ class Scheduler:
         self._free_seats = list(range(seats, 0, -1))
         self._step_tokens = step_tokens
 
-    def next_step(self) -> Step | None:
+    def next_step(self) -> Batch | None:
         """Plans a step and counts it as done. There is none when every request has had its last."""
         self._release()
-        step = Step()
+        step = Batch()
         row = 0
         # Prompts are fed in order, so only the last of these can be part of the way through its own.
         for seated in self._running:
@@ -107,7 +107,7 @@ class Scheduler:
             row += self._feed(admitted, row, step)
         return step if step.spans else None
 
-    def _feed(self, seated: Seated, row: int, step: Step) -> int:
+    def _feed(self, seated: Seated, row: int, step: Batch) -> int:
         left = len(seated.known) - seated.fed
         if left > 0:
             length = min(left, self._step_tokens - row)

@@ -11,11 +11,11 @@ from aotc.errors import Error
 from aotc.platform.executable import in_memory
 from aotc.runtime.locks import Depth, new_lock
 
-Runner: TypeAlias = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+ArtifactCall: TypeAlias = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 _REBUILD = "install the library that is named, or build the bundle again on a system like this one"
 
 
-def open_artifact(path: str | Path, device: torch.device) -> Runner:
+def open_artifact(path: str | Path, device: torch.device) -> ArtifactCall:
     """The code in `path`, as a function of a list of tensors. It checks nothing about them."""
     try:
         # The public loader imports Dynamo.
@@ -56,7 +56,7 @@ class HeldArtifact:
         self._lock = new_lock(Depth.OPENING)
 
     def open(self, is_library: bool = False) -> Any:
-        """Loads the code, if this is its first use: a `Runner`, or a library of C functions."""
+        """Loads the code, if this is its first use: a `ArtifactCall`, or a library of C functions."""
         with self._lock:
             if self._runner is None:
                 self._runner = self._load(open_library if is_library else open_artifact)

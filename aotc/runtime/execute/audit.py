@@ -10,7 +10,7 @@ import torch
 
 from aotc.cache.manifest import rank_programs
 from aotc.ir.plan import Call, walk
-from aotc.runtime.execute.artifacts import Runner
+from aotc.runtime.execute.artifacts import ArtifactCall
 from aotc.runtime.execute.pieces import PieceRunner
 from aotc.runtime.rank import Rank
 
@@ -43,7 +43,7 @@ def audit() -> Iterator[list[Comparison]]:
     comparisons: list[Comparison] = []
     plain = Rank.artifact
 
-    def artifact(rank: Rank, file: str) -> Runner:
+    def artifact(rank: Rank, file: str) -> ArtifactCall:
         compiled, place = plain(rank, file), _place(rank, file)
         if place is None:
             return compiled

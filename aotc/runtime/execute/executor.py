@@ -10,7 +10,7 @@ import torch
 from aotc.errors import InputMismatch
 from aotc.ir.expr import Expr, evaluate
 from aotc.ir.plan import Op, Program, Return, Step, tensors_read, walk, writes
-from aotc.runtime.execute.artifacts import Runner
+from aotc.runtime.execute.artifacts import ArtifactCall
 from aotc.runtime.execute.contract import (
     AssumptionMismatch,
     AssumptionProblem,
@@ -30,7 +30,7 @@ class Setting:
     """What the executors of one rank share. `sizes` are the batch sizes that have code of their own."""
 
     device: torch.device
-    artifact: Callable[[str], Runner]
+    artifact: Callable[[str], ArtifactCall]
     stats: Stats
     sizes: Collection[int]
 

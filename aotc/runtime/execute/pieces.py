@@ -6,7 +6,7 @@ import torch
 
 from aotc.ir.expr import evaluate
 from aotc.ir.plan import Piece, Ref, Return
-from aotc.runtime.execute.artifacts import Runner
+from aotc.runtime.execute.artifacts import ArtifactCall
 from aotc.runtime.execute.steps import Bound, Scope, bind_steps, conform
 from aotc.runtime.stats import Stats
 
@@ -17,7 +17,7 @@ class PieceRunner:
     """One piece. Where no artifact fits, as at `-O0`, torch's own kernels run its steps."""
 
     def __init__(
-        self, piece: Piece, device: torch.device, artifact: Callable[[str], Runner], stats: Stats
+        self, piece: Piece, device: torch.device, artifact: Callable[[str], ArtifactCall], stats: Stats
     ) -> None:
         self._piece, self._device, self._artifact, self._stats = piece, device, artifact, stats
         self._places: dict[str, tuple[int, int]] = {}
@@ -25,7 +25,7 @@ class PieceRunner:
             for dim, size in enumerate(tensor.shape):
                 if isinstance(size, str):
                     self._places.setdefault(size, (index, dim))
-        self._chosen: dict[tuple[int, ...], Runner | None] = {}
+        self._chosen: dict[tuple[int, ...], ArtifactCall | None] = {}
         self._steps: Bound | None = None
 
     def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -38,7 +38,7 @@ class PieceRunner:
             runner = self._chosen[sizes] = self._choose(dict(zip(self._places, sizes, strict=True)))
         return runner(tensors) if runner else self._interpret(tensors, sizes)
 
-    def _choose(self, sizes: dict[str, int]) -> Runner | None:
+    def _choose(self, sizes: dict[str, int]) -> ArtifactCall | None:
         if 0 in sizes.values():
             return None
         for artifact in self._piece.artifacts:

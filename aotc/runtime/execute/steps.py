@@ -15,7 +15,7 @@ from aotc.ir.plan import Arg, Branch, Call, Const, Op, Ref, Return, Step, Sym, T
 from aotc.modules.containers import container_maker, find_class, open_container
 from aotc.ops.dispatch import constant, dtype_name, find_op
 from aotc.ops.library import EXPECT, SCALAR
-from aotc.runtime.execute.artifacts import Runner
+from aotc.runtime.execute.artifacts import ArtifactCall
 from aotc.runtime.execute.outputs import Output
 
 Values: TypeAlias = dict[str, Any]
@@ -36,7 +36,7 @@ class Scope:
 
     device: torch.device
     ops: Mapping[str, Callable[..., Any]]
-    pieces: Mapping[str, Runner]
+    pieces: Mapping[str, ArtifactCall]
     replay: Callable[[Sequence[Step], Binder], Bound] | None = None
 
 

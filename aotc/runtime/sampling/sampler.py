@@ -6,7 +6,7 @@ from enum import IntEnum
 import numpy as np
 import torch
 
-from aotc.runtime.device import Cpu
+from aotc.runtime.device import Device
 from aotc.runtime.sampling.params import SamplingParams
 from aotc.runtime.sampling.scores import log_min_p, lowest_kept
 
@@ -46,7 +46,7 @@ def noise_key(seed: int, prompt: np.ndarray) -> tuple[int, int]:
 class Sampler:
     """Holds each seat's choices on the device. With no running state, a step can be captured or redone."""
 
-    def __init__(self, device: Cpu, seats: int, vocab_size: int) -> None:
+    def __init__(self, device: Device, seats: int, vocab_size: int) -> None:
         self._device = device
         self._vocab_size = vocab_size
         greedy = self._row(SamplingParams(), (0, 0))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from aotc.runtime.device import Cpu
+from aotc.runtime.device import Device
 
 _WIDEST_FLASH_HEAD = 256
 
@@ -15,7 +15,7 @@ _WIDEST_FLASH_HEAD = 256
 class Segments:
     """Runs of these `lengths`. Where `seen` is given, only the patches that it marks are attended to."""
 
-    def __init__(self, lengths: np.ndarray, seen: np.ndarray | None, device: Cpu) -> None:
+    def __init__(self, lengths: np.ndarray, seen: np.ndarray | None, device: Device) -> None:
         ends = lengths.cumsum()
         key_ends = ends if seen is None else seen.cumsum()[ends - 1]
         self._keys = None if seen is None else device.upload(np.flatnonzero(seen))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from aotc.errors import Error
-from aotc.ir.specs.attention import KERNEL_PAGE, Site
+from aotc.ir.specs.attention import KERNEL_PAGE, AttentionSpec
 from aotc.runtime.cuts import kernel_attention
 from aotc.runtime.engine import backbone, graphs
 from aotc.runtime.tasks.decoder.model import Decoder
@@ -18,7 +18,7 @@ from tests.support.toy_decoder import Toy, ToyRank, prompt, token_bytes
 
 pytest.importorskip("triton")
 
-SITE = Site(heads=2, kv_heads=1, head_dim=8, value_dim=8, dtype="float32", scale=0.5)
+SITE = AttentionSpec(heads=2, kv_heads=1, head_dim=8, value_dim=8, dtype="float32", scale=0.5)
 
 
 @pytest.fixture(scope="module")

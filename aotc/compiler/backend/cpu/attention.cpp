@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t BLOCK = 32, MOST_PARTS = 32;
 constexpr int64_t WORTH_THREADS = 1 << 14;  // multiplications
 
-// As `Site` in `ir/specs/attention.py`, with the store that holds this layer's keys and values.
+// As `AttentionSpec` in `ir/specs/attention.py`, with the store that holds this layer's keys and values.
 struct Layer {
     int64_t heads, kv_heads, head_dim, value_dim, window, chunk;
     float scale, softcap;

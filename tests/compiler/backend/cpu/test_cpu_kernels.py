@@ -12,7 +12,7 @@ from aotc.compiler.backend.jobs import LibraryJob, PieceJob
 from aotc.compiler.backend.pool import Pool
 from aotc.events import BuildOptions
 from aotc.ir.plan import Const, Op, Piece, Ref, TensorType
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from aotc.ops.library import QUANTIZED_LINEAR
 from aotc.platform import host
 from aotc.platform.target import Target
@@ -46,7 +46,7 @@ PIECE = Piece(
     ),
     ("products", "rows", "scaled", "few", "sum"),
 )
-BASE = Site(heads=6, kv_heads=2, head_dim=32, value_dim=32, dtype="float32", scale=0.2)
+BASE = AttentionSpec(heads=6, kv_heads=2, head_dim=32, value_dim=32, dtype="float32", scale=0.2)
 SITES = {
     "grouped": BASE,
     "odd sizes": replace(BASE, heads=1, kv_heads=1, head_dim=21, value_dim=43),

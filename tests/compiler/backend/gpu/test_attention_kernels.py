@@ -3,14 +3,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from aotc.ir.specs.attention import Site, kernel_name
+from aotc.ir.specs.attention import AttentionSpec, kernel_name
 from aotc.runtime.cuts import kernel_attention
 from tests.support.interpreted_kernels import interpreted_kernels
 from tests.support.kernel_steps import check_steps
 
 pytest.importorskip("triton")
 
-BASE = Site(heads=2, kv_heads=1, head_dim=16, value_dim=16, dtype="float32", scale=0.25)
+BASE = AttentionSpec(heads=2, kv_heads=1, head_dim=16, value_dim=16, dtype="float32", scale=0.25)
 SITES = {
     "grouped": replace(BASE, heads=4, kv_heads=2),
     "half": replace(BASE, dtype="float16", head_dim=80, value_dim=96, scale=0.11),

@@ -8,7 +8,7 @@ from aotc.compiler.backend.gpu.kernels import KERNELS
 from aotc.compiler.backend.jobs import KernelJob
 from aotc.compiler.backend.pool import Pool
 from aotc.events import BuildOptions
-from aotc.ir.specs.attention import KERNEL_PAGE, Site, kernel_name
+from aotc.ir.specs.attention import KERNEL_PAGE, AttentionSpec, kernel_name
 from aotc.platform import host
 from aotc.runtime.cuts import kernel_attention
 from aotc.runtime.execute.artifacts import open_artifact
@@ -20,9 +20,9 @@ from tests.support.toy_decoder import ODD, Toy, ToyRank, prompt
 pytestmark = [pytest.mark.gpu, pytest.mark.compiled]
 
 SITES = {
-    "llama": Site(8, 2, 128, 128, "bfloat16", 128**-0.5),
-    "gemma": Site(2, 1, 256, 256, "bfloat16", 1 / 16, window=100, softcap=5.0),
-    "odd sizes": Site(18, 1, 80, 96, "float16", 0.11, chunk=48, sinks=True),
+    "llama": AttentionSpec(8, 2, 128, 128, "bfloat16", 128**-0.5),
+    "gemma": AttentionSpec(2, 1, 256, 256, "bfloat16", 1 / 16, window=100, softcap=5.0),
+    "odd sizes": AttentionSpec(18, 1, 80, 96, "float16", 0.11, chunk=48, sinks=True),
     "float32": ODD,
 }
 

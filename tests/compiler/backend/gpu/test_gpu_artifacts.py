@@ -16,7 +16,7 @@ from aotc.errors import BuildError
 from aotc.events import BuildOptions
 from aotc.ir.expr import evaluate, symbols
 from aotc.ir.plan import Op, Piece, Ref, TensorType
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 from aotc.platform import host
 from aotc.platform.target import Target
@@ -29,7 +29,7 @@ pytestmark = [
     pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch"),
 ]
 
-SITE = Site(heads=4, kv_heads=2, head_dim=64, value_dim=64, dtype="bfloat16", scale=0.125)
+SITE = AttentionSpec(heads=4, kv_heads=2, head_dim=64, value_dim=64, dtype="bfloat16", scale=0.125)
 LINEARS = Piece(
     {
         "x": TensorType(("n", 64), "bfloat16"),

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from aotc.ir.plan import TensorType
-from aotc.ir.specs.attention import Site
+from aotc.ir.specs.attention import AttentionSpec
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,7 +23,7 @@ class KernelSpec:
     inputs: dict[str, TensorType]
 
 
-def _inputs(site: Site, **own: TensorType) -> dict[str, TensorType]:
+def _inputs(site: AttentionSpec, **own: TensorType) -> dict[str, TensorType]:
     """The new tokens, the KV store and its page table, then a kernel's `own`, then the sinks if any."""
     inputs = {
         "q": TensorType(("rows", site.heads, site.head_dim), site.dtype),
@@ -37,13 +37,13 @@ def _inputs(site: Site, **own: TensorType) -> dict[str, TensorType]:
     return {**inputs, "sinks": TensorType((site.heads,), site.dtype)} if site.sinks else inputs
 
 
-def _prefill(site: Site) -> KernelSpec:
+def _prefill(site: AttentionSpec) -> KernelSpec:
     from aotc.compiler.backend.gpu.kernels.prefill import Prefill
 
     return KernelSpec(Prefill(site), _inputs(site, tiles=TensorType(("tiles", 4), "int32")))
 
 
-def _decode(site: Site, split: bool) -> KernelSpec:
+def _decode(site: AttentionSpec, split: bool) -> KernelSpec:
     from aotc.compiler.backend.gpu.kernels.decode import Decode, SplitDecode
 
     own = {"seats": TensorType(("rows",), "int64"), "positions": TensorType(("rows",), "int64")}
@@ -54,7 +54,7 @@ def _decode(site: Site, split: bool) -> KernelSpec:
     return KernelSpec(SplitDecode(site), _inputs(site, **own))
 
 
-KERNELS: dict[str, Callable[[Site], KernelSpec]] = {
+KERNELS: dict[str, Callable[[AttentionSpec], KernelSpec]] = {
     "prefill": _prefill,
     "decode": partial(_decode, split=False),
     "split_decode": partial(_decode, split=True),

@@ -12,7 +12,7 @@ from aotc.compiler.backend.gpu.kernels.online_softmax import (
     site_constants,
     to_scores,
 )
-from aotc.ir.specs.attention import KERNEL_SPLITS, Site
+from aotc.ir.specs.attention import KERNEL_SPLITS, AttentionSpec
 
 _GROUP_ROWS = 16  # query heads in a block: the fewest rows that a tensor core takes
 # Triton shares the stages between a page's number and its contents, so this keeps two blocks in flight.
@@ -126,7 +126,7 @@ def combine_splits(parts, weights, out, splits, DV: tl.constexpr, DV_PAD: tl.con
 class Decode(torch.nn.Module):
     """One block for each sequence and KV head, for batches that fill the chip that way."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: AttentionSpec) -> None:
         super().__init__()
         self.constants = {**site_constants(site), "ROWS": _GROUP_ROWS}
         self.blocks = _blocks_for_a_row(site)
@@ -145,7 +145,7 @@ class Decode(torch.nn.Module):
 class SplitDecode(torch.nn.Module):
     """Splits each context between as many blocks as the scratch `parts` and `weights` have room for."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: AttentionSpec) -> None:
         super().__init__()
         self.constants = {**site_constants(site), "ROWS": _GROUP_ROWS}
         self.combining = {"DV": site.value_dim, "DV_PAD": padded(site.value_dim), "SPLITS": KERNEL_SPLITS}
@@ -164,5 +164,5 @@ class SplitDecode(torch.nn.Module):
         return (out,)
 
 
-def _blocks_for_a_row(site: Site) -> int:
+def _blocks_for_a_row(site: AttentionSpec) -> int:
     return site.kv_heads * -(-site.heads // site.kv_heads // _GROUP_ROWS)

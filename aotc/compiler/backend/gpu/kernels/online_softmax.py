@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from aotc.ir.specs.attention import KERNEL_PAGE, Site
+from aotc.ir.specs.attention import KERNEL_PAGE, AttentionSpec
 
 # With two blocks of keys and values in flight and the queries, this fits the 99 KB of an sm_89 block.
 _BLOCK_BYTES = 32 << 10
@@ -19,7 +19,7 @@ def padded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), 16)
 
 
-def site_constants(site: Site) -> dict[str, int | float]:
+def site_constants(site: AttentionSpec) -> dict[str, int | float]:
     """The constexpr arguments of every attention kernel. A float passed any other way would be a float64."""
     token_bytes = (padded(site.head_dim) + padded(site.value_dim)) * getattr(torch, site.dtype).itemsize
     # float32 has no tensor cores at full precision, so its blocks are multiplied in registers.

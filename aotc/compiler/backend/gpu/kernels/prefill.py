@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from aotc.compiler.backend.gpu.kernels.online_softmax import add_blocks, add_sinks, first_seen, site_constants
-from aotc.ir.specs.attention import KERNEL_TILE, Site
+from aotc.ir.specs.attention import KERNEL_TILE, AttentionSpec
 
 _STORED_ROWS = 16
 _STORE_CONSTANTS = ("KV_HEADS", "DK", "DV", "DK_PAD", "DV_PAD", "PAGE")
@@ -128,7 +128,7 @@ def prefill_attention(
 class Prefill(torch.nn.Module):
     """Stores the tiles' keys and values, then attends over the store."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: AttentionSpec) -> None:
         super().__init__()
         shared = site_constants(site)
         # Wide heads and float32 leave room for as few queries in a block as keys.
