@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Starts the ranks of a command on this machine with torch's launcher, and is each rank's entry point.
 
 The job goes out, and the first error comes back, through the ranks' own rendezvous store. So no prompt

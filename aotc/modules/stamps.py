@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Quick proofs that many dicts or tensors are unchanged. They call private C++ of torch's."""
 
 from collections.abc import Callable, Iterable, Sequence

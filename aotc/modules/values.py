@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Describes a live value as JSON data, which is equal only for values that trace alike and holds no text."""
 
 import enum

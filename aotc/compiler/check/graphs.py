@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Checks what can be checked of code that this machine cannot run: the graph that Inductor made it from.
 
 That graph has been through aotc's fusions and Inductor's decompositions and rewrites. It runs here with

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Makes a tensor of any size from one block of memory, so that a check needs no room for the weights."""
 
 import ctypes

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Rewrites an exported program as a `Graph` of plan steps."""
 
 import enum

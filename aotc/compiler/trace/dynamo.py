@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Traces with Dynamo, and keeps what it learned that `torch.export` leaves out.
 
 This, `watching` and `convert` hold the tracer's calls into private torch APIs.

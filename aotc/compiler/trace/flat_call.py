@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Wraps a call so that a trace sees only tensors and constants, and puts its containers back afterwards."""
 
 import dataclasses

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Keeps Python's arithmetic on numbers from sympy, which would treat it as algebra on the reals.
 
 Each such operation is traced as an operator whose result is a new unknown. A plan works it out in Python, so

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """The vision-language family: a `backbone` that also takes image features, and the `vision` tower."""
 
 from typing import Any

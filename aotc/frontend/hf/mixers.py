@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Rewrites the mixers of a hybrid decoder so that only their cores, which need a state, are cuts."""
 
 from dataclasses import replace

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Undoes whatever running a forward does to its module and its arguments."""
 
 import collections

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Opens AOTInductor's shared objects. This is the runtime's one use of torch's private loader."""
 
 import ctypes

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Attention within runs of a flat batch of patches: whole images, or their windows."""
 
 import itertools

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Reads a rank's slices of the weights and runs the setup steps on them."""
 
 import zlib

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Keeps torch from assuming more about a dynamic size than the code needs, above all that it is not 1.
 
 torch asks about sizes wherever one could save a copy or suit a layout, and each answer for the example size

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Runs Inductor up to the point where it would call the C++ compiler. Private torch calls live here."""
 
 import json

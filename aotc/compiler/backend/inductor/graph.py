@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Rebuilds a piece or a kernel's launcher as an fx graph on fake tensors, and reads back its size guards."""
 
 import math

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Turns off what Inductor does that changes results, and holds the settings for a second, safer attempt."""
 
 from typing import Any

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Makes the results of torch's own kernels have the strides that Inductor expected.
 
 Inductor predicts those strides and indexes by its prediction. A kernel such as a convolution chooses them

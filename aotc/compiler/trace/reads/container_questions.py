@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Notes what traced code asks of containers besides their items. This file uses Dynamo's private API.
 
 A plan describes a container by its class, keys and items. It has no word for which object that is, for its

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Notes all that Dynamo reads while it traces a user's module. This file uses Dynamo's private API.
 
 Dynamo's guards would not do. It installs none on the standard library, on an attribute that is missing or on

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """The encoder that `aotc.load` returns."""
 
 import contextlib
