@@ -137,7 +137,7 @@ def run(
     if ranks == 1:
         run_rank({**load, "key": key}, given, as_json)
         return
-    from aotc.cli.launch import launch
+    from aotc.api.launch import launch
 
     launch(ranks, {"load": {**load, "key": key}, **job}, click.get_current_context().params["verbose"])
 

@@ -4,12 +4,12 @@ from dataclasses import asdict
 
 import click
 
+from aotc.api.verify.judge import Verdict, judge
 from aotc.cache.manifest import REPAIR, rank_programs, read_manifest, read_program
 from aotc.cli import completion
 from aotc.cli.common import common_options, print_json
 from aotc.cli.options import trust_option
 from aotc.cli.text import plural, printable
-from aotc.cli.verdict import Verdict, judge
 from aotc.errors import CorruptArtifact, Error, UsageError
 from cache_store import Store
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from aotc import api
+from aotc.api import launch
 from aotc.cache.location import open_store
-from aotc.cli import launch
 from aotc.platform import host
 from aotc.platform.parent import child_variables
 from tests.support.bundles import aotc_command, model_folder, publish

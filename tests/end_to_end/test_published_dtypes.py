@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import aotc
-from aotc.runtime.execute.audit import distance
+from aotc.api.verify.compare_pieces import distance
 from tests.support import decoders, encoders, hybrids, passes, vision_language
 
 DECODERS = [kind for kind in (*decoders.SETTINGS, *passes.EXPERTS, *hybrids.HYBRIDS) if kind != "gpt2"]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from aotc import Error, api
-from aotc.cli.launch import serve_rank
+from aotc.api.launch import serve_rank
 
 
 class Echo:

@@ -74,7 +74,7 @@ def _compare(store: Store, manifest: Manifest, model: str | None, trusted: bool)
     if manifest.recipe.ranks == world_size():
         distance = verify_rank(**job)
     else:
-        from aotc.cli.launch import launch
+        from aotc.api.launch import launch
 
         launch(manifest.recipe.ranks, job, click.get_current_context().params["verbose"], "verify")
     files = open_model(model) if model and manifest.identity.kind != "module" else None
@@ -129,6 +129,6 @@ def _downloaded(manifest: Manifest) -> str | None:
 
 def verify_rank(cache_dir: str, key: str, model: str | None, trusted: bool) -> float:
     """Does one rank's part of a comparison with eager."""
-    from aotc.cli.against_eager import compare
+    from aotc.api.verify.compare_outputs import compare
 
     return compare(cache_dir, key, model, trusted)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from aotc.api.verify.compare_pieces import distance
 from aotc.errors import Error
 from aotc.hf.auto_tokenizer import make_tokenizer
 from aotc.hf.files import ModelFiles
-from aotc.runtime.execute.audit import distance
 from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.sampling.config import UNIMPLEMENTED
 from aotc.runtime.vision.files import processor_template

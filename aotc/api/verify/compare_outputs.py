@@ -11,15 +11,15 @@ import torch
 
 from aotc import api
 from aotc.api.subjects import name_model
+from aotc.api.verify.compare_pieces import Comparison, audit, distance
+from aotc.api.verify.compare_text import greedy_answer, text_distances
+from aotc.api.verify.judge import has_text, has_weights
+from aotc.api.verify.sample_calls import sample_calls
 from aotc.cache.location import open_store
 from aotc.cache.manifest import Manifest, read_manifest
-from aotc.cli.against_text import greedy_answer, text_distances
-from aotc.cli.samples import sample_calls
-from aotc.cli.verdict import has_text, has_weights
 from aotc.errors import Error, UsageError
 from aotc.hf.files import ModelFiles, open_model
 from aotc.modules.containers import map_tensors
-from aotc.runtime.execute.audit import Comparison, audit, distance
 
 # Relative L2 distances from eager in float32. A GPU's float32 convolutions round as float16 does.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}

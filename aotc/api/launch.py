@@ -22,7 +22,7 @@ from aotc.platform.parent import child_variables, end_with_parent
 
 _LOOPBACK = "127.0.0.1"
 _JOB, _FAILURE = "aotc/job", "aotc/failure"
-RANK_COMMAND = ("-m", "aotc.cli.launch")
+RANK_COMMAND = ("-m", "aotc.api.launch")
 
 
 def launch(ranks: int, job: dict[str, Any], verbose: bool, command: str = "run") -> None:
@@ -101,8 +101,8 @@ def serve_rank() -> None:
     end_with_parent()
     from torch.distributed import TCPStore
 
+    from aotc.api.verify.judge import verify_rank
     from aotc.cli.run import run_rank
-    from aotc.cli.verdict import verify_rank
 
     store = TCPStore(_LOOPBACK, int(os.environ["MASTER_PORT"]))
     order = json.loads(store.get(_JOB))
