@@ -16,6 +16,7 @@ from aotc.version import __version__
 
 if TYPE_CHECKING:
     from aotc.api import BuildResult, attach, build, detach, load, stats
+    from aotc.api.verify.bundles import VerifyResult, verify
     from aotc.modules.marks import compilable, eager, register, unregister
     from aotc.runtime.cuts.attention import register_attention
 
@@ -28,6 +29,7 @@ __all__ = [
     "FallbackWarning",
     "InputMismatch",
     "UsageError",
+    "VerifyResult",
     "__version__",
     "attach",
     "build",
@@ -39,11 +41,13 @@ __all__ = [
     "register_attention",
     "stats",
     "unregister",
+    "verify",
 ]
 
 # Imported on first use, so that `import aotc` costs nothing.
 _HOMES = {
     **dict.fromkeys(("BuildResult", "attach", "build", "detach", "load", "stats"), "aotc.api"),
+    **dict.fromkeys(("VerifyResult", "verify"), "aotc.api.verify.bundles"),
     **dict.fromkeys(("compilable", "eager", "register", "unregister"), "aotc.modules.marks"),
     "register_attention": "aotc.runtime.cuts.attention",
 }

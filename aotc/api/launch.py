@@ -1,44 +1,58 @@
-# mypy: ignore-errors
-"""Starts the ranks of a command on this machine with torch's launcher, and is each rank's entry point.
+"""Calls a function on several ranks of this machine with torch's launcher, and is each rank's entry point.
 
-The job goes out, and the first error comes back, through the ranks' own rendezvous store. So no prompt
-passes through a command line, nothing is written to disk, and a failure is reported once.
+The call goes out, and its result, warnings and first error come back, through the ranks' rendezvous store.
+So no prompt passes through a command line, nothing is written to disk, and a failure is reported once.
 """
 
 import json
 import logging
 import os
+import pkgutil
 import signal
 import socket
 import sys
 import traceback
 import warnings
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from aotc.cli.common import describe_failure, show_warning
-from aotc.errors import Error, UsageError
+from aotc import errors
+from aotc.api.failures import as_error
+from aotc.errors import Error, FallbackWarning
 from aotc.platform import host
 from aotc.platform.parent import child_variables, end_with_parent
 
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
 _LOOPBACK = "127.0.0.1"
-_JOB, _FAILURE = "aotc/job", "aotc/failure"
+_CALL, _RESULT, _FAILURE, _WARNING = "aotc/call", "aotc/result", "aotc/failure", "aotc/warning"
+_POLL_SECONDS = 0.05
 RANK_COMMAND = ("-m", "aotc.api.launch")
 
 
-def launch(ranks: int, job: dict[str, Any], verbose: bool, command: str = "run") -> None:
-    """Does the `job` of `run` or `verify` on each rank, and raises the error of the first that fails."""
+def launch(ranks: int, function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    """Calls a module's `function` on each rank. Gives rank 0's result, or raises the first rank's error.
+
+    The arguments and the result travel as JSON. Rank 0's warnings are raised again in this process.
+    """
     from torch.distributed import TCPStore
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
     from torch.distributed.elastic.multiprocessing.api import SignalException
 
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    # Left to open its own socket, the store would listen on every interface.
+    # Left to open a socket itself, the store would listen on every interface.
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = TCPStore(
         _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    store.set(_JOB, json.dumps({"job": job, "verbose": verbose, "command": command}))
+    name = f"{function.__module__}:{function.__name__}"
+    store.set(_CALL, json.dumps({"function": name, "args": args, "kwargs": kwargs}))
     # `python -m` puts the working folder on the path, which the `aotc` script does not.
     flags = () if {"", os.getcwd()} & set(sys.path) else ("-P",)
     processes = start_processes(
@@ -48,15 +62,21 @@ def launch(ranks: int, job: dict[str, Any], verbose: bool, command: str = "run")
         envs={rank: _environment(rank, ranks, port) for rank in range(ranks)},
         logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
     )
+    ended, relayed = None, 0
     try:
-        failures = processes.wait(period=0.05).failures
+        while ended is None:
+            ended = processes.wait(timeout=_POLL_SECONDS, period=_POLL_SECONDS)
+            while store.check([f"{_WARNING}/{relayed}"]):
+                message, is_fallback = json.loads(store.get(f"{_WARNING}/{relayed}"))
+                warnings.warn(message, FallbackWarning if is_fallback else UserWarning, stacklevel=2)
+                relayed += 1
     except SignalException as error:
         raise KeyboardInterrupt from error
     finally:
         processes.close()
-    if failures:
-        reported = json.loads(store.get(_FAILURE)) if store.check([_FAILURE]) else None
-        raise _cause({rank: failure.exitcode for rank, failure in failures.items()}, reported)
+    if ended.failures:
+        raise _cause({rank: failure.exitcode for rank, failure in ended.failures.items()}, store)
+    return json.loads(store.get(_RESULT))
 
 
 def _environment(rank: int, ranks: int, port: int) -> dict[str, str]:
@@ -80,8 +100,8 @@ def _environment(rank: int, ranks: int, port: int) -> dict[str, str]:
     return {name: str(value) for name, value in {**unset, **group, **child_variables()}.items()}
 
 
-def _cause(codes: dict[int, int], reported: dict[str, Any] | None) -> Error:
-    # The others see only a closed connection when a rank is killed. SIGTERM is the launcher's own.
+def _cause(codes: dict[int, int], store: "TCPStore") -> Error:
+    # The others see only a closed connection when a rank is killed. SIGTERM comes from the launcher.
     for rank, code in codes.items():
         if code < 0 and code != -signal.SIGTERM:
             hint = (
@@ -90,34 +110,42 @@ def _cause(codes: dict[int, int], reported: dict[str, Any] | None) -> Error:
                 else "run the command again with PYTHONFAULTHANDLER=1 set, to see where it stopped"
             )
             return Error(f"rank {rank} was killed by signal {-code} ({signal.strsignal(-code)})", hint)
-    if reported:
-        return (UsageError if reported["usage"] else Error)(reported["message"], reported["hint"])
+    if store.check([_FAILURE]):
+        failure = json.loads(store.get(_FAILURE))
+        error = getattr(errors, failure["class"], Error)(failure["message"], failure["hint"])
+        error.add_note(failure["traceback"])
+        return error
     rank = max(codes, key=codes.__getitem__)
     return Error(f"rank {rank} stopped with status {codes[rank]}", "run the command again with -v")
 
 
 def serve_rank() -> None:
-    """Takes the job from the launcher's store and does this rank's part."""
+    """Takes the call from the launcher's store, and makes it on this rank."""
     end_with_parent()
     from torch.distributed import TCPStore
 
-    from aotc.api.verify.judge import verify_rank
-    from aotc.cli.run import run_rank
-
-    store = TCPStore(_LOOPBACK, int(os.environ["MASTER_PORT"]))
-    order = json.loads(store.get(_JOB))
-    warnings.showwarning = show_warning if os.environ["RANK"] == "0" else lambda *_, **__: None
+    store, rank = TCPStore(_LOOPBACK, int(os.environ["MASTER_PORT"])), int(os.environ["RANK"])
+    call = json.loads(store.get(_CALL))
+    warnings.showwarning = partial(_send_warning, store) if rank == 0 else lambda *_, **__: None
     try:
-        work: Any = verify_rank if order["command"] == "verify" else run_rank
-        work(**order["job"])
-    except Exception as error:
-        if order["verbose"]:
-            traceback.print_exc()
-        message, hint = describe_failure(error)
-        failure = {"message": message, "hint": hint, "usage": isinstance(error, UsageError)}
+        result = pkgutil.resolve_name(call["function"])(*call["args"], **call["kwargs"])
+        if rank == 0:
+            store.compare_set(_RESULT, "", json.dumps(result))
+    except Exception as cause:
+        error = as_error(cause)
+        failure = {"class": type(error).__name__, "message": error.message, "hint": error.hint}
+        failure["traceback"] = f"On rank {rank}:\n{traceback.format_exc()}"
         store.compare_set(_FAILURE, "", json.dumps(failure))
         # Not sys.exit: tearing down a process group can wait for ranks that are waiting for this one.
         os._exit(1)
+
+
+def _send_warning(store: "TCPStore", message: Warning | str, *_: object, **__: object) -> None:
+    number = store.add(_WARNING, 1) - 1
+    # Unlike `set`, this waits for the store's answer, so the process cannot end before the store has it.
+    store.compare_set(
+        f"{_WARNING}/{number}", "", json.dumps([str(message), isinstance(message, FallbackWarning)])
+    )
 
 
 if __name__ == "__main__":

@@ -127,7 +127,6 @@ def run(
         given["set"] = _settings(given["set"])
     if not given.keys() & {"prompt", "images", "audio"}:
         raise UsageError("there is nothing to run the model on", "pass --prompt, --image or --audio")
-    job = {"given": given, "as_json": as_json}
     load = {**arguments, "cache_dir": str(store.root), "weights": weights, "max_model_len": max_model_len}
     if "WORLD_SIZE" in os.environ or world_size() > 1:
         run_rank(load, given, as_json)
@@ -139,7 +138,7 @@ def run(
         return
     from aotc.api.launch import launch
 
-    launch(ranks, {"load": {**load, "key": key}, **job}, click.get_current_context().params["verbose"])
+    launch(ranks, run_rank, {**load, "key": key}, given, as_json)
 
 
 def run_rank(load: dict[str, Any], given: dict[str, Any], as_json: bool) -> None:

@@ -98,7 +98,8 @@ def test_an_input_that_the_model_does_not_take_is_wrong_usage(run, words, cause)
 
 
 def test_no_rank_outlives_a_launcher_that_was_killed(run, tmp_path):
-    code = f"from aotc.cli import launch, main; launch.RANK_COMMAND = {launch.RANK_COMMAND}; main()"
+    code = "from aotc.api import launch; from aotc.cli import main; "
+    code += f"launch.RANK_COMMAND = {launch.RANK_COMMAND}; main()"
     command = [sys.executable, "-c", code, "run", "--model", "tiny", "--tp", "2", "--prompt", "stay"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as launcher:
         try:

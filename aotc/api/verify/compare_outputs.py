@@ -1,11 +1,12 @@
 """Compares a bundle's results with the eager model's, and each of its artifacts with its own steps."""
 
+import contextlib
 import copy
 import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
@@ -13,12 +14,12 @@ from aotc import api
 from aotc.api.subjects import name_model
 from aotc.api.verify.compare_pieces import Comparison, audit, distance
 from aotc.api.verify.compare_text import greedy_answer, text_distances
-from aotc.api.verify.judge import has_text, has_weights
 from aotc.api.verify.sample_calls import sample_calls
 from aotc.cache.location import open_store
 from aotc.cache.manifest import Manifest, read_manifest
 from aotc.errors import Error, UsageError
 from aotc.hf.files import ModelFiles, open_model
+from aotc.hf.tokenizer_record import has_tokenizer
 from aotc.modules.containers import map_tensors
 
 # Relative L2 distances from eager in float32. A GPU's float32 convolutions round as float16 does.
@@ -27,17 +28,25 @@ _CUDA_FLOAT32 = 5e-3
 _QUANTIZED = 0.15
 
 
-def compare(cache_dir: str, key: str, model: str | None, trusted: bool) -> float:
-    """The largest distance from the eager model's results. Raises if that, or a piece's, is too large.
+class Agreement(TypedDict):
+    """The largest distance from the eager model's results, and what was compared. A rank sends it as JSON."""
+
+    distance: float
+    random_weights: bool
+    on_text: bool
+
+
+def compare(cache_dir: str, key: str, model: str | None, trusted: bool) -> Agreement:
+    """Runs this rank's part of a bundle beside the eager model. Raises if a result or a piece differs.
 
     With no `model`, the eager model is made from the config in the manifest, with random weights.
-    If `trusted`, it is made by the model's own code.
+    If `trusted`, it is made by the model's remote code.
     """
     manifest = read_manifest(open_store(cache_dir), key)
     tolerance = _TOLERANCES.get(manifest.recipe.dtype, _TOLERANCES["float32"])
     tolerance = max(tolerance, _CUDA_FLOAT32) if manifest.target.device == "cuda" else tolerance
-    torch.manual_seed(0)
-    with audit() as pieces, torch.no_grad():
+    with audit() as pieces, torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
         if manifest.identity.kind == "module":
             distances = _module_distances(manifest, cache_dir, model)
         else:
@@ -50,7 +59,18 @@ def compare(cache_dir: str, key: str, model: str | None, trusted: bool) -> float
             f"{what} differs from the eager model's by {worst:.2g}, but every piece agrees with its steps",
             "build with -O0 and --dtype float32 to tell rounding from a fault in the trace or a cut",
         )
-    return worst
+    if model is None or manifest.identity.kind == "module":
+        return Agreement(distance=worst, random_weights=model is None, on_text=False)
+    files = open_model(model)
+    return Agreement(distance=worst, random_weights=not _has_weights(files), on_text=_has_text(files))
+
+
+def _has_weights(files: ModelFiles) -> bool:
+    return not isinstance(files.place, Path) or any(files.place.glob("*.safetensors*"))
+
+
+def _has_text(files: ModelFiles) -> bool:
+    return _has_weights(files) and has_tokenizer(files)
 
 
 def _blame(faulty: Comparison) -> str:
@@ -64,11 +84,11 @@ def _blame(faulty: Comparison) -> str:
 def _pretrained_distances(
     manifest: Manifest, cache_dir: str, name: str | None, trusted: bool
 ) -> Iterator[tuple[str, float]]:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _quiet_transformers():
         if name is None:
             (Path(folder) / "config.json").write_text(json.dumps(manifest.report["config"]))
         files = open_model(name or folder, trusted)
-        is_saved = has_weights(files)
+        is_saved = _has_weights(files)
         eager = _eager_model(files, manifest.task, is_saved)
         weights = None if is_saved else _saved(eager, Path(folder) / "weights")
         model = api.load(name or folder, cache_dir=cache_dir, key=manifest.key, weights=weights)
@@ -83,8 +103,23 @@ def _pretrained_distances(
                 # This tries the KV store too.
                 answer = greedy_answer(model, eager, call["input_ids"][0].tolist())
                 yield f"token {answer.worst + 1} of the answer to {shape[1]} token ids", answer.shortfall
-        if has_text(files):
+        if _has_text(files):
             yield from text_distances(model, eager, files)
+
+
+@contextlib.contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    from transformers import logging
+
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> Any:
@@ -94,8 +129,6 @@ def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> Any:
     from aotc.frontend.hf.tasks import class_name
     from aotc.frontend.hf.weightless import read_config
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     own = own_classes(files)
     config, _ = read_config(files, own and own.config)
     cls = own.model if own else getattr(transformers, class_name(config, task))

@@ -3,19 +3,16 @@
 import importlib.util
 import shlex
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Literal
 
-import click
-
+from aotc.api.launch import launch
 from aotc.cache.lookup import is_for_model
 from aotc.cache.manifest import Manifest
 from aotc.cache.query import local_hardware
 from aotc.cache.remote_sources import has_own_code
 from aotc.errors import Error
-from aotc.hf.files import ModelFiles, open_model
+from aotc.hf.files import open_model
 from aotc.hf.hub import HubRepo
-from aotc.hf.tokenizer_record import has_tokenizer
 from aotc.modules.factory import as_factory
 from aotc.platform.world import world_size
 from cache_store import Store
@@ -23,9 +20,9 @@ from cache_store import Store
 
 @dataclass(frozen=True)
 class Verdict:
-    """How a bundle compared with eager: `agrees`, `differs` or `skipped`."""
+    """How a bundle compared with eager. `distance` is the largest relative L2 distance, if it agrees."""
 
-    result: str
+    result: Literal["agrees", "differs", "skipped"]
     detail: str
     distance: float | None = None
     hint: str | None = None
@@ -47,16 +44,6 @@ def judge(store: Store, manifest: Manifest, model: str | None, trusted: bool) ->
         return Verdict("differs", error.message, hint=error.hint)
 
 
-def has_weights(files: ModelFiles) -> bool:
-    """Whether the model has a checkpoint. Otherwise it is compared on random weights."""
-    return not isinstance(files.place, Path) or any(files.place.glob("*.safetensors*"))
-
-
-def has_text(files: ModelFiles) -> bool:
-    """Whether the model is compared on text too."""
-    return has_weights(files) and has_tokenizer(files)
-
-
 def _check_artifacts(store: Store, manifest: Manifest) -> None:
     """In a process of their own and before any is loaded here, since a faulty one may crash."""
     if not manifest.artifacts:
@@ -68,23 +55,18 @@ def _check_artifacts(store: Store, manifest: Manifest) -> None:
 
 
 def _compare(store: Store, manifest: Manifest, model: str | None, trusted: bool) -> Verdict:
-    job: dict[str, Any] = {"cache_dir": str(store.root), "key": manifest.key, "model": model}
-    job["trusted"] = trusted and has_own_code(manifest)
-    distance = None
-    if manifest.recipe.ranks == world_size():
-        distance = verify_rank(**job)
-    else:
-        from aotc.api.launch import launch
+    from aotc.api.verify.compare_outputs import compare
 
-        launch(manifest.recipe.ranks, job, click.get_current_context().params["verbose"], "verify")
-    files = open_model(model) if model and manifest.identity.kind != "module" else None
-    is_random = model is None or (files is not None and not has_weights(files))
-    detail = f"agrees with eager ({'random weights' if is_random else model})"
-    if distance is not None:
-        detail += f" to within {distance:.1g}"
-    if files and has_text(files):
+    arguments = str(store.root), manifest.key, model, trusted and has_own_code(manifest)
+    if manifest.recipe.ranks == world_size():
+        found = compare(*arguments)
+    else:
+        found = launch(manifest.recipe.ranks, compare, *arguments)
+    weights = "random weights" if found["random_weights"] else model
+    detail = f"agrees with eager ({weights}) to within {found['distance']:.1g}"
+    if found["on_text"]:
         detail += ", and on text and token ids"
-    return Verdict("agrees", detail, distance)
+    return Verdict("agrees", detail, found["distance"])
 
 
 def _unfit(store: Store, manifest: Manifest, model: str | None) -> tuple[str, str] | None:
@@ -125,10 +107,3 @@ def _downloaded(manifest: Manifest) -> str | None:
     names = ("model.safetensors", "model.safetensors.index.json")
     is_here = isinstance(files.place, HubRepo) and any(map(files.place.cached, names))
     return name if is_here and is_for_model(manifest.stored, files) else None
-
-
-def verify_rank(cache_dir: str, key: str, model: str | None, trusted: bool) -> float:
-    """Does one rank's part of a comparison with eager."""
-    from aotc.api.verify.compare_outputs import compare
-
-    return compare(cache_dir, key, model, trusted)
