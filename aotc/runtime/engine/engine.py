@@ -12,9 +12,9 @@ from aotc.runtime.engine.backbone import Backbone
 from aotc.runtime.engine.capacity import seat_count
 from aotc.runtime.engine.graphs import Graphs, graph_sizes
 from aotc.runtime.engine.prompt_graphs import PromptGraphs
-from aotc.runtime.engine.runner import Runner
-from aotc.runtime.engine.sampled import Chosen
-from aotc.runtime.engine.scheduler import Request, Scheduler, Seated
+from aotc.runtime.engine.runner import BatchRunner
+from aotc.runtime.engine.sampled import Sampled
+from aotc.runtime.engine.scheduler import Request, Running, Scheduler
 from aotc.runtime.sampling.sampler import Mode
 from aotc.runtime.sampling.scores import no_choice
 
@@ -33,17 +33,17 @@ class Engine:
         device = self._device = backbone.device
         self._group = rank.group
         self._stats = rank.stats
-        seats = seat_count(backbone, rank.group, pages)
+        slots = seat_count(backbone, rank.group, pages)
         with torch.inference_mode(), device.in_order():
             store = KVStore(
                 backbone.sites,
                 device,
                 pages=pages,
                 page_size=backbone.page_size,
-                seats=seats,
+                seats=slots,
                 max_length=max_length,
             )
-            self._runner = Runner(backbone, store)
+            self._runner = BatchRunner(backbone, store)
         self.capacity = pages * backbone.page_size
         self._graphs = self._prompt_graphs = None
         recipe = rank.manifest.recipe
@@ -54,14 +54,14 @@ class Engine:
             if rank.group is not None:
                 rank.group.captured_on(device)
             self._graphs = Graphs(
-                self._runner.decode, device, graph_sizes(recipe.batch_sizes, seats), rank.stats
+                self._runner.decode, device, graph_sizes(recipe.batch_sizes, slots), rank.stats
             )
             # The host places a prompt's states and images.
             if not (backbone.states or backbone.overlays):
                 self._prompt_graphs = PromptGraphs(self._runner.prefill, device, rank.stats)
         self._requests: list[Request] = []
         self._interrupted = False
-        self._launched: deque[tuple[dict[int, Seated], Callable[[], Chosen]]] = deque()
+        self._launched: deque[tuple[dict[int, Running], Callable[[], Sampled]]] = deque()
         self._start_again()
 
     def capture_graphs(self) -> None:
@@ -94,20 +94,20 @@ class Engine:
         if self._interrupted:
             self._start_again()
         self._interrupted = True
-        step = self._scheduler.next_step()
+        batch = self._scheduler.next_batch()
         ahead = 0
-        if step is not None:
+        if batch is not None:
             with torch.inference_mode(), self._device.in_order():
-                self._runner.launch(step, self._graphs, self._prompt_graphs)
-                if step.mode is Mode.RULED:
+                self._runner.launch(batch, self._graphs, self._prompt_graphs)
+                if batch.mode is Mode.RULED:
                     # The rules need the last step's tokens. The device runs this step's layers meanwhile.
                     self._hand_out(ahead=0)
-                wait = self._runner.finish(step)
-            self._launched.append((step.takers, wait))
+                wait = self._runner.finish(batch)
+            self._launched.append((batch.sampling, wait))
             self._stats.count("steps")
             # With graphs, a step is read once the next is launched, so the device never waits for the host.
             # The last prompt's is read now: its first token should not wait for a capture.
-            last_prompt = bool(step.chunks) and not self._scheduler.waiting
+            last_prompt = bool(batch.chunks) and not self._scheduler.waiting
             ahead = int(self._graphs is not None and not last_prompt)
         self._hand_out(ahead)
         self._interrupted = False
@@ -115,16 +115,16 @@ class Engine:
     def _hand_out(self, ahead: int) -> None:
         """Waits for all launched steps but the last `ahead`, and gives their tokens to their requests."""
         while len(self._launched) > ahead:
-            takers, wait = self._launched.popleft()
+            sampling, wait = self._launched.popleft()
             tokens, best = wait()
-            for row, seated in takers.items():
+            for row, running in sampling.items():
                 # A step launched ahead may have run past an end token.
-                if seated.request.finished:
+                if running.request.finished:
                     continue
                 if math.isfinite(best[row]):
-                    seated.request.output.append(tokens[seated.seat])
+                    running.request.output.append(tokens[running.slot])
                 else:
-                    seated.request.error = no_choice(best[row])
+                    running.request.error = no_choice(best[row])
 
     def _start_again(self) -> None:
         """Forgets all but the requests' tokens: an error or Ctrl-C may have left a step half done."""
@@ -133,7 +133,7 @@ class Engine:
         self._scheduler = Scheduler(
             pages=store.pages,
             page_size=store.page_size,
-            seats=store.seats,
+            slots=store.seats,
             step_tokens=self._device.step_tokens,
         )
         self._scheduler.waiting.extend(self._requests)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 MAX_GRAPHS = 128
 _BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 
-# A whole decode step, given seats, positions, the rows' numbers and a mode.
+# A whole decode step, given slots, positions, the rows' numbers and a mode.
 Decode: TypeAlias = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Mode], None]
 
 
@@ -26,7 +26,7 @@ Decode: TypeAlias = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Mode], N
 class _Graph:
     """A captured step and the tensors that it reads.
 
-    `inputs` has three lines: seats, positions, and 1 for each row that is not padding. `held` is what the
+    `inputs` has three lines: slots, positions, and 1 for each row that is not padding. `held` is what the
     host knows to be in it.
     """
 
@@ -91,12 +91,12 @@ class Graphs:
         # Zeros make every row padding, so the run before the capture touches no live sequence.
         # An even width starts each line on the 16-byte boundary that compiled code expects.
         inputs = torch.zeros(3, size + size % 2, dtype=torch.int64, device=self._device.torch)
-        seats, positions, live = inputs[:, :size]
+        slots, positions, live = inputs[:, :size]
         rows = torch.arange(size, device=self._device.torch)
         decode = self._decode
 
         def step() -> None:
-            decode(seats, positions, rows, mode)
+            decode(slots, positions, rows, mode)
             positions.add_(live)
 
         return _Graph(self._device.capture(step), inputs, rows)

@@ -24,11 +24,11 @@ MOST_PROMPTS = 8
 
 
 class PaddedPrompts(NamedTuple):
-    """A step on the device. Padding belongs to the spare seat, and unused tiles have no rows."""
+    """A step on the device. Padding belongs to the spare slot, and unused tiles have no rows."""
 
     token_ids: torch.Tensor
     positions: torch.Tensor
-    seats: torch.Tensor
+    slots: torch.Tensor
     last_rows: torch.Tensor
     tiles: torch.Tensor
 
@@ -64,14 +64,14 @@ class PromptGraphs:
                 graph = self._fill(Batch(), rows, mode)
                 graph.replay = graph.replay or self._capture(graph, rows, mode)
 
-    def run(self, step: Batch) -> bool:
-        """Runs `step`, unless it has decodes, too many prompts or too many tokens."""
-        tokens, mode = sum(span.length for span in step.spans), step.mode
+    def run(self, batch: Batch) -> bool:
+        """Runs `batch`, unless it has decodes, too many prompts or too many tokens."""
+        tokens, mode = sum(span.length for span in batch.spans), batch.mode
         rows = next((size for size in self._sizes if size >= tokens), None)
-        if rows is None or step.decodes or len(step.spans) > MOST_PROMPTS:
+        if rows is None or batch.decodes or len(batch.spans) > MOST_PROMPTS:
             return False
         is_new = (rows, mode) not in self._graphs
-        graph = self._fill(step, rows, mode)
+        graph = self._fill(batch, rows, mode)
         if is_new:
             self._prefill(_unpack(graph.inputs, rows), mode)
         else:
@@ -80,8 +80,8 @@ class PromptGraphs:
             self._stats.count("prompt_graph_replays")
         return True
 
-    def _fill(self, step: Batch, rows: int, mode: Mode) -> _Graph:
-        packed = _pack(step, rows)
+    def _fill(self, batch: Batch, rows: int, mode: Mode) -> _Graph:
+        packed = _pack(batch, rows)
         if (rows, mode) in self._graphs:
             self._device.write(self._graphs[rows, mode].inputs, packed)
         else:
@@ -96,16 +96,16 @@ class PromptGraphs:
         return replay
 
 
-def _pack(step: Batch, rows: int) -> np.ndarray:
+def _pack(batch: Batch, rows: int) -> np.ndarray:
     """The fields of `PaddedPrompts`, end to end, so that one copy takes them to the device."""
     tokens, lasts = np.zeros((2, rows), dtype=np.int64), np.zeros((2, MOST_PROMPTS), dtype=np.int64)
-    used = sum(span.length for span in step.spans)
+    used = sum(span.length for span in batch.spans)
     if used:
-        tokens[:, :used] = np.concatenate(step.chunks), row_indices(step.spans)
-        lasts[:, : len(step.spans)] = np.array([(s.seat, s.row + s.length - 1) for s in step.spans]).T
+        tokens[:, :used] = np.concatenate(batch.chunks), row_indices(batch.spans)
+        lasts[:, : len(batch.spans)] = np.array([(s.seat, s.row + s.length - 1) for s in batch.spans]).T
     # Padding rows are attended too, or the rest of the model would be given whatever memory held.
     padding = [(row, min(KERNEL_TILE, rows - row), 0, SPARE) for row in range(used, rows, KERNEL_TILE)]
-    listed = [*prefill_tiles(step.spans), *padding]
+    listed = [*prefill_tiles(batch.spans), *padding]
     # Each prompt, and the padding, may end in a tile that is not full.
     tiles = np.zeros((rows // KERNEL_TILE + MOST_PROMPTS + 1, 4), dtype=np.int32)
     tiles[: len(listed)] = listed
@@ -114,5 +114,5 @@ def _pack(step: Batch, rows: int) -> np.ndarray:
 
 def _unpack(inputs: torch.Tensor, rows: int) -> PaddedPrompts:
     sizes = [rows, rows, MOST_PROMPTS, MOST_PROMPTS]
-    token_ids, positions, seats, last_rows, tiles = inputs.split([*sizes, len(inputs) - sum(sizes)])
-    return PaddedPrompts(token_ids, positions, seats, last_rows, tiles.view(torch.int32).view(-1, 4))
+    token_ids, positions, slots, last_rows, tiles = inputs.split([*sizes, len(inputs) - sum(sizes)])
+    return PaddedPrompts(token_ids, positions, slots, last_rows, tiles.view(torch.int32).view(-1, 4))

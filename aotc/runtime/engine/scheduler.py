@@ -49,35 +49,35 @@ class Request:
 
 
 @dataclass(eq=False, slots=True)
-class Seated:
-    """A running request. Steps have taken `fed` of its `total` tokens; the host has those in `known`."""
+class Running:
+    """A running request. Steps have computed `computed` of its `total` tokens, which start with `prompt`."""
 
     request: Request
-    seat: int
+    slot: int
     pages: np.ndarray
-    known: np.ndarray
+    prompt: np.ndarray
     total: int
     mode: Mode
-    fed: int = 0
+    computed: int = 0
 
 
 @dataclass(slots=True)
 class Batch:
     """One forward pass.
 
-    The first `decodes` spans continue from the token that their seat chose last, and `chunks` has the tokens
-    of the others. `takers` are those that get a new token, by the index of their spans.
+    The first `decodes` spans continue from the token that their slot chose last, and `chunks` has the tokens
+    of the others. `sampling` has those that get a new token, by the index of their spans.
     """
 
     spans: list[Span] = field(default_factory=list)
     decodes: int = 0
     chunks: list[np.ndarray] = field(default_factory=list)
-    admitted: list[Seated] = field(default_factory=list)
-    takers: dict[int, Seated] = field(default_factory=dict)
+    admitted: list[Running] = field(default_factory=list)
+    sampling: dict[int, Running] = field(default_factory=dict)
 
     @property
     def mode(self) -> Mode:
-        return max((seated.mode for seated in self.takers.values()), default=Mode.GREEDY)
+        return max((running.mode for running in self.sampling.values()), default=Mode.GREEDY)
 
 
 class Scheduler:
@@ -86,66 +86,66 @@ class Scheduler:
     Scheduling needs no token's value, so a step can be planned before the one ahead of it has run.
     """
 
-    def __init__(self, *, pages: int, page_size: int, seats: int, step_tokens: int) -> None:
+    def __init__(self, *, pages: int, page_size: int, slots: int, step_tokens: int) -> None:
         self.waiting: deque[Request] = deque()
-        self._running: list[Seated] = []
+        self._running: list[Running] = []
         self._pool = PagePool(pages)
         self._page_size = page_size
-        self._free_seats = list(range(seats, 0, -1))
+        self._free_slots = list(range(slots, 0, -1))
         self._step_tokens = step_tokens
 
-    def next_step(self) -> Batch | None:
+    def next_batch(self) -> Batch | None:
         """Plans a step and counts it as done. There is none when every request has had its last."""
         self._release()
-        step = Batch()
+        batch = Batch()
         row = 0
-        # Prompts are fed in order, so only the last of these can be part of the way through its own.
-        for seated in self._running:
-            row += self._feed(seated, row, step)
+        # Prompts are computed in order, so only the last of these can be part of the way through its own.
+        for running in self._running:
+            row += self._schedule(running, row, batch)
         while row < self._step_tokens and (admitted := self._admit()):
-            step.admitted.append(admitted)
-            row += self._feed(admitted, row, step)
-        return step if step.spans else None
+            batch.admitted.append(admitted)
+            row += self._schedule(admitted, row, batch)
+        return batch if batch.spans else None
 
-    def _feed(self, seated: Seated, row: int, step: Batch) -> int:
-        left = len(seated.known) - seated.fed
+    def _schedule(self, running: Running, row: int, batch: Batch) -> int:
+        left = len(running.prompt) - running.computed
         if left > 0:
             length = min(left, self._step_tokens - row)
-            step.chunks.append(seated.known[seated.fed : seated.fed + length])
+            batch.chunks.append(running.prompt[running.computed : running.computed + length])
         else:
             length = 1
-            step.decodes += 1
-        step.spans.append(Span(row, length, seated.fed, seated.seat, seated.pages))
-        seated.fed += length
+            batch.decodes += 1
+        batch.spans.append(Span(row, length, running.computed, running.slot, running.pages))
+        running.computed += length
         if length >= left:
-            step.takers[len(step.spans) - 1] = seated
+            batch.sampling[len(batch.spans) - 1] = running
         return length
 
     def _release(self) -> None:
-        running = []
-        for seated in self._running:
-            if seated.fed == seated.total or seated.request.finished:
-                self._pool.give_back(seated.pages)
-                self._free_seats.append(seated.seat)
+        kept = []
+        for running in self._running:
+            if running.computed == running.total or running.request.finished:
+                self._pool.give_back(running.pages)
+                self._free_slots.append(running.slot)
             else:
-                running.append(seated)
-        self._running = running
+                kept.append(running)
+        self._running = kept
 
-    def _admit(self) -> Seated | None:
+    def _admit(self) -> Running | None:
         while self.waiting and self.waiting[0].finished:
             self.waiting.popleft()
-        if not self.waiting or not self._free_seats:
+        if not self.waiting or not self._free_slots:
             return None
         request = self.waiting[0]
-        # The last new token is never fed back.
+        # The last new token is never an input.
         total = len(request.prompt) + request.limit - 1
         count = pages_for(total, self._page_size)
         if count > self._pool.available:
             return None
         self.waiting.popleft()
         # A request has output already if it is starting again after an interrupted step.
-        known = request.tokens()
+        prompt = request.tokens()
         pages = self._pool.take(count)
         mode = Mode.RULED if request.rules else Mode.of(request.params)
-        self._running.append(Seated(request, self._free_seats.pop(), pages, known, total, mode))
+        self._running.append(Running(request, self._free_slots.pop(), pages, prompt, total, mode))
         return self._running[-1]

@@ -97,21 +97,23 @@ def apply_rules(scores: torch.Tensor, rules: Sequence[Rules], rows: Sequence[Ids
     The scores are logits, or the log-probabilities of beams. The host never waits for the device.
     """
     edits = _Edits(scores)
-    pairs = [(own, np.asarray(row, dtype=np.int64)) for own, row in zip(rules, rows, strict=True)]
-    ruled = [(row, own, tokens) for row, (own, tokens) in enumerate(pairs) if own]
-    edits.add([(row, own.biases(tokens)) for row, own, tokens in ruled if own.params.sequence_bias])
-    edits.penalize([(row, own.source, 1 / own.params.encoder_repetition_penalty) for row, own, _ in ruled])
-    edits.penalize([(row, tokens, own.params.repetition_penalty) for row, own, tokens in ruled])
-    edits.fill([(row, own.banned(tokens)) for row, own, tokens in ruled], -torch.inf)
-    forced = [(row, only) for row, own, tokens in ruled if (only := own.forced(len(tokens)))]
+    pairs = [(rule, np.asarray(row, dtype=np.int64)) for rule, row in zip(rules, rows, strict=True)]
+    ruled = [(row, rule, tokens) for row, (rule, tokens) in enumerate(pairs) if rule]
+    edits.add([(row, rule.biases(tokens)) for row, rule, tokens in ruled if rule.params.sequence_bias])
+    edits.penalize([(row, rule.source, 1 / rule.params.encoder_repetition_penalty) for row, rule, _ in ruled])
+    edits.penalize([(row, tokens, rule.params.repetition_penalty) for row, rule, tokens in ruled])
+    edits.fill([(row, rule.banned(tokens)) for row, rule, tokens in ruled], -torch.inf)
+    forced = [(row, only) for row, rule, tokens in ruled if (only := rule.forced(len(tokens)))]
     for row, _ in forced:
         edits.scores[row].fill_(-torch.inf)
     edits.fill(forced, 0.0)
-    for row, own, _ in ruled:
-        if own.params.remove_invalid_values:
+    for row, rule, _ in ruled:
+        if rule.params.remove_invalid_values:
             edits.scores[row].nan_to_num_()
-    edits.lift([(row, own.params.eos_token_id, own.urge_to_end(len(tokens))) for row, own, tokens in ruled])
-    edits.fill([(row, own.suppressed(len(tokens))) for row, own, tokens in ruled], -torch.inf)
+    edits.lift(
+        [(row, rule.params.eos_token_id, rule.urge_to_end(len(tokens))) for row, rule, tokens in ruled]
+    )
+    edits.fill([(row, rule.suppressed(len(tokens))) for row, rule, tokens in ruled], -torch.inf)
     return edits.scores
 
 
@@ -176,11 +178,11 @@ class _Edits:
         if not parts:
             return None
         width = self.scores.shape[1]
-        tokens = np.concatenate([np.asarray(own, dtype=np.int64) for _, own, _ in parts])
-        starts = np.repeat([row * width for row, _, _ in parts], [len(own) for _, own, _ in parts])
-        numbers = np.concatenate([np.full(len(own), number, np.float32) for _, own, number in parts])
-        known = (tokens >= 0) & (tokens < width)
+        tokens = np.concatenate([np.asarray(ids, dtype=np.int64) for _, ids, _ in parts])
+        starts = np.repeat([row * width for row, _, _ in parts], [len(ids) for _, ids, _ in parts])
+        numbers = np.concatenate([np.full(len(ids), number, np.float32) for _, ids, number in parts])
+        valid = (tokens >= 0) & (tokens < width)
         places = starts + tokens
-        if not known.all():
-            places, numbers = places[known], numbers[known]
+        if not valid.all():
+            places, numbers = places[valid], numbers[valid]
         return (self._upload(places), self._upload(numbers)) if len(places) else None

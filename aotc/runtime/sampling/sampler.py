@@ -44,13 +44,13 @@ def noise_key(seed: int, prompt: np.ndarray) -> tuple[int, int]:
 
 
 class Sampler:
-    """Holds each seat's choices on the device. With no running state, a step can be captured or redone."""
+    """Holds each slot's settings on the device. With no running state, a step can be captured or redone."""
 
-    def __init__(self, device: Device, seats: int, vocab_size: int) -> None:
+    def __init__(self, device: Device, slots: int, vocab_size: int) -> None:
         self._device = device
         self._vocab_size = vocab_size
         greedy = self._row(SamplingParams(), (0, 0))
-        self._settings = device.upload(np.tile(greedy, (seats + 1, 1)))
+        self._settings = device.upload(np.tile(greedy, (slots + 1, 1)))
         self._token_keys = device.upload(np.arange(vocab_size, dtype=np.int32) * np.int32(_GOLDEN))
 
     def _row(self, params: SamplingParams, key: tuple[int, int]) -> np.ndarray:
@@ -59,14 +59,14 @@ class Sampler:
         top_p = params.top_p if params.top_p < 1 else 2.0
         return np.array([params.temperature, top_k, top_p, log_min_p(params), *key], dtype=np.float64)
 
-    def assign(self, seat: int, params: SamplingParams, key: tuple[int, int]) -> None:
-        """Records the choices of the request that takes `seat`."""
-        self._device.write(self._settings[seat], self._row(params, key))
+    def assign(self, slot: int, params: SamplingParams, key: tuple[int, int]) -> None:
+        """Records the settings of the request that takes `slot`."""
+        self._device.write(self._settings[slot], self._row(params, key))
 
     def choose(
         self,
         logits: torch.Tensor,
-        seats: torch.Tensor,
+        slots: torch.Tensor,
         positions: torch.Tensor,
         mode: Mode,
         best: torch.Tensor | None = None,
@@ -81,7 +81,7 @@ class Sampler:
             return likeliest
         blocks = [slice(row, row + _ROWS_AT_ONCE) for row in range(0, len(logits), _ROWS_AT_ONCE)]
         return torch.cat(
-            [self._draw(logits[at], best[at], likeliest[at], seats[at], positions[at], mode) for at in blocks]
+            [self._draw(logits[at], best[at], likeliest[at], slots[at], positions[at], mode) for at in blocks]
         )
 
     def _draw(
@@ -89,11 +89,11 @@ class Sampler:
         logits: torch.Tensor,
         best: torch.Tensor,
         likeliest: torch.Tensor,
-        seats: torch.Tensor,
+        slots: torch.Tensor,
         positions: torch.Tensor,
         mode: Mode,
     ) -> torch.Tensor:
-        temperature, top_k, top_p, lowest, *key = self._settings.index_select(0, seats).split(1, dim=1)
+        temperature, top_k, top_p, lowest, *key = self._settings.index_select(0, slots).split(1, dim=1)
         scores = (logits.float() - best[:, None]).div_(temperature.float().clamp(min=1e-20))
         lowest = lowest.float()
         if mode is Mode.FILTERED:

@@ -15,8 +15,8 @@ DRAWS = 40_000
 def draw(sampling, mode, probabilities=PROBABILITIES):
     sampler = Sampler(Cpu(torch.device("cpu")), 1, len(probabilities))
     sampler.assign(1, sampling, noise_key(5, np.arange(3)))
-    seats = torch.ones(DRAWS, dtype=torch.int64)
-    return sampler.choose(probabilities.log().expand(DRAWS, -1), seats, torch.arange(DRAWS), mode)
+    slots = torch.ones(DRAWS, dtype=torch.int64)
+    return sampler.choose(probabilities.log().expand(DRAWS, -1), slots, torch.arange(DRAWS), mode)
 
 
 @pytest.mark.parametrize(
