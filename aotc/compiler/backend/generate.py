@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from aotc.compiler.backend import widened
+from aotc.compiler.backend.compat import codegen, graph, overlap
 from aotc.compiler.backend.cpu import weights
 from aotc.compiler.backend.cxx import Sources, has_own_kernels
-from aotc.compiler.backend.gpu import overlap
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR, fuse_rows
-from aotc.compiler.backend.inductor import codegen, graph, widened
 from aotc.compiler.backend.jobs import Launches
 from aotc.compiler.check.sizes import example_sizes, free_symbols
 from aotc.ir import codec
@@ -46,7 +46,7 @@ class Generator:
         self._device = torch.device("cuda", 0) if target.device == "cuda" else torch.device("cpu")
         codegen.configure(target)
         if target.device == "cuda" and timing_lock is None:
-            from aotc.compiler.backend.gpu import offline
+            from aotc.compiler.backend.compat import offline
 
             offline.pretend(target)
 
@@ -72,7 +72,7 @@ class Generator:
     def _choosing_launches(self, known: Launches | None) -> contextlib.AbstractContextManager[Launches]:
         if self._target.device == "cpu":
             return contextlib.nullcontext({})
-        from aotc.compiler.backend.gpu import launches
+        from aotc.compiler.backend.compat import launches
 
         return (
             launches.by_rule()

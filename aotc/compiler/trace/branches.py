@@ -17,8 +17,8 @@ from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVar
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_bool
 
 from aotc.compiler.graph import Graph
+from aotc.compiler.trace.compat.scalars import spelling
 from aotc.compiler.trace.dynamo import TraceError
-from aotc.compiler.trace.scalars import spelling
 from aotc.ir.plan import Branch, Op, Step, Sym
 from aotc.ops.library import BRANCH, define
 

@@ -11,14 +11,14 @@ import torch
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.aliasing import share_as_eager
 from aotc.compiler.trace.branches import each_path, merge_paths
-from aotc.compiler.trace.checkpoints import plain_checkpoints
+from aotc.compiler.trace.compat.checkpoints import plain_checkpoints
+from aotc.compiler.trace.compat.container_questions import ContainerQuestions
+from aotc.compiler.trace.compat.questions import Questions, listening
+from aotc.compiler.trace.compat.scalars import python_arithmetic
 from aotc.compiler.trace.convert import convert
 from aotc.compiler.trace.dynamo import Export, TraceError
 from aotc.compiler.trace.flat_call import FlatCall, container_places, with_results
-from aotc.compiler.trace.reads.container_questions import ContainerQuestions
 from aotc.compiler.trace.reads.export import export_watched
-from aotc.compiler.trace.reads.questions import Questions, listening
-from aotc.compiler.trace.scalars import python_arithmetic
 from aotc.ir.plan import Arg, Ref, map_leaves
 from aotc.modules.containers import describe, literal
 from aotc.modules.layouts import dense_strides, memory_order

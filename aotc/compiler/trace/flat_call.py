@@ -8,8 +8,13 @@ from typing import Any
 
 import torch
 
+from aotc.compiler.trace.compat.container_questions import (
+    note_copied,
+    note_given,
+    same_object,
+    set_attributes,
+)
 from aotc.compiler.trace.dynamo import TraceError
-from aotc.compiler.trace.reads.container_questions import note_copied, note_given, same_object, set_attributes
 from aotc.ir.plan import Arg, Branch, Const, Ref, Return, Step, Tree
 from aotc.modules.containers import class_kind, container_maker, find_class
 from aotc.ops.dispatch import constant

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._inductor import config, ir
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from aotc.compiler.backend.inductor.any_size import contiguous
+from aotc.compiler.backend.compat.any_size import contiguous
 from aotc.ops.library import define
 
 _OPERATORS = ("wide_linear", "wide_rows")

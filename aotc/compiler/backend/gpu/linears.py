@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.library import wrap_triton
 
+from aotc.compiler.backend.compat.any_size import contiguous
 from aotc.compiler.backend.gpu.kernels.linear import group_pairs, row_products, tile_products
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR
-from aotc.compiler.backend.inductor.any_size import contiguous
 from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 from aotc.ops.linears import add_up
 

@@ -9,9 +9,9 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.export.graph_signature import InputKind
 
+from aotc.compiler.trace.compat.watching import Read, Reads, watching
 from aotc.compiler.trace.dynamo import Export, TraceError, export
 from aotc.compiler.trace.reads.fact_finder import FactFinder
-from aotc.compiler.trace.reads.watching import Read, Reads, watching
 from aotc.ir.text_digest import text_digest
 from aotc.modules.values import CONTAINERS
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch._dynamo.source import is_from_skip_guard_source
 
+from aotc.compiler.trace.compat.watching import Read, Reads
 from aotc.compiler.trace.dynamo import TraceError
 from aotc.compiler.trace.reads.source_paths import SourcePaths, Unreachable, is_in_library, is_internal
-from aotc.compiler.trace.reads.watching import Read, Reads
 from aotc.modules.facts import path_name
 from aotc.modules.paths import HOOKS, MEMBERS, stored_attribute
 from aotc.modules.values import CONTAINERS, describe_value, is_constant, is_library, is_users

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from aotc.compiler.backend.gpu import overlap
+from aotc.compiler.backend.compat import overlap
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR, fuse_rows
 from aotc.compiler.interpret import run_steps
 from aotc.ir.plan import Const, Piece, TensorType

@@ -18,10 +18,10 @@ from torch._inductor.compile_fx import compile_fx_aot
 from torch._inductor.utils import ALIGN_BYTES
 
 from aotc.compiler.backend import prebuilt
-from aotc.compiler.backend.cpu import openmp, weights
+from aotc.compiler.backend.compat import any_size, numerics, openmp, strides
+from aotc.compiler.backend.compat.graph import Traced, guards_of
+from aotc.compiler.backend.cpu import weights
 from aotc.compiler.backend.cxx import Sources, has_own_kernels
-from aotc.compiler.backend.inductor import any_size, numerics, strides
-from aotc.compiler.backend.inductor.graph import Traced, guards_of
 from aotc.errors import BuildError
 from aotc.platform.target import Target
 

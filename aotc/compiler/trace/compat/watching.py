@@ -30,8 +30,8 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.torch import tracing_state_functions
 from torch._guards import Source
 
-from aotc.compiler.trace.reads.cached_calls import CachedCalls, cached_function
-from aotc.compiler.trace.reads.callees import asks_the_process, is_salted, operator_methods, plain_function
+from aotc.compiler.trace.compat.cached_calls import CachedCalls, cached_function
+from aotc.compiler.trace.compat.callees import asks_the_process, is_salted, operator_methods, plain_function
 from aotc.modules.modes import CALL_MODES, QUESTIONS, torch_function
 from aotc.modules.values import CONTAINERS, is_library, is_users
 

@@ -18,8 +18,8 @@ from torch._dynamo import symbolic_convert
 from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable
 
 from aotc.compiler.graph import Graph
+from aotc.compiler.trace.compat.container_questions import ContainerQuestions
 from aotc.compiler.trace.dynamo import TraceError
-from aotc.compiler.trace.reads.container_questions import ContainerQuestions
 from aotc.ir.plan import Assumption
 
 _LAYOUT = {"stride", "is_contiguous", "dim_order"}

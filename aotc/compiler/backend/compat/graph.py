@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from aotc.compiler.backend.inductor.any_size import contiguous
+from aotc.compiler.backend.compat.any_size import contiguous
 from aotc.compiler.interpret import run_steps
 from aotc.compiler.trace.symbolic import from_sympy
 from aotc.ir.expr import FUNCTIONS, Expr, evaluate, symbols

@@ -1,1 +1,0 @@
-"""Has Inductor generate C++ for a piece, on any target."""
