@@ -17,12 +17,12 @@ _SUFFIXES = (".py", ".cpp", ".h")
 
 
 @functools.cache
-def compiler_digest(package: Path = _PACKAGE) -> str:
-    """A hash of the names and text of the files that shape a bundle, wherever they are installed."""
+def compiler_digest(package: Path = _PACKAGE, left_out: tuple[str, ...] = _LEFT_OUT) -> str:
+    """A hash of the names and text of aotc's files outside the `left_out` folders, wherever they lie."""
     digests = {}
     for path in package.rglob("[!.]*"):
         name = path.relative_to(package)
-        if path.suffix in _SUFFIXES and name.parts[0] not in _LEFT_OUT:
+        if path.suffix in _SUFFIXES and name.parts[0] not in left_out:
             digests[name.as_posix()] = file_digest(path)
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()[:16]
 

@@ -1,27 +1,23 @@
-# mypy: ignore-errors
-"""Quick proofs that many dicts or tensors are unchanged. They call private C++ of torch's."""
+"""Quick proofs that many dicts or tensors are unchanged."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-_DICT_VERSION = torch._C._dynamo.guards.dict_version
+from aotc.compat.private_torch import dict_version, tensors_guard
 
 
 def dict_versions(dicts: Iterable[dict[Any, Any]]) -> list[Any]:
     """A number for each dict, which changes whenever the dict is written to."""
-    return list(map(_DICT_VERSION, dicts))
+    return list(map(dict_version, dicts))
 
 
 def tensors_stamp(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
     """A function that is true only while each tensor has its present address, dtype, shape and strides."""
-    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
-    guards = torch._C._dynamo.guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-    )
+    is_alike = tensors_guard(tensors)
     addresses = list(map(torch.Tensor.data_ptr, tensors))
-    return lambda: guards.check(*tensors) and list(map(torch.Tensor.data_ptr, tensors)) == addresses
+    return lambda: is_alike(*tensors) and list(map(torch.Tensor.data_ptr, tensors)) == addresses
 
 
 def with_stamp(stamp: Callable[[], Callable[[], bool]], check: Callable[[], bool]) -> Callable[[], bool]:

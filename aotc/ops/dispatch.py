@@ -5,37 +5,26 @@ from typing import Any
 
 import torch
 
+from aotc.compat.private_torch import OpOverload
 from aotc.errors import Error
 from aotc.ir.plan import Const
 
 _OPERATOR = re.compile(r"(?!__)(\w+)\.(\w+)\.(\w+)")
-_FAKE = torch._C._TorchDispatchModeKey.FAKE
 _KINDS: dict[Any, type] = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 
 
-def find_op(name: str) -> Any:
+def find_op(name: str) -> OpOverload:
     """The operator called `name`, such as `aten.add.Tensor`."""
     match = _OPERATOR.fullmatch(name)
-    found: Any = torch.ops
+    found: object = torch.ops
     for part in match.groups() if match else ():
         found = getattr(found, part, None)
-    if not isinstance(found, torch._ops.OpOverload):
+    if not isinstance(found, OpOverload):
         raise Error(
             f"the operator {name.removesuffix('.default').replace('.', '::', 1)} is not registered",
             "import the module that defines it before you load or attach",
         )
     return found
-
-
-def active_transform() -> str | None:
-    """The name of what is transforming or recording this thread's operators, if anything is."""
-    if torch._C._are_functorch_transforms_active():
-        return "vmap or another transform of torch.func"
-    if torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_FAKE):
-        return "torch.export or another trace on fake tensors"
-    if torch._C._is_tracing():
-        return "torch.jit.trace"
-    return "forward-mode autograd" if torch.autograd.forward_ad._current_level >= 0 else None
 
 
 def dtype_name(dtype: torch.dtype) -> str:

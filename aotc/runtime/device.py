@@ -12,6 +12,7 @@ from functools import cache
 import numpy as np
 import torch
 
+from aotc.compat.private_torch import is_on_default_stream
 from aotc.platform import cgroups, host
 from aotc.runtime.locks import Depth, new_lock
 
@@ -133,8 +134,8 @@ class Gpu(Device):
         return torch.cuda.device(self.torch)
 
     def on_default_stream(self) -> bool:
-        """Whether this thread's work goes to the default stream. The public call takes ten times as long."""
-        return torch._C._cuda_getCurrentRawStream(self.torch.index) == 0
+        """Whether this thread's work goes to the default stream."""
+        return is_on_default_stream(self.torch)
 
     @contextmanager
     def in_order(self) -> Iterator[None]:

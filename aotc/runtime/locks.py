@@ -9,7 +9,7 @@ from enum import IntEnum
 from functools import cache, cached_property
 from typing import Protocol
 
-import torch
+from aotc.compat.private_torch import extension_path
 
 _OMP_PAUSE_SOFT = 1
 
@@ -83,5 +83,5 @@ def _free_cached_properties() -> None:
 def _end_openmp_threads() -> None:
     """Ends this thread's pool, for which a child would wait for ever. The next loop starts another."""
     # A torch that was built without OpenMP has no such function, and no such pool.
-    if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
+    if pause := getattr(ctypes.CDLL(extension_path()), "omp_pause_resource_all", None):
         pause(_OMP_PAUSE_SOFT)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from aotc.compat.private_torch import schema_of
 from aotc.ir.plan import Op, Ref, leaves
 from aotc.ops.dispatch import find_op
 
@@ -71,5 +72,5 @@ def is_pointwise(op: Op) -> bool:
 
 
 @functools.cache
-def _schema(name: str) -> Any:
-    return find_op(name)._schema
+def _schema(name: str) -> torch.FunctionSchema:
+    return schema_of(find_op(name))

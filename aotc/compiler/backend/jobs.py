@@ -1,13 +1,12 @@
 """What the pool is asked to compile, what it gives back, and the key under which the store remembers it."""
 
-import functools
 import hashlib
 import json
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from aotc.cache.checks import Check
+from aotc.cache.compiler_digest import compiler_digest
 from aotc.compiler.backend import toolchain
 from aotc.ir import codec
 from aotc.ir.expr import Expr, symbols
@@ -16,22 +15,9 @@ from aotc.ir.specs.attention import AttentionSpec
 from aotc.platform.target import Target
 from cache_store import Store
 
-# The files of aotc whose text decides what an artifact holds, or whether it passes its check.
-_SOURCES = (
-    "compiler/backend/*.py",
-    "compiler/backend/inductor/*.py",
-    "compiler/backend/cpu/*.*",
-    "compiler/backend/gpu/*.py",
-    "compiler/backend/gpu/kernels/linear.py",
-    "compiler/check/*.py",
-    "checker/*.py",
-    "compiler/interpret.py",
-    "compiler/trace/symbolic.py",
-    "ops/dispatch.py",
-    "ops/linears.py",
-    "ir/expr.py",
-)
-_KERNEL_SOURCES = ("compiler/backend/gpu/kernels/*.py",)
+# No worker or checker imports these folders. Any other file may decide what an artifact holds, or whether it
+# passes its check.
+NOT_IN_WORKERS = ("api", "bench", "cli", "frontend")
 
 
 @dataclass(frozen=True)
@@ -124,13 +110,6 @@ def action_key(job: Job, target: Target, level: int) -> str:
         "target": target.name,
         "tuned": is_tuned(target, level),
         "toolchain": toolchain.versions(target),
-        "sources": _digest_files(_SOURCES + (_KERNEL_SOURCES if isinstance(job, KernelJob) else ())),
+        "sources": compiler_digest(left_out=NOT_IN_WORKERS),
     }
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
-
-
-@functools.cache
-def _digest_files(patterns: tuple[str, ...]) -> str:
-    package = Path(__file__).parents[2]
-    paths = sorted(path for pattern in patterns for path in package.glob(pattern))
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aotc.compat.private_torch import OpOverload, schema_of
 from aotc.ops.dispatch import find_op
 
 _VARIANCES = ("var", "std", "var_mean", "std_mean")
@@ -27,14 +28,14 @@ def lowerings(device: str) -> dict[str, Callable[..., Any]]:
     return found
 
 
-def _with_exact_number(operator: Any, x: Any, other: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _with_exact_number(operator: OpOverload, x: Any, other: Any, *args: Any, **kwargs: Any) -> Tensor:
     if isinstance(other, Tensor) or getattr(x, "dtype", None) not in (torch.float16, torch.bfloat16):
         return operator(x, other, *args, **kwargs)
     result = operator(x.float(), other, *args, **kwargs).to(x.dtype)
-    return x.copy_(result) if operator._schema.is_mutable else result
+    return x.copy_(result) if schema_of(operator).is_mutable else result
 
 
-def _in_float64(operator: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _in_float64(operator: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Squares in float32 overflow, or vanish."""
     if not x.is_floating_point():
         return operator(x, *args, **kwargs)

@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Checks what can be checked of code that this machine cannot run: the graph that Inductor made it from.
 
 That graph has been through aotc's fusions and Inductor's decompositions and rewrites. It runs here with
@@ -10,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops import triton_kernel_wrap
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+from aotc.compat.private_torch import TorchDispatchMode, schema_of, tree_map_only
+from aotc.compiler.backend.compat.triton_calls import LAUNCH, kernel_and_arguments
 from aotc.compiler.check.reference import work
 from aotc.compiler.check.trials import Candidate, check_piece
 from aotc.ir.expr import Expr
@@ -69,7 +67,7 @@ class _ShortSums(TorchDispatchMode):
     """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, args = func._schema.name, list(args)
+        name, args = schema_of(func).name, list(args)
         if name in _PRODUCTS:
             place, dim = _PRODUCTS[name]
             if name == "aotc::expert_linear" and args[-1]:
@@ -88,11 +86,10 @@ class _ShortSums(TorchDispatchMode):
 class _OnCpu(torch.fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = tree_map_only(torch.device, lambda _: _CPU, (args, dict(kwargs)))
-        if target is not triton_kernel_wrap.triton_kernel_wrapper_mutation:
+        if target is not LAUNCH:
             return target(*args, **kwargs)
-        table = triton_kernel_wrap.kernel_side_table
-        kernel = table.get_kernel(kwargs["kernel_idx"]).fn.__name__
-        return _KERNELS[kernel](**kwargs["kwargs"], **table.get_constant_args(kwargs["constant_args_idx"]))
+        kernel, arguments = kernel_and_arguments(kwargs)
+        return _KERNELS[kernel](**arguments)
 
 
 def _products(x: Tensor, given: dict[str, Any], ids: Tensor | None) -> Tensor:

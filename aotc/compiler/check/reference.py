@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from aotc.compat.private_torch import tree_leaves, tree_map_only
 from aotc.compiler.analysis.operators import base_name, is_ours, is_pointwise, mutated
 from aotc.compiler.check.compare import TOLERANCES, typical
 from aotc.compiler.check.inputs import INDEXING, PRODUCTS

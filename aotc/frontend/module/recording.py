@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 import torch
 
+from aotc.compat.private_torch import active_transform
 from aotc.compiler.trace.calls import Example, make_example
 from aotc.compiler.trace.dynamo import TraceError
 from aotc.errors import BuildError
 from aotc.frontend.module.snapshot import restoring
 from aotc.modules.marks import COMPILABLE, STAND_INS, marked_functions
 from aotc.modules.signature import Signature, forward_of
-from aotc.ops.dispatch import active_transform
 
 Invocation: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 # For each module or marked function: its calls, or why one cannot be written down.

@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Undoes whatever running a forward does to its module and its arguments."""
 
 import collections
@@ -12,8 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from aotc.compat.private_torch import OpOverload, TorchDispatchMode, schema_of
 from aotc.frontend.module.named_state import NamedState
 from aotc.modules.values import is_library
 from aotc.modules.watch import ABSENT
@@ -91,8 +90,7 @@ class _Snapshot:
         if issubclass(cls, torch.Tensor):
             self._save_tensor(value)
         elif issubclass(cls, np.ndarray) and value.flags.writeable and not issubclass(cls, np.memmap):
-            saved = value.copy()
-            self.undo.append(lambda: value.tobytes() == saved.tobytes() or np.copyto(value, saved))
+            self.undo.append(functools.partial(_reset_array, value, value.copy()))
         elif cls is torch.Generator:
             self.undo.append(functools.partial(value.set_state, value.get_state()))
         elif cls is random.Random:
@@ -152,7 +150,7 @@ class _SavingParameters(TorchDispatchMode):
         self._snapshot = snapshot
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, schema = kwargs or {}, getattr(op, "_schema", None)
+        kwargs, schema = kwargs or {}, schema_of(op) if isinstance(op, OpOverload) else None
         for place, parameter in enumerate(schema.arguments if schema and schema.is_mutable else ()):
             if parameter.alias_info and parameter.alias_info.is_write:
                 given = args[place] if place < len(args) else kwargs.get(parameter.name)
@@ -200,6 +198,11 @@ def _reset_slot(slot: Any, owner: object, held: object) -> None:
     # A slot of a class that is written in C may be read-only.
     with contextlib.suppress(AttributeError):
         slot.__set__(owner, held)
+
+
+def _reset_array(array: np.ndarray, saved: np.ndarray) -> None:
+    if array.tobytes() != saved.tobytes():
+        np.copyto(array, saved)
 
 
 def _reset_tensor(tensor: torch.Tensor, data: torch.Tensor, requires_grad: bool) -> None:

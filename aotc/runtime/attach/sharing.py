@@ -1,5 +1,6 @@
 """Says what a program does with a weight's own memory, for which a copy of the weight would not do."""
 
+from aotc.compat.private_torch import schema_of
 from aotc.ir.plan import Op, Program, Return, tensors_read, walk, writes
 from aotc.ops.dispatch import find_op
 
@@ -24,7 +25,7 @@ def _aliased(op: Op) -> tuple[list[str], list[str]]:
     """The tensors whose memory an op's results may share, and those among them that it writes to."""
     viewed: list[str] = []
     written: list[str] = []
-    for place, parameter in enumerate(find_op(op.op)._schema.arguments):
+    for place, parameter in enumerate(schema_of(find_op(op.op)).arguments):
         if parameter.alias_info:
             given = op.args[place] if place < len(op.args) else op.kwargs.get(parameter.name)
             names = tensors_read(Return(given))

@@ -1,5 +1,4 @@
-# mypy: ignore-errors
-"""Opens AOTInductor's shared objects. This is the runtime's one use of torch's private loader."""
+"""Opens AOTInductor's shared objects."""
 
 import ctypes
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from aotc.compat.private_torch import load_aoti
 from aotc.errors import Error
 from aotc.platform.executable import in_memory
 from aotc.runtime.locks import Depth, new_lock
@@ -19,13 +19,7 @@ _REBUILD = "install the library that is named, or build the bundle again on a sy
 def open_artifact(path: str | Path, device: torch.device) -> ArtifactCall:
     """The code in `path`, as a function of a list of tensors. It checks nothing about them."""
     try:
-        # The public loader imports Dynamo.
-        if device.type == "cpu":
-            runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
-        else:
-            # The last argument drops the events that order calls, which a CUDA graph could not capture.
-            with torch.cuda.device(device):
-                runner = torch._C._aoti.AOTIModelContainerRunnerCuda(str(path), 1, str(device), "", True)
+        function = load_aoti(str(path), device)
     except RuntimeError as error:
         cause = str(error).splitlines()[0]
         raise Error(f"{path} cannot be loaded: {cause}", _REBUILD) from error
@@ -35,7 +29,7 @@ def open_artifact(path: str | Path, device: torch.device) -> ArtifactCall:
         # OpenMP counts threads for each calling thread, and gets torch's count only when torch is asked.
         torch.get_num_threads()
         with lock:
-            return runner.run(tensors)
+            return function(tensors)
 
     return run
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from aotc.compat.private_torch import active_transform
 from aotc.errors import InputMismatch
 from aotc.modules.containers import map_tensors
-from aotc.ops.dispatch import active_transform
 
 _DETACH = "run under torch.no_grad(), or use the eager module to train"
 

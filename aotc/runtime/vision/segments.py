@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Attention within runs of a flat batch of patches: whole images, or their windows."""
 
 import itertools
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from aotc.compat.private_torch import flash_attention
 from aotc.runtime.device import Device
 
 _WIDEST_FLASH_HEAD = 256
@@ -32,10 +32,7 @@ class Segments:
             k, v = k.index_select(0, self._keys), v.index_select(0, self._keys)
         size = q.shape[2]
         if self._bounds and q.dtype.itemsize == 2 and size % 8 == 0 and size <= _WIDEST_FLASH_HEAD:
-            # Private, but the public `varlen_attn` is a custom op, whose first call imports Dynamo.
-            flash = torch.ops.aten._flash_attention_forward.default
-            longest = self._longest
-            return flash(q, k, v, *self._bounds, longest, longest, 0.0, False, False, scale=scale)[0]
+            return flash_attention(q, k, v, self._bounds, self._longest, scale)
         return self._in_batches(q, k, v, scale)
 
     def _in_batches(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
@@ -44,7 +41,8 @@ class Segments:
         for (queries, keys), stretch in itertools.groupby(self._sizes):
             count = len(list(stretch))
             taken = (q[query : query + count * queries], *[t[key : key + count * keys] for t in (k, v)])
-            batched = [t.unflatten(0, (count, -1)).transpose(1, 2) for t in taken]
-            parts.append(scaled_dot_product_attention(*batched, scale=scale).transpose(1, 2).flatten(0, 1))
+            run_q, run_k, run_v = [t.unflatten(0, (count, -1)).transpose(1, 2) for t in taken]
+            attended = scaled_dot_product_attention(run_q, run_k, run_v, scale=scale)
+            parts.append(attended.transpose(1, 2).flatten(0, 1))
             query, key = query + count * queries, key + count * keys
         return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -18,7 +18,7 @@ from torch._inductor.compile_fx import compile_fx_aot
 from torch._inductor.utils import ALIGN_BYTES
 
 from aotc.compiler.backend import prebuilt
-from aotc.compiler.backend.compat import any_size, numerics, openmp, strides
+from aotc.compiler.backend.compat import any_size, numerics, openmp, shims, strides
 from aotc.compiler.backend.compat.graph import Traced, guards_of
 from aotc.compiler.backend.cpu import weights
 from aotc.compiler.backend.cxx import Sources, has_own_kernels
@@ -91,7 +91,7 @@ def generate(traced: Traced, safer: bool) -> tuple[Sources, torch.fx.GraphModule
             raise _unsupported(foreign_calls)
         blobs = {"_binary_constants_bin": _constants(graph), **_cubins(wrapper)}
         code = _replace_interface(wrapper) + openmp.catch_failed_checks(kernels)
-        captured.append((code, blobs, weights.widened_inputs(graph), graph.module))
+        captured.append((code, blobs, shims.widened_inputs(graph), graph.module))
         return "unused.so"
 
     codecache.CudaKernelParamCache.cache_clear()

@@ -5,14 +5,13 @@ as they read it, so a float32 model can leave a 16-bit checkpoint as it is, with
 """
 
 import math
-from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor import config, ir
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from aotc.compiler.backend.compat import shims
 from aotc.compiler.backend.compat.any_size import contiguous
 from aotc.ops.library import define
 
@@ -32,10 +31,7 @@ def install() -> None:
         "wide_rows(Tensor ids, Tensor table) -> Tensor",
         lambda ids, table: table.new_empty(ids.shape[0], table.shape[1]),
     )
-    signature = "AOTITorchError aoti_torch_cpu_{}(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle*)"
-    config.aot_inductor.custom_ops_to_c_shims = {
-        getattr(torch.ops.aotc, name).default: [signature.format(name)] for name in _OPERATORS
-    }
+    shims.call_directly([getattr(torch.ops.aotc, name).default for name in _OPERATORS])
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -57,25 +53,6 @@ def embedding(table: Tensor, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return torch.ops.aten.embedding.default(table, ids, *args, **kwargs)
     rows = torch.ops.aotc.wide_rows(contiguous(ids.long().reshape(-1, 1)), contiguous(table))
     return rows.view(*ids.shape, table.shape[1])
-
-
-def widened_inputs(graph: Any) -> tuple[int, ...]:
-    """The places of the float32 inputs of Inductor's `graph` that are only ever read as a weight of ours."""
-    ours = config.aot_inductor.custom_ops_to_c_shims
-    # Where Inductor makes a copy or a view for the call, that reads the weight as float32.
-    given_as_is = Counter(
-        operation.inputs[1].get_name()
-        for operation in graph.operations
-        if getattr(operation, "op_overload", None) in ours and isinstance(operation.inputs[1], ir.InputBuffer)
-    )
-    # Readers come from the fx graph: Inductor's own lists leave out torch's kernels and a scatter's index.
-    return tuple(
-        place
-        for place, node in enumerate(graph.graph.find_nodes(op="placeholder"))
-        if 0 < len(node.users) == given_as_is[node.target]
-        and all(user.target in ours and user.args[0] is not node for user in node.users)
-        and node.meta["val"].dtype == torch.float32
-    )
 
 
 def _is_one_row(x: Tensor) -> bool:

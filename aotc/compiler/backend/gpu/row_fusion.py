@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from aotc.compat.private_torch import schema_of
 from aotc.ir.plan import Op, Piece, Ref, leaves, writes
 from aotc.ops.dispatch import find_op
 from aotc.ops.library import QUANTIZED_LINEAR
@@ -30,7 +31,7 @@ def fuse_rows(piece: Piece, values: Mapping[Any, Tensor], device: torch.device) 
     """`piece` with each linear of one row as a `ROW_LINEAR`. `values` has an example of every tensor."""
     fuser = _Fuser(piece, values, device)
     changes_in_place = any(
-        step.op.startswith("aten.") and find_op(step.op)._schema.is_mutable for step in piece.steps
+        step.op.startswith("aten.") and schema_of(find_op(step.op)).is_mutable for step in piece.steps
     )
     for step in piece.steps:
         if step.op in LINEARS:
