@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, get_args, get_origin
 
+from aotc.cache import format_1
 from aotc.cache.compiler_digest import build_versions
 from aotc.errors import CacheMiss, CorruptArtifact, Error
 from aotc.hf.config import significant
@@ -16,7 +17,7 @@ from aotc.recipes.recipe import Recipe
 from cache_store import NewerFormat, Store, StoredBundle, StoreError, Writer
 
 # The form of a manifest's contents and of plans. A reader refuses one that it does not know.
-PLAN_FORMAT = 1
+PLAN_FORMAT = 2
 REPAIR = "run the same aotc build again to repair it, or copy the cache again"
 _LONGEST_VERSION = 256
 
@@ -108,7 +109,7 @@ def program_files(program: Program) -> Iterator[str]:
     """The objects that a program needs: artifacts, kernels and constants."""
     for piece in program.pieces.values():
         yield from (artifact.file for artifact in piece.artifacts)
-    yield from program.kernels.values()
+    yield from (kernel.file for kernel in program.kernels.values())
     if program.constants:
         yield program.constants
 
@@ -153,9 +154,9 @@ def publish_bundle(
 def parse_manifest(stored: StoredBundle) -> Manifest:
     """The typed view of a stored bundle."""
     meta, subject = stored.meta, f"the manifest of bundle {stored.key[:12]}"
-    if meta.get("format") != PLAN_FORMAT:
+    if meta.get("format") not in (1, PLAN_FORMAT):
         raise CacheMiss(
-            f"{subject} has plan format {meta.get('format')!r}, and this aotc reads {PLAN_FORMAT}",
+            f"{subject} has plan format {meta.get('format')!r}, and this aotc reads up to {PLAN_FORMAT}",
             "use the release of aotc that built it, or build again with this one",
         )
     try:
@@ -206,9 +207,11 @@ def read_program(store: Store, manifest: Manifest, rank: int, name: str) -> Prog
     if path not in manifest.stored.files:
         raise CorruptArtifact(f"bundle {manifest.key[:12]} has no program {name!r} for rank {rank}", REPAIR)
     try:
-        program = codec.loads(store.read_file(manifest.stored, path), Program, path)
+        data = store.read_file(manifest.stored, path)
     except StoreError as error:
         raise _unreadable(error) from error
+    is_old = manifest.stored.meta["format"] == 1
+    program = codec.loads(format_1.upgrade_program(data, path) if is_old else data, Program, path)
     for file in program_files(program):
         if file not in manifest.stored.files:
             raise CorruptArtifact(f"{path} needs {file}, which its manifest does not list", REPAIR)

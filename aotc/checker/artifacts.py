@@ -18,6 +18,7 @@ from aotc.compiler.check.trials import Candidate, NoValidInputs, Wrong, check_pi
 from aotc.ir import codec
 from aotc.ir.plan import Piece
 from aotc.ir.specs.attention import AttentionSpec
+from aotc.ir.specs.stored import StoredSpec
 from aotc.ops.linears import define_linears
 from aotc.platform.executable import in_memory
 from aotc.runtime.execute.artifacts import ArtifactCall, open_artifact, open_library
@@ -57,7 +58,10 @@ class Checker:
             code = _raising_wrong(open_artifact(path, self._device))
         if "kernel" in job:
             return check_gpu_kernel(
-                job["kernel"], codec.loads(job["site"], AttentionSpec), code, self._device
+                job["kernel"],
+                codec.read_spec(codec.loads(job["site"], StoredSpec), AttentionSpec),
+                code,
+                self._device,
             )
 
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:

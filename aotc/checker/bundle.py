@@ -10,8 +10,11 @@ from aotc.compiler.backend.crew import Crew, start_checker, verdict_of
 from aotc.compiler.backend.gpu.kernels import KERNELS
 from aotc.compiler.backend.jobs import Job, KernelJob, LibraryJob, PieceJob, describe
 from aotc.errors import Error
+from aotc.ir import codec
 from aotc.ir.plan import Program
-from aotc.ir.specs.attention import CPU_ATTENTION, kernel_name
+from aotc.ir.specs.attention import CPU_ATTENTION, AttentionSpec
+from aotc.ir.specs.kernels import kernel_key
+from aotc.ir.specs.programs import BackboneSpec
 from cache_store import Store
 
 
@@ -49,8 +52,9 @@ def _artifacts(program: Program) -> Iterator[tuple[str, Job, dict[str, Any]]]:
             job = PieceJob(piece, artifact.sizes, f"the code of piece {name[:12]}")
             yield artifact.file, job, {"guards": artifact.guards, "widens": artifact.widens}
     if CPU_ATTENTION in program.kernels:
-        yield program.kernels[CPU_ATTENTION], LibraryJob("attention.cpp", "the attention kernel"), {}
-    for site in program.meta.get("sites", ()):
+        yield program.kernels[CPU_ATTENTION].file, LibraryJob("attention.cpp", "the attention kernel"), {}
+    for layer in program.spec.layers if isinstance(program.spec, BackboneSpec) else ():
         for kernel in KERNELS:
-            if file := program.kernels.get(kernel_name(kernel, site)):
-                yield file, KernelJob(kernel, site, f"the {kernel} kernel"), {}
+            if stored := program.kernels.get(kernel_key(kernel, layer)):
+                site = codec.read_spec(layer, AttentionSpec)
+                yield stored.file, KernelJob(kernel, site, f"the {kernel} kernel"), {}

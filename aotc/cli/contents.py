@@ -43,7 +43,7 @@ def program_contents(manifest: Manifest, program: Program) -> dict[str, Any]:
             if isinstance(step, Call):
                 calls.setdefault(step.piece, []).append((number, step))
             elif isinstance(step, Op):
-                cuts.setdefault((step.op, step.reason), []).append((number, step))
+                cuts.setdefault((step.op, step.cut.text if step.cut else ""), []).append((number, step))
     files, checks, rejected = manifest.stored.files, artifact_checks(manifest), rejected_pieces(manifest)
 
     def about(file: str) -> dict[str, Any]:
@@ -76,7 +76,7 @@ def program_contents(manifest: Manifest, program: Program) -> dict[str, Any]:
             }
             for (op, reason), uses in cuts.items()
         ],
-        "kernels": [{"kernel": name, **about(file)} for name, file in program.kernels.items()],
+        "kernels": [{"kernel": name, **about(kernel.file)} for name, kernel in program.kernels.items()],
     }
 
 

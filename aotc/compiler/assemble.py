@@ -11,7 +11,8 @@ from aotc.compiler.backend.cxx import has_own_kernels
 from aotc.compiler.backend.jobs import Built, Job, KernelJob, LibraryJob, PieceJob, Rejected
 from aotc.ir.expr import evaluate, symbols
 from aotc.ir.plan import Artifact, Branch, Call, Program, Step, Variant, walk
-from aotc.ir.specs.attention import CPU_ATTENTION, AttentionSpec, kernel_name
+from aotc.ir.specs.attention import CPU_ATTENTION, KERNEL_CONVENTION, KERNEL_PAGE, AttentionSpec, kernel_name
+from aotc.ir.specs.kernels import StoredKernel
 from aotc.platform.packages import numbers
 from aotc.platform.target import Target
 from aotc.recipes.recipe import Recipe
@@ -82,7 +83,7 @@ class Compiled:
         pieces = {name: replace(p, artifacts=self._artifacts(name)) for name, p in program.pieces.items()}
         variants = tuple(replace(v, steps=self._with_rejections(v.steps)) for v in program.variants)
         is_whole = all(need in self._built for need in kernels)
-        files = {need.name: self._built[need].file for need in kernels} if is_whole else {}
+        files = {need.name: self._kernel(need) for need in kernels} if is_whole else {}
         return replace(program, variants=variants, pieces=pieces, kernels=files)
 
     def requires(self) -> dict[str, str]:
@@ -114,6 +115,12 @@ class Compiled:
                 "on the target's hardware"
             )
         return notes
+
+    def _kernel(self, need: Need) -> StoredKernel:
+        file = self._built[need].file
+        if isinstance(self._jobs[need], LibraryJob):
+            return StoredKernel(file, KERNEL_CONVENTION, is_library=True)
+        return StoredKernel(file, KERNEL_CONVENTION, KERNEL_PAGE)
 
     def _artifacts(self, piece: str) -> tuple[Artifact, ...]:
         needs = sorted((need for need in self._built if need.name == piece), key=lambda need: not need.sizes)

@@ -19,8 +19,9 @@ from aotc.compiler.partition.pieces import partition
 from aotc.compiler.passes.linears import unjoin_linears
 from aotc.errors import BuildError
 from aotc.events import BuildOptions, Outcome
-from aotc.ir.plan import Op, Piece, Program
+from aotc.ir.plan import Cut, Op, Piece, Program
 from aotc.ir.specs.attention import AttentionSpec
+from aotc.ir.specs.programs import ProgramSpec
 from aotc.ops.library import EXPERT_LINEAR
 from aotc.platform.target import Target
 from aotc.recipes.recipe import Recipe
@@ -32,7 +33,7 @@ class TracedProgram:
     """A program before the partition: a graph for each variant, and the kernels that its cuts need."""
 
     graphs: list[Graph]
-    meta: dict[str, Any] = field(default_factory=dict)
+    spec: ProgramSpec
     kernels: tuple[tuple[str, AttentionSpec], ...] = ()
 
 
@@ -113,7 +114,7 @@ def _partition(traced: TracedProgram, recipe: Recipe, target: Target) -> Program
     variants = tuple(partition(graph, recipe, pieces) for graph in graphs)
     weights = {name: weight for graph in graphs for name, weight in graph.weights.items()}
     setup = {op.out: op for graph in graphs for op in graph.setup}
-    return Program(variants, weights, tuple(setup.values()), pieces, meta=traced.meta)
+    return Program(variants, weights, tuple(setup.values()), pieces, spec=traced.spec)
 
 
 def _for_cpu(graph: Graph, recipe: Recipe) -> Graph:
@@ -124,7 +125,7 @@ def _for_cpu(graph: Graph, recipe: Recipe) -> Graph:
         unjoin_linears(graph)
     # Tokens are sorted by expert outside compiled code, and each expert is one BLAS call.
     graph.steps = [
-        replace(step, reason="experts") if isinstance(step, Op) and step.op == EXPERT_LINEAR else step
+        replace(step, cut=Cut("experts")) if isinstance(step, Op) and step.op == EXPERT_LINEAR else step
         for step in graph.steps
     ]
     return graph

@@ -60,7 +60,8 @@ def _steps(steps: Sequence[Step], depth: int) -> Iterator[str]:
         if isinstance(step, Op):
             args = [*map(_arg, step.args), *[f"{name}={_arg(arg)}" for name, arg in step.kwargs.items()]]
             results = f"{', '.join(name or '_' for name in step.out)} = " if step.out else ""
-            yield f"{indent}{results}{step.op}({', '.join(args)})" + f"  # {step.reason}" * bool(step.reason)
+            comment = f"  # {step.cut.text}" if step.cut else ""
+            yield f"{indent}{results}{step.op}({', '.join(args)}){comment}"
         elif isinstance(step, Call):
             call = f"piece_{step.piece[:8]}({', '.join(step.args)})"
             yield f"{indent}{', '.join(step.out)} = {call}  # {', '.join(step.modules)}"

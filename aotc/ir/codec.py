@@ -1,90 +1,156 @@
-"""Writes plans as JSON and reads them back, checking every field against its annotation."""
+"""Writes plans as JSON and reads them back, checking every field against its annotation.
 
+A field at its default is never written. So a new field with a default changes no stored bytes, and so no hash
+of them, and what was written before it existed can still be read.
+"""
+
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from aotc.errors import CorruptArtifact
 from aotc.ir import plan
-from aotc.ir.specs.attention import AttentionSpec
+from aotc.ir.specs import adapters, kernels, programs
+from aotc.ir.specs.stored import StoredSpec
 
 T = TypeVar("T")
 _TAG = "is"
-_CLASSES: dict[str, Any] = {
-    name: cls for name, cls in {**vars(plan), "Site": AttentionSpec}.items() if dataclasses.is_dataclass(cls)
+# Each record by its tag. Bundles hold the tags, so one never changes, whatever its class comes to be called.
+_RECORDS: dict[str, type] = {
+    "TensorType": plan.TensorType,
+    "Ref": plan.Ref,
+    "Sym": plan.Sym,
+    "Const": plan.Const,
+    "Tree": plan.Tree,
+    "Cut": plan.Cut,
+    "Op": plan.Op,
+    "Call": plan.Call,
+    "Branch": plan.Branch,
+    "Return": plan.Return,
+    "Artifact": plan.Artifact,
+    "Piece": plan.Piece,
+    "Merge": plan.Merge,
+    "Weight": plan.Weight,
+    "Assumption": plan.Assumption,
+    "Variant": plan.Variant,
+    "Program": plan.Program,
+    "Kernel": kernels.StoredKernel,
+    "Spec": StoredSpec,
+    "Backbone": programs.BackboneSpec,
+    "Vision": programs.VisionSpec,
+    "Padded": programs.PaddedSpec,
+    "Seq2Seq": programs.Seq2SeqSpec,
+    "Module": programs.ModuleSpec,
+    "Adaptable": adapters.Adaptable,
+    "LoraSlot": adapters.LoraSlot,
 }
-_TAGS = {cls: name for name, cls in _CLASSES.items()}
+_TAGS = {cls: tag for tag, cls in _RECORDS.items()}
 
 
-def encode(value: Any) -> Any:
-    """`value` as JSON data. A record names its class under `is` and leaves out fields at their default."""
-    if isinstance(value, tuple | list):
-        return [encode(item) for item in value]
-    if isinstance(value, dict):
-        # As pairs, since order matters and a user's key could be `is`.
-        return {_TAG: "map", "items": [[key, encode(item)] for key, item in value.items()]}
-    if dataclasses.is_dataclass(value):
-        record = {_TAG: _TAGS[type(value)]}
-        for field in dataclasses.fields(value):
-            item = getattr(value, field.name)
-            default = field.default if field.default_factory is dataclasses.MISSING else {}
-            if item != default:
-                record[field.name] = encode(item)
-        return record
-    return value
+def set_fields(record: Any) -> dict[str, Any]:
+    """The fields of a dataclass that are not at their default."""
+    values = ((name, getattr(record, name), default) for name, default in _defaults(record.__class__))
+    return {name: value for name, value, default in values if value != default}
 
 
-def dumps(value: Any) -> bytes:
-    """`value` as JSON text: the same bytes for the same value."""
-    return json.dumps(encode(value), separators=(",", ":"), allow_nan=False).encode()
+def from_fields(cls: type[T], values: Mapping[str, object]) -> T:
+    """The dataclass with these fields, lists becoming tuples. Raises TypeError if they do not fit it."""
+    checks, fields = _field_checks(cls), {}  # type: ignore[arg-type]
+    for name, value in values.items():
+        fields[name] = value = _freeze(value)
+        if name not in checks:
+            raise TypeError(f"{cls.__name__} has no field {name!r:.40}")
+        if not checks[name](value):
+            raise TypeError(f"{cls.__name__}.{name} has the wrong type")
+    return cls(**fields)
 
 
-def digest(value: Any) -> str:
+def store_spec(kind: str, spec: object) -> StoredSpec:
+    """A dataclass as a program holds it, under the fixed name `kind`."""
+    return StoredSpec(kind, set_fields(spec))
+
+
+def read_spec(stored: StoredSpec, cls: type[T]) -> T:
+    """The dataclass that `store_spec` was given."""
+    with _reading(f"the settings of a program's {stored.kind}"):
+        return from_fields(cls, stored.settings)
+
+
+def dumps(value: object) -> bytes:
+    """`value` as JSON text: the same bytes for the same value. A record has its tag under `is`."""
+    return json.dumps(_encode(value), separators=(",", ":"), allow_nan=False).encode()
+
+
+def digest(value: object) -> str:
     """The SHA-256 of `dumps(value)`."""
     return hashlib.sha256(dumps(value)).hexdigest()
 
 
 def loads(data: bytes | str, cls: type[T], origin: str = "a plan") -> T:
     """The `cls` that `dumps` wrote as `data`. Lists come back as tuples."""
-    try:
-        value = _freeze(json.loads(data, object_hook=_record))
+    with _reading(origin):
+        value = _freeze(json.loads(data, object_hook=_decode))
         if not isinstance(value, cls):
             raise TypeError(f"it holds no {cls.__name__}")
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise CorruptArtifact(f"{origin} cannot be read: {error}", "run aotc build again") from error
     return value
 
 
-def _freeze(value: Any) -> Any:
-    return tuple([_freeze(item) for item in value]) if isinstance(value, list) else value
+@contextlib.contextmanager
+def _reading(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise CorruptArtifact(f"{origin} cannot be read: {error}", "run aotc build again") from error
 
 
-def _record(data: dict[str, Any]) -> Any:
+def _encode(value: object) -> object:
+    if isinstance(value, tuple | list):
+        return [_encode(item) for item in value]
+    if isinstance(value, dict):
+        # As pairs, since order matters and a user's key could be `is`.
+        return {_TAG: "map", "items": [[key, _encode(item)] for key, item in value.items()]}
+    if dataclasses.is_dataclass(value):
+        return {_TAG: _TAGS[type(value)], **{name: _encode(item) for name, item in set_fields(value).items()}}
+    return value
+
+
+def _decode(data: dict[str, Any]) -> object:
     tag = data.pop(_TAG)
     if tag == "map":
         return {key: _freeze(item) for key, item in data["items"]}
-    checks = _field_checks(tag)
-    fields = {name: _freeze(item) for name, item in data.items()}
-    for name, item in fields.items():
-        if not checks[name](item):
-            raise TypeError(f"{tag}.{name} has the wrong type")
-    return _CLASSES[tag](**fields)
+    return from_fields(_RECORDS[tag], data)
+
+
+def _freeze(value: object) -> object:
+    return tuple([_freeze(item) for item in value]) if isinstance(value, list) else value
 
 
 @functools.cache
-def _field_checks(tag: str) -> dict[str, Callable[[Any], bool]]:
-    return {name: _check(hint) for name, hint in typing.get_type_hints(_CLASSES[tag]).items()}
+def _defaults(cls: type) -> list[tuple[str, object]]:
+    return [
+        (each.name, each.default if each.default_factory is dataclasses.MISSING else each.default_factory())
+        for each in dataclasses.fields(cls)
+    ]
+
+
+@functools.cache
+def _field_checks(cls: type) -> dict[str, Callable[[Any], bool]]:
+    hints = typing.get_type_hints(cls, localns={"Arg": plan.Arg})
+    return {each.name: _check(hints[each.name]) for each in dataclasses.fields(cls)}
 
 
 def _check(hint: Any) -> Callable[[Any], bool]:
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if hint is Any:
         return lambda value: True
+    if hint is float:
+        return lambda value: isinstance(value, int | float)
     if origin is None:
         return lambda value: isinstance(value, hint)
     if origin is typing.Literal:
@@ -99,5 +165,7 @@ def _check(hint: Any) -> Callable[[Any], bool]:
     if parts[-1] is Ellipsis:
         return lambda value: isinstance(value, tuple) and all(map(inner[0], value))
     return lambda value: (
-        isinstance(value, tuple) and all(check(item) for check, item in zip(inner, value, strict=True))
+        isinstance(value, tuple)
+        and len(value) == len(inner)
+        and all(check(item) for check, item in zip(inner, value, strict=True))
     )

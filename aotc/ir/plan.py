@@ -6,9 +6,14 @@ Tensors and scalars share one namespace: a `Ref` names a tensor, and a symbol in
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
+from aotc.errors import CorruptArtifact
 from aotc.ir.expr import Expr, symbols
+from aotc.ir.specs.kernels import StoredKernel
+from aotc.ir.specs.programs import ProgramSpec
+
+S = TypeVar("S", bound=ProgramSpec)
 
 
 @dataclass(frozen=True)
@@ -65,11 +70,24 @@ Arg: TypeAlias = bool | int | float | str | Ref | Sym | Const | Tree | tuple[Any
 
 
 @dataclass(frozen=True)
+class Cut:
+    """A kind of op that stays outside compiled code. `text` tells the user why.
+
+    A `movable` cut may move past ops that it does not depend on, to share a gap between pieces with another.
+    A `replayable` one does nothing on the host but launch kernels.
+    """
+
+    text: str
+    movable: bool = False
+    replayable: bool = False
+
+
+@dataclass(frozen=True)
 class Op:
     """Calls a torch operator, such as `aten.linear.default`.
 
     `out` names each result, with `None` for one that nothing uses. `unpack` says that the operator returns
-    a sequence. `module` is where the op came from, and `reason` is why it is a cut, if it is one. A
+    a sequence. `module` is where the op came from, and `cut` is its kind of cut, if it is one. A
     `replayable` step may be part of a CUDA graph: neither its sizes nor its work depend on the host, or
     it only makes a tensor of a host value, which becomes an input of the graph.
     """
@@ -80,7 +98,7 @@ class Op:
     kwargs: dict[str, Arg] = field(default_factory=dict)
     unpack: bool = False
     module: str = ""
-    reason: str = ""
+    cut: Cut | None = None
     replayable: bool = False
 
 
@@ -214,8 +232,8 @@ class Variant:
 class Program:
     """One traced callable on one rank.
 
-    `setup` runs once, at load, on `weights`. `constants` and the values of `kernels` are files of the
-    bundle. `meta` holds what the runtime of the model's family needs to know.
+    `setup` runs once, at load, on `weights`. `constants` is a file of the bundle. `kernels` serve its
+    cuts. `spec` holds what the runtime of the model's family needs to know.
     """
 
     variants: tuple[Variant, ...]
@@ -223,8 +241,14 @@ class Program:
     setup: tuple[Op, ...] = ()
     pieces: dict[str, Piece] = field(default_factory=dict)
     constants: str | None = None
-    kernels: dict[str, str] = field(default_factory=dict)
-    meta: dict[str, Any] = field(default_factory=dict)
+    kernels: dict[str, StoredKernel] = field(default_factory=dict)
+    spec: ProgramSpec | None = None
+
+    def spec_as(self, cls: type[S]) -> S:
+        """`spec`, for a caller who knows what kind of program this must be."""
+        if not isinstance(self.spec, cls):
+            raise CorruptArtifact(f"a program of this bundle has no {cls.__name__}", "run aotc build again")
+        return self.spec
 
 
 def leaves(arg: Arg) -> Iterator[Arg]:

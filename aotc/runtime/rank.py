@@ -12,7 +12,6 @@ from aotc.cache.manifest import REPAIR, Manifest, program_files, rank_programs, 
 from aotc.errors import CorruptArtifact
 from aotc.hf.files import ModelFiles
 from aotc.ir.plan import Op, Program, walk
-from aotc.ir.specs.attention import CPU_ATTENTION
 from aotc.ops.dispatch import find_op
 from aotc.ops.library import ALL_GATHER, ALL_REDUCE, RECEIVE, SEND
 from aotc.ops.linears import define_linears
@@ -95,7 +94,7 @@ class Rank:
 
     def open_all(self) -> None:
         """Opens every artifact now."""
-        libraries = {program.kernels.get(CPU_ATTENTION) for program in self._programs.values()}
+        libraries = {k.file for p in self._programs.values() for k in p.kernels.values() if k.is_library}
         for file, artifact in self._artifacts.items():
             artifact.open(is_library=file in libraries)
 

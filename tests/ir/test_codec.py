@@ -4,7 +4,9 @@ from hypothesis import strategies as st
 
 from aotc import CorruptArtifact
 from aotc.ir import codec, plan
-from aotc.ir.specs.attention import AttentionSpec
+from aotc.ir.specs.kernels import StoredKernel
+from aotc.ir.specs.programs import BackboneSpec, ModuleSpec
+from aotc.ir.specs.stored import StoredSpec
 from tests.support.bundles import layered_program
 
 
@@ -26,8 +28,9 @@ ARGS = st.recursive(
     lambda inner: tuples(inner) | st.builds(plan.Tree, NAMES, tuples(inner), tuples(NAMES | st.integers())),
     max_leaves=4,
 )
+CUTS = st.none() | st.builds(plan.Cut, NAMES, st.booleans(), st.booleans())
 OPS = st.builds(
-    plan.Op, NAMES, tuples(ARGS), tuples(st.none() | NAMES), named(ARGS), st.booleans(), NAMES, NAMES
+    plan.Op, NAMES, tuples(ARGS), tuples(st.none() | NAMES), named(ARGS), st.booleans(), NAMES, CUTS
 )
 STEPS = st.recursive(
     OPS | st.builds(plan.Call, NAMES, tuples(NAMES), tuples(NAMES)) | st.builds(plan.Return, ARGS),
@@ -46,8 +49,11 @@ PROGRAMS = st.builds(
     setup=tuples(OPS),
     pieces=named(st.builds(plan.Piece, named(TYPES), tuples(OPS), tuples(NAMES), tuples(NAMES), ARTIFACTS)),
     constants=st.none() | NAMES,
-    kernels=named(NAMES),
-    meta=named(SCALARS | tuples(st.builds(AttentionSpec, scale=st.floats(0, 1)))),
+    kernels=named(st.builds(StoredKernel, NAMES, st.integers(), st.integers())),
+    spec=st.builds(
+        BackboneSpec, layers=tuples(st.builds(StoredSpec, NAMES, named(SCALARS | tuples(SCALARS))))
+    )
+    | st.builds(ModuleSpec, tuples(NAMES), named(ARGS)),
 )
 
 

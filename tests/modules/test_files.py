@@ -135,7 +135,7 @@ class Attends(torch.nn.Module):
 def test_a_recipe_adds_and_removes_cuts(choices, reasons, tmp_path):
     outcome = plans.build(Attends().eval(), (rand(4, 6),), tmp_path, **choices)
     steps = plans.program(tmp_path, outcome).variants[0].steps
-    assert [step.reason for step in steps if isinstance(step, Op)] == reasons
+    assert [step.cut.text for step in steps if isinstance(step, Op)] == reasons
 
 
 def test_pieces_that_differ_only_in_a_constant_are_two(tmp_path):

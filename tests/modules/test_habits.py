@@ -167,7 +167,7 @@ def test_operators_with_no_native_code_are_cuts(tmp_path):
 
     module = module_of(forward, rnn=nn.GRU(6, 6))
     steps = plans.program(tmp_path, plans.build(module, (rand(7, 6),), tmp_path)).variants[0].steps
-    cuts = {step.op.split(".")[1] for step in steps if isinstance(step, Op) and step.reason == NO_CODE}
+    cuts = {step.op.split(".")[1] for step in steps if isinstance(step, Op) and step.cut == NO_CODE}
     assert cuts == {"gru", "fft_rfft", "abs", "linalg_det"}
     assert_eager(aotc.attach(module, cache_dir=tmp_path), rand(7, 6))
 

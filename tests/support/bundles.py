@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from aotc.cache.manifest import Identity, parse_manifest, publish_bundle
 from aotc.cli import main
-from aotc.ir.plan import Artifact, Call, Op, Piece, Program, Ref, Return, TensorType, Variant
+from aotc.ir.plan import Artifact, Call, Cut, Op, Piece, Program, Ref, Return, TensorType, Variant
 from aotc.platform import host
 from aotc.platform.target import Target
 from aotc.recipes.recipe import Recipe
@@ -47,7 +47,7 @@ def layered_program(file, layers):
         steps.append(Call("c0ffee" * 8, (f"h{layer}",), (f"q{layer}",), (f"model.layers.{layer}.mlp",)))
         module = f"model.layers.{layer}.self_attn"
         cut = Op("aotc.attention.default", (Ref(f"q{layer}"),), (f"h{layer + 1}",), module=module)
-        steps.append(replace(cut, reason="reads the KV store"))
+        steps.append(replace(cut, cut=Cut("reads the KV store")))
     variant = Variant({"x": Ref("h0")}, {"h0": rows}, (), (*steps, Return(Ref(f"h{layers}"))))
     return Program((variant,), pieces={"c0ffee" * 8: piece})
 

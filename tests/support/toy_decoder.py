@@ -5,7 +5,11 @@ from types import SimpleNamespace
 
 import torch
 
-from aotc.ir.specs.attention import AttentionSpec
+from aotc.ir import codec
+from aotc.ir.plan import Program
+from aotc.ir.specs.attention import KERNEL_CONVENTION, KERNEL_PAGE, AttentionSpec
+from aotc.ir.specs.kernels import StoredKernel
+from aotc.ir.specs.programs import BackboneSpec
 from aotc.runtime.weights.huge_pages import HugePages
 
 VOCAB = 61
@@ -113,8 +117,10 @@ class ToyRank:
         self._kernels = kernels or {}
 
     def program(self, name):
-        meta = {"sites": self.toy.sites, "vocab_size": VOCAB, "max_model_len": CONTEXT, "limit_reason": None}
-        return SimpleNamespace(meta=meta, pieces=self.pieces, kernels={name: name for name in self._kernels})
+        layers = tuple(codec.store_spec("attention", site) for site in self.toy.sites)
+        kernels = {name: StoredKernel(name, KERNEL_CONVENTION, KERNEL_PAGE) for name in self._kernels}
+        spec = BackboneSpec(VOCAB, HIDDEN, CONTEXT, layers=layers)
+        return Program((), pieces=self.pieces, kernels=kernels, spec=spec)
 
     def executor(self, name, ops):
         def attend(*args):

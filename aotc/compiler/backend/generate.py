@@ -18,6 +18,7 @@ from aotc.compiler.check.sizes import example_sizes, free_symbols
 from aotc.ir import codec
 from aotc.ir.plan import Piece
 from aotc.ir.specs.attention import AttentionSpec
+from aotc.ir.specs.stored import StoredSpec
 from aotc.ops.library import QUANTIZED_LINEAR
 from aotc.platform.target import Target
 
@@ -61,7 +62,9 @@ class Generator:
                 piece = codec.loads(job["piece"], Piece)
                 traced = self._trace_piece(piece, job["sizes"], known is not None, safer)
             else:
-                traced = self._trace_kernel(job["kernel"], codec.loads(job["site"], AttentionSpec))
+                traced = self._trace_kernel(
+                    job["kernel"], codec.read_spec(codec.loads(job["site"], StoredSpec), AttentionSpec)
+                )
             sources, rewritten = codegen.generate(traced, safer)
         if overlap.is_possible(self._target) and not safer:
             sources = replace(sources, code=overlap.launch_early(sources.code))

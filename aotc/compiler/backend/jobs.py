@@ -11,7 +11,7 @@ from aotc.compiler.backend import toolchain
 from aotc.ir import codec
 from aotc.ir.expr import Expr, symbols
 from aotc.ir.plan import Piece
-from aotc.ir.specs.attention import AttentionSpec
+from aotc.ir.specs.attention import ATTENTION_KIND, AttentionSpec
 from aotc.platform.target import Target
 from cache_store import Store
 
@@ -90,8 +90,11 @@ def describe(job: Job) -> dict[str, Any]:
     if isinstance(job, LibraryJob):
         return {"library": job.source}
     if isinstance(job, KernelJob):
-        return {"kernel": job.kernel, "site": codec.dumps(job.site).decode()}
-    steps = tuple(replace(step, module="", reason="") for step in job.piece.steps)
+        return {
+            "kernel": job.kernel,
+            "site": codec.dumps(codec.store_spec(ATTENTION_KIND, job.site)).decode(),
+        }
+    steps = tuple(replace(step, module="", cut=None) for step in job.piece.steps)
     piece = replace(job.piece, steps=steps, batch=(), artifacts=())
     used = symbols(*[size for tensor in piece.inputs.values() for size in tensor.shape])
     sizes = {name: size for name, size in job.sizes.items() if name in used}

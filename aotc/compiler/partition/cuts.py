@@ -10,33 +10,45 @@ from aotc.compiler.graph import Graph
 from aotc.compiler.partition.inexact import is_inexact
 from aotc.compiler.passes.simplify import shape_arg
 from aotc.ir.expr import symbols
-from aotc.ir.plan import Branch, Const, Op, Ref, Step, Sym, TensorType, symbols_read, tensors_read, writes
+from aotc.ir.plan import (
+    Branch,
+    Const,
+    Cut,
+    Op,
+    Ref,
+    Step,
+    Sym,
+    TensorType,
+    symbols_read,
+    tensors_read,
+    writes,
+)
 from aotc.ops.library import ALL_GATHER, ALL_REDUCE, ATTENTION, EXPECT, LOWERED, SCALAR_TENSOR
 from aotc.recipes.recipe import Recipe
 
-HOST_READ = "reads a value on the host"
-HOST_VALUE = "takes a value that was read on the host"
-DATA_SIZE = "its result's size depends on data"
-ON_HOST = "works on a CPU tensor"
-IN_PLACE = "changes or views a tensor that is changed in place"
-INDEX = "indexes or divides by data, which compiled code would not check"
-CUSTOM = "custom op"
-NO_CODE = "Inductor has no native code for it"
-INEXACT = "Inductor's code for it can give another result than torch's"
-VIEW = "only makes a view"
-SHARED = "makes a view whose memory matters"
-SIZE = "passes a size to a piece"
-# A cut for one of these reasons may move past ops that it does not depend on, to share a gap with another.
-MOVABLE = {HOST_READ, HOST_VALUE, DATA_SIZE, ON_HOST, IN_PLACE, INDEX, NO_CODE, INEXACT}
-# A cut for one of these reasons does nothing on the host but launch kernels.
-REPLAYABLE = {"attention", INDEX, INEXACT, VIEW, SIZE}
+HOST_READ = Cut("reads a value on the host", movable=True)
+HOST_VALUE = Cut("takes a value that was read on the host", movable=True)
+DATA_SIZE = Cut("its result's size depends on data", movable=True)
+ON_HOST = Cut("works on a CPU tensor", movable=True)
+IN_PLACE = Cut("changes or views a tensor that is changed in place", movable=True)
+INDEX = Cut("indexes or divides by data, which compiled code would not check", movable=True, replayable=True)
+NO_CODE = Cut("Inductor has no native code for it", movable=True)
+INEXACT = Cut("Inductor's code for it can give another result than torch's", movable=True, replayable=True)
+ATTENDS = Cut("attention", replayable=True)
+VIEW = Cut("only makes a view", replayable=True)
+SIZE = Cut("passes a size to a piece", replayable=True)
+SHARED = Cut("makes a view whose memory matters")
+CUSTOM = Cut("custom op")
+COLLECTIVE = Cut("collective")
+RANDOM = Cut("draws random numbers")
+NAMED = Cut("named in the recipe")
 
-_REASONS = {
-    ATTENTION: "attention",
-    ALL_REDUCE: "collective",
-    ALL_GATHER: "collective",
-    **dict.fromkeys(LOWERED, ""),
-    "aten.scaled_dot_product_attention.default": "attention",
+_BY_OP = {
+    ATTENTION: ATTENDS,
+    ALL_REDUCE: COLLECTIVE,
+    ALL_GATHER: COLLECTIVE,
+    **dict.fromkeys(LOWERED),
+    "aten.scaled_dot_product_attention.default": ATTENDS,
 }
 _UNCHECKED = {
     "embedding", "index", "index_select", "gather", "take", "take_along_dim", "scatter", "scatter_add",
@@ -54,7 +66,7 @@ _ARITHMETIC = {"aten.add.Tensor", "aten.sub.Tensor", "aten.mul.Tensor", "aten.di
 
 
 def mark_cuts(graph: Graph, recipe: Recipe) -> None:
-    """Gives a `reason` to each op that is a cut by its own nature or by the recipe."""
+    """Marks each op that is a cut by its nature or by the recipe. A kind that an op has already stays."""
     graph.steps = _mark(graph, graph.steps, recipe)
 
 
@@ -74,34 +86,34 @@ def _mark(graph: Graph, steps: Sequence[Step], recipe: Recipe) -> list[Step]:
             sides = [tuple(_mark(graph, side, recipe)) for side in (step.then, step.otherwise)]
             marked.append(Branch(step.condition, *sides))
         elif isinstance(step, Op):
-            reason = step.reason or _reason(graph, step, recipe)
+            cut = step.cut or _cut_of(graph, step, recipe)
             data = set(symbols_read(step)) - sizes
-            if not reason and data and step.op in _ARITHMETIC and _takes_operand(graph, step):
+            if not cut and data and step.op in _ARITHMETIC and _takes_operand(graph, step):
                 marked += _with_tensor_operand(graph, step)
-            elif not reason and data and (step.op in _ARITHMETIC or data - _sizes_of(graph, step)):
-                marked.append(replace(step, reason=HOST_VALUE))
+            elif not cut and data and (step.op in _ARITHMETIC or data - _sizes_of(graph, step)):
+                marked.append(replace(step, cut=HOST_VALUE))
             else:
-                marked.append(replace(step, reason=reason))
-            if reason == CUSTOM:
+                marked.append(replace(step, cut=cut))
+            if cut == CUSTOM:
                 marked += _expectations(graph, step)
         else:
             marked.append(step)
     return marked
 
 
-def _reason(graph: Graph, op: Op, recipe: Recipe) -> str:
+def _cut_of(graph: Graph, op: Op, recipe: Recipe) -> Cut | None:
     if any(name not in graph.types for name in writes(op)) or base_name(op).startswith("_assert"):
         return HOST_READ
     if any(names_op(name, op) for name in recipe.cuts):
-        return "named in the recipe"
-    if op.op in _REASONS and (op.op.startswith("aotc.") or not any(names_op(n, op) for n in recipe.no_cuts)):
-        return _REASONS[op.op]
+        return NAMED
+    if op.op in _BY_OP and (op.op.startswith("aotc.") or not any(names_op(n, op) for n in recipe.no_cuts)):
+        return _BY_OP[op.op]
     if not op.op.startswith(("aten.", "prims.")):
         return CUSTOM
     if not graph.checked and _may_be_out_of_range(graph, op):
         return INDEX
     if is_random(op):
-        return "draws random numbers"
+        return RANDOM
     types = [graph.types[name] for name in (*tensors_read(op), *writes(op))]
     # Inductor has code for only a few operators on complex numbers, which the known models keep to.
     is_complex = not graph.checked and any(type.dtype.startswith("complex") for type in types)
@@ -109,7 +121,7 @@ def _reason(graph: Graph, op: Op, recipe: Recipe) -> str:
         return NO_CODE
     if any(type.host for type in types):
         return ON_HOST
-    return INEXACT if is_inexact(op, graph.types) else ""
+    return INEXACT if is_inexact(op, graph.types) else None
 
 
 def _may_be_out_of_range(graph: Graph, op: Op) -> bool:
@@ -126,7 +138,7 @@ def _expectations(graph: Graph, op: Op) -> list[Op]:
     if graph.checked or op.op.startswith("aotc."):
         return []
     types = {name: graph.types[name] for name in writes(op) if name in graph.types}
-    return [Op(EXPECT, (Ref(n), shape_arg(t), t.dtype, op.op), (), reason=CUSTOM) for n, t in types.items()]
+    return [Op(EXPECT, (Ref(n), shape_arg(t), t.dtype, op.op), (), cut=CUSTOM) for n, t in types.items()]
 
 
 def _sizes_of(graph: Graph, op: Op) -> set[str]:
@@ -147,7 +159,7 @@ def _with_tensor_operand(graph: Graph, op: Any) -> list[Op]:
     wide = replace(type, dtype="float64" if type.dtype == "float64" else "float32")
     options = {"dtype": Const("dtype", "float64"), "device": Const("device", "target")}
     operand = graph.emit(steps, SCALAR_TENSOR, (scalar,), TensorType((), "float64"), kwargs=options)
-    steps[0] = replace(steps[0], reason=HOST_VALUE, module=op.module)
+    steps[0] = replace(steps[0], cut=HOST_VALUE, module=op.module)
     # A cast takes a number past float32's range to infinity, as eager does, where `scalar_tensor` raises.
     cast = Const("dtype", wide.dtype)
     operand = graph.emit(

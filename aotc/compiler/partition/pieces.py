@@ -6,7 +6,7 @@ from typing import Any
 
 from aotc.compiler.analysis.operators import mutated
 from aotc.compiler.graph import Graph
-from aotc.compiler.partition.cuts import HOST_VALUE, IN_PLACE, REPLAYABLE, SHARED, SIZE, VIEW, mark_cuts
+from aotc.compiler.partition.cuts import HOST_VALUE, IN_PLACE, SHARED, SIZE, VIEW, mark_cuts
 from aotc.compiler.partition.schedule import pin_mutations, runs
 from aotc.compiler.passes.simplify import RESHAPE
 from aotc.ir import codec
@@ -49,10 +49,10 @@ def _partition(graph: Graph, steps: Sequence[Step], pieces: dict[str, Piece]) ->
         end = Branch(end.condition, *[_partition(graph, side, pieces) for side in (end.then, end.otherwise)])
     for run in reversed(runs(graph, steps)):
         run = [_any_layout(op) for op in run]
-        if run[0].reason:
+        if run[0].cut:
             result.append(run)
         elif all(name in graph.bases and not mutated(op) for op in run for name in writes(op)):
-            result.append([replace(op, reason=VIEW) for op in run])
+            result.append([replace(op, cut=VIEW) for op in run])
         else:
             result.append(_call(graph, run, needed, pieces))
         needed.update(name for op in run for name in reads(op))
@@ -60,19 +60,19 @@ def _partition(graph: Graph, steps: Sequence[Step], pieces: dict[str, Piece]) ->
 
 
 def _with_replayable(graph: Graph, step: Op | Call) -> Step:
-    if isinstance(step, Op) and step.op == SCALAR_TENSOR and step.reason == HOST_VALUE:
+    if isinstance(step, Op) and step.op == SCALAR_TENSOR and step.cut == HOST_VALUE:
         return replace(step, replayable=not graph.types[writes(step)[0]].host)
     known = set(symbols(*[size for type in graph.inputs.values() for size in type.shape]))
     types = [graph.types.get(name) for name in (*tensors_read(step), *writes(step))]
     steady = all(type and not type.host and known.issuperset(symbols(*type.shape)) for type in types)
-    allowed = isinstance(step, Call) or step.reason in REPLAYABLE
+    allowed = isinstance(step, Call) or (step.cut is not None and step.cut.replayable)
     return replace(step, replayable=allowed and steady and known.issuperset(symbols_read(step)))
 
 
 def _any_layout(op: Op) -> Any:
     # A tensor that crossed a cut may not have the strides that made `view` possible in the trace.
     is_view = op.op in ("aten.view.default", "aten._unsafe_view.default")
-    return replace(op, op=RESHAPE) if is_view and op.reason not in (IN_PLACE, SHARED) else op
+    return replace(op, op=RESHAPE) if is_view and op.cut not in (IN_PLACE, SHARED) else op
 
 
 def _call(graph: Graph, ops: list[Op], needed: set[str], pieces: dict[str, Piece]) -> list[Any]:
@@ -91,7 +91,7 @@ def _call(graph: Graph, ops: list[Op], needed: set[str], pieces: dict[str, Piece
         options = {"dtype": Const("dtype", "uint8"), "device": Const("device", "target")}
         shape, type = (Sym(size), 0), TensorType((size, 0), "uint8")
         args.append(
-            graph.emit(steps, "aten.empty.memory_format", (shape,), type, kwargs=options, reason=SIZE).name
+            graph.emit(steps, "aten.empty.memory_format", (shape,), type, kwargs=options, cut=SIZE).name
         )
     piece = _canonical(graph, ops, args, out, sizes)
     name = codec.digest(piece)[:24]

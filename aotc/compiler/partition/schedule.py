@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from aotc.compiler.analysis.operators import mutated
 from aotc.compiler.graph import Graph
-from aotc.compiler.partition.cuts import IN_PLACE, MOVABLE
+from aotc.compiler.partition.cuts import IN_PLACE
 from aotc.ir.expr import symbols
 from aotc.ir.plan import Branch, Op, Step, reads, tensors_read, writes
 
@@ -19,7 +19,7 @@ def runs(graph: Graph, steps: Sequence[Step]) -> list[list[Op]]:
     if not any(mutated(op) for op in graph.ops()):
         _sink(graph, ops, phases)
     order = sorted(range(len(ops)), key=phases.__getitem__)
-    return [list(run) for _, run in itertools.groupby([ops[i] for i in order], lambda op: bool(op.reason))]
+    return [list(run) for _, run in itertools.groupby([ops[i] for i in order], lambda op: bool(op.cut))]
 
 
 def pin_mutations(graph: Graph) -> None:
@@ -31,7 +31,7 @@ def pin_mutations(graph: Graph) -> None:
     while any(mutated(op) for op in graph.ops()):
         pinned = set()
         for run in _all_runs(graph, graph.steps):
-            own = {name for op in run if not op.reason for name in writes(op)}
+            own = {name for op in run if not op.cut for name in writes(op)}
             pinned |= {graph.root(name) for op in run for name in mutated(op)} - own
         if any(map(graph.is_outside, pinned)):
             # Any of the arguments and weights may be views of one another.
@@ -55,10 +55,10 @@ def _pin(graph: Graph, steps: Sequence[Step], pinned: set[str]) -> list[Step]:
         if isinstance(step, Branch):
             sides = [tuple(_pin(graph, side, pinned)) for side in (step.then, step.otherwise)]
             step = Branch(step.condition, *sides)
-        elif isinstance(step, Op) and not step.reason:
+        elif isinstance(step, Op) and not step.cut:
             touched = mutated(step) + [name for name in writes(step) if name in graph.bases]
             if any(graph.root(name) in pinned for name in touched):
-                step = replace(step, reason=IN_PLACE)
+                step = replace(step, cut=IN_PLACE)
         result.append(step)
     return result
 
@@ -76,7 +76,7 @@ def _earliest_phases(graph: Graph, ops: list[Op]) -> list[int]:
     for op in ops:
         sizes = symbols(*[size for name in tensors_read(op) for size in graph.shape(name)])
         read, written = memory(tensors_read(op)), memory(mutated(op))
-        fixed = bool(op.reason) and op.reason not in MOVABLE
+        fixed = op.cut is not None and not op.cut.movable
         phase = max(
             latest if fixed else floor,
             *[made[name] for name in (*reads(op), *sizes)],
@@ -84,7 +84,7 @@ def _earliest_phases(graph: Graph, ops: list[Op]) -> list[int]:
             *[used[root] for root in written],
             0,
         )
-        phase += phase % 2 != bool(op.reason)
+        phase += phase % 2 != bool(op.cut)
         phases.append(phase)
         floor, latest = phase if fixed else floor, max(latest, phase)
         made.update(dict.fromkeys(writes(op), phase))
@@ -97,13 +97,13 @@ def _sink(graph: Graph, ops: list[Op], phases: list[int]) -> None:
     """Moves views, and work on weights alone, to where they are first used, so they are not copied there."""
     constant = set(graph.weights) | {name for op in graph.setup for name in writes(op)}
     for op in ops:
-        if not op.reason and constant.issuperset(reads(op)):
+        if not op.cut and constant.issuperset(reads(op)):
             constant.update(writes(op))
     first_use: dict[str, int] = {}
     for index in reversed(range(len(ops))):
         op, out = ops[index], writes(ops[index])
         uses = [first_use[name] for name in out if name in first_use]
-        if uses and not op.reason and all(name in constant or name in graph.bases for name in out):
+        if uses and not op.cut and all(name in constant or name in graph.bases for name in out):
             phases[index] = max(phases[index], min(uses) - min(uses) % 2)
         for name in reads(op):
             first_use[name] = min(first_use.get(name, phases[index]), phases[index])

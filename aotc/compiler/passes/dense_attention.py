@@ -61,7 +61,7 @@ def cut_views(graph: Graph) -> None:
             steps.append(step)
             continue
         gap = [op for op in gaps.get(step.out, ()) if op.out not in done]
-        steps += [replace(op, reason=VIEW) if _is_view(op) else op for op in gap]
+        steps += [replace(op, cut=VIEW) if _is_view(op) else op for op in gap]
         done.update(op.out for op in gap)
     graph.steps = steps
 

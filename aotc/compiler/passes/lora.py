@@ -11,12 +11,12 @@ from typing import Any
 from aotc.compiler.graph import Graph, resized
 from aotc.compiler.passes.linears import LINEAR, Joined, Linear, replace_steps
 from aotc.ir.plan import Const, Op, Ref, TensorType, Weight, writes
-from aotc.ir.specs.adapters import Adaptable, Slot
+from aotc.ir.specs.adapters import Adaptable, LoraSlot
 
 _EMBEDDING = "aten.embedding.default"
 
 
-def add_adapters(graph: Graph, layers: Iterable[Joined], rank: int) -> tuple[list[Adaptable], list[Slot]]:
+def add_adapters(graph: Graph, layers: Iterable[Joined], rank: int) -> tuple[list[Adaptable], list[LoraSlot]]:
     """Makes room for an adapter of up to this rank. Layers that were joined share one `down` and one `up`."""
     makers = {name: op for op in graph.ops() for name in writes(op)}
     sites = [(LINEAR, layer.linear, layer.parts) for layer in layers if not layer.linear.routing]
@@ -36,7 +36,7 @@ def add_adapters(graph: Graph, layers: Iterable[Joined], rank: int) -> tuple[lis
                 sizes: list[Any] = [weight.type.shape[dim] for dim in dims]
                 modules.append(Adaptable(part.module, weight.name, sizes[0], sizes[1], kind == _EMBEDDING))
                 spans = [_span(weight, dim) for dim in dims]
-                slots.append(Slot(part.module, down.name, up.name, index * rank, row, *spans))
+                slots.append(LoraSlot(part.module, down.name, up.name, index * rank, row, *spans))
             row += graph.shape(part.out)[-1]
 
         base = graph.new_name(type)

@@ -13,11 +13,11 @@ from aotc.compiler.analysis.operators import has_effect, is_ours, mutated
 from aotc.compiler.graph import Graph
 from aotc.compiler.passes.simplify import shape_arg
 from aotc.errors import BuildError
-from aotc.ir.plan import Op, Ref, tensors_read, writes
+from aotc.ir.plan import Cut, Op, Ref, tensors_read, writes
 from aotc.ops.library import ATTENTION, RECEIVE, SEND
 
 _LAYER = re.compile(r"(.*?\.\d+)(\.|$)")
-_REASON = "passes a tensor between stages"
+_BETWEEN_STAGES = Cut("passes a tensor between stages")
 
 
 def split_stages(graph: Graph, ranks: Sequence[int]) -> list[Graph]:
@@ -81,9 +81,9 @@ def _crossing(before: list[Op], after: list[Any], common: set[str]) -> list[str]
 
 
 def _send(name: str, rank: int) -> Op:
-    return Op(SEND, (Ref(name), rank), (), reason=_REASON)
+    return Op(SEND, (Ref(name), rank), (), cut=_BETWEEN_STAGES)
 
 
 def _receive(graph: Graph, name: str, rank: int) -> Op:
     type = graph.types[name]
-    return Op(RECEIVE, (shape_arg(type), type.dtype, rank), (name,), reason=_REASON)
+    return Op(RECEIVE, (shape_arg(type), type.dtype, rank), (name,), cut=_BETWEEN_STAGES)

@@ -96,7 +96,7 @@ def _normalise(graph: Graph, steps: Any, same: dict[str, str]) -> list[Step]:
         if isinstance(step, Branch):
             sides = [tuple(_normalise(graph, side, same)) for side in (step.then, step.otherwise)]
             result.append(Branch(step.condition, *sides))
-        elif isinstance(step, Op) and step.args and isinstance(step.args[0], Ref) and not step.reason:
+        elif isinstance(step, Op) and step.args and isinstance(step.args[0], Ref) and not step.cut:
             result += _normal_form(graph, step, step.args[0].name, same)
         else:
             result.append(step)

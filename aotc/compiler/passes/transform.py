@@ -1,7 +1,6 @@
 """Makes each rank's graph of a decoder from its one trace, as the recipe asks."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from aotc.compiler.graph import Graph
 from aotc.compiler.passes.linears import join_linears
@@ -10,7 +9,7 @@ from aotc.compiler.passes.pipeline import split_stages
 from aotc.compiler.passes.quantize import quantize
 from aotc.compiler.passes.tensor_parallel import shard
 from aotc.ir.plan import Op
-from aotc.ir.specs.adapters import Adaptable, Slot
+from aotc.ir.specs.adapters import Adaptable, LoraSlot
 from aotc.ir.specs.attention import AttentionSpec
 from aotc.ops.library import ATTENTION
 from aotc.recipes.recipe import Recipe
@@ -18,11 +17,12 @@ from aotc.recipes.recipe import Recipe
 
 @dataclass(frozen=True)
 class RankGraph:
-    """One rank's graph, its attention sites by number, and what else its program needs to run."""
+    """One rank's graph, its attention sites by number, and its slots for a LoRA adapter."""
 
     graph: Graph
     sites: tuple[AttentionSpec, ...]
-    meta: dict[str, Any] = field(default_factory=dict)
+    lora_modules: tuple[Adaptable, ...]
+    lora_slots: tuple[LoraSlot, ...]
 
 
 def transform(
@@ -33,12 +33,14 @@ def transform(
     ranks = {}
     for part, own in enumerate(graphs):
         layers = join_linears(own)
-        room = add_adapters(own, layers, recipe.lora_rank) if recipe.lora_rank else None
+        modules, slots = add_adapters(own, layers, recipe.lora_rank) if recipe.lora_rank else ([], [])
         if recipe.quantize:
             quantize(own, layers, recipe.quantize)
         numbers = range(part, recipe.ranks, recipe.tp)
         for number, stage in zip(numbers, split_stages(own, numbers), strict=True):
-            ranks[number] = RankGraph(stage, _own_sites(stage, sites), _room(stage, *room) if room else {})
+            ranks[number] = RankGraph(
+                stage, _own_sites(stage, sites), tuple(modules), _held_slots(stage, slots)
+            )
     notes = [
         f"{len(whole)} linear layers are not split and run whole on each rank, such as {w}" for w in whole[:1]
     ]
@@ -61,6 +63,6 @@ def _own_sites(graph: Graph, sites: list[AttentionSpec]) -> tuple[AttentionSpec,
     return tuple(own)
 
 
-def _room(graph: Graph, modules: list[Adaptable], slots: list[Slot]) -> dict[str, Any]:
+def _held_slots(graph: Graph, slots: list[LoraSlot]) -> tuple[LoraSlot, ...]:
     held = {name for op in graph.setup for name in op.out}
-    return {"lora_modules": tuple(modules), "lora_slots": tuple(slot for slot in slots if slot.up in held)}
+    return tuple(slot for slot in slots if slot.up in held)

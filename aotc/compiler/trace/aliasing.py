@@ -129,7 +129,7 @@ def _restore_layouts(graph: Graph) -> None:
     changes = {
         writes(op)[0]: _in_traced_layout(graph, op, roots)
         for op in ops
-        if roots.intersection(writes(op)) and op.reason != DATA_SIZE
+        if roots.intersection(writes(op)) and op.cut != DATA_SIZE
     }
     graph.steps = _replaced(graph.steps, changes)
 

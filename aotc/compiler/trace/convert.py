@@ -227,9 +227,9 @@ class _Converter:
                 self._declare(tensor, result)
             else:
                 out.append(None if result is None else self._new_scalar(result))
-        reason = DATA_SIZE if reads_of_sizes else ""
+        cut = DATA_SIZE if reads_of_sizes else None
         op = Op(
-            _RENAMED.get(str(node.target), str(node.target)), args, tuple(out), kwargs, unpack, module, reason
+            _RENAMED.get(str(node.target), str(node.target)), args, tuple(out), kwargs, unpack, module, cut
         )
         for name in filter(None, out):
             operands = [*mutated(op), *tensors_read(op)] if op.op != _CLONE and name in self._memory else []

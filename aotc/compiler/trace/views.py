@@ -59,7 +59,7 @@ class _Views:
                 )
             elif isinstance(step, Op) and base_name(step) in BY_STRIDES:
                 source = Ref(self._view(tensors_read(step)[0], result, {}))
-                step = replace(step, args=(source, *step.args[1:]), reason=SHARED)
+                step = replace(step, args=(source, *step.args[1:]), cut=SHARED)
             elif isinstance(step, Return):
                 step = self._return(step, result)
             result.append(step)
@@ -99,7 +99,7 @@ class _Views:
             again = map_args(
                 op, lambda arg: Ref(bases.get(arg.name, arg.name)) if isinstance(arg, Ref) else arg
             )
-            steps.append(replace(again, out=tuple(each and made.get(each) for each in op.out), reason=SHARED))
+            steps.append(replace(again, out=tuple(each and made.get(each) for each in op.out), cut=SHARED))
         return made[name]
 
     def _dense(self, name: str, steps: list[Step]) -> str:
@@ -107,6 +107,6 @@ class _Views:
         graph, op = self._graph, self._makers.get(name)
         if op is None or not (name in graph.bases or is_view_or_copy(graph, op)):
             return name
-        dense = graph.emit(steps, "aten.contiguous.default", (Ref(name),), graph.types[name], reason=SHARED)
+        dense = graph.emit(steps, "aten.contiguous.default", (Ref(name),), graph.types[name], cut=SHARED)
         graph.bases[dense.name] = name
         return dense.name

@@ -25,9 +25,11 @@ from aotc.frontend.hf.experts import implementation_options
 from aotc.frontend.hf.mixers import cut_mixers, number_states
 from aotc.frontend.hf.spellings import name_sources
 from aotc.frontend.hf.weightless import instantiate
+from aotc.ir import codec
 from aotc.ir.expr import evaluate, render, symbols
 from aotc.ir.plan import Op, Return
-from aotc.ir.specs.attention import AttentionSpec
+from aotc.ir.specs.attention import ATTENTION_KIND, AttentionSpec
+from aotc.ir.specs.programs import BackboneSpec
 from aotc.ops.library import ATTENTION
 from aotc.recipes.recipe import Recipe
 
@@ -58,11 +60,11 @@ def trace_decoder(config: Any, recipe: Recipe, cls: Any = AutoModelForCausalLM) 
     use_cut()
     options = implementation_options()
     model = instantiate(cls, config, recipe.dtype, attn_implementation=IMPLEMENTATION, **options)
-    return trace_backbone(_Step(model), recipe, {}, {})
+    return trace_backbone(_Step(model), recipe, {})
 
 
 def trace_backbone(
-    step: Any, recipe: Recipe, rows: Mapping[str, torch.Tensor], more_meta: Mapping[str, Any]
+    step: Any, recipe: Recipe, rows: Mapping[str, torch.Tensor], rope_axes: int = 0
 ) -> FamilyTrace:
     """Traces `step`, a forward pass of `step.root`. `rows` has one row of each input past the usual three."""
     model = step.root
@@ -89,23 +91,18 @@ def trace_backbone(
     vocab_size = model.get_input_embeddings().weight.shape[0]
     ranks, notes = transform(graph, sites, vocab_size, recipe)
     notes += [f"the context is limited to {length} tokens: {limit_reason}"] if limit_reason else []
-    meta = {
-        "vocab_size": vocab_size,
-        "max_model_len": length,
-        "limit_reason": limit_reason,
-        "hidden_size": model.get_input_embeddings().weight.shape[1],
-        **more_meta,
-    }
-    return FamilyTrace(
-        [{"backbone": _program(rank, meta, is_hybrid)} for rank in ranks], exported.code, notes
+    hidden_size = model.get_input_embeddings().weight.shape[1]
+    spec = BackboneSpec(
+        vocab_size, hidden_size, length, limit_reason, is_hybrid=is_hybrid, rope_axes=rope_axes
     )
+    return FamilyTrace([{"backbone": _program(rank, spec)} for rank in ranks], exported.code, notes)
 
 
-def _program(rank: RankGraph, meta: dict[str, Any], is_hybrid: bool) -> TracedProgram:
-    if is_hybrid:
-        meta = meta | {"states": number_states(rank.graph)}
+def _program(rank: RankGraph, spec: BackboneSpec) -> TracedProgram:
+    layers = (*[codec.store_spec(ATTENTION_KIND, site) for site in rank.sites], *number_states(rank.graph))
+    spec = replace(spec, layers=layers, lora_modules=rank.lora_modules, lora_slots=rank.lora_slots)
     kernels = tuple(itertools.product(KERNELS, dict.fromkeys(rank.sites)))
-    return TracedProgram([rank.graph], meta | rank.meta | {"sites": rank.sites}, kernels)
+    return TracedProgram([rank.graph], spec, kernels)
 
 
 def _context_length(model: Any) -> tuple[int, str | None]:

@@ -17,6 +17,7 @@ from aotc.frontend.hf.tasks import class_name, masked_lm_name
 from aotc.hf.files import ModelFiles
 from aotc.hf.image_size import image_size
 from aotc.ir.plan import Return
+from aotc.ir.specs.programs import PaddedSpec
 from aotc.recipes.recipe import Recipe
 
 
@@ -32,14 +33,14 @@ def trace_encoder(config: Any, recipe: Recipe, task: str, files: ModelFiles) -> 
         call.rehearse(dict.fromkeys(limits, 2))
         limits["length"] = longest(call, limits, "length", getattr(config, "max_position_embeddings", None))
     graph, outputs, code = trace(call, limits)
-    meta = {
-        "outputs": outputs,
-        "pooler_weights": _pooler_weights(graph, outputs),
-        "max_length": limits.get("length"),
-        "stops": {name: each.stop for name, each in inputs.items() if name.endswith("_ids")},
-        "ignored": _ignored(model, inputs),
-    }
-    programs = {"forward": TracedProgram([finish(graph)], meta)}
+    spec = PaddedSpec(
+        max_length=limits.get("length"),
+        stops={name: each.stop for name, each in inputs.items() if name.endswith("_ids")},
+        ignored=tuple(_ignored(model, inputs)),
+        outputs=tuple(outputs),
+        pooler_weights=tuple(_pooler_weights(graph, outputs)),
+    )
+    programs = {"forward": TracedProgram([finish(graph)], spec)}
     if task == "embed" and (name := masked_lm_name(config)):
         end: Any = graph.steps[-1]
         programs["head"] = _trace_head(make_model(name, config, recipe), graph.shape(end.value[0])[-1])
@@ -98,4 +99,4 @@ def _trace_head(model: Any, width: int) -> TracedProgram:
     graph, outputs, _ = trace(call, {"batch size": None, "length": None})
     # It is one large product, which code for each batch size would not speed up.
     graph.batch = ()
-    return TracedProgram([finish(graph)], {"outputs": outputs})
+    return TracedProgram([finish(graph)], PaddedSpec(outputs=tuple(outputs)))

@@ -16,6 +16,7 @@ from aotc.errors import BuildError
 from aotc.frontend.families.family import FamilyTrace
 from aotc.frontend.families.padded import Call, Input, finish, longest, make_model, trace
 from aotc.frontend.hf.tasks import class_name
+from aotc.ir.specs.programs import PaddedSpec, Seq2SeqSpec
 from aotc.ops.history import HISTORY, define_history
 from aotc.recipes.recipe import Recipe
 
@@ -45,11 +46,9 @@ def trace_seq2seq(config: Any, recipe: Recipe) -> FamilyTrace:
     if not any(op.op == HISTORY for op in graph.ops()):
         raise BuildError("its decoder does not keep keys and values in transformers' cache")
     encoder, decoder = hoist(graph, "decoder_input_ids")
-    encoder_meta: dict[str, Any] = {"max_length": limits.get("length"), "stops": stops, "ignored": []}
-    decoder_meta = {"max_length": limits["decoder's length"], "vocab_size": vocab_size}
     programs = {
-        "encoder": TracedProgram([finish(encoder)], encoder_meta),
-        "decoder": TracedProgram([finish(decoder)], decoder_meta),
+        "encoder": TracedProgram([finish(encoder)], PaddedSpec(limits.get("length"), stops)),
+        "decoder": TracedProgram([finish(decoder)], Seq2SeqSpec(vocab_size, limits["decoder's length"])),
     }
     return FamilyTrace([programs], code, [])
 

@@ -14,14 +14,18 @@ from transformers import AttentionInterface
 
 from aotc.compiler.build import TracedProgram
 from aotc.compiler.graph import Graph, resized
+from aotc.compiler.partition.cuts import ATTENDS
 from aotc.compiler.passes.linears import LINEAR, join_linears
 from aotc.compiler.passes.simplify import simplify
 from aotc.compiler.trace.convert import convert
 from aotc.compiler.trace.dynamo import export
 from aotc.errors import BuildError
 from aotc.frontend.hf.spellings import name_sources
+from aotc.ir import codec
 from aotc.ir.expr import evaluate, render, symbols
 from aotc.ir.plan import Op, Ref, Return
+from aotc.ir.specs.programs import VisionSpec
+from aotc.ir.specs.vision import TilesSpec, WindowsSpec
 from aotc.ops.dispatch import find_dtype
 from aotc.ops.segments import IMAGES, SEGMENT_ATTENTION, WINDOWS, define_segment_attention
 from aotc.recipes.recipe import Recipe
@@ -34,6 +38,7 @@ _FLASH_REQUESTED = "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl.is_flash_
 class _Tiled(torch.nn.Module):
     """Idefics3 and SmolVLM: square tiles with learned positions, merged by a pixel shuffle."""
 
+    kind = "tiles"
     rope_axes = 1
     place_shape = ()
 
@@ -41,13 +46,12 @@ class _Tiled(torch.nn.Module):
         super().__init__()
         self.root = model
         self.config = model.model.vision_model.config
-        self.meta = {
-            "layout": "tiles",
-            "patch_size": self.config.patch_size,
-            "patch_values": self.config.num_channels * self.config.patch_size**2,
-            "merge": model.config.scale_factor,
-            "side": self.config.image_size // self.config.patch_size,
-        }
+        self.spec = TilesSpec(
+            patch_size=self.config.patch_size,
+            patch_values=self.config.num_channels * self.config.patch_size**2,
+            merge=model.config.scale_factor,
+            side=self.config.image_size // self.config.patch_size,
+        )
 
     def forward(self, patches: Any, places: Any, groups: Any) -> Any:
         tower = self.root.model.vision_model
@@ -62,6 +66,7 @@ class _Tiled(torch.nn.Module):
 class _Windowed(torch.nn.Module):
     """Qwen2.5-VL: images of any size with RoPE by row and column, where most blocks attend within windows."""
 
+    kind = "windows"
     rope_axes = 3
     place_shape = (2,)
 
@@ -69,13 +74,12 @@ class _Windowed(torch.nn.Module):
         super().__init__()
         self.root = model
         config = self.config = model.model.visual.config
-        self.meta = {
-            "layout": "windows",
-            "patch_size": config.patch_size,
-            "patch_values": config.in_channels * config.temporal_patch_size * config.patch_size**2,
-            "merge": config.spatial_merge_size,
-            "window": config.window_size // config.spatial_merge_size // config.patch_size,
-        }
+        self.spec = WindowsSpec(
+            patch_size=config.patch_size,
+            patch_values=config.in_channels * config.temporal_patch_size * config.patch_size**2,
+            merge=config.spatial_merge_size,
+            window=config.window_size // config.spatial_merge_size // config.patch_size,
+        )
 
     def forward(self, patches: Any, places: Any, groups: Any) -> Any:
         tower = self.root.model.visual
@@ -97,9 +101,9 @@ def trace_tower(tower: Any, recipe: Recipe) -> tuple[TracedProgram, list[Any]]:
     AttentionInterface.register(_IMPLEMENTATION, _cut)
     tower.config._attn_implementation = _IMPLEMENTATION
     inputs = {
-        "patches": torch.zeros(11, tower.meta["patch_values"], dtype=find_dtype(recipe.dtype)),
+        "patches": torch.zeros(11, tower.spec.patch_values, dtype=find_dtype(recipe.dtype)),
         "places": torch.zeros(11, *tower.place_shape, dtype=torch.long),
-        "groups": torch.zeros(3, tower.meta["merge"] ** 2, dtype=torch.long),
+        "groups": torch.zeros(3, tower.spec.merge**2, dtype=torch.long),
     }
     # Otherwise Qwen's attention reads the lengths of the windows, and splits the batch in Python.
     with mock.patch(_FLASH_REQUESTED, lambda config: True):
@@ -111,9 +115,8 @@ def trace_tower(tower: Any, recipe: Recipe) -> tuple[TracedProgram, list[Any]]:
     join_linears(graph)
     if recipe.dtype != "float32":
         _align_linears(graph)
-    return TracedProgram(
-        [graph], tower.meta | {"image_token_id": tower.root.config.image_token_id}
-    ), exported.code
+    spec = VisionSpec(tower.root.config.image_token_id, codec.store_spec(tower.kind, tower.spec))
+    return TracedProgram([graph], spec), exported.code
 
 
 def _cut(
@@ -134,7 +137,7 @@ def _as_flat_batch(graph: Graph) -> None:
     """Checks that the trace holds for any number of patches, and says that the runtime checks its indices."""
     for index, step in enumerate(graph.steps):
         if isinstance(step, Op) and step.op == SEGMENT_ATTENTION:
-            graph.steps[index] = replace(step, reason="attention")
+            graph.steps[index] = replace(step, cut=ATTENDS)
         elif isinstance(step, Return) and isinstance(step.value, tuple):
             graph.steps[index] = Return(step.value[0])
     for guard in graph.guards:

@@ -49,7 +49,7 @@ def trace_vision_language(config: Any, recipe: Recipe) -> FamilyTrace:
         "is_image": torch.tensor(False),
         "offsets": torch.zeros(tower.rope_axes, dtype=torch.long),
     }
-    text = trace_backbone(_Step(model), recipe, rows, {"rope_axes": tower.rope_axes})
+    text = trace_backbone(_Step(model), recipe, rows, tower.rope_axes)
     vision, code = trace_tower(tower, recipe)
     notes = ["the vision tower runs whole on each rank"] if recipe.ranks > 1 else []
     notes += ["the vision tower is not quantized"] if recipe.quantize else []

@@ -9,10 +9,14 @@ from torch.nn.functional import softplus
 
 from aotc.compiler.graph import Graph
 from aotc.errors import BuildError
-from aotc.ir.plan import Op
+from aotc.ir import codec
+from aotc.ir.plan import Cut, Op
+from aotc.ir.specs.mixers import CONVOLUTION_KIND, SCAN_KIND, StateSpec
+from aotc.ir.specs.stored import StoredSpec
 from aotc.ops.mixers import CONVOLUTION, SCAN, define_mixers
 
-_REASON = "keeps a state for each sequence"
+_CUT = Cut("keeps a state for each sequence")
+_KINDS = {CONVOLUTION: CONVOLUTION_KIND, SCAN: SCAN_KIND}
 
 
 def _convolve(conv: Any, x: Any) -> Any:
@@ -60,15 +64,17 @@ def cut_mixers(model: torch.nn.Module) -> bool:
     return found
 
 
-def number_states(graph: Graph) -> tuple[tuple[tuple[int, ...], str], ...]:
+def number_states(graph: Graph) -> tuple[StoredSpec, ...]:
     """Numbers the mixer cuts of one rank, and gives the shape and dtype of each one's state."""
-    states: list[tuple[tuple[int, ...], str]] = []
+    states: list[StoredSpec] = []
     for index, step in enumerate(graph.steps):
         if isinstance(step, Op) and step.op in (CONVOLUTION, SCAN):
             x = graph.types[str(step.out[0])]
             last = (
                 graph.shape(step.args[1])[2] - 1 if step.op == CONVOLUTION else graph.shape(step.args[2])[2]
             )
-            graph.steps[index] = replace(step, args=(*step.args[:-1], len(states)), reason=_REASON)
-            states.append(((*graph.shape(step.args[0])[1:], last), x.dtype))
+            number = sum(state.kind == _KINDS[step.op] for state in states)
+            graph.steps[index] = replace(step, args=(*step.args[:-1], number), cut=_CUT)
+            spec = StateSpec((*graph.shape(step.args[0])[1:], last), x.dtype)
+            states.append(codec.store_spec(_KINDS[step.op], spec))
     return tuple(states)

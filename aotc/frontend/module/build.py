@@ -21,6 +21,7 @@ from aotc.frontend.module.live_tensors import name_live_tensors, unsaved_tensors
 from aotc.frontend.module.recording import Invocation
 from aotc.frontend.module.search import Left, Part, Search
 from aotc.frontend.traced_files import traced_modules
+from aotc.ir.specs.programs import ModuleSpec
 from aotc.ir.text_digest import text_digest
 from aotc.modules.containers import describe, literal
 from aotc.modules.signature import Signature, forward_of
@@ -97,8 +98,8 @@ def _program(part: Part) -> TracedProgram:
         name: as_digests(describe(value, lambda item, _: literal(item)))
         for name, value in signature.defaults.items()
     }
-    meta = {"positional": signature.positional, "defaults": defaults, "has_gaps": bool(part.variants.gaps)}
-    return TracedProgram(part.variants.graphs, meta | {"paths": paths})
+    spec = ModuleSpec(signature.positional, defaults, bool(part.variants.gaps), paths)
+    return TracedProgram(part.variants.graphs, spec)
 
 
 def _compiled_share(root: Any, parts: Sequence[Part]) -> float:

@@ -1,9 +1,10 @@
-"""Describes the room that a program keeps for a LoRA adapter. Both records go in its `meta`, as tuples."""
+"""Describes the slots that a program keeps for a LoRA adapter."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Adaptable(NamedTuple):
+@dataclass(frozen=True)
+class Adaptable:
     """A module of the whole model that an adapter may change, and the module's own name for its weight."""
 
     module: str
@@ -13,7 +14,8 @@ class Adaptable(NamedTuple):
     embedding: bool
 
 
-class Slot(NamedTuple):
+@dataclass(frozen=True)
+class LoraSlot:
     """Where one rank keeps its part of one module's A and B.
 
     The columns `inputs` of A go in the tensor `down`, from the row `offset`; an embedding's `down` is

@@ -1,9 +1,14 @@
 """Describes one attention cut of a decoder, for the kernels that serve it."""
 
-import hashlib
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+
+from aotc.ir.codec import store_spec
+from aotc.ir.specs.kernels import kernel_key
+
+ATTENTION_KIND = "attention"
 
 # What the compiled kernels and the runtime that feeds them agree on.
+KERNEL_CONVENTION = 1  # the version of their arguments, and of the layout of the KV store
 KERNEL_PAGE = 64  # tokens in a page of the KV store
 KERNEL_TILE = 64  # most query tokens in one tile of a prefill
 KERNEL_SPLITS = 32  # most blocks that share one sequence's context in a decode step
@@ -34,6 +39,4 @@ class AttentionSpec:
 
 def kernel_name(kernel: str, site: AttentionSpec) -> str:
     """The key in `Program.kernels` of this kernel as compiled for this site."""
-    # As floats, so that a softcap of 50 and one of 50.0 are one site by name, as they are by equality.
-    fields = [value if isinstance(value, str) else float(value) for value in astuple(site)]
-    return f"{kernel}-{hashlib.sha256(repr(fields).encode()).hexdigest()[:12]}"
+    return kernel_key(kernel, store_spec(ATTENTION_KIND, site))

@@ -9,6 +9,7 @@ import torch
 from aotc.cache.miss import phrase
 from aotc.errors import CacheMiss, InputMismatch
 from aotc.ir.plan import Program, Weight
+from aotc.ir.specs.programs import ModuleSpec
 from aotc.modules.facts import changed_facts
 from aotc.modules.modes import asker, is_question
 from aotc.modules.paths import follow, member
@@ -33,7 +34,7 @@ class LiveProgram:
         self._bound: tuple[Callable[[], bool], Executor] | None = None
         self.weights: list[torch.Tensor] = []
         self.strings: dict[str, str] = {}
-        self.has_gaps = rank.program(name).meta["has_gaps"]
+        self.has_gaps = rank.program(name).spec_as(ModuleSpec).has_gaps
 
     def executor(self) -> Executor:
         """An executor that is right for the module and torch's modes as they are now. Raises if none is."""
@@ -127,7 +128,7 @@ class Answers:
 
 def live_tensor(program: Program, weight: Weight, target: Any, watch: Watch) -> Any:
     """What the live module or function has for one of a program's weights, or `ABSENT`."""
-    path = program.meta.get("paths", {}).get(weight.name)
+    path = program.spec_as(ModuleSpec).paths.get(weight.name)
     return follow(path, target, watch) if path else member(target, weight.name, watch)
 
 

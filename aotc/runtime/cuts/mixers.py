@@ -1,34 +1,36 @@
 """The cuts of a hybrid decoder that carry a state for each sequence: a convolution and Mamba-2's scan."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
 from torch.nn.functional import conv1d
 
+from aotc.ir.specs.mixers import CONVOLUTION_KIND, SCAN_KIND, StateSpec
 from aotc.runtime.cuts.kv_store import SPARE
 from aotc.runtime.cuts.layout import Span
 
-# The shape and dtype of one sequence's state at one cut.
-StateType: TypeAlias = tuple[tuple[int, ...], str]
+# By each cut's kind and number.
+_States: TypeAlias = Mapping[tuple[str, int], torch.Tensor]
 # Takes a state and the new rows of each input, and gives the rows of the result and the next state.
 _Advance: TypeAlias = Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
 _SCAN_BLOCK = 64  # tokens that the scan takes at once; the work for each grows with it
 
 
-def seat_bytes(types: Sequence[StateType]) -> int:
+def seat_bytes(specs: Mapping[tuple[str, int], StateSpec]) -> int:
     """What one sequence's states take, over all layers."""
-    return sum(math.prod(shape) * getattr(torch, dtype).itemsize for shape, dtype in types)
+    return sum(math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in specs.values())
 
 
-def allocate_states(types: Sequence[StateType], seats: int, device: torch.device) -> list[torch.Tensor]:
+def allocate_states(specs: Mapping[tuple[str, int], StateSpec], seats: int, device: torch.device) -> _States:
     """Each cut's states, by seat. A prompt never reads what it finds there; only padding rows do."""
-    states = [
-        torch.empty(seats + 1, *shape, dtype=getattr(torch, dtype), device=device) for shape, dtype in types
-    ]
-    for state in states:
+    states = {
+        cut: torch.empty(seats + 1, *spec.shape, dtype=getattr(torch, spec.dtype), device=device)
+        for cut, spec in specs.items()
+    }
+    for state in states.values():
         state[SPARE].zero_()
     return states
 
@@ -41,7 +43,7 @@ class Mixing:
     """
 
     def __init__(
-        self, states: Sequence[torch.Tensor] | None, seats: torch.Tensor | None, spans: Sequence[Span] = ()
+        self, states: _States | None, seats: torch.Tensor | None, spans: Sequence[Span] = ()
     ) -> None:
         self._states, self._seats, self._spans = states, seats, spans
 
@@ -60,7 +62,7 @@ class Mixing:
             window = torch.cat([past, x.T], 1)
             return conv1d(window[None], weight, bias, groups=x.shape[1])[0].T, window[:, len(x) :]
 
-        return self._mix(number, one_each, many, x)
+        return self._mix((CONVOLUTION_KIND, number), one_each, many, x)
 
     def scan(
         self, x: torch.Tensor, decay: torch.Tensor, b: torch.Tensor, c: torch.Tensor, number: int
@@ -68,10 +70,12 @@ class Mixing:
         """For each token and head: `state = exp(decay) * state + outer(x, b)`, which gives `state @ c`."""
         heads = x.shape[1]
         b, c = (t[:, :, None].expand(-1, -1, heads // t.shape[1], -1).flatten(1, 2) for t in (b, c))
-        return self._mix(number, _scan_one_each, _scan_many, x, decay, b, c)
+        return self._mix((SCAN_KIND, number), _scan_one_each, _scan_many, x, decay, b, c)
 
-    def _mix(self, number: int, one_each: _Advance, many: _Advance, *inputs: torch.Tensor) -> torch.Tensor:
-        states = None if self._states is None else self._states[number]
+    def _mix(
+        self, cut: tuple[str, int], one_each: _Advance, many: _Advance, *inputs: torch.Tensor
+    ) -> torch.Tensor:
+        states = None if self._states is None else self._states[cut]
         parts = []
         if states is not None and self._seats is not None and len(self._seats):
             out, after = one_each(

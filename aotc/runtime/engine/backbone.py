@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from aotc.ir.specs.attention import CPU_ATTENTION, KERNEL_PAGE, AttentionSpec
+from aotc.ir import codec
+from aotc.ir.specs.attention import ATTENTION_KIND, CPU_ATTENTION, KERNEL_PAGE, AttentionSpec
+from aotc.ir.specs.mixers import CONVOLUTION_KIND, SCAN_KIND, StateSpec
+from aotc.ir.specs.programs import BackboneSpec
 from aotc.ops.library import ATTENTION
 from aotc.ops.mixers import CONVOLUTION, SCAN
 from aotc.runtime.cuts.attention import UserAttention, bind_user_attention, find_attention
@@ -15,7 +18,7 @@ from aotc.runtime.cuts.cpu_attention import CpuAttention
 from aotc.runtime.cuts.kernel_attention import KernelAttention
 from aotc.runtime.cuts.kv_store import KVStore, pages_for
 from aotc.runtime.cuts.layout import Attend, Layout, Span
-from aotc.runtime.cuts.mixers import Mixing, StateType
+from aotc.runtime.cuts.mixers import Mixing
 from aotc.runtime.cuts.torch_attention import TorchAttention
 from aotc.runtime.device import open_device
 from aotc.runtime.engine.image_embeddings import Overlay, Overlays
@@ -57,8 +60,11 @@ class Backbone:
     def __init__(self, rank: "Rank", attention: str | UserAttention) -> None:
         program = rank.program("backbone")
         backend = find_attention(attention)
-        self.sites: Sequence[AttentionSpec] = program.meta["sites"]
-        self.vocab_size: int = program.meta["vocab_size"]
+        spec = program.spec_as(BackboneSpec)
+        self.sites: Sequence[AttentionSpec] = tuple(
+            codec.read_spec(layer, AttentionSpec) for layer in spec.layers if layer.kind == ATTENTION_KIND
+        )
+        self.vocab_size: int = spec.vocab_size
         self.device = open_device(rank.device)
         self.has_user_attention = callable(backend)
         self.kernels: KernelAttention | None = None
@@ -66,16 +72,22 @@ class Backbone:
         if callable(backend):
             self.bind = partial(bind_user_attention, backend, self.sites)
         elif backend == "paged" and CPU_ATTENTION in program.kernels:
-            self.bind = CpuAttention(self.sites, rank.library(program.kernels[CPU_ATTENTION]))
+            self.bind = CpuAttention(self.sites, rank.library(program.kernels[CPU_ATTENTION].file))
         elif backend == "paged" and program.kernels:
-            self.bind = self.kernels = KernelAttention(self.sites, program.kernels, rank.artifact)
+            files = {name: kernel.file for name, kernel in program.kernels.items()}
+            self.bind = self.kernels = KernelAttention(self.sites, files, rank.artifact)
         else:
             self.bind = partial(TorchAttention, self.sites)
         self.page_size = _TORCH_PAGE if self.kernels is None else KERNEL_PAGE
-        self.states: Sequence[StateType] | None = program.meta.get("states")
+        states = {
+            (kind, number): codec.read_spec(layer, StateSpec)
+            for kind in (CONVOLUTION_KIND, SCAN_KIND)
+            for number, layer in enumerate(each for each in spec.layers if each.kind == kind)
+        }
+        self.states = states if spec.is_hybrid else None
         self.overlays = None
-        if "rope_axes" in program.meta:
-            self.overlays = Overlays(program.meta, rank.manifest.recipe.dtype, self.device)
+        if spec.rope_axes:
+            self.overlays = Overlays(spec, rank.manifest.recipe.dtype, self.device)
         cuts = self._cuts = _Cuts()
         ops: dict[str, Any] = {ATTENTION: cuts.attention, CONVOLUTION: cuts.convolve, SCAN: cuts.scan}
         with preloading(self.device.torch, getattr(torch, rank.manifest.recipe.dtype)):

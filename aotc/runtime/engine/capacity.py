@@ -1,10 +1,10 @@
 """Works out how long a sequence may be and how many pages and seats generation gets."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from aotc.errors import UsageError
+from aotc.ir.specs.programs import BackboneSpec
 from aotc.runtime.cuts.kv_store import pages_for, token_bytes
 from aotc.runtime.cuts.mixers import seat_bytes
 from aotc.runtime.engine.backbone import Backbone
@@ -33,11 +33,11 @@ def check_positive(name: str, value: Any) -> None:
         )
 
 
-def context_limit(meta: Mapping[str, Any], max_model_len: int | None) -> Limit:
+def context_limit(spec: BackboneSpec, max_model_len: int | None) -> Limit:
     """The bundle's context length, or the caller's shorter one."""
     check_positive("max_model_len", max_model_len)
-    most = meta["max_model_len"]
-    why = f" ({meta['limit_reason']})" if meta.get("limit_reason") else ""
+    most = spec.max_model_len
+    why = f" ({spec.limit_reason})" if spec.limit_reason else ""
     if max_model_len is None or max_model_len == most:
         return Limit(most, f"use a shorter prompt: this model serves {most} tokens{why}")
     if max_model_len > most:

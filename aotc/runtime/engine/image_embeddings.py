@@ -1,12 +1,13 @@
 """Lays what the vision tower made of a prompt's images over the rows of a flat batch."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from aotc.ir.specs.programs import BackboneSpec
 from aotc.runtime.cuts.layout import Span
 from aotc.runtime.device import Device
 
@@ -38,10 +39,10 @@ class PromptImages:
 class Overlays:
     """Makes the overlays of one backbone."""
 
-    def __init__(self, meta: Mapping[str, Any], dtype: str, device: Device) -> None:
+    def __init__(self, spec: BackboneSpec, dtype: str, device: Device) -> None:
         self.device = device
-        self.axes: int = meta["rope_axes"]
-        self._width: int = meta["hidden_size"]
+        self.axes: int = spec.rope_axes
+        self._width: int = spec.hidden_size
         self._dtype = getattr(torch, dtype)
 
     def blank(self, rows: int) -> Overlay:

@@ -28,7 +28,7 @@ class BatchRunner:
         self._sampled = SampledBuffer(store.device, store.seats, max(store.seats + 1, MOST_PROMPTS))
         self._latest = self._sampled.tokens
         self._kept_logits: torch.Tensor | None = None
-        self._states = allocate_states(backbone.states or (), store.seats, store.device.torch)
+        self._states = allocate_states(backbone.states or {}, store.seats, store.device.torch)
         self._images = SeatedImages(backbone.overlays, store.seats) if backbone.overlays else None
 
     def launch(self, batch: Batch, graphs: Graphs | None, prompt_graphs: PromptGraphs | None) -> None:

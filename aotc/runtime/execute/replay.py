@@ -35,7 +35,7 @@ class Replayer:
     def bind(self, weights: Collection[str], steps: Sequence[Step], bind: Binder) -> Bound:
         """One step for `steps`, which end in a return. A graph reads copies of all but the `weights`."""
         fills: list[Any] = [
-            step for step in steps if isinstance(step, Op) and step.op == SCALAR_TENSOR and step.reason
+            step for step in steps if isinstance(step, Op) and step.op == SCALAR_TENSOR and step.cut
         ]
         body = [step for step in steps if step not in fills]
         made = {name for step in steps for name in writes(step)}

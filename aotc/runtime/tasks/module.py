@@ -4,6 +4,7 @@ from typing import Any
 
 from aotc.cache.miss import phrase
 from aotc.errors import CacheMiss
+from aotc.ir.specs.programs import ModuleSpec
 from aotc.modules.facts import changed_facts
 from aotc.modules.modes import DEFAULT_DTYPE
 from aotc.modules.signature import Signature
@@ -21,9 +22,9 @@ class Standalone(Closable):
     def __init__(self, rank: Rank, name: str = "forward") -> None:
         self._rank = rank
         self.stats, self.manifest, self.device = rank.stats, rank.manifest, rank.device
-        meta = rank.program(name).meta
-        defaults = {key: bind_arg(value, rank.device)({}) for key, value in meta["defaults"].items()}
-        self._signature = Signature(meta["positional"], defaults)
+        spec = rank.program(name).spec_as(ModuleSpec)
+        defaults = {key: bind_arg(value, rank.device)({}) for key, value in spec.defaults.items()}
+        self._signature = Signature(spec.positional, defaults)
         facts = rank.manifest.identity.given["parts"][name]["facts"]
         _check_environment(facts)
         # A plan states its dtypes, so with no module to agree with it needs no default.

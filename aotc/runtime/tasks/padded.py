@@ -8,6 +8,7 @@ import torch
 
 from aotc.errors import InputMismatch
 from aotc.ir.plan import Program
+from aotc.ir.specs.programs import PaddedSpec
 from aotc.ops.dispatch import dtype_name, find_dtype
 from aotc.runtime.execute.executor import Executor
 from aotc.runtime.execute.inference import refuse_autocast, refuse_gradient
@@ -26,9 +27,10 @@ class PaddedProgram:
         self._dtypes = {name: find_dtype(type.dtype) for name, type in types.items()}
         self.main = next(iter(types))
         self.shape = types[self.main].shape
-        self.stops: dict[str, int] = program.meta["stops"]
-        self.max_length: int | None = program.meta["max_length"]
-        self._ignored = {*program.meta["ignored"], *_HARMLESS}
+        spec = program.spec_as(PaddedSpec)
+        self.stops: dict[str, int] = spec.stops
+        self.max_length: int | None = spec.max_length
+        self._ignored = {*spec.ignored, *_HARMLESS}
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         """The program's results. An optional argument may be missing or None."""

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 
 from aotc.errors import InputMismatch, UsageError
+from aotc.ir import codec
+from aotc.ir.specs.programs import BackboneSpec, VisionSpec
+from aotc.ir.specs.vision import TilesSpec, WindowsSpec
 from aotc.runtime.engine.image_embeddings import PromptImages
 from aotc.runtime.engine.scheduler import Request
 from aotc.runtime.execute.inference import refuse_autocast
@@ -22,8 +25,11 @@ from aotc.runtime.vision.tower import Tower
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
 
-# For each layout: what cuts its images up, and the tensor that comes with `pixel_values`.
-_LAYOUTS = {"tiles": (cut_tiles, "pixel_attention_mask"), "windows": (cut_windows, "image_grid_thw")}
+# For each layout: its spec, what cuts its images up, and the tensor that comes with `pixel_values`.
+_LAYOUTS: dict[str, Any] = {
+    "tiles": (TilesSpec, cut_tiles, "pixel_attention_mask"),
+    "windows": (WindowsSpec, cut_windows, "image_grid_thw"),
+}
 
 
 class VisionLanguage(Decoder):
@@ -33,8 +39,9 @@ class VisionLanguage(Decoder):
         # First, so that a KV store is sized by the memory that the tower leaves.
         self._tower = Tower(rank)
         super().__init__(rank, **options)
-        self._meta = rank.program("vision").meta
-        self._image_token: int = self._meta["image_token_id"]
+        vision = rank.program("vision").spec_as(VisionSpec)
+        self._layout, self._image_token = vision.architecture.kind, vision.image_token_id
+        self._spec = codec.read_spec(vision.architecture, _LAYOUTS[self._layout][0])
 
     def generate(
         self,
@@ -103,7 +110,7 @@ class VisionLanguage(Decoder):
         ids, processed = self._illustrate(prompt, own, chat)
         tensors = {"input_ids": torch.from_numpy(ids)[None]}
         tensors["attention_mask"] = torch.ones_like(tensors["input_ids"])
-        is_tiled = self._meta["layout"] == "tiles"
+        is_tiled = self._layout == "tiles"
         for name in processed[0] if processed else ():
             tensors[name] = torch.cat([each[name] for each in processed], int(is_tiled))
         if not is_tiled:
@@ -123,7 +130,7 @@ class VisionLanguage(Decoder):
 
     @cached_property
     def _processor(self) -> ImageProcessor:
-        return ImageProcessor(self._rank.files, self._meta)
+        return ImageProcessor(self._rank.files, self._spec)
 
     def _requests(
         self, prompts: list[Any], max_new_tokens: int | None, images: Any, options: dict[str, Any]
@@ -169,13 +176,13 @@ class VisionLanguage(Decoder):
 
     def _take_pictures(self, arguments: dict[str, Any]) -> list[Picture] | None:
         """Takes the image tensors out of `arguments`."""
-        cut, companion = _LAYOUTS[self._meta["layout"]]
+        _, cut, companion = _LAYOUTS[self._layout]
         pixel_values, other = arguments.pop("pixel_values", None), arguments.pop(companion, None)
         if pixel_values is None and other is not None:
             raise InputMismatch(
                 f"{companion} is given without pixel_values", "pass all that the processor gives"
             )
-        return None if pixel_values is None else cut(self._meta, pixel_values, other)
+        return None if pixel_values is None else cut(self._spec, pixel_values, other)
 
     def _place(
         self, sequences: Sequence[np.ndarray], pictures: list[Picture] | None, on_grid: bool
@@ -185,7 +192,7 @@ class VisionLanguage(Decoder):
             return []
         indices = [np.flatnonzero(ids == self._image_token) for ids in sequences]
         counts = [len(own) for own in indices]
-        axes = self._rank.program("backbone").meta["rope_axes"]
+        axes = self._rank.program("backbone").spec_as(BackboneSpec).rope_axes
         offsets = [
             marks.grid_offsets(len(ids), at, own)
             if on_grid and axes > 1

@@ -1,11 +1,12 @@
 """Turns image files and PIL images into a processor's tensors. It imports transformers and Pillow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from aotc.errors import InputMismatch, UsageError
 from aotc.hf.file_groups import PROCESSOR_TEMPLATE
 from aotc.hf.files import ModelFiles
+from aotc.ir.specs.vision import TilesSpec, WindowsSpec
 from aotc.runtime.io.processors import open_image, processor_class
 
 _PROCESSORS = {
@@ -31,7 +32,7 @@ class ImageProcessor:
     Not its whole processor, which for some models needs torchvision for the sake of video.
     """
 
-    def __init__(self, files: ModelFiles | None, meta: Mapping[str, Any]) -> None:
+    def __init__(self, files: ModelFiles | None, spec: TilesSpec | WindowsSpec) -> None:
         settings = files and (
             (files.json("processor_config.json") or {}).get("image_processor")
             or files.json("preprocessor_config.json")
@@ -41,13 +42,13 @@ class ImageProcessor:
                 f"{files.name if files else 'this model'} has no preprocessor_config.json to read images",
                 "save the processor beside config.json, or pass the processor's tensors",
             )
-        self._meta = meta
+        self._spec = spec
         self._processor = processor_class(_PROCESSORS[files.config["model_type"]]).from_dict(settings)
 
     def process(self, image: Any) -> tuple[dict[str, Any], list[str | int]]:
         """One image's tensors, and what stands for it in a prompt: text, and counts of image tokens."""
-        opened, merge = open_image(image), self._meta["merge"]
-        is_tiled = self._meta["layout"] == "tiles"
+        opened, merge = open_image(image), self._spec.merge
+        is_tiled = isinstance(self._spec, TilesSpec)
         try:
             options = {"return_row_col_info": True} if is_tiled else {}
             tensors = dict(self._processor([opened], return_tensors="pt", **options))
@@ -58,7 +59,7 @@ class ImageProcessor:
             ) from None
         if not is_tiled:
             return tensors, [len(tensors["pixel_values"]) // merge**2]
-        tokens = (tensors["pixel_values"].shape[-1] // self._meta["patch_size"] // merge) ** 2
+        tokens = (tensors["pixel_values"].shape[-1] // self._spec.patch_size // merge) ** 2
         return tensors, _tile_parts(int(tensors.pop("rows")[0][0]), int(tensors.pop("cols")[0][0]), tokens)
 
 

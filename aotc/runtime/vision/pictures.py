@@ -1,6 +1,5 @@
 """Checks the tensors that an image processor gives, and cuts each image into the rows that a tower takes."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 
 from aotc.errors import InputMismatch
+from aotc.ir.specs.vision import TilesSpec, WindowsSpec
 from aotc.runtime.tasks.decoder.inputs import integers
 
 _AS_GIVEN = "pass what the model's processor gives"
@@ -29,10 +29,10 @@ class Picture:
     seen: np.ndarray
 
 
-def cut_tiles(meta: Mapping[str, Any], pixel_values: Any, pixel_attention_mask: Any) -> list[Picture]:
+def cut_tiles(spec: TilesSpec, pixel_values: Any, pixel_attention_mask: Any) -> list[Picture]:
     """The tiles of Idefics3 and SmolVLM, less those of all zeros, which pad a batch."""
-    size, merge = meta["patch_size"], meta["merge"]
-    channels, unit = meta["patch_values"] // size**2, size * merge
+    size, merge = spec.patch_size, spec.merge
+    channels, unit = spec.patch_values // size**2, size * merge
     pixels = _floats(pixel_values)
     shape = list(pixels.shape)
     if len(shape) != 5 or shape[2] != channels or shape[3] != shape[4] or shape[3] % unit or not shape[3]:
@@ -52,16 +52,16 @@ def cut_tiles(meta: Mapping[str, Any], pixel_values: Any, pixel_attention_mask: 
             patches = (
                 tile.reshape(channels, side, size, side, size).permute(1, 3, 0, 2, 4).reshape(side**2, -1)
             )
-            places = _stretched_places(mask, meta["side"])
+            places = _stretched_places(mask, spec.side)
             pictures.append(
                 Picture(patches, places, groups, (tokens, tokens), np.array([side**2]), mask.ravel())
             )
     return pictures
 
 
-def cut_windows(meta: Mapping[str, Any], pixel_values: Any, image_grid_thw: Any) -> list[Picture]:
+def cut_windows(spec: WindowsSpec, pixel_values: Any, image_grid_thw: Any) -> list[Picture]:
     """The images of Qwen2.5-VL, each with its patches in the order of its windows."""
-    merge, window = meta["merge"], meta["window"]
+    merge, window = spec.merge, spec.window
     pixels = _floats(pixel_values)
     if image_grid_thw is None:
         raise InputMismatch("pixel_values is given without image_grid_thw", _AS_GIVEN)
@@ -73,10 +73,10 @@ def cut_windows(meta: Mapping[str, Any], pixel_values: Any, image_grid_thw: Any)
                 _AS_GIVEN,
             )
     counts = [height * width for _, height, width in grids]
-    if list(pixels.shape) != [sum(counts), meta["patch_values"]]:
+    if list(pixels.shape) != [sum(counts), spec.patch_values]:
         raise InputMismatch(
             f"pixel_values has shape {list(pixels.shape)}, "
-            f"but image_grid_thw and the model call for {[sum(counts), meta['patch_values']]}",
+            f"but image_grid_thw and the model call for {[sum(counts), spec.patch_values]}",
             _AS_GIVEN,
         )
     pictures = []

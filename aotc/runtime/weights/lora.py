@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from aotc.errors import Error, UsageError
-from aotc.ir.specs.adapters import Adaptable, Slot
+from aotc.ir.specs.adapters import Adaptable, LoraSlot
+from aotc.ir.specs.programs import BackboneSpec
 from aotc.runtime.execute.executor import Executor
 from aotc.runtime.weights.peft_files import Adapter, read_adapter
 
@@ -28,7 +29,7 @@ def load_adapter(rank: "Rank", executor: Executor, folder: str | os.PathLike[str
 
     def prepare() -> list[tuple[torch.Tensor, torch.Tensor]]:
         program = rank.program(_PROGRAM)
-        modules = {row[0]: Adaptable(*row) for row in program.meta["lora_modules"]}
+        modules = {each.module: each for each in program.spec_as(BackboneSpec).lora_modules}
         has_experts = any(".experts." in weight.name for weight in program.weights.values())
         adapter = read_adapter(folder, modules, most, has_experts)
         _check_base_weights(rank, adapter, modules)
@@ -43,12 +44,12 @@ def unload_adapter(rank: "Rank", executor: Executor) -> None:
     _fill(rank, executor, [])
 
 
-def _slots(rank: "Rank") -> list[Slot]:
-    return [Slot(*row) for row in rank.program(_PROGRAM).meta.get("lora_slots", ())]
+def _slots(rank: "Rank") -> tuple[LoraSlot, ...]:
+    return rank.program(_PROGRAM).spec_as(BackboneSpec).lora_slots
 
 
 def _copies(
-    executor: Executor, adapter: Adapter, slot: Slot, module: Adaptable
+    executor: Executor, adapter: Adapter, slot: LoraSlot, module: Adaptable
 ) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each place in this rank's tensors, and what goes there."""
     a, b = adapter.factors[slot.module]

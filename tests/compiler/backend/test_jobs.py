@@ -4,7 +4,7 @@ import pytest
 
 from aotc.compiler.backend import toolchain
 from aotc.compiler.backend.jobs import PieceJob, action_key
-from aotc.ir.plan import Artifact
+from aotc.ir.plan import Artifact, Cut
 from aotc.platform.target import Target
 from tests.support.pieces import layer, op
 
@@ -13,7 +13,7 @@ JOB = PieceJob(layer(), {"n": 1}, "layer 0")
 
 
 def test_names_and_notes_do_not_change_the_key():
-    steps = tuple(replace(step, module="layers.7", reason="why") for step in JOB.piece.steps)
+    steps = tuple(replace(step, module="layers.7", cut=Cut("why")) for step in JOB.piece.steps)
     piece = replace(JOB.piece, steps=steps, batch=(), artifacts=(Artifact("objects/ab/ab.so"),))
     assert action_key(PieceJob(piece, {"absent": 3, "n": 1}, "layer 7"), V3, 2) == action_key(JOB, V3, 2)
 

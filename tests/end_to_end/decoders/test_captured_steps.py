@@ -6,6 +6,8 @@ import pytest
 
 import aotc
 from aotc.ir.plan import Artifact
+from aotc.ir.specs.attention import KERNEL_CONVENTION, KERNEL_PAGE
+from aotc.ir.specs.kernels import StoredKernel
 from aotc.runtime.cuts import kernel_attention
 from aotc.runtime.engine import backbone
 from aotc.runtime.execute.pieces import PieceRunner
@@ -32,7 +34,9 @@ def load_capturing(monkeypatch):
         plain = rank.program("backbone").pieces
         pieces = {name: replace(piece, artifacts=(Artifact(name),)) for name, piece in plain.items()}
         rank._programs["backbone"] = replace(
-            rank.program("backbone"), pieces=pieces, kernels={name: name for name in kernels}
+            rank.program("backbone"),
+            pieces=pieces,
+            kernels={name: StoredKernel(name, KERNEL_CONVENTION, KERNEL_PAGE) for name in kernels},
         )
         rank.artifact = lambda name: (
             PieceRunner(plain[name], rank.device, None, rank.stats)

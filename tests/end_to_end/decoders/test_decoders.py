@@ -108,7 +108,8 @@ def test_each_rank_reads_its_own_slice_of_every_matrix(name, models, cache, two_
             part += 1
     assert all((count == 1).all() for count in reads.values())
     if name == "llama":
-        assert [(p.meta["sites"][0].heads, p.meta["sites"][0].kv_heads) for p in programs] == [(4, 2), (2, 1)]
+        first = [program.spec.layers[0].settings for program in programs]
+        assert [(each["heads"], each["kv_heads"]) for each in first] == [(4, 2), (2, 1)]
 
 
 def test_a_block_that_cannot_be_split_is_reported(models, cache, two_ranks):

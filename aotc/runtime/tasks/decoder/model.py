@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from aotc.errors import Error, InputMismatch, UsageError
+from aotc.ir.specs.programs import BackboneSpec
 from aotc.platform.paths import PathLike
 from aotc.runtime.closing import Closable
 from aotc.runtime.cuts.attention import UserAttention
@@ -46,7 +47,7 @@ class Decoder(Closable):
         attention: str | UserAttention | None = None,
     ) -> None:
         check_positive("kv_cache_bytes", kv_cache_bytes)
-        self._limit = context_limit(rank.program("backbone").meta, max_model_len)
+        self._limit = context_limit(rank.program("backbone").spec_as(BackboneSpec), max_model_len)
         if attention is None:
             attention = rank.manifest.recipe.attention or "paged"
         self._rank = rank

@@ -11,6 +11,7 @@ import torch
 from aotc.errors import Error, InputMismatch, UsageError
 from aotc.hf.files import ModelFiles
 from aotc.ir.plan import Program, Weight
+from aotc.ir.specs.programs import PaddedSpec
 from aotc.ops.dispatch import find_dtype
 from aotc.runtime.closing import Closable
 from aotc.runtime.execute.executor import Executor
@@ -36,10 +37,9 @@ class Encoder(Closable):
         self._rank, self._files = rank, files
         self.stats, self.manifest, self.device = rank.stats, rank.manifest, rank.device
         program = rank.program("forward")
-        self._names = list(program.meta["outputs"])
-        pooler = [
-            weight for weight in program.weights.values() if weight.name in program.meta["pooler_weights"]
-        ]
+        spec = program.spec_as(PaddedSpec)
+        self._names = list(spec.outputs)
+        pooler = [weight for weight in program.weights.values() if weight.name in spec.pooler_weights]
         if checkpoint and not _holds(checkpoint, pooler):
             executor = _with_zeros(rank, program, pooler)
             self._names[self._names.index("pooler_output")] = None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from aotc.ir.expr import symbols
+from aotc.ir.specs.programs import Seq2SeqSpec
 from aotc.ops.history import HISTORY
 from aotc.runtime.closing import closed_error
 from aotc.runtime.execute.executor import Executor
@@ -29,8 +30,9 @@ class Stepper:
         self._encoder: PaddedProgram | None = encoder
         self._decoder: Executor | None = rank.executor("decoder", {HISTORY: self._history})
         program = rank.program("decoder")
-        self.vocab_size: int = program.meta["vocab_size"]
-        self.context_length: int | None = program.meta["max_length"]
+        spec = program.spec_as(Seq2SeqSpec)
+        self.vocab_size: int = spec.vocab_size
+        self.context_length: int | None = spec.max_length
         tokens, *encoded = (each.shape for each in program.variants[0].inputs.values())
         # Some architectures, such as FSMT, fold the batch and the heads into one dimension.
         self.encodes_by_row = all(
