@@ -246,6 +246,7 @@ def _is_final(error: Exception, status: object) -> bool:
 
 
 def _retry(attempt: Callable[[], T]) -> T:
+    """The manual promises four tries. fsspec's HTTP client makes one, and cannot restart a broken stream."""
     for pause in RETRY_PAUSES:
         try:
             return attempt()

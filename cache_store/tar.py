@@ -1,6 +1,7 @@
 """Listing a tar file that may be hostile, and writing one that depends on its content alone.
 
 tarfile's own reader loads extended headers of any size, and takes a damaged header for the archive's end.
+The manual promises to refuse both, so the archive is walked here and tarfile parses each header.
 """
 
 import tarfile

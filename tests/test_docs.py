@@ -21,6 +21,7 @@ from aotc.cache.query import list_builds
 from aotc.cli import main
 from tests.support import decoders, encoders, vision_language
 from tests.support.bundles import aotc_command
+from tests.support.hub import set_offline
 from tests.support.processes import ROOT
 
 peft = pytest.importorskip("peft")
@@ -84,7 +85,7 @@ def files(tmp_path_factory):
 def reader(files, tmp_path, monkeypatch):
     """A working folder with those files, where every build is at -O0 and the hub is not asked."""
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    set_offline(monkeypatch)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setattr(building, "list_builds", lambda given, file: list_builds(given | {"level": 0}, file))
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from rich.filesize import decimal
+
 
 def printable(text: str, lines: bool = False) -> str:
     """`text` with what a terminal would act on written as escapes. `lines` keeps line breaks and tabs."""
@@ -11,10 +13,7 @@ def printable(text: str, lines: bool = False) -> str:
 
 def size(count: int) -> str:
     """A number of bytes, as in `1.5 MB`."""
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
+    return decimal(count)
 
 
 def plural(count: int, noun: str) -> str:
@@ -24,6 +23,7 @@ def plural(count: int, noun: str) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> str:
     """Aligned columns. No cell is cut or wrapped, so that a key or a name can be copied and searched for."""
+    # Not rich's tables: importing them would add a quarter to the time of a command that only looks.
     cells = [[printable(str(cell)) for cell in row] for row in (header, *rows) if row]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells)

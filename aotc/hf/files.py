@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -44,7 +43,7 @@ class BuiltTokenizer(NamedTuple):
 class ModelFiles:
     """A model's files. `name` is for display, and `spec` is what the user typed, for hints.
 
-    `trusted` is the caller's word that the model's own code may run. No file can set it.
+    `trusted` is the caller's word that the model's remote code may run. No file can set it.
     `built` is set by a load, from its bundle.
     """
 
@@ -204,20 +203,21 @@ def _refuse_rivals(paths: list[Path]) -> None:
 
 
 def _tensor_names(path: Path) -> list[str]:
+    import safetensors
+
     try:
-        with path.open("rb") as file:
-            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MAX_FILE_BYTES)))
-        return sorted(header.keys() - {"__metadata__"})
-    except (OSError, ValueError, RecursionError, AttributeError):
+        with safetensors.safe_open(path, "numpy") as file:
+            return file.keys()
+    except (OSError, safetensors.SafetensorError):
         return []  # Opening the file for its tensors says what is wrong with it.
 
 
-def is_inside(name: Any) -> bool:
+def is_inside(name: object) -> bool:
     """Whether `name`, which one of a model's files gave, is a path within the model's folder."""
     return isinstance(name, str) and not name.startswith("/") and ".." not in PurePosixPath(name).parts
 
 
-def _too_deep(value: Any, depth: int) -> bool:
+def _too_deep(value: object, depth: int) -> bool:
     if not isinstance(value, dict | list):
         return False
     items = value.values() if isinstance(value, dict) else value

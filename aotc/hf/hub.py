@@ -1,4 +1,8 @@
-"""Finds a Hugging Face model's files: in the local hub cache, and only failing that on the hub."""
+"""Finds a Hugging Face model's files: in the local hub cache, and only failing that on the hub.
+
+huggingface_hub gives the settings and makes every request. Its cache is read here, because importing
+`try_to_load_from_cache` takes 0.2 to 0.3 s: a tenth of a small model's start-up, and twice a lookup's.
+"""
 
 import contextlib
 import hashlib
@@ -8,7 +12,6 @@ import re
 from pathlib import Path
 
 from aotc.errors import Error
-from aotc.platform.paths import user_cache
 
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _NAME = re.compile(rf"(?:https://huggingface\.co/)?((?:{_PART}/)?{_PART})/?(?:@([\w.+/-]+))?", re.ASCII)
@@ -18,19 +21,6 @@ _TIMEOUT_SECONDS = 30
 
 class NotFetched(Error):
     """A file that the hub cache lacks and the model may have, while the hub is out of reach."""
-
-
-def hub_cache() -> Path:
-    """The folder where huggingface_hub keeps what it downloads."""
-    home = os.environ.get("HF_HOME") or user_cache() / "huggingface"
-    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home) / "hub"
-    return Path(os.path.expandvars(os.path.expanduser(cache)))
-
-
-def offline() -> bool:
-    """Whether the user has forbidden calls to the hub."""
-    value = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
-    return value.upper() in ("1", "ON", "YES", "TRUE")
 
 
 def hub_repo(name: str) -> "HubRepo | None":
@@ -45,11 +35,13 @@ class HubRepo:
     """One revision of a model on the hub. Once a file is found, the rest come from the same commit."""
 
     def __init__(self, name: str, revision: str) -> None:
+        from huggingface_hub import constants
+
         self.name = name
         self.revision = revision
         # Set once the hub is known to be out of reach, so that it is tried only once.
-        self.unreachable = "HF_HUB_OFFLINE is set" if offline() else None
-        self._cache = hub_cache()
+        self.unreachable = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else None
+        self._cache = Path(constants.HF_HUB_CACHE)
         self._folder = self._cache / f"models--{name.replace('/', '--')}"
         self._commit = self._cached_commit()
         self._absent: set[str] = set()
@@ -122,7 +114,10 @@ class HubRepo:
         return None
 
     def _list_files(self) -> None:
-        """One answer for all the files that the model lacks. Where a mirror gives none, each is asked for."""
+        """Notes all that the model lacks with one request, so that it loads offline, as the manual promises.
+
+        Where a mirror gives no listing, each file is asked for and marked.
+        """
         from huggingface_hub import HfApi
 
         self._may_list = False
@@ -161,32 +156,38 @@ class HubRepo:
             self._absent.add(filename)
         elif status not in (401, 403, 404) or self._filled():
             self.unreachable = f"the hub cannot be reached ({_first_line(error)})"
-        elif isinstance(error, errors.GatedRepoError):
-            raise Error(
+        else:
+            raise self._refusal(error, status) from error
+
+    def _refusal(self, error: Exception, status: int) -> Error:
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.GatedRepoError):
+            return Error(
                 f"{self.name} is a gated model, and this machine has no access to it",
                 f"accept its terms at https://huggingface.co/{self.name}, then set HF_TOKEN",
-            ) from error
-        elif isinstance(error, errors.RevisionNotFoundError):
-            raise Error(
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return Error(
                 f"{self.name} has no revision {self._commit or self.revision!r}",
                 f"check what follows the @, or refresh the hub cache with `{self._download_command()}`",
-            ) from error
-        elif status == 401 and not is_gone and "Invalid credentials" in str(error):
-            raise Error(
+            )
+        is_missing = isinstance(error, errors.RepositoryNotFoundError)
+        if status == 401 and not is_missing and "Invalid credentials" in str(error):
+            return Error(
                 f"the hub refused this machine's token when asked for {self.name}",
                 "set HF_TOKEN to a valid one, or run `hf auth login`",
-            ) from error
-        elif status == 403:
-            reason = error.server_message or "403 Forbidden"  # type: ignore[attr-defined]
-            raise Error(
+            )
+        if status == 403:
+            reason = getattr(error, "server_message", None) or "403 Forbidden"
+            return Error(
                 f"the hub refuses this machine access to {self.name}: {' '.join(reason.split())[:200]}",
                 "check the model's page, and that HF_TOKEN is a token that may read it",
-            ) from error
-        else:
-            raise Error(
-                f"{self.name} is neither a folder here nor a model that the Hugging Face hub will serve",
-                "check the spelling; for a private model, set HF_TOKEN",
-            ) from error
+            )
+        return Error(
+            f"{self.name} is neither a folder here nor a model that the Hugging Face hub will serve",
+            "check the spelling; for a private model, set HF_TOKEN",
+        )
 
     def _mark_absent(self, filename: str, by_hub: bool) -> None:
         self._absent.add(filename)

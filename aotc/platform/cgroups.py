@@ -1,6 +1,7 @@
 """Reads the CPU quota and the memory limit that a container, or systemd, sets for this process.
 
 Both versions of cgroups are read. A group is also bound by every group above it.
+The manual promises to keep to these limits, and neither Python nor psutil reads them.
 """
 
 import os

@@ -1,4 +1,7 @@
-"""Finds this machine's CPU, memory, GPU and system libraries, with no torch and no subprocess."""
+"""Finds this machine's CPU, memory, GPU and system libraries, with no torch and no subprocess.
+
+torch could tell most of this, but importing it takes over 2 s, and a lookup otherwise takes a tenth of one.
+"""
 
 import ctypes
 import functools

@@ -272,7 +272,8 @@ def test_commands_that_only_look_import_no_torch(store, model):
     code = (
         "import sys, aotc; from tests.support.bundles import aotc_command;"
         f"print([aotc_command(*words).exit_code for words in {commands}],"
-        "{'torch', 'transformers', 'triton', 'huggingface_hub', 'rich', 'fsspec'} & set(sys.modules))"
+        "{'torch', 'transformers', 'triton', 'huggingface_hub', 'rich.console', 'fsspec'}"
+        "& set(sys.modules))"
     )
     env = {**os.environ, "PYTHONPATH": str(ROOT)}
     result = subprocess.run([sys.executable, "-c", code], cwd=model, env=env, capture_output=True, text=True)

@@ -42,7 +42,7 @@ def test_export_and_import_list_each_bundle_with_its_digest(origin, tiny, wide, 
     assert tiny.digest in first.stdout and "Imported 2 bundles (4 files" in first.stdout
     assert "[bold]it's $(wide)\\x1b[2J" in first.stdout
     assert "[4/4] files" in first.stderr
-    assert "Imported 0 bundles (0 files, 0 B); 2 already there." in aotc_command("import", archive).stdout
+    assert "Imported 0 bundles (0 files, 0 bytes); 2 already there." in aotc_command("import", archive).stdout
 
 
 def test_an_imported_bundle_is_a_hit(origin, tiny, wide, store, tmp_path):

@@ -14,7 +14,7 @@ import transformers
 import aotc
 from tests.support import decoders, encoders
 from tests.support.bundles import aotc_command
-from tests.support.hub import mock_hub
+from tests.support.hub import mock_hub, set_offline
 from tests.support.processes import run_without_compiler
 
 PROMPT = [1, 5, 9, 2]
@@ -181,11 +181,11 @@ def test_one_load_fetches_all_that_an_offline_one_needs(root, tmp_path, monkeypa
         hub.lists = lists
         aotc.build("org/bert", level=0, cache_dir=tmp_path / "cache")
         assert "model.safetensors" not in {name for _, name in hub.requests}
-        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        set_offline(monkeypatch)
         with pytest.raises(aotc.Error, match=r"lacks modules\.json of org/bert"):
             aotc.load("org/bert", cache_dir=tmp_path / "cache", weights=state)
-        monkeypatch.delenv("HF_HUB_OFFLINE")
+        set_offline(monkeypatch, False)
         aotc.load("org/bert", cache_dir=tmp_path / "cache")
-        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        set_offline(monkeypatch)
         vector = aotc.load("org/bert", cache_dir=tmp_path / "cache").embed("w5 w9")
     torch.testing.assert_close(vector, sentence_vector(root / "bert"))

@@ -19,7 +19,7 @@ from aotc.hf.files import open_model
 from aotc.hf.tokenizer_record import hold_tokenizer, read_record
 from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.io.text_stream import stream_text
-from tests.support.hub import mock_hub
+from tests.support.hub import mock_hub, set_offline
 from tests.support.tokenizer_records import with_record
 
 TEXTS = ["The river , it 's wide .", " the<turn>the  river", "the <FILL_ME> river <|0.20|> Naïve 河"]
@@ -207,9 +207,9 @@ def test_a_vocabulary_that_was_never_fetched_is_not_taken_for_none(tmp_path, mon
     with mock_hub(repos, tmp_path / "hub", monkeypatch) as hub:
         hub.lists = True
         for fetched, lacking in [(TOKENIZER, "vocab.json"), (["vocab.json"], "merges.txt")]:
-            monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+            set_offline(monkeypatch, False)
             open_model("org/gpt").hold(["config.json", *fetched])
-            monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+            set_offline(monkeypatch)
             with pytest.raises(Error, match=f"lacks {lacking}"):
                 Tokenizer(open_model("org/gpt"))
 

@@ -13,7 +13,7 @@ from aotc.hf.file_groups import NAMED_TEMPLATE, TOKENIZER, VOCABULARIES
 from aotc.hf.files import open_model
 from cache_store import Store
 from tests.support.bundles import CONFIG, aotc_command, model_folder, publish
-from tests.support.hub import mock_hub, point_at
+from tests.support.hub import mock_hub, point_at, set_offline
 
 CONFIG_ONLY = {"config.json": json.dumps(CONFIG).encode()}
 REPOS = {
@@ -80,7 +80,7 @@ def test_one_listing_tells_of_every_file_that_a_model_lacks_even_offline(hub, mo
     files = open_model("org/tiny")
     assert files.config and [files.find(name) for name in ("a.json", "b.json")] == [None, None]
     assert ("HEAD", "b.json") not in hub.requests
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    set_offline(monkeypatch)
     assert open_model("org/tiny").find("c.json") is None
     with pytest.raises(Error, match=r"lacks model\.safetensors of org/tiny, and HF_HUB_OFFLINE"):
         open_model("org/tiny").find("model.safetensors")
@@ -88,12 +88,12 @@ def test_one_listing_tells_of_every_file_that_a_model_lacks_even_offline(hub, mo
 
 def test_offline_a_file_that_was_never_asked_for_is_not_absent(hub, monkeypatch):
     assert open_model("org/tiny").config and open_model("org/tiny").checkpoint()
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    set_offline(monkeypatch)
     with pytest.raises(Error, match=r"(?s)lacks modules\.json.*may or may not.*hf download org/tiny"):
         open_model("org/tiny").find("modules.json")
 
 
-def test_offline_with_a_read_only_hub_cache_and_no_home_writes_and_imports_nothing(hub, tmp_path):
+def test_offline_with_a_read_only_hub_cache_and_no_home_writes_nothing_and_imports_no_client(hub, tmp_path):
     hub.lists = True
     files = open_model("org/tiny")
     assert files.config and files.checkpoint() and not files.find("other.json")
@@ -103,7 +103,7 @@ def test_offline_with_a_read_only_hub_cache_and_no_home_writes_and_imports_nothi
     code = (
         "import sys; from aotc.hf.files import open_model; files = open_model('org/tiny');"
         "print(files.config['model_type'], files.find('absent.json'), files.checkpoint()[0].name,"
-        "'huggingface_hub' in sys.modules)"
+        "'huggingface_hub.utils' in sys.modules)"
     )
     env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2])}
     result = subprocess.run(
@@ -139,7 +139,7 @@ def test_a_model_that_is_not_cached_says_why_the_hub_was_no_help(hub, cut_networ
     result = aotc_command("build", "--model", "org/tiny")
     assert (result.exit_code, result.stderr.count("\n")) == (1, 2)
     assert "the hub cannot be reached" in result.stderr
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    set_offline(monkeypatch)
     assert "HF_HUB_OFFLINE is set" in aotc_command("build", "--model", "org/tiny").stderr
 
 
@@ -185,25 +185,6 @@ def test_a_network_that_fails_after_the_weights_came_is_told(hub, cut_network):
         files.json("generation_config.json")
 
 
-def test_the_hub_cache_is_where_huggingface_hub_looks(tmp_path):
-    code = (
-        "from huggingface_hub import constants; from aotc.hf.hub import hub_cache, offline;"
-        "print(constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE); print(hub_cache(), offline())"
-    )
-    env = {"HOME": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2])}
-    # Each overrides those before it.
-    for setting in (
-        {},
-        {"XDG_CACHE_HOME": "~/xdg", "TRANSFORMERS_OFFLINE": "yes"},
-        {"HF_HOME": "$HOME/home", "HF_HUB_OFFLINE": "0"},
-        {"HUGGINGFACE_HUB_CACHE": "/old", "HF_HUB_OFFLINE": "True"},
-        {"HF_HUB_CACHE": "~/new"},
-    ):
-        env |= setting
-        theirs, ours = subprocess.check_output([sys.executable, "-c", code], env=env, text=True).splitlines()
-        assert ours == theirs
-
-
 def test_a_folder_lists_the_shards_that_its_index_names(tmp_path):
     index = {"weight_map": {"a": "2.safetensors", "b": "1.safetensors", "c": "1.safetensors"}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
@@ -241,4 +222,10 @@ def test_a_folder_may_be_named_by_its_config(tmp_path):
 def test_a_broken_config_is_named(tmp_path, text, words):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(Error, match=rf"config\.json.*{words}"):
+        assert open_model(tmp_path).config
+
+
+def test_a_config_in_a_legacy_encoding_is_named_with_its_line(tmp_path):
+    (tmp_path / "config.json").write_bytes('{\n"name": "café"}'.encode("cp1252"))
+    with pytest.raises(Error, match=r"config\.json, line 2: this is not UTF-8 text"):
         assert open_model(tmp_path).config

@@ -1,22 +1,35 @@
-"""Refuses mistakes in config.json that transformers lets through, and finds the line of those it refuses."""
+"""Refuses mistakes in config.json that transformers lets through, and finds the line of those it refuses.
+
+The released manual promises both, and transformers does neither. The json module keeps no line numbers.
+"""
 
 import contextlib
+import json
 import math
 import re
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from aotc.errors import BuildError
 from aotc.hf.config import IGNORED
 from aotc.hf.files import MAX_CONFIG_BYTES, ModelFiles
-from aotc.platform.textfile import JsonField, json_fields, read_text
+from aotc.platform.textfile import read_text
 
 # Infinity is how a config says that there is no bound, as in Mamba's time_step_limit.
 _BOUNDS = frozenset({"limit", "max", "min", "clip"})
 # transformers reads these under other names.
 _RENAMED = {"rope_theta": None, "rope_scaling": None, "torch_dtype": None}
 _MOST_LINES = 4
+_JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*+"|[\w.+-]+)(\s*:)?|[{}\n]')
+
+
+class _Field(NamedTuple):
+    """A string, number, bool or null, the names of the fields that it lies within, and its line."""
+
+    names: tuple[str, ...]
+    value: str | float | None
+    line: int
 
 
 class BadConfig(BuildError):
@@ -27,8 +40,9 @@ def check_numbers(files: ModelFiles) -> None:
     """Refuses NaN, infinity where it is no bound, and text in place of one of RoPE's numbers."""
     for field in _fields(files):
         # transformers saves what JSON has no number for as {"__float__": "NaN"}.
-        is_tagged = field.names[-1] == "__float__" and field.value in ("NaN", "Infinity", "-Infinity")
-        names, value = (field.names[:-1], float(field.value)) if is_tagged else (field.names, field.value)
+        names, value = field.names, field.value
+        if names[-1] == "__float__" and value in ("NaN", "Infinity", "-Infinity"):
+            names, value = names[:-1], float(str(value))
         if not names or not IGNORED.isdisjoint(names):
             continue
         is_bound = not _BOUNDS.isdisjoint(names[-1].split("_"))
@@ -75,15 +89,17 @@ def _blamed(files: ModelFiles, error: BadConfig) -> list[int]:
     return lines if len(lines) <= _MOST_LINES else []
 
 
-def _mentions(text: str, field: JsonField) -> bool:
+def _mentions(text: str, field: _Field) -> bool:
     words = _usual(field.names[-1]).removeprefix("num_").split("_")
     return bool(re.search(rf"\b(num_)?{'[_ ]'.join(map(re.escape, words))}\b", text, re.IGNORECASE))
 
 
 def _misspelt(
-    given: dict[str, Any], read: Any, path: tuple[str, ...]
+    given: dict[str, Any], read: object, path: tuple[str, ...]
 ) -> Iterator[tuple[tuple[str, ...], str]]:
-    for name, value in given.items() if isinstance(read, dict) else ():
+    if not isinstance(read, dict):
+        return
+    for name, value in given.items():
         meant = _usual(name)
         if meant not in given and meant in read and read[meant] != value:
             yield (*path, name), meant
@@ -95,10 +111,23 @@ def _usual(name: str) -> str:
     return re.sub(r"[-\s]", "_", name.strip().lower())
 
 
-def _fields(files: ModelFiles) -> list[JsonField]:
-    return list(json_fields(read_text(files.need("config.json"), MAX_CONFIG_BYTES)))
+def _fields(files: ModelFiles) -> Iterator[_Field]:
+    """Each plain value in config.json, which is known to be valid JSON."""
+    names: list[str] = []
+    line = 1
+    for token in _JSON_TOKEN.finditer(read_text(files.need("config.json"), MAX_CONFIG_BYTES)):
+        if token[0] == "{":
+            names.append("")
+        elif token[0] == "}":
+            names.pop()
+        elif token[2]:
+            names[-1] = json.loads(token[1])
+        elif token[1]:
+            yield _Field(tuple(names), json.loads(token[1]), line)
+        line += token[0].count("\n")
 
 
 def _place(files: ModelFiles, lines: list[int]) -> str:
-    where = f", line{'s' * (len(lines) > 1)} {' and '.join(map(str, lines))}" if lines else ""
+    noun = "lines" if len(lines) > 1 else "line"
+    where = f", {noun} {' and '.join(map(str, lines))}" if lines else ""
     return f"{files.need('config.json')}{where}"

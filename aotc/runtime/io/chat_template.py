@@ -1,16 +1,23 @@
-"""Compiles a model's chat template as transformers does."""
+"""Compiles a model's chat template as transformers does.
+
+Importing transformers' function for this takes 0.7 s after torch, a quarter of a small model's start-up.
+"""
 
 import json
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from aotc.errors import UsageError
 
+if TYPE_CHECKING:
+    from jinja2 import Template
 
-def compile_template(source: str, model: str) -> Any:
+
+def compile_template(source: str, model: str) -> "Template":
     """`source` in a sandbox that has what transformers offers to templates."""
     import jinja2
     from jinja2.ext import Extension, loopcontrols
+    from jinja2.parser import Parser
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     class Generation(Extension):
@@ -18,7 +25,7 @@ def compile_template(source: str, model: str) -> Any:
 
         tags = {"generation"}  # noqa: RUF012
 
-        def parse(self, parser: Any) -> Any:
+        def parse(self, parser: Parser) -> jinja2.nodes.Node:
             next(parser.stream)
             return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
@@ -26,10 +33,10 @@ def compile_template(source: str, model: str) -> Any:
         raise jinja2.TemplateError(message)
 
     def tojson(
-        value: Any,
+        value: object,
         ensure_ascii: bool = False,
-        indent: Any = None,
-        separators: Any = None,
+        indent: int | str | None = None,
+        separators: tuple[str, str] | None = None,
         sort_keys: bool = False,
     ) -> str:
         # Jinja's own filter escapes for HTML.

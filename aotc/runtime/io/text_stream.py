@@ -1,4 +1,8 @@
-"""Turns tokens into text as they come, in time that is proportional to their number."""
+"""Turns tokens into text as they come, in time that is proportional to their number.
+
+The manual promises that the parts join to what `decode` gives. tokenizers' `DecodeStream` cannot keep that
+promise for a tokenizer that tidies spaces or decodes in Python.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
