@@ -36,4 +36,7 @@ class _LazyGroup(click.Group):
 @click.group("aotc", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="aotc")
 def main() -> None:
-    """Compile PyTorch models ahead of time, and run them from the cache with no compiler."""
+    """Compile PyTorch models ahead of time, and run them from the cache with no compiler.
+
+    A bundle is the compiled code for one model and one kind of hardware.
+    """

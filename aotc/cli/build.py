@@ -15,16 +15,28 @@ from cache_store import Store
 
 @click.command()
 @models_option
-@targets_option("x86-64-v2, -v3, -v4, aarch64, sm_NN, cpu or cuda. May be repeated. Default: this machine.")
+@targets_option(
+    "The hardware to compile for: x86-64-v2, -v3, -v4, aarch64, sm_NN, cpu or cuda. "
+    "May be repeated. Default: this machine."
+)
 @choice_options
-@click.option("-j", "--jobs", metavar="N", help="Compile this many artifacts at once.")
-@click.option("--shard", metavar="I/N", help="Do only share I of N of the builds, counting from 1.")
-@click.option("--dump", metavar="DIR", type=click.Path(file_okay=False), help="Write each piece's code here.")
-@click.option("--dry-run", is_flag=True, help="Trace and count, but compile and write nothing.")
+@click.option("-j", "--jobs", metavar="N", help="How many compile workers run at once.")
+@click.option(
+    "--shard", metavar="I/N", help="Split the builds into N parts and do only part I, counting from 1."
+)
+@click.option(
+    "--dump",
+    metavar="DIR",
+    type=click.Path(file_okay=False),
+    help="Write the traced graphs and generated code to this folder.",
+)
+@click.option(
+    "--dry-run", is_flag=True, help="Trace the model and count its pieces, but compile and write nothing."
+)
 @trust_option
 @common_options
 def build(store: Store, as_json: bool, **arguments: Any) -> None:
-    """Compile a model into the cache. Its config is enough."""
+    """Compile a model into the cache. Only its config is needed, not its weights."""
     with show_progress() as progress:
         result = api.build(cache_dir=store.root, progress=progress, **arguments)
     dry_run = arguments["dry_run"]
@@ -39,7 +51,7 @@ def build(store: Store, as_json: bool, **arguments: Any) -> None:
     click.echo(printable(f"{verb} {count} in {result.seconds:.1f} s. Cache: {store.root}"))
 
 
-def _record(build: api.Build) -> dict[str, Any]:
+def _record(build: api.Build) -> dict[str, object]:
     outcome, manifest = build.outcome, build.outcome.manifest
     return {
         "model": build.model,

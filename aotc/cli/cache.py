@@ -55,12 +55,14 @@ def rm(keys: tuple[str, ...], store: Store, as_json: bool) -> None:
 @cache.command()
 @click.option("--older-than", metavar="AGE", help="Remove bundles unused for this long, as in 7d or 12h.")
 @click.option(
-    "--max-size", metavar="SIZE", help="Remove the least recently used until this fits, as in 10GB."
+    "--max-size",
+    metavar="SIZE",
+    help="Remove the least recently used bundles until the cache fits, as in 10GB.",
 )
 @click.option("--dry-run", is_flag=True, help="Say what would be removed, and remove nothing.")
 @common_options
 def prune(older_than: str | None, max_size: str | None, dry_run: bool, store: Store, as_json: bool) -> None:
-    """Remove what no bundle needs, and bundles by age or size."""
+    """Remove files that no bundle needs and, if asked, old bundles."""
     freed = pruning.prune(
         store,
         older_than=None if older_than is None else parse_age(older_than),

@@ -1,37 +1,22 @@
 """`aotc explain`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import click
 
-from aotc.api.subjects import name_model
-from aotc.cache.lookup import Difference, Lookup, look_up
+from aotc.api.explaining import Explanation, explain_load
+from aotc.cache.lookup import Difference
 from aotc.cache.manifest import Manifest
-from aotc.cache.miss import build_command, failure, rebuild_command, show
-from aotc.cache.query import list_builds, load_request, local_hardware
+from aotc.cache.miss import show
+from aotc.cache.query import list_builds
 from aotc.cli.common import common_options, print_json
 from aotc.cli.options import choice_options, describe_recipe, models_option, pin_options, targets_option
 from aotc.cli.text import plural, printable, table
-from aotc.errors import CacheMiss, Error
+from aotc.errors import CacheMiss
 from aotc.hf.config import ABSENT
-from aotc.platform import host
-from aotc.platform.world import world_size
 from cache_store import Store
 
 _NEAR_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class _Answer:
-    lookup: Lookup
-    error: Error | None
-    rebuild: str | None  # the command that replaces an unchecked bundle
-
-    @property
-    def taken(self) -> Manifest | None:
-        return None if self.error else self.lookup.matches[0]
 
 
 @click.command()
@@ -47,27 +32,16 @@ def explain(
     device: str | None,
     key: str | None,
     digest: str | None,
-    **flags: Any,
+    **flags: object,
 ) -> None:
-    """Show which bundle a load would take, or why none serves.
+    """Show which bundle a load would take, or why none matches.
 
-    Exits 1 on a miss. Given several models or targets, or a recipe that lists them, it checks each.
+    Exits with 1 if none matches. Build options such as --dtype select among the cached bundles. Given
+    several models or targets, or a recipe that lists them, it checks each.
     """
-    answers = []
-    for choices in list_builds(flags, recipe):
-        model = name_model(choices["model"], may_be_absent=True)
-        hardware = (
-            (host.resolve_target(choices["target"]),) if "target" in choices else local_hardware(device)
-        )
-        request = model.refine(load_request(model.identity(), choices, hardware, world_size(), key, digest))
-        lookup = look_up(store, request)
-        error = failure(store, lookup, build_command(store, lookup, model.spec, recipe))
-        # A gate must not pass a bundle that the load would go on to refuse.
-        if error is None and (damage := store.verify(lookup.matches[0].key)):
-            error = Error(damage[0].message, damage[0].hint)
-        unchecked = error is None and not lookup.matches[0].checked
-        rebuild = rebuild_command(store, lookup.matches[0], model.spec, recipe) if unchecked else None
-        answers.append(_Answer(lookup, error, rebuild))
+    answers = [
+        explain_load(store, options, recipe, device, key, digest) for options in list_builds(flags, recipe)
+    ]
     errors = [answer.error for answer in answers if answer.error]
     if as_json:
         keys = [answer.taken.key for answer in answers if answer.taken]
@@ -80,7 +54,7 @@ def explain(
         raise CacheMiss(count + errors[0].message, errors[0].hint)
 
 
-def _record(answer: _Answer) -> dict[str, Any]:
+def _record(answer: Explanation) -> dict[str, object]:
     request, taken = answer.lookup.request, answer.taken
     return {
         "model": request.identity.name,
@@ -100,11 +74,11 @@ def _record(answer: _Answer) -> dict[str, Any]:
     }
 
 
-def _difference(difference: Difference) -> dict[str, Any]:
+def _difference(difference: Difference) -> dict[str, object]:
     return {name: value for name, value in vars(difference).items() if value is not ABSENT}
 
 
-def _lines(answer: _Answer) -> Iterator[str]:
+def _lines(answer: Explanation) -> Iterator[str]:
     lookup, request = answer.lookup, answer.lookup.request
     place = f"{' or '.join(map(str, request.hardware))}, {plural(request.ranks, 'rank')}"
     yield printable(f"{'Hit' if answer.taken else 'Miss'}: {request.identity.name} on {place}")

@@ -29,9 +29,10 @@ _CHECKS = {RUN: "run beside its steps", GRAPH: "graph run on the CPU", NOT_CHECK
 @click.argument("what", metavar="[cache|DIR|KEY]", required=False, shell_complete=completion.keys_or_files)
 @common_options
 def inspect(store: Store, as_json: bool, what: str | None) -> None:
-    """List the cache's bundles, or show one's pieces and cuts.
+    """List the cache's bundles, or show how one of them was compiled.
 
-    `cache` is the folder ./cache if that is an aotc cache and --cache-dir is not given.
+    The word `cache` means ./cache if that folder is an aotc cache and --cache-dir is not given, and otherwise
+    the usual cache.
     """
     named = open_store(what)
     if what == "cache" and click.get_current_context().params["cache_dir"]:
@@ -48,7 +49,7 @@ def inspect(store: Store, as_json: bool, what: str | None) -> None:
         raise Error(f"{what} is neither a folder nor a key", f"`{store.command('inspect')}` lists the keys")
 
 
-def _record(manifest: Manifest) -> dict[str, Any]:
+def _record(manifest: Manifest) -> dict[str, object]:
     return {
         "key": manifest.key,
         "digest": manifest.digest,
@@ -131,7 +132,8 @@ def _show_bundle(store: Store, manifest: Manifest, as_json: bool) -> None:
         for name, contents in programs.items():
             alike.setdefault((name, "\n".join(_program_lines(contents))), []).append(rank)
     for (name, text), numbers in alike.items():
-        click.echo(f"\nRank{'s' * (len(numbers) > 1)} {ranges(numbers)}, program {printable(name)}\n{text}")
+        noun = "Ranks" if len(numbers) > 1 else "Rank"
+        click.echo(f"\n{noun} {ranges(numbers)}, program {printable(name)}\n{text}")
 
 
 def _facts(store: Store, manifest: Manifest) -> Iterator[tuple[str, object]]:
@@ -166,7 +168,8 @@ def _program_lines(contents: dict[str, Any]) -> Iterator[str]:
         yield from _indented(rows)
     for cut in contents["cuts"]:
         yield f"  cut {printable(cut['op'])}: {plural(cut['count'], 'call')}"
-        yield from _indented([("reason", cut["reason"])] * bool(cut["reason"]) + _module_rows(cut["modules"]))
+        reason = [("reason", cut["reason"])] if cut["reason"] else []
+        yield from _indented(reason + _module_rows(cut["modules"]))
     yield from (
         f"  kernel {printable(each['kernel'])}: {printable(_artifact(each))}" for each in contents["kernels"]
     )

@@ -1,4 +1,4 @@
-"""The flags that several commands share: a build's choices, and what narrows a lookup."""
+"""The flags that several commands share: build options, and what narrows a lookup."""
 
 from collections.abc import Callable
 
@@ -12,10 +12,14 @@ from aotc.recipes.recipe import TASKS, Recipe
 Command = Callable[..., None]
 
 # Values are left as text: flags, keywords and recipes are all checked in aotc.recipes.options.
-_CHOICES = [
+_BUILD_OPTIONS = [
     click.option("--tp", metavar="N", help="Tensor-parallel ranks."),
     click.option("--pp", metavar="N", help="Pipeline stages."),
-    click.option("--batch-sizes", metavar="1,2,4,8", help="Sizes that get code of their own."),
+    click.option(
+        "--batch-sizes",
+        metavar="1,2,4,8",
+        help="Batch sizes that get specialized code. Other sizes run on dynamic-shape code.",
+    ),
     click.option(
         "--dtype", metavar="D", shell_complete=completion.dtypes, help="float32, bfloat16 or float16."
     ),
@@ -23,32 +27,33 @@ _CHOICES = [
         "-O",
         "--level",
         metavar="0..3",
-        help="0: traced only. 1: dynamic code. 2 (default): also each batch size. 3: also autotuned.",
+        help="0: trace only. 1: dynamic-shape code. 2 (default): also code for each batch size. "
+        "3: also tune on the GPU.",
     ),
     click.option(
         "--task",
         metavar="T",
         shell_complete=completion.words(TASKS),
-        help="What the model does. Default: read from its config.",
+        help=f"One of {', '.join(TASKS)}. Default: read from the config.",
     ),
     click.option(
         "--attention",
         metavar="B",
         shell_complete=completion.words(ATTENTION_BACKENDS),
-        help="paged (default), sdpa, or a backend that you register.",
+        help="The attention backend: paged (default), sdpa, or one that you register.",
     ),
     click.option(
         "--quantize",
         metavar="Q",
         shell_complete=completion.words(("int8", "fp8", "none")),
-        help="int8, fp8 or none.",
+        help="Store weights as int8 or fp8, or none.",
     ),
-    click.option("--lora-rank", metavar="R", help="The highest rank of LoRA adapter to make room for."),
+    click.option("--lora-rank", metavar="R", help="Allow LoRA adapters up to this rank."),
     click.option(
         "--recipe",
         metavar="NAME|FILE",
         shell_complete=completion.recipes,
-        help="A YAML file of choices. Flags override it.",
+        help="A YAML file of build options, or cpu, gpu-latency or gpu-throughput. Flags override it.",
     ),
 ]
 model_option = click.option(
@@ -84,15 +89,17 @@ def targets_option(text: str) -> Callable[[Command], Command]:
 
 
 def choice_options(command: Command) -> Command:
-    """Adds a build's choices but for its model and target, and --recipe."""
-    for option in reversed(_CHOICES):
+    """Adds the build options other than the model and the target, and --recipe."""
+    for option in reversed(_BUILD_OPTIONS):
         command = option(command)
     return command
 
 
 def pin_options(command: Command) -> Command:
     """Adds --device, --key and --digest."""
-    command = click.option("--digest", metavar="SHA256", help="Take only this manifest digest.")(command)
+    command = click.option(
+        "--digest", metavar="SHA256", help="Take only the bundle with this digest, which aotc build prints."
+    )(command)
     command = click.option(
         "--key", metavar="KEY", shell_complete=completion.keys, help="Take only this bundle."
     )(command)
@@ -100,12 +107,12 @@ def pin_options(command: Command) -> Command:
         "--device",
         metavar="D",
         shell_complete=completion.words(LOCAL),
-        help="cpu, cuda or cuda:N. Default: the best.",
+        help="cpu, cuda or cuda:N. Default: a GPU if a bundle matches it, else the CPU.",
     )(command)
 
 
 def describe_recipe(recipe: Recipe) -> str:
-    """A recipe in one line, less the choices that are off."""
+    """A recipe in one line, without the options that are off."""
     parts = [recipe.dtype, f"-O{recipe.level}", f"batch sizes {','.join(map(str, recipe.batch_sizes))}"]
     parts += [f"{name} {getattr(recipe, name)}" for name in ("tp", "pp") if getattr(recipe, name) > 1]
     for name in ("quantize", "attention", "lora_rank", "cuts", "no_cuts", "compilable", "eager"):

@@ -4,13 +4,16 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from aotc.cli.common import warn
 from aotc.cli.text import printable
 from aotc.events import Progress
+
+if TYPE_CHECKING:
+    import rich.progress
 
 
 @contextlib.contextmanager
@@ -46,7 +49,7 @@ class _Lines:
 
 
 class _Bar:
-    def __init__(self, display: Any) -> None:
+    def __init__(self, display: "rich.progress.Progress") -> None:
         self._display = display
         self._task = display.add_task("", total=None, item="")
 

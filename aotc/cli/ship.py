@@ -6,18 +6,14 @@ from pathlib import Path
 
 import click
 
-from aotc.cache.lookup import is_for_model
-from aotc.cache.manifest import parse_manifest
+from aotc.api.shipping import model_and_target, model_chooser
 from aotc.cache.query import parse_digest
 from aotc.cli import completion
 from aotc.cli.common import common_options, print_json, warn
 from aotc.cli.progress import show_progress
 from aotc.cli.text import plural, printable, size, table
-from aotc.errors import CacheMiss, Error, UsageError
-from aotc.hf.files import open_model
-from aotc.modules.factory import Factory, as_factory
+from aotc.errors import UsageError
 from cache_store import Store, StoredBundle, archive
-from cache_store.pull import Choose
 from cache_store.pull import pull as pull_bundles
 from cache_store.push import push as push_bundles
 from cache_store.transfer import OnProgress, Transfer
@@ -89,31 +85,10 @@ def pull(url: str, model: str | None, digests: tuple[str, ...], store: Store, as
     Plain http:// from another machine needs --digest.
     """
     pins = [parse_digest(text) for text in digests]
-    choose = None if model is None else _chooser(model)
+    choose = None if model is None else model_chooser(model)
     with _progress("pulling") as progress:
         done = pull_bundles(store, url, choose=choose, digests=pins, progress=progress)
     _report(done, "pulled", as_json, cache_dir=str(store.root))
-
-
-def _chooser(model: str) -> Choose:
-    named = as_factory(model) or open_model(model)
-
-    def is_wanted(bundle: StoredBundle) -> bool:
-        # A module goes by the name that it was built under, so that none of its code has to be here or run.
-        return (
-            _describe(bundle)[0] == named.name if isinstance(named, Factory) else is_for_model(bundle, named)
-        )
-
-    def choose(bundles: list[StoredBundle]) -> list[StoredBundle]:
-        chosen = list(filter(is_wanted, bundles))
-        if not chosen:
-            raise CacheMiss(
-                f"the remote holds {plural(len(bundles), 'bundle')}, and none is for {named.name}",
-                "check the model and the URL, or build that model and push its bundle",
-            )
-        return chosen
-
-    return choose
 
 
 @contextmanager
@@ -148,14 +123,5 @@ def _report(done: Transfer, verb: str, as_json: bool, **places: str) -> None:
 
 
 def _row(bundle: StoredBundle, status: str) -> dict[str, str]:
-    model, target = _describe(bundle)
+    model, target = model_and_target(bundle)
     return {"status": status, "key": bundle.key, "digest": bundle.digest, "model": model, "target": target}
-
-
-def _describe(bundle: StoredBundle) -> tuple[str, str]:
-    """The names of a bundle's model and target."""
-    try:
-        manifest = parse_manifest(bundle)
-    except Error:  # another release's bundles can be shipped all the same
-        return "?", "?"
-    return manifest.identity.name, manifest.target.name

@@ -19,7 +19,8 @@ from cache_store import Store
     "--model",
     metavar="X",
     shell_complete=completion.files,
-    help="The eager model. Default: its weights if they are downloaded, else random ones.",
+    help="The checkpoint or file.py:func to compare with. "
+    "Default: the bundle's model if its weights are downloaded, else random weights.",
 )
 @trust_option
 @common_options

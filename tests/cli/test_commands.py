@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import aotc
+from aotc.api import diagnosis
 from aotc.cache.manifest import Identity
-from aotc.cli import doctor
 from aotc.cli.contents import group_modules
 from aotc.events import Outcome
 from aotc.platform import host
@@ -247,7 +247,7 @@ def test_explain_answers_for_another_target_with_both_values(store, model, tmp_p
 def test_doctor_gives_each_problem_its_fix(store, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CXX", raising=False)
-    monkeypatch.setattr(doctor, "torch_build", lambda: TorchBuild("2.99.0", None))
+    monkeypatch.setattr(diagnosis, "torch_build", lambda: TorchBuild("2.99.0", None))
     store.root.mkdir()
     store.root.chmod(0o777)
     result = aotc_command("doctor", "--json")

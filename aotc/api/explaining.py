@@ -1,0 +1,51 @@
+"""Says which bundle a load would take, or why none matches, and loads nothing."""
+
+from dataclasses import dataclass
+
+from aotc.api.subjects import name_model
+from aotc.cache.lookup import Lookup, look_up
+from aotc.cache.manifest import Manifest
+from aotc.cache.miss import build_command, failure, rebuild_command
+from aotc.cache.query import load_request, local_hardware
+from aotc.errors import Error
+from aotc.platform import host
+from aotc.platform.world import world_size
+from aotc.recipes.options import Choices
+from cache_store import Store
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """A lookup, and the error that a load would raise. `rebuild` is a command, for an unchecked bundle."""
+
+    lookup: Lookup
+    error: Error | None
+    rebuild: str | None
+
+    @property
+    def taken(self) -> Manifest | None:
+        """The bundle that the load would take."""
+        return None if self.error else self.lookup.matches[0]
+
+
+def explain_load(
+    store: Store,
+    options: Choices,
+    recipe: str | None,
+    device: str | None,
+    key: str | None,
+    digest: str | None,
+) -> Explanation:
+    """What a load with these build options would find: on their target if they name one, or else here."""
+    model = name_model(options["model"], may_be_absent=True)
+    hardware = (host.resolve_target(options["target"]),) if "target" in options else local_hardware(device)
+    request = model.refine(load_request(model.identity(), options, hardware, world_size(), key, digest))
+    lookup = look_up(store, request)
+    if error := failure(store, lookup, build_command(store, lookup, model.spec, recipe)):
+        return Explanation(lookup, error, None)
+    best = lookup.matches[0]
+    # A gate must not pass a bundle that the load would go on to refuse.
+    if damage := store.verify(best.key):
+        return Explanation(lookup, Error(damage[0].message, damage[0].hint), None)
+    rebuild = None if best.checked else rebuild_command(store, best, model.spec, recipe)
+    return Explanation(lookup, None, rebuild)
