@@ -14,7 +14,7 @@ from cache_store.errors import Invalid, Missing, StoreError, writing
 from cache_store.manifest import FileEntry, StoredBundle
 from cache_store.store import Store
 from cache_store.transfer import Offer, OnProgress, Transfer, no_progress
-from cache_store.writer import Writer
+from cache_store.writer import Writer, open_writer
 
 _AGAIN = "nothing was imported; copy the archive again, or make a new one with `aotc export`"
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -60,7 +60,7 @@ def import_archives(
         offered = (offer for archive in archives for offer in archive.offers)
         offers = transfer.keep_pinned(offered, digests, ", ".join(map(str, paths)))
         taken = {offer.bundle.digest for offer in offers}
-        writer = stack.enter_context(store.writer())
+        writer = stack.enter_context(open_writer(store))
         staged: dict[tuple[str, FileEntry], Path] = {}
         for archive in archives:
             staged |= _stage(archive, taken, writer, progress)

@@ -10,6 +10,7 @@ from cache_store.manifest import StoredBundle
 from cache_store.remote import Remote, open_remote, read_whole
 from cache_store.store import Store
 from cache_store.transfer import Offer, OnProgress, Transfer, no_progress
+from cache_store.writer import open_writer
 
 Choose = Callable[[list[StoredBundle]], list[StoredBundle]]
 
@@ -40,7 +41,7 @@ def pull(
         offers = [offer for offer in offers if offer.bundle.key in chosen]
     offers = transfer.keep_pinned(offers, digests, remote.name)
 
-    with store.writer() as writer:
+    with open_writer(store) as writer:
 
         def fetch(bundle: StoredBundle, name: str) -> Path:
             try:

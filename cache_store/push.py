@@ -10,6 +10,7 @@ from cache_store.pull import read_offer
 from cache_store.remote import Bucket, Folder, Site, encode_index, open_remote, read_index
 from cache_store.store import Store
 from cache_store.transfer import Offer, OnProgress, Transfer, no_progress
+from cache_store.writer import open_writer
 
 _ROUNDS = 10  # how often to write again what another push overwrote
 
@@ -35,7 +36,7 @@ def push(
 
 
 def _push_to_folder(store: Store, folder: Folder, offers: list[Offer], progress: OnProgress) -> Transfer:
-    with folder.store.writer() as writer:
+    with open_writer(folder.store) as writer:
 
         def fetch(bundle: StoredBundle, name: str) -> Path:
             with store.open_file(bundle, name) as file:

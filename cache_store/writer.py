@@ -15,6 +15,7 @@ from cache_store.store import Store, require_hash
 
 @contextmanager
 def open_writer(store: Store) -> Iterator["Writer"]:
+    """Create the cache if need be, and write to it."""
     root = store.root
     folder = staging.new_path(root)
     with ExitStack() as stack:

@@ -11,7 +11,7 @@ from harness import print_table, run_aotc
 
 from aotc.bench.timing import in_turns
 from aotc.cache.manifest import publish_bundle, read_program, scan_manifests
-from cache_store import Store
+from cache_store import Store, open_writer
 
 
 def timed(*words: object) -> float:
@@ -24,7 +24,7 @@ def fill(store: Store, count: int) -> None:
     manifests, _ = scan_manifests(store)
     first = manifests[0]
     ranks = [{"backbone": read_program(store, first, 0, "backbone")}]
-    with store.writer() as writer:
+    with open_writer(store) as writer:
         for number in range(len(manifests), count):
             config = first.identity.given | {"rms_norm_eps": number}
             identity = replace(first.identity, given=config, saved=config)

@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from cache_store import Damaged, Store, StoreError
+from cache_store import Damaged, Store, StoreError, open_writer
 from cache_store.archive import export_archive, import_archives
 from tests.support.stores import (
     filled,
@@ -70,7 +70,7 @@ def test_shards_merge_and_later_builds_reuse_their_artifacts(archive, store, tmp
     done = import_archives(store, [archive, tmp_path / "c.tar", archive])
     assert whole_keys(store) == keys_of("a", "c", "d")
     assert (len(done.added), done.files) == (2, 4)
-    with store.writer() as writer:
+    with open_writer(store) as writer:
         assert writer.find_action(sha("compile c")) == (object_name("c"), {"part": "c"})
 
 
@@ -85,7 +85,7 @@ def test_import_keeps_a_whole_bundle_and_repairs_a_damaged_one(archive, origin, 
 
 
 def test_a_long_path_survives_the_trip(store, tmp_path):
-    with Store(tmp_path / "origin").writer() as writer:
+    with open_writer(Store(tmp_path / "origin")) as writer:
         bundle = writer.publish(sha("a"), {}, {f"rank_0/{'p' * 190}.json": b"{}"}, [])
     export_archive(writer.store, [], tmp_path / "a.tar")
     assert import_archives(store, [tmp_path / "a.tar"]).added == (bundle,)

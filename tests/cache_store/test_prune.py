@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from cache_store import Store, StoreError
+from cache_store import Store, StoreError, open_writer
 from cache_store.prune import prune, remove
 from tests.support import forks
 from tests.support.stores import (
@@ -38,7 +38,7 @@ def disk_bytes(store):
 
 
 def test_rm_frees_what_only_that_bundle_needed(store):
-    with store.writer() as writer:
+    with open_writer(store) as writer:
         unfinished = writer.add_object(code("unfinished"), ".so")
     before = disk_bytes(store)
     freed = remove(store, [sha("mid")[:8]])
@@ -83,7 +83,7 @@ def test_a_dry_run_predicts_the_prune_and_changes_nothing(store):
 
 
 def test_prune_spares_what_a_live_build_added_found_or_published(store):
-    with store.writer() as writer:
+    with open_writer(store) as writer:
         added = writer.add_object(code("added"), ".so")
         found, _ = writer.find_action(sha("compile old"))
         (writer.scratch / "work.cpp").write_text("x")
@@ -97,7 +97,7 @@ def test_prune_spares_what_a_live_build_added_found_or_published(store):
 
 def test_a_killed_build_keeps_nothing_from_prune(store):
     def build():
-        with store.writer() as writer:
+        with open_writer(store) as writer:
             writer.add_object(code("added"), ".so")
             (writer.scratch / "work.cpp").write_text("x")
             forks.kill_self()
@@ -117,7 +117,7 @@ def test_a_server_keeps_reading_what_prune_removed(store):
 def test_builds_and_prunes_run_side_by_side(store):
     def build(number):
         for round in range(15):
-            with store.writer() as writer:
+            with open_writer(store) as writer:
                 objects = [writer.add_object(code(part), ".so") for part in ("shared", round % 3)]
                 bundle = writer.publish(sha(f"{number} {round % 2}"), {}, {"plan.json": b"{}"}, objects)
                 assert store.verify(bundle.key) == []

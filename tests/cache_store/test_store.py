@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cache_store import Damaged, FileEntry, NewerFormat, Store, StoreError
+from cache_store import Damaged, FileEntry, NewerFormat, Store, StoreError, open_writer
 from tests.support import forks
 from tests.support.stores import code, filled, keys_of, object_name, publish, sha, snapshot, whole_keys
 
@@ -70,7 +70,7 @@ def test_the_umask_alone_decides_who_may_read(store, tmp_path, umask):
     before = os.umask(umask)
     try:
         publish(store, "a")
-        with store.writer() as writer:
+        with open_writer(store) as writer:
             writer.add_object(private, ".so")
     finally:
         os.umask(before)
@@ -79,7 +79,7 @@ def test_the_umask_alone_decides_who_may_read(store, tmp_path, umask):
 
 
 def test_a_prefix_must_name_one_key(store):
-    with store.writer() as writer:
+    with open_writer(store) as writer:
         for key in ("ab" + "0" * 62, "ac" + "0" * 62):
             writer.publish(key, {}, {}, [])
     assert store.resolve(" AB ") == "ab" + "0" * 62
@@ -170,7 +170,7 @@ def test_a_file_system_without_locks_is_read_and_refuses_writers(store, monkeypa
 def test_an_action_is_found_only_while_it_and_its_object_are_whole(store, damage):
     publish(store, "a")
     action = sha("compile a")
-    with store.writer() as writer:
+    with open_writer(store) as writer:
         assert writer.find_action(action) == (object_name("a"), {"part": "a"})
         path = store.root / (object_name("a") if damage == "object" else f"actions/{action[:2]}/{action}")
         path.write_bytes(path.read_bytes().replace(b'"a"', b'"b"').replace(b"code", b"node"))
@@ -178,7 +178,7 @@ def test_an_action_is_found_only_while_it_and_its_object_are_whole(store, damage
 
 
 def test_an_action_lock_excludes_threads_and_can_be_released_by_another(store):
-    with store.writer() as writer, ThreadPoolExecutor(1) as pool:
+    with open_writer(store) as writer, ThreadPoolExecutor(1) as pool:
         lock = writer.lock_action(sha("x"))
         assert pool.submit(lock.__enter__).result() is True
         with writer.lock_action(sha("x"), blocking=False) as taken:
@@ -190,13 +190,13 @@ def test_an_action_lock_excludes_threads_and_can_be_released_by_another(store):
 
 @pytest.mark.parametrize("document", ["../x", "/etc/x", "manifest.json", "manifest.json/x", "a//b", ""])
 def test_a_document_cannot_be_published_under_any_path(store, document):
-    with store.writer() as writer, pytest.raises(StoreError, match="the manifest of bundle"):
+    with open_writer(store) as writer, pytest.raises(StoreError, match="the manifest of bundle"):
         writer.publish(sha("a"), {}, {document: b"x"}, [])
     assert store.keys() == []
 
 
 def test_a_bundle_cannot_be_published_without_its_objects(store):
-    with store.writer() as writer, pytest.raises(StoreError, match="missing or damaged"):
+    with open_writer(store) as writer, pytest.raises(StoreError, match="missing or damaged"):
         writer.publish(sha("a"), {}, {}, [object_name("a")])
 
 
@@ -218,7 +218,7 @@ def test_eight_builds_at_once_all_succeed_and_compile_each_artifact_once(store, 
     log = tmp_path / "compiled"
 
     def build(number):
-        with store.writer() as writer:
+        with open_writer(store) as writer:
             objects = []
             for part in range(number % 4, number % 4 + 6):
                 action = sha(f"compile {part}")

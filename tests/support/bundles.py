@@ -11,6 +11,7 @@ from aotc.ir.plan import Artifact, Call, Cut, Op, Piece, Program, Ref, Return, T
 from aotc.platform import host
 from aotc.platform.target import Target
 from aotc.recipes.recipe import Recipe
+from cache_store import open_writer
 
 CONFIG = {
     "model_type": "llama",
@@ -56,7 +57,7 @@ def publish(store, *, identity=None, target=None, requires=None, code=b"code", l
     """A bundle for CONFIG and this CPU, unless the arguments say otherwise."""
     identity = identity or Identity("transformers", "tiny", CONFIG, SAVED, {})
     recipe = Recipe(**{"dtype": "float32", **choices})
-    with store.writer() as writer:
+    with open_writer(store) as writer:
         ranks = [{"backbone": layered_program(writer.add_object(code, ".so"), layers)}] * recipe.ranks
         where = Target(target) if target else host.cpu()
         task, report = recipe.task or "generate", {"notes": list(notes)}
@@ -66,7 +67,7 @@ def publish(store, *, identity=None, target=None, requires=None, code=b"code", l
 def republish(store, manifest, **meta):
     """Puts an empty bundle with some of its manifest changed in place of `manifest`'s, checksums and all."""
     (store.root / "bundles" / manifest.key / "manifest.json").unlink()
-    with store.writer() as writer:
+    with open_writer(store) as writer:
         return writer.publish(manifest.key, {**manifest.stored.meta, **meta}, {}, [])
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import tarfile
 
-from cache_store import Store
+from cache_store import Store, open_writer
 
 
 def sha(data):
@@ -24,7 +24,7 @@ def object_name(part):
 
 def publish(store, name, parts=None, plan=None):
     """Builds the bundle `name` as a compiler would. By default it has a shared object and one of its own."""
-    with store.writer() as writer:
+    with open_writer(store) as writer:
         objects = []
         for part in ("shared", name) if parts is None else parts:
             objects.append(writer.add_object(code(part), ".so"))

@@ -12,7 +12,7 @@ from aotc.compiler.backend.pool import Pool
 from aotc.events import BuildOptions
 from aotc.ir.plan import Call
 from aotc.platform.target import Target
-from cache_store import Store
+from cache_store import Store, open_writer
 from tests.support.decoders import tiny_config
 from tests.support.passes import build, programs
 
@@ -57,7 +57,7 @@ def test_the_norms_of_q_and_k_are_each_one_kernel_with_rope(tmp_path):
     )
     _, piece, _ = (program.pieces[s.piece] for s in program.variants[0].steps if isinstance(s, Call))
     options = BuildOptions(dump=tmp_path)
-    with Store(tmp_path / "cache").writer() as writer, Pool(Target("sm_90"), 2, writer, options) as pool:
+    with open_writer(Store(tmp_path / "cache")) as writer, Pool(Target("sm_90"), 2, writer, options) as pool:
         pool.compile([PieceJob(piece, dict.fromkeys(piece.batch, 1), "layer")])
     body = (tmp_path / "layer.cpp").read_text().partition("::run_impl(")[2]
     ours, eager = re.findall(r"\b(?:call_|aoti_torch_cuda_)(\w+)\(", body), eager_launches(config)

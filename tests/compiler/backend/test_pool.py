@@ -16,7 +16,7 @@ from aotc.errors import BuildError
 from aotc.events import BuildOptions
 from aotc.platform import host
 from aotc.platform.target import Target
-from cache_store import Store
+from cache_store import Store, open_writer
 from tests.support.pieces import layer
 from tests.support.processes import processes_in, wait_until
 
@@ -29,10 +29,10 @@ import signal, sys, time, pathlib
 from aotc import events
 from aotc.platform import host
 from aotc.compiler.backend.pool import Pool
-from cache_store import Store
+from cache_store import Store, open_writer
 # A shell starts a background job with SIGINT ignored, and children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-with Store(pathlib.Path(sys.argv[1])).writer() as writer:
+with open_writer(Store(pathlib.Path(sys.argv[1]))) as writer:
     with Pool(host.cpu(), 2, writer, events.BuildOptions()) as pool:
         pool.warm()
         print("torch" in sys.modules, flush=True)
@@ -75,7 +75,7 @@ def test_a_tuned_build_hands_its_workers_the_choices_of_the_bundles_in_the_cache
     tmp_path, compiled, monkeypatch
 ):
     store, choices, sent = Store(tmp_path), {"kernel": {"XBLOCK": 64, "num_warps": 2, "num_stages": 1}}, []
-    with store.writer() as writer:
+    with open_writer(store) as writer:
         file = writer.add_object(b"code", ".so")
         writer.record_action("a" * 64, file, {"launches": choices})
         writer.publish("b" * 64, {}, {}, [file])
@@ -83,14 +83,14 @@ def test_a_tuned_build_hands_its_workers_the_choices_of_the_bundles_in_the_cache
     monkeypatch.setattr(worker, "send", lambda self, request: sent.append(request) or send(self, request))
     monkeypatch.setattr(pool_module.toolchain, "problems", lambda target: [])
     for level in (2, 3):
-        with store.writer() as writer, Pool(Target("sm_90"), level, writer, BuildOptions()) as pool:
+        with open_writer(store) as writer, Pool(Target("sm_90"), level, writer, BuildOptions()) as pool:
             pool.compile(JOBS[:1])
     assert [request["launches"] for request in sent] == [None, choices]
 
 
 def start_build(store, results):
     def build():
-        with store.writer() as writer, Pool(TARGET, 2, writer, BuildOptions(jobs=2)) as pool:
+        with open_writer(store) as writer, Pool(TARGET, 2, writer, BuildOptions(jobs=2)) as pool:
             results.append(pool.compile(JOBS))
 
     thread = threading.Thread(target=build, daemon=True)
@@ -111,7 +111,7 @@ def test_builds_at_once_compile_each_artifact_once(compiled, tmp_path):
 
 def test_other_jobs_go_on_while_another_build_holds_one(compiled, tmp_path):
     store, results = Store(tmp_path), []
-    with store.writer() as other, other.lock_action(action_key(JOBS[0], TARGET, 2)):
+    with open_writer(store) as other, other.lock_action(action_key(JOBS[0], TARGET, 2)):
         thread = start_build(store, results)
         wait_until(lambda: len(compiled) == 5)
         assert 1 not in compiled
@@ -121,7 +121,7 @@ def test_other_jobs_go_on_while_another_build_holds_one(compiled, tmp_path):
 
 def test_a_dead_worker_is_an_error_that_names_the_job(monkeypatch, tmp_path):
     monkeypatch.setattr(WorkerProcess, "send", lambda self, request: self._process.kill())
-    with Store(tmp_path).writer() as writer, Pool(TARGET, 2, writer, BuildOptions()) as pool:
+    with open_writer(Store(tmp_path)) as writer, Pool(TARGET, 2, writer, BuildOptions()) as pool:
         with pytest.raises(BuildError, match=r"size 1 did not compile.*killed by signal 9"):
             pool.compile(JOBS)
         with writer.lock_action(action_key(JOBS[0], TARGET, 2), blocking=False) as free:
@@ -143,7 +143,7 @@ def test_workers_end_with_their_parent(tmp_path, how):
 
 def test_with_no_compiler_warming_is_quiet_and_compiling_names_the_fix(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with Store(tmp_path).writer() as writer, Pool(TARGET, 2, writer, BuildOptions()) as pool:
+    with open_writer(Store(tmp_path)) as writer, Pool(TARGET, 2, writer, BuildOptions()) as pool:
         pool.warm()
         with pytest.raises(BuildError, match=r"(?s)no-such-compiler.*install g\+\+"):
             pool.compile(JOBS)

@@ -17,7 +17,7 @@ from aotc.platform import host
 from aotc.platform.packages import numbers
 from aotc.platform.target import Target
 from aotc.runtime.execute.artifacts import open_artifact
-from cache_store import Store
+from cache_store import Store, open_writer
 from tests.support.pieces import encoder, layer, op, random_inputs, run_eagerly
 
 pytestmark = pytest.mark.compiled
@@ -46,7 +46,7 @@ def build(tmp_path_factory):
     folder.mkdir()
     (folder / "torch.py").write_text("raise SystemExit('the working folder is on the path')")
     store, dump = Store(folder / "cache"), folder / "dump"
-    with store.writer() as writer, Pool(TARGET, 2, writer, BuildOptions(jobs=1, dump=dump)) as pool:
+    with open_writer(store) as writer, Pool(TARGET, 2, writer, BuildOptions(jobs=1, dump=dump)) as pool:
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
             patch.setenv("ATEN_CPU_CAPABILITY", "default")
@@ -148,7 +148,7 @@ def test_another_build_reuses_artifacts_and_starts_no_worker(build, monkeypatch)
     assert all(is_cached(job, TARGET, 1, build.store) for job in JOBS.values())
     assert not is_cached(PieceJob(POSITIONS, {"n": 2}, "other"), TARGET, 1, build.store)
     monkeypatch.setattr("aotc.compiler.backend.pool.WorkerProcess", None)
-    with build.store.writer() as writer, Pool(TARGET, 1, writer, BuildOptions()) as pool:
+    with open_writer(build.store) as writer, Pool(TARGET, 1, writer, BuildOptions()) as pool:
         found = pool.compile(list(JOBS.values()))
     for old, new in zip(build.built.values(), found, strict=True):
         assert (old.reused, new.reused) == (False, True)

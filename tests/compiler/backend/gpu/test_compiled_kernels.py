@@ -13,7 +13,7 @@ from aotc.platform import host
 from aotc.runtime.cuts import kernel_attention
 from aotc.runtime.execute.artifacts import open_artifact
 from aotc.runtime.tasks.decoder.model import Decoder
-from cache_store import Store
+from cache_store import Store, open_writer
 from tests.support.kernel_steps import check_steps
 from tests.support.toy_decoder import ODD, Toy, ToyRank, prompt
 
@@ -32,7 +32,7 @@ def kernels(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernels")
     jobs = [KernelJob(name, site, kernel_name(name, site)) for site in SITES.values() for name in KERNELS]
     options = BuildOptions(jobs=min(host.cores(), len(jobs)))
-    with Store(folder).writer() as writer, Pool(host.gpu(), 2, writer, options) as pool:
+    with open_writer(Store(folder)) as writer, Pool(host.gpu(), 2, writer, options) as pool:
         built = pool.compile(jobs)
     device = torch.device("cuda", 0)
     return {
