@@ -1,140 +1,94 @@
-"""The generation loop, which every caller of one model shares."""
+"""The generation loop of every family: it takes requests, has them run, and decides when each is finished."""
 
+import itertools
 import math
-from collections import deque
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, Protocol, TypeAlias
 
-import torch
-
-from aotc.runtime.cuts.kv_store import KVStore
-from aotc.runtime.engine.backbone import Backbone
-from aotc.runtime.engine.capacity import seat_count
-from aotc.runtime.engine.graphs import Graphs, graph_sizes
-from aotc.runtime.engine.prompt_graphs import PromptGraphs
-from aotc.runtime.engine.runner import BatchRunner
-from aotc.runtime.engine.sampled import Sampled
-from aotc.runtime.engine.scheduler import Request, Running, Scheduler
-from aotc.runtime.sampling.sampler import Mode
+from aotc.runtime.engine.request import FinishReason, Inputs, Request, RequestState, Update
 from aotc.runtime.sampling.scores import no_choice
 
-if TYPE_CHECKING:
-    from aotc.runtime.rank import Rank
+# Takes a request's next tokens and their score. If that is not finite, the tokens mean nothing.
+Accept: TypeAlias = Callable[[RequestState[Inputs], Sequence[int], float], None]
 
 
-class Engine:
-    """Steps all requests together, whoever made them. The caller holds the model's lock, but for `abandon`.
+class Batcher(Protocol[Inputs]):
+    """How one family schedules requests into batches and runs them. It drops a request that is `finished`."""
 
-    There is no thread of its own: whoever waits for a token runs the next step. So a stream that nobody reads
-    is carried to its end by other calls, and cannot keep its pages from them.
+    @property
+    def max_length(self) -> int | None:
+        """The most tokens in a prompt and its output together."""
+
+    @property
+    def max_length_reason(self) -> str:
+        """What sets that limit, as a clause for a warning."""
+
+    def add(self, state: RequestState[Inputs]) -> None:
+        """Queues a request behind the others."""
+
+    def run(self, accept: Accept[Inputs]) -> None:
+        """Runs the next batch, if there is one, and passes the tokens that are due to `accept`."""
+
+    def restart(self, states: Iterable[RequestState[Inputs]]) -> None:
+        """Forgets all work in progress, and queues these requests to go on from their outputs."""
+
+
+class Engine(Generic[Inputs]):
+    """Generates tokens for any number of requests, each with its own settings.
+
+    One thread at a time may call it. If `step` raises, as it does on Ctrl-C, no request loses a token:
+    the next step carries on.
     """
 
-    def __init__(self, rank: "Rank", backbone: Backbone, pages: int, max_length: int) -> None:
-        device = self._device = backbone.device
-        self._group = rank.group
-        self._stats = rank.stats
-        slots = seat_count(backbone, rank.group, pages)
-        with torch.inference_mode(), device.in_order():
-            store = KVStore(
-                backbone.sites,
-                device,
-                pages=pages,
-                page_size=backbone.page_size,
-                seats=slots,
-                max_length=max_length,
-            )
-            self._runner = BatchRunner(backbone, store)
-        self.capacity = pages * backbone.page_size
-        self._graphs = self._prompt_graphs = None
-        recipe = rank.manifest.recipe
-        # torch's kernels run a piece that has no artifact, and they may wait for the device.
-        compiled = all(piece.artifacts for piece in rank.program("backbone").pieces.values())
-        capturable = device.can_capture and rank.capturable and compiled
-        if capturable and backbone.kernels is not None and recipe.level >= 2:
-            if rank.group is not None:
-                rank.group.captured_on(device)
-            self._graphs = Graphs(
-                self._runner.decode, device, graph_sizes(recipe.batch_sizes, slots), rank.stats
-            )
-            # The host places a prompt's states and images.
-            if not (backbone.states or backbone.overlays):
-                self._prompt_graphs = PromptGraphs(self._runner.prefill, device, rank.stats)
-        self._requests: list[Request] = []
+    def __init__(self, batcher: Batcher[Inputs]) -> None:
+        self.max_length_reason = batcher.max_length_reason
+        self._batcher = batcher
+        self._ids = itertools.count()
+        self._unfinished: dict[int, RequestState[Inputs]] = {}
+        self._updates: list[Update] = []
         self._interrupted = False
-        self._launched: deque[tuple[dict[int, Running], Callable[[], Sampled]]] = deque()
-        self._start_again()
 
-    def capture_graphs(self) -> None:
-        """Captures every graph that generation can use."""
-        with torch.inference_mode(), self._device.in_order():
-            if self._graphs is not None:
-                self._graphs.capture_all()
-            if self._prompt_graphs is not None:
-                self._prompt_graphs.capture_all()
+    def add(self, request: Request[Inputs]) -> int:
+        """Queues `request`, and returns the id that its updates will have."""
+        state = RequestState(next(self._ids), request, self._batcher.max_length)
+        if state.limit > 0:
+            self._unfinished[state.id] = state
+            self._batcher.add(state)
+        else:
+            self._updates.append(Update(state.id, (), state.reason_at_limit, None))
+        return state.id
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        """Queues `requests` behind those that are there."""
-        unfinished = [request for request in self._requests if not request.finished]
-        if self._group is not None:
-            for request in unfinished:
-                request.cancelled = bool(self._group.min_int(int(request.abandoned)))
-        self._requests = [*unfinished, *requests]
-        self._scheduler.waiting.extend(requests)
+    def abort(self, id: int) -> None:
+        """Makes no more tokens for a request, if it is unfinished. The next step frees its memory."""
+        if state := self._unfinished.get(id):
+            state.finished = True
+            del self._unfinished[id]
 
-    def abandon(self, requests: Sequence[Request]) -> None:
-        """Gives up on `requests`. It takes no lock, because a dropped stream calls it from a finalizer."""
-        for request in requests:
-            request.abandoned = True
-            # Ranks may collect a stream at different times, so they agree on it in the next `submit`.
-            if self._group is None:
-                request.cancelled = True
+    def step(self) -> list[Update]:
+        """Runs one batch, and returns the tokens that have become known, in order.
 
-    def advance(self) -> None:
-        """Launches a step if there is one, and hands out the tokens that are due."""
+        A request may have no update, or two: a GPU's tokens are read one step after they are launched.
+        """
         if self._interrupted:
-            self._start_again()
+            self._batcher.restart(self._unfinished.values())
         self._interrupted = True
-        batch = self._scheduler.next_batch()
-        ahead = 0
-        if batch is not None:
-            with torch.inference_mode(), self._device.in_order():
-                self._runner.launch(batch, self._graphs, self._prompt_graphs)
-                if batch.mode is Mode.RULED:
-                    # The rules need the last step's tokens. The device runs this step's layers meanwhile.
-                    self._hand_out(ahead=0)
-                wait = self._runner.finish(batch)
-            self._launched.append((batch.sampling, wait))
-            self._stats.count("steps")
-            # With graphs, a step is read once the next is launched, so the device never waits for the host.
-            # The last prompt's is read now: its first token should not wait for a capture.
-            last_prompt = bool(batch.chunks) and not self._scheduler.waiting
-            ahead = int(self._graphs is not None and not last_prompt)
-        self._hand_out(ahead)
+        self._batcher.run(self._accept)
         self._interrupted = False
+        updates, self._updates = self._updates, []
+        return updates
 
-    def _hand_out(self, ahead: int) -> None:
-        """Waits for all launched steps but the last `ahead`, and gives their tokens to their requests."""
-        while len(self._launched) > ahead:
-            sampling, wait = self._launched.popleft()
-            tokens, best = wait()
-            for row, running in sampling.items():
-                # A step launched ahead may have run past an end token.
-                if running.request.finished:
-                    continue
-                if math.isfinite(best[row]):
-                    running.request.output.append(tokens[running.slot])
-                else:
-                    running.request.error = no_choice(best[row])
-
-    def _start_again(self) -> None:
-        """Forgets all but the requests' tokens: an error or Ctrl-C may have left a step half done."""
-        store = self._runner.store
-        self._launched.clear()
-        self._scheduler = Scheduler(
-            pages=store.pages,
-            page_size=store.page_size,
-            slots=store.seats,
-            step_tokens=self._device.step_tokens,
-        )
-        self._scheduler.waiting.extend(self._requests)
-        self._interrupted = False
+    def _accept(self, state: RequestState[Inputs], tokens: Sequence[int], score: float) -> None:
+        # A batch may have been launched before the request ended.
+        if state.finished:
+            return
+        if math.isfinite(score):
+            reason = state.finish_reason(len(state.output) + len(tokens), tokens[-1])
+            update = Update(state.id, tokens, reason, None)
+        else:
+            update = Update(state.id, (), FinishReason.ERROR, no_choice(score))
+        # Python handles Ctrl-C only at calls and loops, so all of this happens or none of it.
+        if update.finish_reason is not None:
+            state.finished = True
+            del self._unfinished[state.id]
+        self._updates += (update,)
+        state.output.extend(update.tokens)

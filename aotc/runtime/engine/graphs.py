@@ -23,7 +23,7 @@ Decode: TypeAlias = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Mode], N
 
 
 @dataclass
-class _Graph:
+class _DecodeGraph:
     """A captured step and the tensors that it reads.
 
     `inputs` has three lines: slots, positions, and 1 for each row that is not padding. `held` is what the
@@ -51,7 +51,7 @@ class Graphs:
         self._device = device
         self._sizes = sizes
         self._stats = stats
-        self._graphs: dict[tuple[int, Mode], _Graph] = {}
+        self._graphs: dict[tuple[int, Mode], _DecodeGraph] = {}
 
     def capture_all(self) -> None:
         """Captures every graph now, the largest of each mode first so that the rest fit in its memory."""
@@ -81,13 +81,13 @@ class Graphs:
         self._stats.count("graph_replays")
         return True
 
-    def _graph(self, size: int, mode: Mode) -> _Graph | None:
+    def _graph(self, size: int, mode: Mode) -> _DecodeGraph | None:
         if (size, mode) not in self._graphs and len(self._graphs) < MAX_GRAPHS:
             self._graphs[size, mode] = self._capture(size, mode)
             self._stats.count("graph_captures")
         return self._graphs.get((size, mode))
 
-    def _capture(self, size: int, mode: Mode) -> _Graph:
+    def _capture(self, size: int, mode: Mode) -> _DecodeGraph:
         # Zeros make every row padding, so the run before the capture touches no live sequence.
         # An even width starts each line on the 16-byte boundary that compiled code expects.
         inputs = torch.zeros(3, size + size % 2, dtype=torch.int64, device=self._device.torch)
@@ -99,4 +99,4 @@ class Graphs:
             decode(slots, positions, rows, mode)
             positions.add_(live)
 
-        return _Graph(self._device.capture(step), inputs, rows)
+        return _DecodeGraph(self._device.capture(step), inputs, rows)

@@ -37,7 +37,7 @@ Prefill: TypeAlias = Callable[[PaddedPrompts, Mode], None]
 
 
 @dataclass
-class _Graph:
+class _PromptGraph:
     """The packed inputs of one size and mode, and the captured step once there is one."""
 
     inputs: torch.Tensor
@@ -55,7 +55,7 @@ class PromptGraphs:
         self._device = device
         self._stats = stats
         self._sizes = [rows for rows in _ROWS if rows <= device.step_tokens]
-        self._graphs: dict[tuple[int, Mode], _Graph] = {}
+        self._graphs: dict[tuple[int, Mode], _PromptGraph] = {}
 
     def capture_all(self) -> None:
         """Captures every graph now, the largest of each mode first so that the rest fit in its memory."""
@@ -80,15 +80,15 @@ class PromptGraphs:
             self._stats.count("prompt_graph_replays")
         return True
 
-    def _fill(self, batch: Batch, rows: int, mode: Mode) -> _Graph:
+    def _fill(self, batch: Batch, rows: int, mode: Mode) -> _PromptGraph:
         packed = _pack(batch, rows)
         if (rows, mode) in self._graphs:
             self._device.write(self._graphs[rows, mode].inputs, packed)
         else:
-            self._graphs[rows, mode] = _Graph(self._device.upload(packed))
+            self._graphs[rows, mode] = _PromptGraph(self._device.upload(packed))
         return self._graphs[rows, mode]
 
-    def _capture(self, graph: _Graph, rows: int, mode: Mode) -> Callable[[], None]:
+    def _capture(self, graph: _PromptGraph, rows: int, mode: Mode) -> Callable[[], None]:
         # The run before the capture writes what the replay will write again.
         prompts, prefill = _unpack(graph.inputs, rows), self._prefill
         replay = self._device.capture(lambda: prefill(prompts, mode))

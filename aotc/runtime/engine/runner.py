@@ -34,10 +34,11 @@ class BatchRunner:
     def launch(self, batch: Batch, graphs: Graphs | None, prompt_graphs: PromptGraphs | None) -> None:
         """Starts `batch`, which `finish` must follow before another is launched."""
         for running in batch.admitted:
+            request = running.state.request
             self.store.assign(running.slot, running.pages)
-            self._sampler.assign(running.slot, running.request.params, running.request.key)
+            self._sampler.assign(running.slot, request.params, request.key)
             if self._images:
-                self._images.assign(running.slot, running.request.images)
+                self._images.assign(running.slot, request.inputs)
         if batch.chunks:
             done = prompt_graphs is not None and prompt_graphs.run(batch)
         else:
@@ -46,7 +47,7 @@ class BatchRunner:
             self._run(batch)
 
     def finish(self, batch: Batch) -> Callable[[], Sampled]:
-        """Starts to read what `batch` chose. If it has rules, the host must have all earlier tokens."""
+        """Starts to read what `batch` sampled. If it has rules, the host must have all earlier tokens."""
         if batch.mode is Mode.RULED:
             self._choose_by_rules(batch)
         return self._sampled.read(len(batch.spans))
@@ -82,7 +83,7 @@ class BatchRunner:
 
     def _choose_by_rules(self, batch: Batch) -> None:
         assert self._kept_logits is not None
-        requests = [running.request for running in batch.sampling.values()]
+        states = [running.state for running in batch.sampling.values()]
         spans = [batch.spans[row] for row in batch.sampling]
         rows, slots, positions = self.store.device.upload(
             np.array(
@@ -91,10 +92,11 @@ class BatchRunner:
         )
         scores = apply_rules(
             self._kept_logits.index_select(0, slots),
-            [request.rules for request in requests],
-            [request.tokens() for request in requests],
+            [state.rules for state in states],
+            [state.tokens() for state in states],
         )
-        mode, best = max(Mode.of(request.params) for request in requests), scores.new_empty(len(scores))
+        mode = max(Mode.of(state.request.params) for state in states)
+        best = scores.new_empty(len(scores))
         self._latest.index_copy_(0, slots, self._sampler.choose(scores, slots, positions, mode, best))
         # Only what is not finite matters, and a finite score may overflow in the logits' dtype.
         faults = best.masked_fill_(best.isfinite(), 0).to(self._kept_logits.dtype)

@@ -1,58 +1,25 @@
 """Decides what each step runs: one token of every running sequence, then as much of the prompts as fits."""
 
-from array import array
 from collections import deque
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 
-from aotc.errors import Error
 from aotc.runtime.cuts.kv_store import PagePool, pages_for
 from aotc.runtime.cuts.layout import Span
 from aotc.runtime.engine.image_embeddings import PromptImages
-from aotc.runtime.sampling.params import SamplingParams
-from aotc.runtime.sampling.rules import Rules
+from aotc.runtime.engine.request import RequestState
 from aotc.runtime.sampling.sampler import Mode
 
-
-@dataclass(eq=False, slots=True)
-class Request:
-    """One prompt and the tokens made for it so far: at most `limit`, and none after an end token.
-
-    `asked` is more than `limit` if the context cuts the answer short. `error` is why it could not go on.
-    """
-
-    prompt: np.ndarray
-    asked: int
-    limit: int
-    params: SamplingParams
-    rules: Rules
-    key: tuple[int, int]
-    images: PromptImages | None = None
-    output: "array[int]" = field(default_factory=lambda: array("q"))
-    error: Error | None = None
-    abandoned: bool = False
-    cancelled: bool = False
-
-    @property
-    def ended(self) -> bool:
-        """Whether the last token is an end token."""
-        return bool(self.output) and self.output[-1] in self.params.eos_token_id
-
-    @property
-    def finished(self) -> bool:
-        return self.cancelled or self.error is not None or len(self.output) >= self.limit or self.ended
-
-    def tokens(self) -> np.ndarray:
-        """The prompt and the output so far."""
-        return np.concatenate([self.prompt, np.frombuffer(self.output, dtype=np.int64)])
+DecoderState: TypeAlias = RequestState[PromptImages | None]
 
 
 @dataclass(eq=False, slots=True)
 class Running:
     """A running request. Steps have computed `computed` of its `total` tokens, which start with `prompt`."""
 
-    request: Request
+    state: DecoderState
     slot: int
     pages: np.ndarray
     prompt: np.ndarray
@@ -66,7 +33,8 @@ class Batch:
     """One forward pass.
 
     The first `decodes` spans continue from the token that their slot chose last, and `chunks` has the tokens
-    of the others. `sampling` has those that get a new token, by the index of their spans.
+    of the others. `sampling` has those that get a new token, by the index of their spans, and `mode`
+    serves them all.
     """
 
     spans: list[Span] = field(default_factory=list)
@@ -74,10 +42,7 @@ class Batch:
     chunks: list[np.ndarray] = field(default_factory=list)
     admitted: list[Running] = field(default_factory=list)
     sampling: dict[int, Running] = field(default_factory=dict)
-
-    @property
-    def mode(self) -> Mode:
-        return max((running.mode for running in self.sampling.values()), default=Mode.GREEDY)
+    mode: Mode = Mode.GREEDY
 
 
 class Scheduler:
@@ -87,7 +52,7 @@ class Scheduler:
     """
 
     def __init__(self, *, pages: int, page_size: int, slots: int, step_tokens: int) -> None:
-        self.waiting: deque[Request] = deque()
+        self.waiting: deque[DecoderState] = deque()
         self._running: list[Running] = []
         self._pool = PagePool(pages)
         self._page_size = page_size
@@ -119,12 +84,14 @@ class Scheduler:
         running.computed += length
         if length >= left:
             batch.sampling[len(batch.spans) - 1] = running
+            if running.mode > batch.mode:
+                batch.mode = running.mode
         return length
 
     def _release(self) -> None:
         kept = []
         for running in self._running:
-            if running.computed == running.total or running.request.finished:
+            if running.computed == running.total or running.state.finished:
                 self._pool.give_back(running.pages)
                 self._free_slots.append(running.slot)
             else:
@@ -136,16 +103,16 @@ class Scheduler:
             self.waiting.popleft()
         if not self.waiting or not self._free_slots:
             return None
-        request = self.waiting[0]
+        state = self.waiting[0]
         # The last new token is never an input.
-        total = len(request.prompt) + request.limit - 1
+        total = len(state.request.prompt) + state.limit - 1
         count = pages_for(total, self._page_size)
         if count > self._pool.available:
             return None
         self.waiting.popleft()
         # A request has output already if it is starting again after an interrupted step.
-        prompt = request.tokens()
+        prompt = state.tokens()
         pages = self._pool.take(count)
-        mode = Mode.RULED if request.rules else Mode.of(request.params)
-        self._running.append(Running(request, self._free_slots.pop(), pages, prompt, total, mode))
+        mode = Mode.RULED if state.rules else Mode.of(state.request.params)
+        self._running.append(Running(state, self._free_slots.pop(), pages, prompt, total, mode))
         return self._running[-1]

@@ -2,6 +2,7 @@
 
 import hashlib
 from enum import IntEnum
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from aotc.runtime.sampling.scores import log_min_p, lowest_kept
 _MIX_A, _MIX_B, _GOLDEN = -2048144789, -1028477387, -1640531527
 _RUN = 128  # divides the usual vocabularies
 _ROWS_AT_ONCE = 64  # bounds the memory that sorting a large vocabulary takes
+
+NoiseKey: TypeAlias = tuple[int, int]
+NO_NOISE: NoiseKey = (0, 0)  # for a request that samples nothing
 
 
 class Mode(IntEnum):
@@ -35,7 +39,12 @@ class Mode(IntEnum):
         return cls.FILTERED if params.top_k or params.top_p < 1 else cls.RANDOM
 
 
-def noise_key(seed: int, prompt: np.ndarray) -> tuple[int, int]:
+def fresh_seed() -> int:
+    """A seed from torch's generator, so that `torch.manual_seed` fixes it."""
+    return int(torch.randint(1 << 62, (), device="cpu"))
+
+
+def noise_key(seed: int, prompt: np.ndarray) -> NoiseKey:
     """Two 32-bit numbers that fix a request's noise. The prompt counts, so that one seed serves many."""
     digest = hashlib.blake2b(f"{seed:x}:".encode() + prompt.tobytes(), digest_size=8).digest()
     return int.from_bytes(digest[:4], "little", signed=True), int.from_bytes(
@@ -49,19 +58,25 @@ class Sampler:
     def __init__(self, device: Device, slots: int, vocab_size: int) -> None:
         self._device = device
         self._vocab_size = vocab_size
-        greedy = self._row(SamplingParams(), (0, 0))
+        greedy = self._row(SamplingParams(), NO_NOISE)
         self._settings = device.upload(np.tile(greedy, (slots + 1, 1)))
+        self._random_slots: set[int] = set()
         self._token_keys = device.upload(np.arange(vocab_size, dtype=np.int32) * np.int32(_GOLDEN))
 
-    def _row(self, params: SamplingParams, key: tuple[int, int]) -> np.ndarray:
+    def _row(self, params: SamplingParams, key: NoiseKey) -> np.ndarray:
         top_k = min(params.top_k, self._vocab_size) or self._vocab_size
         # A sum of probabilities can round to more than 1.
         top_p = params.top_p if params.top_p < 1 else 2.0
         return np.array([params.temperature, top_k, top_p, log_min_p(params), *key], dtype=np.float64)
 
-    def assign(self, slot: int, params: SamplingParams, key: tuple[int, int]) -> None:
+    def assign(self, slot: int, params: SamplingParams, key: NoiseKey) -> None:
         """Records the settings of the request that takes `slot`."""
-        self._device.write(self._settings[slot], self._row(params, key))
+        # A slot starts as greedy, and one greedy request after another needs no copy to the device.
+        if params.temperature or slot in self._random_slots:
+            self._random_slots.add(slot)
+            self._device.write(self._settings[slot], self._row(params, key))
+        if not params.temperature:
+            self._random_slots.discard(slot)
 
     def choose(
         self,

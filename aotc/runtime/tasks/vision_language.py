@@ -1,6 +1,7 @@
 """The vision-language model that `aotc.load` returns: a decoder whose prompts may hold images."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +13,10 @@ from aotc.ir import codec
 from aotc.ir.specs.programs import BackboneSpec, VisionSpec
 from aotc.ir.specs.vision import TilesSpec, WindowsSpec
 from aotc.runtime.engine.image_embeddings import PromptImages
-from aotc.runtime.engine.scheduler import Request
 from aotc.runtime.execute.inference import refuse_autocast
 from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.tasks.decoder import inputs
+from aotc.runtime.tasks.decoder.generation import DecoderRequest
 from aotc.runtime.tasks.decoder.model import Decoder
 from aotc.runtime.vision import prompts as marks
 from aotc.runtime.vision.files import ImageProcessor, by_prompt, processor_template
@@ -54,12 +55,7 @@ class VisionLanguage(Decoder):
         """As a decoder's, with `images` (files or PIL images) or with the processor's tensors."""
         given, single = _prompts(prompts, options)
         requests = self._requests(given, max_new_tokens, images, options)
-        self._generation.complete(requests)
-        results = [
-            self.decode(request.output) if inputs.is_text(prompt) else list(request.output)
-            for prompt, request in zip(given, requests, strict=True)
-        ]
-        return results[0] if single else results
+        return self._results(given, self._generation.client().complete(requests), single)
 
     def stream(
         self,
@@ -75,7 +71,7 @@ class VisionLanguage(Decoder):
         if len(given) != 1:
             raise InputMismatch(f"stream takes one prompt, not {len(given)}", "use generate for several")
         (request,) = self._requests(given, max_new_tokens, images, options)
-        made = self._generation.follow(request)
+        made = self._generation.client().follow(request)
         return self.text_stream(made) if inputs.is_text(given[0]) and not ids else made
 
     def __call__(
@@ -134,7 +130,7 @@ class VisionLanguage(Decoder):
 
     def _requests(
         self, prompts: list[Any], max_new_tokens: int | None, images: Any, options: dict[str, Any]
-    ) -> list[Request]:
+    ) -> list[DecoderRequest]:
         """Checks every prompt, and then runs the tower on the images of all."""
         chat = options.pop("chat", False)
         pictures, on_grid = self._take_pictures(options), options.pop("mm_token_type_ids", None) is not None
@@ -148,12 +144,11 @@ class VisionLanguage(Decoder):
             pictures = [p for _, own in made for tensors in own for p in self._take_pictures(tensors) or ()]
         requests = self._prepare(prompts, params, chat)
         placed = self._place([request.prompt for request in requests], pictures, on_grid)
-        for request, own in zip(requests, placed, strict=False):
-            request.images = own
-        # The engine reads the features on a stream of its own choosing.
-        if placed:
-            self._backbone.device.finish()
-        return requests
+        if not placed:
+            return requests
+        # The engine reads the features on whichever stream it likes.
+        self._backbone.device.finish()
+        return [replace(request, inputs=each) for request, each in zip(requests, placed, strict=True)]
 
     def _illustrate(
         self, prompt: Any, images: Sequence[Any], chat: bool

@@ -203,7 +203,7 @@ def test_graphs_keep_no_dropped_model_alive(load):
         model, _ = load()
         for _ in range(2):
             model.generate(prompt(3), 2)
-        runner = weakref.ref(model._generation._engine._runner)
+        runner = weakref.ref(model._generation._started[0]._runner)
         del model
         assert runner() is None
     finally:

@@ -18,15 +18,14 @@ from aotc.runtime.cuts.mixers import Mixing
 from aotc.runtime.engine.backbone import Backbone
 from aotc.runtime.engine.capacity import Limit, check_positive, context_limit
 from aotc.runtime.engine.fair_lock import FairLock
-from aotc.runtime.engine.generation import Generation
 from aotc.runtime.engine.image_embeddings import PromptImages
-from aotc.runtime.engine.scheduler import Request
 from aotc.runtime.execute.inference import refuse_autocast
 from aotc.runtime.execute.outputs import Output
 from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.sampling.config import GenerationConfig
 from aotc.runtime.sampling.params import SamplingParams, is_integer
 from aotc.runtime.tasks.decoder import inputs
+from aotc.runtime.tasks.decoder.generation import DecoderRequest, Generation
 
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
@@ -72,12 +71,7 @@ class Decoder(Closable):
         params = self._config.params({"max_new_tokens": max_new_tokens, **options})
         prompts, single = inputs.split_prompts(prompts)
         requests = self._prepare(prompts, params, chat)
-        self._generation.complete(requests)
-        results = [
-            self.decode(request.output) if inputs.is_text(prompt) else list(request.output)
-            for prompt, request in zip(prompts, requests, strict=True)
-        ]
-        return results[0] if single else results
+        return self._results(prompts, self._generation.client().complete(requests), single)
 
     def stream(
         self, prompt: Any, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
@@ -88,7 +82,7 @@ class Decoder(Closable):
         if len(prompts) != 1:
             raise InputMismatch(f"stream takes one prompt, not {len(prompts)}", "use generate for several")
         (request,) = self._prepare(prompts, params, chat)
-        ids = self._generation.follow(request)
+        ids = self._generation.client().follow(request)
         return self.text_stream(ids) if inputs.is_text(prompts[0]) else ids
 
     def __call__(
@@ -150,7 +144,8 @@ class Decoder(Closable):
         with suppress(Error):
             _ = self._tokenizer
         if self._generation.limit().tokens >= 4:
-            self._generation.complete(self._prepare([[0, 0]], SamplingParams(max_new_tokens=2), chat=False))
+            requests = self._prepare([[0, 0]], SamplingParams(max_new_tokens=2), chat=False)
+            self._generation.client().complete(requests)
 
     def load_lora(self, folder: PathLike) -> None:
         """Applies the adapter that peft saved in `folder`, in place of any other, to every later step."""
@@ -225,7 +220,15 @@ class Decoder(Closable):
         logits = logits.view(*wanted.shape, -1)
         return (logits,) if return_dict is False else Output(logits=logits)
 
-    def _prepare(self, prompts: list[Any], params: SamplingParams, chat: bool) -> list[Request]:
+    def _results(self, prompts: list[Any], outputs: list[list[int]], single: bool) -> Any:
+        """Each output in the form of its prompt: text or ids."""
+        results = [
+            self.decode(output) if inputs.is_text(prompt) else output
+            for prompt, output in zip(prompts, outputs, strict=True)
+        ]
+        return results[0] if single else results
+
+    def _prepare(self, prompts: list[Any], params: SamplingParams, chat: bool) -> list[DecoderRequest]:
         """Checks every prompt before any of them runs."""
         refuse_autocast(self.device)
         limit = self._generation.limit()

@@ -1,0 +1,148 @@
+"""Drives an engine for `generate` and `stream`, from any number of threads and on any number of ranks."""
+
+import math
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Generic
+
+import torch
+
+from aotc.errors import Error
+from aotc.runtime.closing import closed_error
+from aotc.runtime.engine.engine import Engine
+from aotc.runtime.engine.fair_lock import FairLock
+from aotc.runtime.engine.request import FinishReason, Inputs, Request, Update
+from aotc.runtime.execute.inference import refuse_autocast
+
+if TYPE_CHECKING:
+    from aotc.runtime.group import Group
+
+
+@dataclass(eq=False, slots=True)
+class _Reply:
+    """The updates of one request so far. It is `abandoned` once its caller has stopped waiting."""
+
+    tokens: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    error: Error | None = None
+    abandoned: bool = False
+
+
+class Client(Generic[Inputs]):
+    """Has no thread of its own: whoever waits for a token takes `lock` and runs the next step, for everyone.
+
+    So a stream that nobody reads is carried to its end by other calls, and cannot keep its memory from them.
+    """
+
+    def __init__(
+        self, engine: Engine[Inputs], lock: FairLock, device: torch.device, group: "Group | None" = None
+    ) -> None:
+        self._engine: Engine[Inputs] | None = engine
+        self._lock, self._device, self._group = lock, device, group
+        self._max_length_reason = engine.max_length_reason
+        self._unfinished: dict[int, _Reply] = {}
+        self._undelivered: deque[Update] = deque()
+        self._any_abandoned = False
+
+    def complete(self, requests: Sequence[Request[Inputs]]) -> list[list[int]]:
+        """The new tokens of each request."""
+        replies = [_Reply() for _ in requests]
+        try:
+            self._lock.run(lambda: self._add(requests, replies))
+            for reply in replies:
+                self._wait(reply, math.inf)
+        finally:
+            self._abandon(replies)
+        self._warn_if_cut_short(replies)
+        return [reply.tokens for reply in replies]
+
+    def follow(self, request: Request[Inputs]) -> Iterator[int]:
+        """Yields the new tokens of `request`, and runs it only as far as they are read."""
+        reply, read = _Reply(), 0
+        try:
+            self._lock.run(lambda: self._add([request], [reply]))
+            while self._wait(reply, read + 1):
+                yield reply.tokens[read]
+                read += 1
+        finally:
+            self._abandon([reply])
+        self._warn_if_cut_short([reply])
+
+    def close(self) -> None:
+        """Lets go of the engine. Open streams raise when they next need a step."""
+        self._engine = None
+
+    def _open_engine(self) -> Engine[Inputs]:
+        if self._engine is None:
+            raise closed_error()
+        return self._engine
+
+    def _add(self, requests: Sequence[Request[Inputs]], replies: Sequence[_Reply]) -> None:
+        engine = self._open_engine()
+        if self._group is not None:
+            self._abort_abandoned(engine)
+        for request, reply in zip(requests, replies, strict=True):
+            self._unfinished[engine.add(request)] = reply
+
+    def _wait(self, reply: _Reply, count: float) -> bool:
+        """Runs steps until `reply` has `count` tokens or is finished, and says whether it has that many."""
+
+        def pending() -> bool:
+            return reply.finish_reason is None and len(reply.tokens) < count
+
+        def step() -> None:
+            # Another thread's step may have done it while this one waited for the lock.
+            if pending():
+                self._step()
+
+        # A stream may be read under an autocast that was off when it was made.
+        refuse_autocast(self._device)
+        while pending():
+            self._lock.run(step)
+        if len(reply.tokens) >= count:
+            return True
+        if reply.error is not None:
+            raise Error(reply.error.message, reply.error.hint)
+        return False
+
+    def _step(self) -> None:
+        engine, updates = self._open_engine(), self._undelivered
+        # Ranks may collect a dropped stream at different times, so they abort only when they add a request.
+        if self._any_abandoned and self._group is None:
+            self._abort_abandoned(engine)
+        updates += engine.step()
+        while updates:
+            id, tokens, finish_reason, error = updates[0]
+            reply = self._unfinished.get(id)
+            # Python handles Ctrl-C only at calls and loops, so each update is delivered exactly once.
+            del updates[0]
+            if reply is not None:
+                reply.tokens += tokens
+                if finish_reason is not None:
+                    # Other threads read these without the lock, and take the reason as the last word.
+                    reply.error = error
+                    reply.finish_reason = finish_reason
+                    del self._unfinished[id]
+
+    def _abandon(self, replies: Sequence[_Reply]) -> None:
+        """Takes no lock and leaves the engine alone, because a dropped stream calls it from a finalizer."""
+        for reply in replies:
+            if reply.finish_reason is None:
+                reply.abandoned = self._any_abandoned = True
+
+    def _abort_abandoned(self, engine: Engine[Inputs]) -> None:
+        """Aborts the requests that have been abandoned on every rank."""
+        self._any_abandoned = False
+        for id, reply in list(self._unfinished.items()):
+            if reply.abandoned if self._group is None else self._group.min_int(int(reply.abandoned)):
+                engine.abort(id)
+                del self._unfinished[id]
+
+    def _warn_if_cut_short(self, replies: Sequence[_Reply]) -> None:
+        for reply in replies:
+            if reply.finish_reason is FinishReason.CONTEXT:
+                message = f"generation stopped after {len(reply.tokens)} new tokens"
+                warnings.warn(f"{message}: {self._max_length_reason}", stacklevel=4)
+                return

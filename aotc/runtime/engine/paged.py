@@ -1,0 +1,108 @@
+"""Runs a decoder's requests for an engine, in batches that share one paged KV store."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import torch
+
+from aotc.runtime.cuts.kv_store import KVStore
+from aotc.runtime.engine.backbone import Backbone
+from aotc.runtime.engine.capacity import seat_count
+from aotc.runtime.engine.engine import Accept
+from aotc.runtime.engine.graphs import Graphs, graph_sizes
+from aotc.runtime.engine.image_embeddings import PromptImages
+from aotc.runtime.engine.prompt_graphs import PromptGraphs
+from aotc.runtime.engine.runner import BatchRunner
+from aotc.runtime.engine.sampled import Sampled
+from aotc.runtime.engine.scheduler import DecoderState, Running, Scheduler
+from aotc.runtime.sampling.sampler import Mode
+
+if TYPE_CHECKING:
+    from aotc.runtime.rank import Rank
+
+
+class PagedBatcher:
+    """Plans each batch anew, so a request joins once there are pages for it, and leaves when it ends."""
+
+    def __init__(self, rank: "Rank", backbone: Backbone, pages: int, context_length: int) -> None:
+        device = self._device = backbone.device
+        self._stats = rank.stats
+        slots = seat_count(backbone, rank.group, pages)
+        with torch.inference_mode(), device.in_order():
+            store = KVStore(
+                backbone.sites,
+                device,
+                pages=pages,
+                page_size=backbone.page_size,
+                seats=slots,
+                max_length=context_length,
+            )
+            self._runner = BatchRunner(backbone, store)
+        self.max_length = min(context_length, pages * backbone.page_size)
+        cause = "the context length" if self.max_length == context_length else "all that the KV store holds"
+        self.max_length_reason = f"{self.max_length} tokens is {cause}"
+        self._graphs = self._prompt_graphs = None
+        recipe = rank.manifest.recipe
+        # torch's kernels run a piece that has no artifact, and they may wait for the device.
+        compiled = all(piece.artifacts for piece in rank.program("backbone").pieces.values())
+        capturable = device.can_capture and rank.capturable and compiled
+        if capturable and backbone.kernels is not None and recipe.level >= 2:
+            if rank.group is not None:
+                rank.group.captured_on(device)
+            self._graphs = Graphs(
+                self._runner.decode, device, graph_sizes(recipe.batch_sizes, slots), rank.stats
+            )
+            # The host places a prompt's states and images.
+            if not (backbone.states or backbone.overlays):
+                self._prompt_graphs = PromptGraphs(self._runner.prefill, device, rank.stats)
+        self._launched: deque[tuple[dict[int, Running], Callable[[], Sampled]]] = deque()
+        self.restart(())
+
+    def capture_graphs(self) -> None:
+        """Captures every graph that generation can use."""
+        with torch.inference_mode(), self._device.in_order():
+            if self._graphs is not None:
+                self._graphs.capture_all()
+            if self._prompt_graphs is not None:
+                self._prompt_graphs.capture_all()
+
+    def add(self, state: DecoderState) -> None:
+        self._scheduler.waiting.append(state)
+
+    def run(self, accept: Accept[PromptImages | None]) -> None:
+        batch = self._scheduler.next_batch()
+        ahead = 0
+        if batch is not None:
+            with torch.inference_mode(), self._device.in_order():
+                self._runner.launch(batch, self._graphs, self._prompt_graphs)
+                if batch.mode is Mode.RULED:
+                    # The rules need the last step's tokens. The device runs this step's layers meanwhile.
+                    self._read_launched(accept, ahead=0)
+                wait = self._runner.finish(batch)
+            self._launched.append((batch.sampling, wait))
+            self._stats.count("steps")
+            # With graphs, a step is read once the next is launched, so the device never waits for the host.
+            # The last prompt's is read now: its first token should not wait for a capture.
+            last_prompt = bool(batch.chunks) and not self._scheduler.waiting
+            ahead = int(self._graphs is not None and not last_prompt)
+        self._read_launched(accept, ahead)
+
+    def _read_launched(self, accept: Accept[PromptImages | None], ahead: int) -> None:
+        """Waits for all launched steps but the last `ahead`, and passes on their tokens."""
+        while len(self._launched) > ahead:
+            sampling, wait = self._launched.popleft()
+            tokens, best = wait()
+            for row, running in sampling.items():
+                accept(running.state, (tokens[running.slot],), best[row])
+
+    def restart(self, states: Iterable[DecoderState]) -> None:
+        store = self._runner.store
+        self._launched.clear()
+        self._scheduler = Scheduler(
+            pages=store.pages,
+            page_size=store.page_size,
+            slots=store.seats,
+            step_tokens=self._device.step_tokens,
+        )
+        self._scheduler.waiting.extend(states)
