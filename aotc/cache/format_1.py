@@ -28,6 +28,7 @@ _MOVABLE = {
 }
 _REPLAYABLE = {"attention", "only makes a view", "passes a size to a piece", _INDEX}
 _MIXERS = ("aotc.causal_conv.default", "aotc.selective_scan.default")
+_FORMATS = {"int8": "int8", "float8_e4m3fn": "fp8"}
 _GPU_KERNELS = ("prefill", "decode", "split_decode")
 _GPU_PAGE = 64
 
@@ -54,7 +55,19 @@ def _program(program: _Json) -> _Json:
             op["cut"] = {"is": "Cut", "text": text, **kind}
         if op["op"] in _MIXERS:
             op["args"][-1] = numbers[op["args"][-1]]
+    _name_weight_format(list(_all_ops(program)))
     return program
+
+
+def _name_weight_format(ops: list[_Json]) -> None:
+    """A program's one format was known by its dtype, and its two tensors were separate arguments."""
+    name = None
+    for op in ops:  # The setup, which packs the weights, comes first.
+        args = op["args"]
+        if op["op"] == "aotc.quantize.default":
+            args[1] = name = _FORMATS[args[1]["name"]]
+        elif op["op"] in ("aotc.quantized_linear.default", "aotc.expert_linear.default"):
+            args[1:3] = [args[1:3], name] if args[2] else [args[1:2], None]
 
 
 def _all_ops(program: _Json) -> Iterator[_Json]:

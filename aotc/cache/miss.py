@@ -14,6 +14,7 @@ from aotc.hf.config import ABSENT
 from aotc.platform.packages import source_file
 from aotc.platform.target import Target
 from aotc.recipes.options import Choices
+from aotc.recipes.weight_formats import format_for, unmet_need
 from cache_store import Store
 
 _FLAGS = ("tp", "pp", "dtype", "batch_sizes", "task", "attention", "quantize", "lora_rank")
@@ -34,8 +35,8 @@ def build_command(store: Store, lookup: Lookup, model: str, recipe: str | None =
     """The shell command that builds what was looked for. With no `model`, it is a Python call."""
     request = lookup.request
     choices = {"tp": request.ranks, **request.choices}
-    if _lacks_fp8(request):
-        choices["quantize"] = "int8"
+    if _unmet_need(request):
+        choices["quantize"] = format_for(request.hardware[0])
     trusted = _needs_own_code(lookup)
     return _command(store, model, recipe, choices, request.hardware[0], trusted)
 
@@ -70,8 +71,9 @@ def _command(
     return shlex.join(words)
 
 
-def _lacks_fp8(request: Query) -> bool:
-    return request.choices.get("quantize") == "fp8" and not request.hardware[0].has_fp8
+def _unmet_need(request: Query) -> str | None:
+    """What the weight format that was asked for needs, if this hardware lacks it."""
+    return unmet_need(request.choices.get("quantize"), request.hardware[0])
 
 
 def _needs_own_code(lookup: Lookup) -> bool:
@@ -108,8 +110,8 @@ def failure(store: Store, lookup: Lookup, command: str) -> Error | None:
 
 def _cause(store: Store, lookup: Lookup) -> str:
     causes = [error.message for error in lookup.unreadable[:1]]
-    if _lacks_fp8(lookup.request):
-        causes.append(f"fp8 needs a GPU of sm_89 or later, and this is {lookup.request.hardware[0]}")
+    if need := _unmet_need(lookup.request):
+        causes.append(f"{need}, and this is {lookup.request.hardware[0]}")
     elif lookup.refused:
         manifest, found = lookup.refused[0]
         listed = [phrase(difference) for difference in found[:_SHOWN]]
@@ -127,8 +129,9 @@ def _hint(lookup: Lookup, command: str) -> str:
     # What is not part of the command comes after a `#`, so that the whole line can be pasted into a shell.
     request = lookup.request
     only = {found[0].field: manifest for manifest, found in reversed(lookup.refused) if len(found) == 1}
-    if _lacks_fp8(request):
-        return f'{command}  # then load with --quantize int8, or quantize="int8" in Python'
+    if _unmet_need(request):
+        other = format_for(request.hardware[0])
+        return f'{command}  # then load with --quantize {other}, or quantize="{other}" in Python'
     if "digest" in only and all(manifest.digest != request.digest for manifest, _ in lookup.refused):
         return "fetch the pinned bundle again; change the pin only if you trust this one"
     if request.key or request.digest:

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from aotc.cache.checks import NOT_CHECKED, RUN
 from aotc.checker.attention import check_gpu_kernel, check_library
-from aotc.compiler.backend.jobs import as_expr
+from aotc.compiler.backend.jobs import as_expr, read_piece
 from aotc.compiler.check.repeated import BLOCK
 from aotc.compiler.check.trials import Candidate, NoValidInputs, Wrong, check_piece
 from aotc.ir import codec
-from aotc.ir.plan import Piece
 from aotc.ir.specs.attention import AttentionSpec
 from aotc.ir.specs.stored import StoredSpec
-from aotc.ops.linears import define_linears
+from aotc.layers.experts import define_experts
 from aotc.platform.executable import in_memory
+from aotc.quant.operators import define_quantized
 from aotc.runtime.execute.artifacts import ArtifactCall, open_artifact, open_library
 
 _THREADS = 3  # so that parallel loops are split, and unevenly
@@ -36,7 +36,8 @@ class Checker:
         torch.set_grad_enabled(False)
         # With TF32, two right convolutions differ by more than float32 is allowed to.
         torch.backends.cudnn.allow_tf32 = False
-        define_linears()
+        define_quantized()
+        define_experts()
 
     def verdict(self, request: dict[str, Any]) -> dict[str, str]:
         """`wrong` says how the artifact in `request` failed. Otherwise `how` says how it was checked."""
@@ -73,7 +74,7 @@ class Checker:
             return results
 
         guards = [as_expr(guard) for guard in request["guards"]]
-        piece = codec.loads(job["piece"], Piece)
+        piece = read_piece(job)
         check_piece(Candidate(piece, job["sizes"], guards, request["widens"], run), self._device)
 
     @contextlib.contextmanager

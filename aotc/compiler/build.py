@@ -25,7 +25,8 @@ from aotc.ir.specs.programs import ProgramSpec
 from aotc.ops.library import EXPERT_LINEAR
 from aotc.platform.target import Target
 from aotc.recipes.recipe import Recipe
-from cache_store import Store, Writer
+from aotc.recipes.weight_formats import format_for, unmet_need
+from cache_store import Store, Writer, open_writer
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def build_bundle(
     """Traces, while the compile workers start, and publishes the bundle unless this is a dry run."""
     _check_target(recipe, target)
     with contextlib.ExitStack() as stack:
-        writer = None if options.dry_run else stack.enter_context(store.writer())
+        writer = None if options.dry_run else stack.enter_context(open_writer(store))
         pool = None
         if writer and recipe.level:
             pool = stack.enter_context(Pool(target, recipe.level, writer, options))
@@ -102,10 +103,8 @@ def build_bundle(
 
 
 def _check_target(recipe: Recipe, target: Target) -> None:
-    if recipe.quantize == "fp8" and not target.has_fp8:
-        raise BuildError(
-            f"fp8 needs a GPU of sm_89 or later, and the target is {target.name}", "use --quantize int8"
-        )
+    if need := unmet_need(recipe.quantize, target):
+        raise BuildError(f"{need}, and the target is {target.name}", f"use --quantize {format_for(target)}")
 
 
 def _partition(traced: TracedProgram, recipe: Recipe, target: Target) -> Program:

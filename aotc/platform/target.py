@@ -34,11 +34,6 @@ class Target:
         major, minor = divmod(int(self.name.removeprefix("sm_")), 10)
         return major, minor
 
-    @property
-    def has_fp8(self) -> bool:
-        """Whether it can compute on 8-bit floats, as GPUs from `sm_89` on do."""
-        return self.device == "cuda" and self.capability >= (8, 9)
-
     def runs(self, built: "Target") -> bool:
         """Whether this hardware runs code that was built for `built`.
 

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from aotc.errors import UsageError
 from aotc.platform.target import Target, target_name
 from aotc.recipes.recipe import TASKS, Recipe
+from aotc.recipes.weight_formats import FORMATS
 
 # Checked values by name. A choice that nobody made is left out.
 Choices: TypeAlias = dict[str, Any]
@@ -141,6 +142,10 @@ def _one_of(values: Mapping[str, Any]) -> Callable[[str, Any], Any]:
     return parse
 
 
+def _weight_format(name: str, value: object) -> str | None:
+    return _one_of({**{each: each for each in FORMATS}, "none": None})(name, value)
+
+
 def _model(name: str, value: Any) -> Any:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
     # No path holds a NUL, or a surrogate other than those that stand for raw bytes.
@@ -200,7 +205,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "level": _level,
     "task": _task,
     "attention": _attention,
-    "quantize": _one_of({"int8": "int8", "fp8": "fp8", "none": None}),
+    "quantize": _weight_format,
     "lora_rank": _number(0, MAX_LORA_RANK),
     "cuts": _names,
     "no_cuts": _names,

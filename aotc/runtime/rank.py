@@ -12,9 +12,10 @@ from aotc.cache.manifest import REPAIR, Manifest, program_files, rank_programs, 
 from aotc.errors import CorruptArtifact
 from aotc.hf.files import ModelFiles
 from aotc.ir.plan import Op, Program, walk
+from aotc.layers.experts import define_experts
 from aotc.ops.dispatch import find_op
 from aotc.ops.library import ALL_GATHER, ALL_REDUCE, RECEIVE, SEND
-from aotc.ops.linears import define_linears
+from aotc.quant.operators import define_quantized
 from aotc.runtime.device import Gpu, fit_threads
 from aotc.runtime.execute.artifacts import ArtifactCall, HeldArtifact
 from aotc.runtime.execute.executor import Executor, Setting
@@ -50,7 +51,8 @@ class Rank:
         self._checkpoint = checkpoint
         self._borrows_weights = self._may_map_weights = False
         fit_threads()
-        define_linears()
+        define_quantized()
+        define_experts()
         number = group.rank if group else 0
         self._programs = {
             n: read_program(store, manifest, number, n) for n in rank_programs(manifest, number)

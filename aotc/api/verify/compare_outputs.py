@@ -21,11 +21,11 @@ from aotc.errors import Error, UsageError
 from aotc.hf.files import ModelFiles, open_model
 from aotc.hf.tokenizer_record import has_tokenizer
 from aotc.modules.containers import map_tensors
+from aotc.quant.format import find_format
 
 # Relative L2 distances from eager in float32. A GPU's float32 convolutions round as float16 does.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
 _CUDA_FLOAT32 = 5e-3
-_QUANTIZED = 0.15
 
 
 class Agreement(TypedDict):
@@ -54,7 +54,8 @@ def compare(cache_dir: str, key: str, model: str | None, trusted: bool) -> Agree
         what, worst = max(distances, key=lambda pair: pair[1])
     if faulty := next((each for each in pieces if each.distance > tolerance), None):
         raise Error(_blame(faulty), "build with --dump DIR to see its code, or with -O0 to do without it")
-    if worst > tolerance + (_QUANTIZED if manifest.recipe.quantize else 0):
+    quantize = manifest.recipe.quantize
+    if worst > tolerance + (find_format(quantize).tolerance if quantize else 0):
         raise Error(
             f"{what} differs from the eager model's by {worst:.2g}, but every piece agrees with its steps",
             "build with -O0 and --dtype float32 to tell rounding from a fault in the trace or a cut",

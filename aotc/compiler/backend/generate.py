@@ -13,13 +13,13 @@ from aotc.compiler.backend.compat import codegen, graph, overlap
 from aotc.compiler.backend.cpu import weights
 from aotc.compiler.backend.cxx import Sources, has_own_kernels
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR, fuse_rows
-from aotc.compiler.backend.jobs import Launches
+from aotc.compiler.backend.jobs import Launches, read_piece
+from aotc.compiler.backend.linears import cpu_lowerings, gpu_lowerings
 from aotc.compiler.check.sizes import example_sizes, free_symbols
 from aotc.ir import codec
 from aotc.ir.plan import Piece
 from aotc.ir.specs.attention import AttentionSpec
 from aotc.ir.specs.stored import StoredSpec
-from aotc.ops.library import QUANTIZED_LINEAR
 from aotc.platform.target import Target
 
 
@@ -59,7 +59,7 @@ class Generator:
         # Attention kernels are never timed: Inductor would run them on made-up block tables.
         with self._choosing_launches(known if "piece" in job else None) as chosen:
             if "piece" in job:
-                piece = codec.loads(job["piece"], Piece)
+                piece = read_piece(job)
                 traced = self._trace_piece(piece, job["sizes"], known is not None, safer)
             else:
                 traced = self._trace_kernel(
@@ -103,13 +103,11 @@ class Generator:
 
     def _lowerings(self, tuned: bool) -> dict[str, Callable[..., Any]]:
         if self._target.device == "cuda":
-            from aotc.compiler.backend.gpu.linears import GpuLinears
-
-            return GpuLinears(overlap.is_possible(self._target), tuned).lowerings()
+            return gpu_lowerings(overlap.is_possible(self._target), tuned)
         if not has_own_kernels(self._target):
-            return {QUANTIZED_LINEAR: _dequantized_linear}
+            return cpu_lowerings(has_kernels=False)
         return {
-            QUANTIZED_LINEAR: weights.quantized_linear,
+            **cpu_lowerings(has_kernels=True),
             "aten.linear.default": weights.linear,
             "aten.embedding.default": weights.embedding,
         }
@@ -120,9 +118,3 @@ class Generator:
         spec = KERNELS[name](site)
         examples = next(example_sizes(free_symbols(spec.inputs, {})))
         return graph.trace_launcher(spec.module, spec.inputs, examples, self._device)
-
-
-def _dequantized_linear(
-    x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, bias: Any
-) -> torch.Tensor:
-    return torch.ops.aten.linear.default(x, (weight * scale.unsqueeze(1)).to(x.dtype), bias)

@@ -7,12 +7,14 @@ from typing import Any, TypeAlias
 
 from aotc.cache.checks import Check
 from aotc.cache.compiler_digest import compiler_digest
+from aotc.cache.source_digests import digest_sources
 from aotc.compiler.backend import toolchain
 from aotc.ir import codec
 from aotc.ir.expr import Expr, symbols
 from aotc.ir.plan import Piece
 from aotc.ir.specs.attention import ATTENTION_KIND, AttentionSpec
 from aotc.platform.target import Target
+from aotc.recipes.weight_formats import FORMATS
 from cache_store import Store
 
 # No worker or checker imports these folders. Any other file may decide what an artifact holds, or whether it
@@ -98,7 +100,19 @@ def describe(job: Job) -> dict[str, Any]:
     piece = replace(job.piece, steps=steps, batch=(), artifacts=())
     used = symbols(*[size for tensor in piece.inputs.values() for size in tensor.shape])
     sizes = {name: size for name, size in job.sizes.items() if name in used}
-    return {"piece": codec.dumps(piece).decode(), "sizes": sizes}
+    return {"piece": codec.dumps(piece).decode(), "sizes": sizes, "formats": _formats(job)}
+
+
+def read_piece(job: dict[str, Any]) -> Piece:
+    """The piece that `describe` wrote. This process then finds its weight formats where that one did."""
+    FORMATS.update(job["formats"])
+    return codec.loads(job["piece"], Piece)
+
+
+def _formats(job: Job) -> dict[str, str]:
+    """The entries of the table of weight formats that the steps of a piece name."""
+    steps = job.piece.steps if isinstance(job, PieceJob) else ()
+    return {name: place for name, place in FORMATS.items() if any(name in step.args for step in steps)}
 
 
 def as_expr(data: Any) -> Expr:
@@ -114,5 +128,6 @@ def action_key(job: Job, target: Target, level: int) -> str:
         "tuned": is_tuned(target, level),
         "toolchain": toolchain.versions(target),
         "sources": compiler_digest(left_out=NOT_IN_WORKERS),
+        "formats": digest_sources(place.partition(":")[0] for place in _formats(job).values()),
     }
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()

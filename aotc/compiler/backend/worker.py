@@ -11,11 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from aotc.cache.checks import GRAPH, NOT_CHECKED
 from aotc.compiler.backend import cxx, prebuilt
-from aotc.compiler.backend.jobs import LAUNCHES
+from aotc.compiler.backend.jobs import LAUNCHES, read_piece
 from aotc.compiler.backend.server import Server
 from aotc.errors import Error
-from aotc.ir import codec
-from aotc.ir.plan import Piece
 from aotc.platform.collector import SELDOM
 from aotc.platform.target import Target
 
@@ -87,7 +85,7 @@ def _check_graph(job: dict[str, Any], generated: "Generated") -> dict[str, str]:
 
     if "piece" not in job:
         return {"how": NOT_CHECKED, "why": _NO_GRAPH}
-    piece = codec.loads(job["piece"], Piece)
+    piece = read_piece(job)
     try:
         graphs.check_graph(piece, job["sizes"], generated.sources.guards, generated.graph, generated.shapes)
     except graphs.NotRunnable as error:

@@ -1,9 +1,10 @@
 """Checks what can be checked of code that this machine cannot run: the graph that Inductor made it from.
 
 That graph has been through aotc's fusions and Inductor's decompositions and rewrites. It runs here with
-torch's CPU kernels, and with plain torch for aotc's own. Generated loops and kernels are not checked.
+torch's CPU kernels, and with plain torch in place of aotc's. Generated loops and kernels are not checked.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,14 +14,18 @@ from torch.nn import functional
 
 from aotc.compat.private_torch import TorchDispatchMode, schema_of, tree_map_only
 from aotc.compiler.backend.compat.triton_calls import LAUNCH, kernel_and_arguments
+from aotc.compiler.check.packed import first_columns, packed_weight
 from aotc.compiler.check.reference import work
 from aotc.compiler.check.trials import Candidate, check_piece
 from aotc.ir.expr import Expr
 from aotc.ir.plan import Piece
-from aotc.ops.linears import define_linears
+from aotc.layers.experts import define_experts
+from aotc.quant.format import find_format
+from aotc.quant.operators import define_quantized
 
 _CPU = torch.device("cpu")
 _TERMS = 32
+_WIDENING_STEPS = 8
 _MOST_WORK = 2e8  # about half a second
 # For each product: where its left operand is, and the dimension of the next that it sums over.
 _PRODUCTS = {
@@ -29,9 +34,8 @@ _PRODUCTS = {
     "aten::addmm": (1, -2),
     "aten::baddbmm": (1, -2),
     "aotc::wide_linear": (0, -1),
-    "aotc::quantized_linear": (0, -1),
-    "aotc::expert_linear": (0, -1),
 }
+_LINEARS = ("aotc::quantized_linear", "aotc::expert_linear")
 
 
 class NotRunnable(Exception):
@@ -46,9 +50,10 @@ def check_graph(
     shapes: Mapping[str, Sequence[int]],
 ) -> None:
     """Raises `Wrong` if `graph` differs from the steps of `piece`. `shapes` has those that are fixed."""
-    if work(piece, shapes, _TERMS) > _MOST_WORK:
+    if work(piece, shapes, _TERMS) + _widening(piece, shapes) > _MOST_WORK:
         raise NotRunnable("it is too large to run on a CPU")
-    define_linears()
+    define_quantized()
+    define_experts()
 
     def run(tensors: list[Tensor]) -> Sequence[Tensor]:
         try:
@@ -58,6 +63,13 @@ def check_graph(
 
     with _ShortSums():
         check_piece(Candidate(piece, sizes, guards, (), run), _CPU, _TERMS)
+
+
+def _widening(piece: Piece, shapes: Mapping[str, Sequence[int]]) -> int:
+    """About how many elements are made by dequantizing whole weights, where a format has no kernels."""
+    weights = filter(None, map(packed_weight, piece.steps))
+    whole = [weight for weight in weights if not find_format(weight.format).kernels]
+    return sum(_WIDENING_STEPS * math.prod(shapes[weight.names[0]]) for weight in whole)
 
 
 class _ShortSums(TorchDispatchMode):
@@ -70,17 +82,27 @@ class _ShortSums(TorchDispatchMode):
         name, args = schema_of(func).name, list(args)
         if name in _PRODUCTS:
             place, dim = _PRODUCTS[name]
-            if name == "aotc::expert_linear" and args[-1]:
-                dim = -2
             left, right = args[place : place + 2]
             if left.shape[-1] > _TERMS:
-                groups = functional.pad(left, (0, -left.shape[-1] % _TERMS)).unflatten(-1, (-1, _TERMS))
-                args[place : place + 2] = groups.sum(-2), right.narrow(dim, 0, _TERMS)
+                args[place : place + 2] = _folded(left), right.narrow(dim, 0, _TERMS)
+        if name in _LINEARS and args[0].shape[-1] > _TERMS:
+            x, weight, format = args[:3]
+            if format:
+                weight = first_columns(weight, format, _TERMS, has_experts=name == "aotc::expert_linear")
+            else:
+                weight = [weight[0].narrow(-2 if args[-1] else -1, 0, _TERMS)]
+            args[:2] = _folded(x), weight
         if name == "aotc::wide_linear":
             return args[0] @ args[1].float().T
         if name == "aotc::wide_rows":
             return args[1][args[0].flatten()]
         return func(*args, **kwargs or {})
+
+
+def _folded(x: Tensor) -> Tensor:
+    if x.shape[-1] <= _TERMS:
+        return x
+    return functional.pad(x, (0, -x.shape[-1] % _TERMS)).unflatten(-1, (-1, _TERMS)).sum(-2)
 
 
 class _OnCpu(torch.fx.Interpreter):
@@ -89,15 +111,19 @@ class _OnCpu(torch.fx.Interpreter):
         if target is not LAUNCH:
             return target(*args, **kwargs)
         kernel, arguments = kernel_and_arguments(kwargs)
+        if kernel not in _KERNELS:
+            raise NotRunnable(f"the kernel {kernel} has no stand-in for a CPU")
         return _KERNELS[kernel](**arguments)
 
 
 def _products(x: Tensor, given: dict[str, Any], ids: Tensor | None) -> Tensor:
     """Each row of `x` times its expert's weight, scaled. `given` holds a kernel's arguments."""
-    weight = given["weight"].view(-1, given["N"], given["K"])
-    scale = given["scale"].view(weight.shape[:2]) if given["SCALED"] else torch.ones(weight.shape[:2])
-    ids = torch.zeros(len(x), 1, dtype=torch.int64) if ids is None else ids.view(-1, given["FAN"])
-    return torch.ops.aotc.expert_linear(x, weight, scale, ids, None, False).flatten(0, 1)
+    weight = given["weight"].view(-1, given["N"], given["K"])[..., :_TERMS]
+    ids = torch.zeros(len(x), dtype=torch.int64) if ids is None else ids
+    rows, out = _folded(x).repeat_interleave(given["FAN"], 0), x.new_empty(len(ids), given["N"])
+    for expert in ids.unique().tolist():
+        out[ids == expert] = rows[ids == expert] @ weight[expert].float().T
+    return out * given["scale"].view(weight.shape[:2])[ids] if given["SCALED"] else out
 
 
 def _row_products(**given: Any) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from aotc.compiler.analysis.operators import base_name
+from aotc.compiler.analysis.operators import base_name, is_ours
+from aotc.compiler.check.packed import packed_weight
 from aotc.compiler.check.repeated import BLOCK, repeated
 from aotc.ir.expr import evaluate, symbols
-from aotc.ir.plan import Op, Piece, Ref, TensorType, tensors_read, writes
+from aotc.ir.plan import Op, Piece, Ref, TensorType, leaves, tensors_read, writes
 from aotc.ops.dispatch import find_dtype
-from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 
 INDEXING = re.compile(
     r".*(index|gather|scatter|embedding|expert|take|put|one_hot|loss|unpool|repeat_inter).*"
@@ -20,7 +20,6 @@ PRODUCTS = re.compile(r"(aotc\.\w+_)?linear|matmul|b?mm|conv.*")
 # Ranges of integers, tried in turn. The first is not for indices, and the last is for divisors.
 _RANGES = ((-100, 100), (0, 1000), (0, 64), (0, 16), (0, 4), (0, 2), (0, 1), (1, 100), (1, 2))
 _BOOLEAN_RANGES = ((0, 2), (0, 1), (1, 2))
-_QUANTIZED_SIZE = 50.0  # of a typical element of a weight in 8 bits
 
 
 class Inputs:
@@ -33,6 +32,8 @@ class Inputs:
         self._scales: dict[str, float] = {}
         self._positive: set[str] = set()
         self._large: dict[tuple[object, ...], torch.Tensor] = {}
+        self._packed = {step.out: weight for step in piece.steps if (weight := packed_weight(step))}
+        self._large_packed: dict[tuple[int, bool], dict[str, torch.Tensor]] = {}
         for step in piece.steps:
             origins = set().union(*[self._origins[name] for name in tensors_read(step)])
             self._origins |= dict.fromkeys(writes(step), origins)
@@ -40,15 +41,20 @@ class Inputs:
                 for name in origins:
                     if self._types[name].dtype in ("int32", "int64"):
                         self._ranges[name] = _RANGES[1:]
-            if PRODUCTS.fullmatch(base_name(step)):
+            if PRODUCTS.fullmatch(base_name(step)) and step.out not in self._packed:
                 self._scale_weight(step)
+        for weight in self._packed.values():
+            self._ranges = {name: each for name, each in self._ranges.items() if name not in weight.names}
 
     def make(
         self, sizes: Mapping[str, int], seed: int, rounded: Collection[int] = (), narrow: bool = False
     ) -> list[torch.Tensor]:
         """A tensor for each input. Those at the `rounded` places fit bfloat16, and come in it if `narrow`."""
-        tensors = []
+        tensors, packed = [], self._make_packed(seed)
         for place, (name, kind) in enumerate(self._types.items()):
+            if name in packed:
+                tensors.append(packed[name])
+                continue
             shape = [evaluate(size, sizes) for size in kind.shape]
             device = torch.device("cpu") if kind.host else self._device
             count = math.prod(shape)
@@ -86,19 +92,27 @@ class Inputs:
         self._positive |= vectors if vectors - self._positive else self._types.keys()
         return len(self._positive) > before
 
+    def _make_packed(self, seed: int) -> dict[str, torch.Tensor]:
+        """The tensors of every packed weight. As with plain ones, all trials share one that is large."""
+        tensors: dict[str, torch.Tensor] = {}
+        for number, weight in enumerate(self._packed.values()):
+            positive = weight.names[0] in self._positive
+            made = self._large_packed.get((number, positive))
+            made = made or weight.make(self._types, 1000 * seed + 500 + number, positive, self._device)
+            if made[weight.names[0]].numel() > BLOCK:
+                self._large_packed[number, positive] = made
+            tensors |= made
+        return tensors
+
     def _scale_weight(self, step: Op) -> None:
-        weight, scale = (*step.args, None, None)[1:3]
+        weight = next(leaves(step.args[1:2]), None) if is_ours(step) else (*step.args, None, None)[1]
         for name in self._origins[weight.name] if isinstance(weight, Ref) else ():
             kind = self._types[name]
             if len(kind.shape) < 2 or not _is_fixed(kind):
                 continue
             terms = kind.shape[1:] if base_name(step).startswith("conv") else kind.shape[-1:]
             shrunk = max(math.prod(evaluate(size, {}) for size in terms), 1) ** -0.5
-            if step.op in (QUANTIZED_LINEAR, EXPERT_LINEAR) and isinstance(scale, Ref):
-                self._scales |= dict.fromkeys(self._origins[scale.name], shrunk / _QUANTIZED_SIZE)
-                self._scales[name] = _QUANTIZED_SIZE
-            else:
-                self._scales.setdefault(name, shrunk)
+            self._scales.setdefault(name, shrunk)
 
     def _draw(self, name: str, count: int, generator: torch.Generator) -> torch.Tensor:
         dtype = find_dtype(self._types[name].dtype)

@@ -1,5 +1,4 @@
-# mypy: ignore-errors
-"""Makes a tensor of any size from one block of memory, so that a check needs no room for the weights."""
+"""Makes a tensor of any size from one block of memory, so that a check needs no memory for the weights."""
 
 import ctypes
 import math
@@ -17,11 +16,16 @@ _MAP_NORESERVE = 0x4000
 
 
 def repeated(block: torch.Tensor, shape: Sequence[int], device: torch.device) -> torch.Tensor:
-    """A contiguous tensor that holds the `BLOCK` elements of `block` again and again. It is read-only."""
+    """A contiguous tensor that holds the elements of `block` again and again. It is read-only."""
     count = math.prod(shape)
-    copies, data = -(-count // BLOCK), block.view(torch.uint8)
-    whole = _mapped(data, copies) if device.type == "cpu" else data.to(device).repeat(copies)
-    return whole.view(block.dtype)[:count].view(*shape)
+    copies, data = -(-count // len(block)), block.view(torch.uint8)
+    if device.type == "cpu":
+        # Only whole pages can be mapped side by side.
+        run = min(mmap.PAGESIZE // math.gcd(len(data), mmap.PAGESIZE), copies)
+        whole = _mapped(data.repeat(run), -(-copies // run))
+    else:
+        whole = data.to(device).repeat(copies)
+    return whole.view(block.dtype)[:count].view(tuple(shape))
 
 
 def _mapped(data: torch.Tensor, copies: int) -> torch.Tensor:
@@ -32,7 +36,7 @@ def _mapped(data: torch.Tensor, copies: int) -> torch.Tensor:
     place.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
     place.restype = ctypes.c_void_p
     with tempfile.TemporaryFile() as file:
-        file.write(data.numpy())
+        file.write(data.numpy().data)
         file.flush()
         for start in range(whole.data_ptr(), whole.data_ptr() + len(whole), len(data)):
             if (

@@ -37,7 +37,7 @@ class Linear:
         x, weight, bias = Ref(self.x), Ref(self.weight), Ref(self.bias) if self.bias else None
         if self.routing:
             ids, shares = [*map(Ref, self.routing), None][:2]
-            args = (x, weight, None, ids, shares, self.transposed)
+            args = (x, (weight,), None, ids, shares, self.transposed)
             return Op(EXPERT_LINEAR, args, (self.out,), module=self.module)
         if not self.transposed:
             return Op(LINEAR, (x, weight, bias), (self.out,), module=self.module)
@@ -84,7 +84,7 @@ def as_linear(graph: Graph, step: Step) -> Linear | None:
 
 
 def _as_experts(graph: Graph, op: Any) -> Linear | None:
-    x, weight, _, ids, shares, transposed = op.args
+    x, (weight,), _, ids, shares, transposed = op.args
     routing = (ids.name, shares.name) if shares else (ids.name,)
     linear = Linear(x.name, weight.name, None, op.out[0], transposed, op.module, routing)
     return linear if weight.name in graph.weights else None

@@ -5,23 +5,30 @@ from typing import Any
 import torch
 from transformers.integrations.moe import ExpertsInterface
 
+from aotc.layers.experts import add_up, define_experts
 from aotc.ops.library import make_traceable
-from aotc.ops.linears import add_up, define_linears
 
 _IMPLEMENTATION = "aotc"
 
 
 def implementation_options() -> dict[str, Any]:
     """What to pass to a model's constructor so that its experts, if it has any, can be traced."""
-    define_linears()
+    define_experts()
     make_traceable("expert_linear", _result)
     ExpertsInterface.register(_IMPLEMENTATION, _forward)
     return {"experts_implementation": _IMPLEMENTATION}
 
 
-def _result(x: Any, weight: Any, scale: Any, ids: Any, shares: Any, transposed: bool) -> Any:
+def _result(
+    x: torch.Tensor,
+    weight: list[torch.Tensor],
+    format: str | None,
+    ids: torch.Tensor,
+    shares: torch.Tensor | None,
+    transposed: bool,
+) -> torch.Tensor:
     rows = ids.shape if shares is None else ids.shape[:1]
-    return x.new_empty(*rows, weight.shape[2 if transposed else 1])
+    return x.new_empty(*rows, weight[0].shape[2 if transposed else 1])
 
 
 def _forward(experts: Any, x: Any, top_k_index: Any, top_k_weights: Any) -> Any:
@@ -30,7 +37,7 @@ def _forward(experts: Any, x: Any, top_k_index: Any, top_k_weights: Any) -> Any:
 
     def linear(rows: Any, name: str, shares: Any) -> Any:
         weight = getattr(experts, name)
-        out = torch.ops.aotc.expert_linear(rows, weight, None, ids, shares, experts.is_transposed)
+        out = torch.ops.aotc.expert_linear(rows, [weight], None, ids, shares, experts.is_transposed)
         if not experts.has_bias:
             return out
         return out + add_up(torch.nn.functional.embedding(ids, getattr(experts, f"{name}_bias")), shares)

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import aotc
 from aotc.ir.plan import Merge
-from aotc.ops.linears import expert_linear
+from aotc.layers.experts import expert_linear
 from aotc.runtime.weights.checkpoint import Checkpoint
 from tests.support.decoders import tiny_config
 from tests.support.passes import ANSWERS, EXPERTS, answers, assert_as_eager, build, programs, save_model
@@ -112,7 +112,7 @@ def test_a_missing_expert_is_named(root, models, tmp_path):
 def test_only_the_chosen_experts_run():
     weight, ids = torch.randn(64, 7, 5), torch.tensor([[3, 60], [60, 9], [9, 3]])
     with FlopCounterMode(display=False) as counter:
-        expert_linear(torch.randn(3, 5), weight, None, ids, None, False)
+        expert_linear(torch.randn(3, 5), [weight], None, ids, None, False)
     assert counter.get_total_flops() == 2 * ids.numel() * 7 * 5
 
 

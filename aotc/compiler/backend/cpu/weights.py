@@ -5,7 +5,7 @@ as they read it, so a float32 model can leave a 16-bit checkpoint as it is, with
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -42,12 +42,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _finished(_products(x, weight), bias, x.dtype)
 
 
-def quantized_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    """As `aotc.ops.linears.quantized_linear`, with no widened copy of the whole weight."""
-    return _finished(_products(x, weight) * scale, bias, x.dtype)
+def scaled_linear(x: Tensor, weight: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    """`linear` for int8 values with a scale for each output, which makes no widened copy of them."""
+    values, scale = weight
+    return _finished(_products(x, values) * scale, bias, x.dtype)
 
 
-def embedding(table: Tensor, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def embedding(table: Tensor, ids: Tensor, *args: object, **kwargs: object) -> Tensor:
     """`embedding`. Its other arguments only affect gradients."""
     if table.dtype != torch.float32 or not _is_large_matrix(table):
         return torch.ops.aten.embedding.default(table, ids, *args, **kwargs)

@@ -1,10 +1,10 @@
-"""aotc's linear operators as launches of its own kernels, for a piece that is traced for a GPU.
+"""Linear layers as launches of aotc's Triton kernels, for a piece that is traced for a GPU.
 
 Nothing here reads a value on the host, so a CUDA graph can hold it whatever the routing.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,7 @@ from torch.library import wrap_triton
 
 from aotc.compiler.backend.compat.any_size import contiguous
 from aotc.compiler.backend.gpu.kernels.linear import group_pairs, row_products, tile_products
-from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR
-from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
-from aotc.ops.linears import add_up
+from aotc.layers.experts import add_up
 
 _WARPS = 4
 # A block of the one-row kernel: its rows, the bytes of each that it has in flight, and its warps. With less,
@@ -30,50 +28,38 @@ _GATES = (None, "silu", "gelu")
 
 @dataclass(frozen=True)
 class GpuLinears:
-    """The operators for one build. `overlap` is as in overlap.py, and `tuned` offers several block sizes."""
+    """The kernels for a `weight` that is one plain tensor, or values and a scale for each output.
+
+    `overlap` is as in overlap.py, and `tuned` offers several block sizes.
+    """
 
     overlap: bool = False
     tuned: bool = False
 
-    def lowerings(self) -> dict[str, Callable[..., Any]]:
-        """What stands in for each operator."""
-        return {
-            ROW_LINEAR: self.row_linear,
-            QUANTIZED_LINEAR: self.quantized_linear,
-            EXPERT_LINEAR: self.expert_linear,
-            "aten.matmul.default": _matmul,
-        }
-
     def row_linear(
-        self, x: Tensor, weight: Tensor, shape: Sequence[int], dtype: torch.dtype, **options: Any
+        self, x: Tensor, weight: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, **fused: Any
     ) -> Tensor:
         """A linear of one row, with `_rows`' options. cuBLAS pads one to eight, and often adds a pass."""
+        values, scale = _with_scale(weight)
         out = x.new_empty(shape[-1], dtype=dtype)
-        self._rows(x, weight, out, 1, **options)
+        self._rows(x, values, out, 1, scale=scale, **fused)
         return out.view(shape)
 
-    def quantized_linear(self, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-        """As `aotc.ops.linears.quantized_linear`."""
-        out = self._products(x, weight, scale, None, math.prod(x.shape[:-1]))
-        out = out.view(*x.shape[:-1], weight.shape[0])
+    def linear(self, x: Tensor, weight: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        """As `aotc.quant.operators.quantized_linear`."""
+        out = self._products(x, *_with_scale(weight), None, math.prod(x.shape[:-1]))
+        out = out.view(*x.shape[:-1], weight[0].shape[0])
         return out if bias is None else out + bias
 
     def expert_linear(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        scale: Tensor | None,
-        ids: Tensor,
-        shares: Tensor | None,
-        transposed: bool,
+        self, x: Tensor, weight: Sequence[Tensor], ids: Tensor, shares: Tensor | None
     ) -> Tensor:
-        """As `aotc.ops.linears.expert_linear`."""
-        weight = contiguous(weight.mT) if transposed else weight
-        out = self._products(x, weight, scale, ids, ids.numel())
-        return add_up(out.view(*ids.shape, weight.shape[1]), shares)
+        """As `aotc.layers.experts.expert_linear`."""
+        out = self._products(x, *_with_scale(weight), ids, ids.numel())
+        return add_up(out.view(*ids.shape, weight[0].shape[1]), shares)
 
     def _products(
-        self, x: Tensor, weight: Tensor, scale: Tensor | None, ids: Tensor | None, pairs: Any
+        self, x: Tensor, weight: Tensor, scale: Tensor | None, ids: Tensor | None, pairs: int
     ) -> Tensor:
         experts, outputs, _ = (1, *weight.shape)[-3:]
         fan = ids.shape[1] if ids is not None and x.dim() == 2 else 1
@@ -90,7 +76,7 @@ class GpuLinears:
         x: Tensor,
         weight: Tensor,
         out: Tensor,
-        pairs: Any,
+        pairs: int,
         *,
         scale: Tensor | None = None,
         ids: Tensor | None = None,
@@ -104,7 +90,7 @@ class GpuLinears:
         """With a `gain`, `x` is RMS-normed first. A `gate` halves the result, and `added` comes last."""
         outputs, inputs = weight.shape[-2:]
         flags = {"SCALED": scale, "ROUTED": ids, "BIASED": bias, "NORMED": gain, "ADDED": added}
-        constants: dict[str, Any] = {name: int(given is not None) for name, given in flags.items()}
+        constants: dict[str, float] = {name: int(given is not None) for name, given in flags.items()}
         constants |= {"N": outputs, "K": inputs, "FAN": fan, "EPSILON": epsilon}
         constants |= {"GATE": _GATES.index(gate), "OVERLAP": int(self.overlap)}
         blocks = _PLAIN_BLOCKS if scale is None and ids is None else _OTHER_BLOCKS
@@ -114,7 +100,7 @@ class GpuLinears:
             for rows, size, warps in (blocks if self.tuned else blocks[:1])
         ]
 
-        def grid(block: dict[str, int]) -> tuple[Any, Any]:
+        def grid(block: dict[str, int]) -> tuple[int, int]:
             return triton.cdiv(outputs, block["BLOCK_N"]), pairs
 
         tensors = map(_flat, (weight, x, scale, ids, bias, gain, added))
@@ -122,7 +108,7 @@ class GpuLinears:
 
 
 def _tiles(
-    x: Tensor, weight: Tensor, out: Tensor, pairs: Any, scale: Tensor | None, ids: Tensor | None, fan: int
+    x: Tensor, weight: Tensor, out: Tensor, pairs: int, scale: Tensor | None, ids: Tensor | None, fan: int
 ) -> None:
     experts, outputs, inputs = (1, *weight.shape)[-3:]
     constants = {"N": outputs, "K": inputs, "FAN": fan, "num_warps": _WARPS}
@@ -138,12 +124,16 @@ def _tiles(
     )
 
 
+def _with_scale(weight: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+    return weight[0], weight[1] if len(weight) > 1 else None
+
+
 def _flat(tensor: Tensor | None) -> Tensor | None:
     """Inductor may pad the rows of a tensor that it lays out, so the kernels are given flat ones."""
     return None if tensor is None else contiguous(tensor).view(-1)
 
 
-def _matmul(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: Tensor, right: Tensor) -> Tensor:
     """An outer product, such as RoPE's angles, is a multiplication, which fuses with its neighbours."""
     is_outer = min(left.dim(), right.dim()) > 1 and statically_known_true(left.shape[-1] == 1)
     return contiguous(left * right) if is_outer else torch.ops.aten.matmul.default(left, right)

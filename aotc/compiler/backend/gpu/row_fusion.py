@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from aotc.compat.private_torch import schema_of
-from aotc.ir.plan import Op, Piece, Ref, leaves, writes
+from aotc.ir.plan import Arg, Op, Piece, Ref, leaves, writes
 from aotc.ops.dispatch import find_op
 from aotc.ops.library import QUANTIZED_LINEAR
+from aotc.quant.format import find_format
 
-# It exists only inside a worker. Its arguments are those of `gpu_linears.row_linear`.
+# It exists only inside a worker. Its arguments are a `format`, and those of `GpuKernels.row_linear`.
 ROW_LINEAR = "aotc.row_linear.default"
 LINEARS = ("aten.linear.default", QUANTIZED_LINEAR)
 
@@ -27,7 +28,7 @@ _RESHAPES = ("aten.reshape.default", "aten.view.default", "aten.unsqueeze.defaul
 _MUL, _ADD = "aten.mul.Tensor", "aten.add.Tensor"
 
 
-def fuse_rows(piece: Piece, values: Mapping[Any, Tensor], device: torch.device) -> Piece:
+def fuse_rows(piece: Piece, values: Mapping[str, Tensor], device: torch.device) -> Piece:
     """`piece` with each linear of one row as a `ROW_LINEAR`. `values` has an example of every tensor."""
     fuser = _Fuser(piece, values, device)
     changes_in_place = any(
@@ -46,7 +47,7 @@ def fuse_rows(piece: Piece, values: Mapping[Any, Tensor], device: torch.device) 
 class _Fuser:
     """Edits a list of steps. A norm's own steps stay, and Inductor drops them if nothing else reads them."""
 
-    def __init__(self, piece: Piece, values: Mapping[Any, Tensor], device: torch.device) -> None:
+    def __init__(self, piece: Piece, values: Mapping[str, Tensor], device: torch.device) -> None:
         self.steps = list(piece.steps)
         self._values, self._device = values, device
         self._makers = {name: step for step in piece.steps for name in writes(step)}
@@ -54,10 +55,16 @@ class _Fuser:
         self._uses = Counter([*piece.outputs, *[arg.name for arg in read if isinstance(arg, Ref)]])
 
     def take_linear(self, step: Op, with_norm: bool) -> None:
-        """Replaces a linear, if it has one row."""
-        names = ("x", "weight", "scale", "bias") if step.op == QUANTIZED_LINEAR else ("x", "weight", "bias")
+        """Replaces a linear, if it has one row and there is a kernel for its weight."""
+        names = ("x", "weight", "format", "bias") if step.op == QUANTIZED_LINEAR else ("x", "weight", "bias")
         given: dict[str, Any] = dict(zip(names, step.args, strict=False)) | step.kwargs
-        shape = self._values[given["weight"].name].shape
+        if step.op != QUANTIZED_LINEAR:
+            shape = tuple(self._values[given["weight"].name].shape)
+            given["weight"] = (given["weight"],)
+        elif "cuda" in find_format(given["format"]).kernels:
+            shape = len(self._values[given["weight"][0].name]), int(self._values[given["x"].name].shape[-1])
+        else:
+            return
         if not writes(step) or len(shape) != 2 or not all(isinstance(size, int) and size for size in shape):
             return
         has_bias = given.get("bias") is not None
@@ -89,21 +96,21 @@ class _Fuser:
             linear = self._only_use(product)
             if linear is None or linear.op != ROW_LINEAR or "added" in linear.kwargs:
                 continue
-            made, total = self._values[product.name], self._values[step.out[0]]
+            made, total = self._values[product.name], self._values[writes(step)[0]]
             is_alike = total.dtype == made.dtype and self._is_row(Ref(writes(step)[0]), made.numel())
             if is_alike and self._is_row(other, made.numel()):
                 return self._put(step, linear.kwargs | {"added": other}, [linear])
 
     def _put(self, step: Op, arguments: Mapping[str, Any], gone: list[Op]) -> None:
-        shape = tuple(map(int, self._values[step.out[0]].shape))
+        shape = tuple(map(int, self._values[writes(step)[0]].shape))
         fused = Op(ROW_LINEAR, (), step.out, {**arguments, "shape": shape})
         self.steps = [fused if s is step else s for s in self.steps if not any(s is old for old in gone)]
         self._makers[writes(step)[0]] = fused
 
-    def _norm(self, normed: Ref, size: int, dtype: torch.dtype) -> dict[str, Any]:
+    def _norm(self, normed: Ref, size: int, dtype: torch.dtype) -> dict[str, Arg]:
         """The arguments for `normed` as `x * rsqrt(mean(x ** 2) + epsilon) * gain`, if it is that."""
         last = self._maker(self._source(normed, dtype), _MUL, "aten.rms_norm.default")
-        found: list[tuple[Any, Any, Any]] = []
+        found: list[tuple[Arg, Arg, Arg]] = []
         if last and last.op != _MUL and len(last.args) == 4 and last.args[1] == (size,):
             found.append((last.args[0], last.args[2], last.args[3]))
         for unit, gain in _either_order(last) if last and last.op == _MUL else ():
@@ -115,7 +122,7 @@ class _Fuser:
                 return {"x": self._source(x), "gain": self._source(gain), "epsilon": epsilon}
         return {}
 
-    def _epsilon(self, factor: Ref, x: Ref) -> Any:
+    def _epsilon(self, factor: Arg, x: Arg) -> Arg:
         """`epsilon`, if `factor` is `rsqrt(mean(x ** 2) + epsilon)` over all of `x`."""
         root = self._maker(factor, "aten.rsqrt.default")
         total = root and self._maker(root.args[0], _ADD)
@@ -133,7 +140,7 @@ class _Fuser:
         is_plain = cut.args[0] == whole and not cut.kwargs and cut.args[4:] in ((), (1,))
         if odd or not is_plain or not self._is_row(Ref(writes(cut)[0]), half):
             return None
-        starts: dict[Any, int] = {0: 0, None: 0, half: 1}
+        starts: dict[Arg, int] = {0: 0, None: 0, half: 1}
         return starts.get(cut.args[2])
 
     def _source(self, value: Any, dtype: torch.dtype = torch.float32) -> Any:
@@ -146,7 +153,7 @@ class _Fuser:
             value = step.args[0]
         return value
 
-    def _is_row(self, value: Any, size: int) -> bool:
+    def _is_row(self, value: Arg, size: int) -> bool:
         """Whether `value` is `size` floats along its last dimension, on the device, at every size."""
         if not isinstance(value, Ref):
             return False
@@ -155,11 +162,11 @@ class _Fuser:
         fits = statically_known_true(last == size) and all(statically_known_true(n == 1) for n in others)
         return fits and tensor.dtype in _FLOATS and tensor.device == self._device
 
-    def _maker(self, value: Any, *ops: str) -> Op | None:
+    def _maker(self, value: Arg, *ops: str) -> Op | None:
         step = self._makers.get(value.name) if isinstance(value, Ref) else None
         return step if step and step.op in ops else None
 
-    def _only_use(self, value: Any) -> Op | None:
+    def _only_use(self, value: Arg) -> Op | None:
         """The step that made `value`, if only one step reads it."""
         return (
             self._makers.get(value.name) if isinstance(value, Ref) and self._uses[value.name] == 1 else None

@@ -18,7 +18,7 @@ from aotc.platform import host
 from aotc.platform.target import Target
 from aotc.runtime.cuts.cpu_attention import CpuAttention
 from aotc.runtime.execute.artifacts import open_artifact
-from cache_store import Store
+from cache_store import Store, open_writer
 from tests.support.kernel_steps import check_backend
 from tests.support.pieces import op, random_inputs, run_eagerly
 
@@ -40,7 +40,7 @@ PIECE = Piece(
     (
         op("linear.default", "products", "%x", "%weight", "%bias"),
         op("embedding.default", "rows", "%weight", "%ids"),
-        Op(QUANTIZED_LINEAR, (Ref("x"), Ref("steps"), Ref("scale"), None), ("scaled",)),
+        Op(QUANTIZED_LINEAR, (Ref("x"), (Ref("steps"), Ref("scale")), "int8", None), ("scaled",)),
         op("linear.default", "few", "%x", "%also_added"),
         op("add.Tensor", "sum", "%also_added", 1.0),
     ),
@@ -63,7 +63,7 @@ def built(request, tmp_path_factory):
     target, store = Target(request.param), Store(tmp_path_factory.mktemp("cache"))
     if not host.cpu().runs(target):
         pytest.skip(f"needs a CPU that runs {target}")
-    with store.writer() as writer, Pool(target, 2, writer, BuildOptions(jobs=1)) as pool:
+    with open_writer(store) as writer, Pool(target, 2, writer, BuildOptions(jobs=1)) as pool:
         piece, library = pool.compile([PieceJob(PIECE, {}, "piece"), LibraryJob("attention.cpp", "kernel")])
     run = open_artifact(store.root / piece.file, torch.device("cpu"))
     return {"run": run, "widens": piece.widens, "library": ctypes.CDLL(str(store.root / library.file))}
@@ -121,7 +121,7 @@ def test_a_weight_with_any_other_reader_is_right_from_a_16_bit_checkpoint(tmp_pa
     if not has_own_kernels(host.cpu()):
         pytest.skip("needs an x86 CPU with AVX2")
     store = Store(tmp_path)
-    with store.writer() as writer, Pool(host.cpu(), 1, writer, BuildOptions(jobs=1)) as pool:
+    with open_writer(store) as writer, Pool(host.cpu(), 1, writer, BuildOptions(jobs=1)) as pool:
         (artifact,) = pool.compile([PieceJob(piece, {}, "piece")])
     assert [list(shapes)[place] for place in artifact.widens] == ["alone"]
     wide = [tensor.bfloat16().float() for tensor in random_inputs(piece, {})]

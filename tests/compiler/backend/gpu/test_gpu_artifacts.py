@@ -21,7 +21,7 @@ from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 from aotc.platform import host
 from aotc.platform.target import Target
 from aotc.runtime.execute.artifacts import open_artifact
-from cache_store import Store
+from cache_store import Store, open_writer
 from tests.support.pieces import layer, op, random_inputs, run_eagerly
 
 pytestmark = [
@@ -39,8 +39,8 @@ LINEARS = Piece(
         "ids": TensorType(("n", 2), "int64"),
     },
     (
-        Op(QUANTIZED_LINEAR, (Ref("x"), Ref("weight"), Ref("scale"), None), ("y",)),
-        Op(EXPERT_LINEAR, (Ref("y"), Ref("experts"), None, Ref("ids"), None, False), ("z",)),
+        Op(QUANTIZED_LINEAR, (Ref("x"), (Ref("weight"), Ref("scale")), "int8", None), ("y",)),
+        Op(EXPERT_LINEAR, (Ref("y"), (Ref("experts"),), None, Ref("ids"), None, False), ("z",)),
     ),
     ("z",),
 )
@@ -58,7 +58,7 @@ DRIVER_CALLS = """
 
 def compile_jobs(folder, jobs, target, level):
     with (
-        Store(folder).writer() as writer,
+        open_writer(Store(folder)) as writer,
         Pool(target, level, writer, BuildOptions(dump=folder / "dump")) as pool,
     ):
         return pool.compile(jobs)

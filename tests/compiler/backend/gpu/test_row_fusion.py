@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from aotc.compiler.backend.compat import overlap
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR, fuse_rows
+from aotc.compiler.backend.linears import gpu_lowerings
 from aotc.compiler.interpret import run_steps
 from aotc.ir.plan import Const, Piece, TensorType
 from aotc.ops.dispatch import find_op
@@ -48,7 +48,7 @@ def interpreter(monkeypatch):
 def folded(piece, sizes):
     """What each fused linear took in, once the fused piece has given the results of the plain one."""
     inputs = random_inputs(piece, {**sizes, "n": 1})
-    values, lowered = dict(zip(piece.inputs, inputs, strict=True)), linears.GpuLinears().lowerings()
+    values, lowered = dict(zip(piece.inputs, inputs, strict=True)), gpu_lowerings(False, False)
     copies = [x.clone() for x in inputs]
     run_steps(piece, sizes, copies, CPU, lambda step: find_op(step.op), on_result=values.__setitem__)
     fused = fuse_rows(piece, values, CPU)
@@ -155,11 +155,3 @@ def test_an_outer_product_keeps_the_layout_that_later_views_rely_on():
     )
     types = {"a": TensorType((3, 5, 4, 1), "float32"), "b": TensorType((3, 5, 1, 6), "float32")}
     assert folded(Piece(types, steps, ("outer",)), {}) == []
-
-
-def test_a_kernel_starts_early_only_after_another_of_its_piece_and_on_weights_that_are_an_input():
-    weights = ["arg1_1", "wrap(reinterpret(arg2_1, 1))", "buf3", "wrap(reinterpret(buf4, 1))", "arg1_1"]
-    calls = "".join(f"    call_row_products_0({weight}, arg0_1);\n" for weight in weights)
-    code = overlap.launch_early(f"static inline void launchKernel(\n{calls}")
-    flags = [line.split()[-1] for line in code.splitlines() if line.startswith("    starts_early =")]
-    assert flags == ["false;", "true;", "false;", "false;", "true;"]

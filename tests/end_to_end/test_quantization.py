@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import aotc
-from aotc.ops import linears
+from aotc.quant import operators
 from aotc.runtime.weights.reading import load_weights, random_reader
 from tests.support.decoders import PROMPTS
 from tests.support.passes import ANSWERS, answers, assert_as_eager, build, programs, round_weights, save_model
@@ -79,10 +79,10 @@ def test_a_load_holds_one_layer_at_full_size_at_a_time(root, models):
         made.extend([weakref.ref(tensor)] if "proj.weight" in weight.name else [])
         return tensor
 
-    def quantize(weight, dtype):
+    def quantize(weight, format):
         made.append(weakref.ref(weight))
         alive.append({id(ref()) for ref in made if ref() is not None})
-        return linears.quantize(weight, dtype)
+        return operators.quantize(weight, format)
 
     values = load_weights(program, read, device, {"aotc.quantize.default": quantize})
     assert [len(held) for held in alive] == [1] * 9

@@ -1,0 +1,92 @@
+"""Chooses the code for quantized and expert linears: a format's own kernels, or else its `dequantize`.
+
+A format's kernel for `cpu` is a function like `GpuKernels.linear`, used where aotc has C++ for the target.
+Its kernel for `cuda` is a class like `GpuKernels`, which is made with the keywords `overlap` and `tuned`.
+"""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR
+from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
+from aotc.quant.format import find_format
+from aotc.quant.operators import dequantized, dequantized_experts
+
+
+class GpuKernels(Protocol):
+    """Launches kernels on the tensors of a packed `weight`. It is traced, and reads no value on the host."""
+
+    def linear(self, x: Tensor, weight: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        """As `aotc.quant.operators.quantized_linear`."""
+
+    def expert_linear(
+        self, x: Tensor, weight: Sequence[Tensor], ids: Tensor, shares: Tensor | None
+    ) -> Tensor:
+        """As `aotc.layers.experts.expert_linear`."""
+
+    def row_linear(
+        self, x: Tensor, weight: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, **fused: Any
+    ) -> Tensor:
+        """A linear of one row, with the neighbours that `gpu/row_fusion.py` has folded into it."""
+
+
+def cpu_lowerings(has_kernels: bool) -> dict[str, Callable[..., Tensor]]:
+    """What stands in for each operator on a CPU. Experts are cuts there."""
+
+    def linear(x: Tensor, weight: Sequence[Tensor], format: str, bias: Tensor | None) -> Tensor:
+        place = find_format(format).kernels.get("cpu") if has_kernels else None
+        return pkgutil.resolve_name(place)(x, weight, bias) if place else _widened(x, weight, format, bias)
+
+    return {QUANTIZED_LINEAR: linear}
+
+
+def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]]:
+    """What stands in for each operator on a GPU. The arguments are as for `GpuLinears`."""
+    from aotc.compiler.backend.compat.any_size import contiguous
+    from aotc.compiler.backend.gpu.linears import GpuLinears, matmul
+
+    plain = GpuLinears(overlap, tuned)
+
+    def kernels(format: str | None) -> GpuKernels | None:
+        if format is None:
+            return plain
+        place = find_format(format).kernels.get("cuda")
+        return pkgutil.resolve_name(place)(overlap=overlap, tuned=tuned) if place else None
+
+    def linear(x: Tensor, weight: Sequence[Tensor], format: str, bias: Tensor | None) -> Tensor:
+        found = kernels(format)
+        return found.linear(x, weight, bias) if found else _widened(x, weight, format, bias)
+
+    def expert_linear(
+        x: Tensor,
+        weight: Sequence[Tensor],
+        format: str | None,
+        ids: Tensor,
+        shares: Tensor | None,
+        transposed: bool,
+    ) -> Tensor:
+        if format is None:
+            return plain.expert_linear(x, [contiguous(weight[0].mT)] if transposed else weight, ids, shares)
+        if found := kernels(format):
+            return found.expert_linear(x, weight, ids, shares)
+        return plain.expert_linear(x, [dequantized_experts(weight, format, x)], ids, shares)
+
+    def row_linear(format: str | None = None, **arguments: Any) -> Tensor:
+        found = kernels(format)
+        assert found, "only a format with kernels is fused"
+        return found.row_linear(**arguments)
+
+    return {
+        QUANTIZED_LINEAR: linear,
+        EXPERT_LINEAR: expert_linear,
+        ROW_LINEAR: row_linear,
+        "aten.matmul.default": matmul,
+    }
+
+
+def _widened(x: Tensor, weight: Sequence[Tensor], format: str, bias: Tensor | None) -> Tensor:
+    return torch.ops.aten.linear.default(x, dequantized(weight, format, x), bias)

@@ -1,0 +1,1 @@
+"""Layers that both halves know, one to a file."""
