@@ -1,8 +1,12 @@
 """`aotc.verify` on hand-made bundles. tests/end_to_end/test_against_eager.py compares real ones."""
 
+from math import inf, nan
+
 import pytest
+import torch
 
 import aotc
+from aotc.api.verify.compare_pieces import distance
 from aotc.cache.location import open_store
 from tests.support.bundles import flip_bit, publish
 
@@ -52,3 +56,18 @@ def test_a_wrong_argument_raises(options, error, says):
     publish(open_store())
     with pytest.raises(error, match=says):
         aotc.verify(**options)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "far"),
+    [
+        ([3, 5], [3, 4], 0.2),
+        ([3.0, 5.0, -inf, nan], [3.0, 4.0, -inf, nan], 0.2),
+        ([3 + 5j], [3 + 4j], 0.2),
+        ([3.0, nan], [3.0, 4.0], inf),
+        ([3.0, inf], [3.0, -inf], inf),
+        ([3.0], [3.0, 3.0], inf),
+    ],
+)
+def test_distance_is_relative_and_misses_no_part_of_a_result(actual, expected, far):
+    assert distance(torch.tensor(actual), torch.tensor(expected)) == pytest.approx(far)

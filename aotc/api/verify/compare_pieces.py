@@ -1,14 +1,18 @@
-"""Runs each artifact beside the steps that it was compiled from, to find the piece at fault."""
+"""Runs each artifact beside the steps that it was compiled from, on real calls, to find the piece at fault.
+
+`aotc.checker` has run the same artifacts on made-up inputs, in a process that may crash. Only this sees the
+model's real weights and activations, and the way in which the runtime passes them.
+"""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 from unittest import mock
 
 import torch
 
 from aotc.cache.manifest import rank_programs
+from aotc.compiler.check.compare import gap
 from aotc.ir.plan import Call, walk
 from aotc.runtime.execute.artifacts import ArtifactCall
 from aotc.runtime.execute.pieces import PieceRunner
@@ -17,7 +21,7 @@ from aotc.runtime.rank import Rank
 
 @dataclass(frozen=True)
 class Comparison:
-    """One call of an artifact, and how far its results were from those of torch's own kernels."""
+    """One call of an artifact, and how far its results were from those of torch's kernels."""
 
     program: str
     piece: str
@@ -30,11 +34,9 @@ def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """The relative L2 distance. It is infinite if the shapes differ, or the values that are not finite."""
     if actual.shape != expected.shape:
         return torch.inf
-    actual, expected = actual.to("cpu", torch.float64), expected.to("cpu", torch.float64)
-    finite = expected.isfinite()
-    if not (actual.isclose(expected, equal_nan=True) | (finite & actual.isfinite())).all():
-        return torch.inf
-    return float((actual - expected)[finite].norm() / expected[finite].norm().clamp(min=1e-6))
+    wide = torch.complex128 if actual.is_complex() or expected.is_complex() else torch.float64
+    actual, expected = actual.to("cpu", wide), expected.to("cpu", wide)
+    return float(gap(actual, expected).norm() / expected[expected.isfinite()].norm().clamp(min=1e-6))
 
 
 @contextlib.contextmanager
@@ -69,7 +71,7 @@ def audit() -> Iterator[list[Comparison]]:
         yield comparisons
 
 
-def _place(rank: Rank, file: str) -> tuple[str, Any] | None:
+def _place(rank: Rank, file: str) -> tuple[str, Call] | None:
     """The program and the first call of the piece that has this artifact. An attention kernel has none."""
     for name in rank_programs(rank.manifest, rank.group.rank if rank.group else 0):
         program = rank.program(name)
