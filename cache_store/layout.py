@@ -19,7 +19,7 @@ TAG_TEXT = (
 
 _PART = r"[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,199}"
 HASH = re.compile(r"[0-9a-f]{64}")
-SHARD = re.compile(r"[0-9a-f]{2}")
+PREFIX = re.compile(r"[0-9a-f]{2}")  # a folder in `objects` or `actions`
 OBJECT = re.compile(r"objects/([0-9a-f]{2})/(?P<sha256>\1[0-9a-f]{62})(?P<suffix>\.[a-z0-9]{1,16})")
 ACTION = re.compile(r"actions/([0-9a-f]{2})/\1[0-9a-f]{62}")
 DOCUMENT = re.compile(rf"bundles/(?P<key>[0-9a-f]{{64}})/(?P<path>{_PART}(?:/{_PART}){{0,3}})")

@@ -118,9 +118,9 @@ def _tidy(root: Path) -> None:
     for path in staging.action_locks(root):
         disk.discard(path)
     for top in (layout.OBJECTS, layout.ACTIONS):
-        for shard in _shards(root / top):
+        for prefix in _prefixes(root / top):
             with suppress(OSError):
-                (root / top / shard).rmdir()
+                (root / top / prefix).rmdir()
 
 
 @contextmanager
@@ -183,14 +183,14 @@ def _needs(root: Path, key: str, objects: frozenset[str]) -> frozenset[str]:
         return objects.intersection(match[0] for match in layout.OBJECT.finditer(data.decode("latin-1")))
 
 
-def _shards(folder: Path) -> list[str]:
-    return [name for name in disk.names_in(folder) if layout.SHARD.fullmatch(name)]
+def _prefixes(folder: Path) -> list[str]:
+    return [name for name in disk.names_in(folder) if layout.PREFIX.fullmatch(name)]
 
 
 def _files(root: Path, top: str, pattern: Pattern[str]) -> Iterator[str]:
-    for shard in _shards(root / top):
-        for leaf in disk.names_in(root / top / shard):
-            name = f"{top}/{shard}/{leaf}"
+    for prefix in _prefixes(root / top):
+        for leaf in disk.names_in(root / top / prefix):
+            name = f"{top}/{prefix}/{leaf}"
             if pattern.fullmatch(name) and not (root / name).is_dir():
                 yield name
 

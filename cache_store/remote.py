@@ -5,13 +5,16 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from cache_store import disk, layout, limits
 from cache_store.errors import Invalid, Missing, StoreError
 from cache_store.store import Store
 from cache_store.transport import require_protected
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
 
@@ -45,7 +48,7 @@ class Server:
 
     threads = 8
 
-    def __init__(self, name: str, fs: Any) -> None:
+    def __init__(self, name: str, fs: "AbstractFileSystem") -> None:
         self.name = name
         self._fs = fs
 
@@ -53,7 +56,7 @@ class Server:
         """Give a file's content to `consume`, again from its start if the transfer breaks."""
         return _retry(lambda: consume(self._stream(name)))
 
-    def _open(self, name: str) -> Any:
+    def _open(self, name: str) -> BinaryIO:
         raise NotImplementedError
 
     def _stream(self, name: str) -> Iterator[bytes]:
@@ -85,7 +88,7 @@ class Server:
 class Site(Server):
     """A pushed folder or bucket behind a web server, which cannot list or write."""
 
-    def __init__(self, url: str, fs: Any) -> None:
+    def __init__(self, url: str, fs: "AbstractFileSystem") -> None:
         self._url = urlsplit(url)
         host = self._url.netloc.rpartition("@")[2]
         super().__init__(f"{self._url.scheme}://{host}{self._url.path}", fs)
@@ -99,7 +102,7 @@ class Site(Server):
                 "the URL must serve a folder or bucket that `aotc push` has filled",
             ) from None
 
-    def _open(self, name: str) -> Any:
+    def _open(self, name: str) -> BinaryIO:
         url = self._url._replace(path=f"{self._url.path.rstrip('/')}/{quote(name)}").geturl()
         # One streamed GET. Given no size, fsspec asks for it first and takes any failure for a 404.
         return self._fs.open(url, "rb", block_size=0, size=1)
@@ -108,7 +111,7 @@ class Site(Server):
 class Bucket(Server):
     """A prefix in an object store, where each upload appears whole or not at all."""
 
-    def __init__(self, url: str, fs: Any) -> None:
+    def __init__(self, url: str, fs: "AbstractFileSystem") -> None:
         super().__init__(url, fs)
         self._root = url.partition("://")[2].rstrip("/")
 
@@ -139,7 +142,7 @@ class Bucket(Server):
         else:
             self._call(action, self._fs.pipe_file, path, data)
 
-    def _open(self, name: str) -> Any:
+    def _open(self, name: str) -> BinaryIO:
         return self._fs.open(f"{self._root}/{name}", "rb", block_size=8 * disk.CHUNK)
 
     def _call(self, action: str, function: Callable[..., T], *arguments: object) -> T:
@@ -219,7 +222,9 @@ def _open_site(url: str, protected: bool) -> Site:
     import aiohttp
     import fsspec
 
-    async def check_redirect(_session: object, _context: object, redirect: Any) -> None:
+    async def check_redirect(
+        _session: object, _context: object, redirect: aiohttp.TraceRequestRedirectParams
+    ) -> None:
         headers = redirect.response.headers
         target = urljoin(str(redirect.url), headers.get("Location") or headers.get("URI", ""))
         try:

@@ -1,4 +1,4 @@
-"""One way of running a decoder, in a process of its own. `race` starts it and talks to it in JSON lines."""
+"""One way of running a decoder, in a separate process. `race` starts it and talks to it in JSON lines."""
 
 import json
 import os
@@ -7,11 +7,12 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 import aotc
+from aotc.bench.race import Job, KernelTime
 from aotc.bench.timing import seconds_per_call
 from aotc.errors import Error
 from aotc.platform.parent import end_with_parent
@@ -21,13 +22,13 @@ Generate: TypeAlias = Callable[[list[list[int]], int], object]
 _TOKENS = range(3, 64)
 
 
-def _load_aotc(job: dict[str, Any]) -> Generate:
-    options = ({"weights": "random"} if job["random"] else {}) | job["load"]
+def _load_aotc(job: Job) -> Generate:
+    options = {"weights": "random", **job["load"]} if job["random"] else job["load"]
     model = aotc.load(job["model"], device=job["device"], **options)
     return partial(model.generate, temperature=0, ignore_eos=True)
 
 
-def _load_transformers(job: dict[str, Any]) -> Generate:
+def _load_transformers(job: Job) -> Generate:
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -41,7 +42,7 @@ def _load_transformers(job: dict[str, Any]) -> Generate:
     else:
         model = auto.from_pretrained(name, revision=revision or None, dtype=dtype, **trust).to(device)
     model.eval().generation_config.eos_token_id = None
-    options: dict[str, Any] = {"do_sample": False, "num_beams": 1, "pad_token_id": 0}
+    options: dict[str, object] = {"do_sample": False, "num_beams": 1, "pad_token_id": 0}
     if job["kind"] == "compile":
         compiling = transformers.CompileConfig(mode=job["mode"])
         compiling._compile_all_devices = True
@@ -51,7 +52,7 @@ def _load_transformers(job: dict[str, Any]) -> Generate:
     ).tolist()
 
 
-def _load_floor(job: dict[str, Any]) -> Generate:
+def _load_floor(job: Job) -> Generate:
     """No model: only what any runtime must do before its first token, which is to read every weight."""
     from safetensors.torch import load_file
 
@@ -60,12 +61,15 @@ def _load_floor(job: dict[str, Any]) -> Generate:
     return lambda prompts, count: [weight.view(torch.uint8).amax().item() for weight in weights]
 
 
-def _kernels(run: Callable[[], object], count: int) -> list[Any]:
-    """The GPU kernels that take longest: name, launches and microseconds, for each new token."""
+def _kernels(run: Callable[[], object], count: int) -> list[KernelTime]:
+    """The GPU kernels that take longest."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         run()
     events = sorted(profiler.key_averages(), key=lambda event: -event.device_time_total)[:24]
-    return [[e.key[:70], round(e.count / count, 1), round(e.device_time_total / count, 1)] for e in events]
+    return [
+        KernelTime(e.key[:70], round(e.count / count, 1), round(e.device_time_total / count, 1))
+        for e in events
+    ]
 
 
 def _bytes_in_use(device: str, reserved: bool = False) -> int:
@@ -74,7 +78,7 @@ def _bytes_in_use(device: str, reserved: bool = False) -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def _serve(job: dict[str, Any]) -> None:
+def _serve(job: Job) -> None:
     before, numbers = _bytes_in_use(job["device"]), random.Random(0)
     generate = {"aotc": _load_aotc, "floor": _load_floor}.get(job["kind"], _load_transformers)(job)
     loaded_bytes = _bytes_in_use(job["device"]) - before

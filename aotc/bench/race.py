@@ -1,4 +1,4 @@
-"""Runs a decoder's bundle and its peers, each in a process of its own, and times them through `generate`."""
+"""Runs a decoder's bundle and its peers, each in a separate process, and times them through `generate`."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from aotc.bench.timing import in_turns
 from aotc.cache.manifest import Manifest
@@ -19,9 +19,29 @@ from aotc.errors import Error
 from aotc.platform.parent import child_variables
 from cache_store import Store
 
-# What `contender` is told: how to load the model.
-Job: TypeAlias = dict[str, Any]
 PEERS = ("eager", "compile", "max-autotune")
+
+
+class Job(TypedDict):
+    """How `contender` is to load a model. The `floor` only reads the files of `checkpoint`."""
+
+    kind: Literal["aotc", "eager", "compile", "floor"]
+    model: str
+    device: str
+    dtype: str
+    random: bool
+    trusted: bool
+    load: NotRequired[dict[str, Any]]  # keywords of `aotc.load`
+    mode: NotRequired[str]  # of `torch.compile`
+    checkpoint: NotRequired[list[str]]
+
+
+class KernelTime(NamedTuple):
+    """A GPU kernel's launches and time, for each new token."""
+
+    name: str
+    launches: float
+    microseconds: float
 
 
 @dataclass(frozen=True)
@@ -42,7 +62,7 @@ class Contender:
     def __init__(self, name: str, job: Job) -> None:
         self._name, self.loaded_bytes, self.used_bytes = name, 0, 0
         command = [sys.executable, "-P", "-m", "aotc.bench.contender", json.dumps(job)]
-        self._process: Any = subprocess.Popen(
+        self._process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -50,15 +70,22 @@ class Contender:
             env=os.environ | child_variables(),
         )
 
-    def generate(self, load: Load, profiled: bool = False) -> Any:
-        """The seconds that one call takes, or its GPU kernels."""
+    def generate(self, load: Load) -> float:
+        """The seconds that one call takes."""
+        return self._ask(load, profiled=False)
+
+    def profile(self, load: Load) -> list[KernelTime]:
+        """The GPU kernels that take longest in one call."""
+        return [KernelTime(*row) for row in self._ask(load, profiled=True)]
+
+    def _ask(self, load: Load, profiled: bool) -> Any:
         with contextlib.suppress(BrokenPipeError):
             print(
                 json.dumps([load.batch, load.prompt, load.new, profiled]),
                 file=self._process.stdin,
                 flush=True,
             )
-        for line in self._process.stdout:
+        for line in self._process.stdout or ():
             if line.startswith("="):
                 answer = json.loads(line[1:])
                 if "error" in answer:
@@ -79,13 +106,18 @@ def make_jobs(
 ) -> dict[str, Job]:
     """The bundle, as `aotc`, and each peer on the same device, dtype and weights."""
     device = manifest.target.device
-    shared = {"model": model, "device": device, "dtype": manifest.recipe.dtype, "random": random}
-    shared["trusted"] = trusted and has_own_code(manifest)
-    jobs = {"aotc": shared | {"kind": "aotc", "load": {"cache_dir": str(store.root), "key": manifest.key}}}
-    for peer in peers:
-        mode = peer if peer == "max-autotune" else "reduce-overhead" if device == "cuda" else "default"
-        jobs[peer] = shared | {"kind": "eager" if peer == "eager" else "compile", "mode": mode}
-    return jobs
+    trusted = trusted and has_own_code(manifest)
+    eager = Job(
+        kind="eager", model=model, device=device, dtype=manifest.recipe.dtype, random=random, trusted=trusted
+    )
+    usual_mode = "reduce-overhead" if device == "cuda" else "default"
+    every: dict[str, Job] = {
+        "aotc": eager | {"kind": "aotc", "load": {"cache_dir": str(store.root), "key": manifest.key}},
+        "eager": eager,
+        "compile": eager | {"kind": "compile", "mode": usual_mode},
+        "max-autotune": eager | {"kind": "compile", "mode": "max-autotune"},
+    }
+    return {name: every[name] for name in ("aotc", *peers)}
 
 
 @contextlib.contextmanager

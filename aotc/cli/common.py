@@ -7,7 +7,6 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import click
 
@@ -29,14 +28,14 @@ def common_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
     @click.option("-v", "--verbose", is_flag=True, help="Show the traceback of a failure.")
     @functools.wraps(command)
-    def wrapper(*, cache_dir: str | None, verbose: bool, **arguments: Any) -> None:
+    def wrapper(*, cache_dir: str | None, verbose: bool, **arguments: object) -> None:
         with _reported(verbose):
             command(store=open_store(cache_dir), **arguments)
 
     return wrapper
 
 
-def print_json(data: Any) -> None:
+def print_json(data: object) -> None:
     """Prints a command's result for `--json`."""
     click.echo(json.dumps(data, indent=2))
 

@@ -2,8 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TypedDict
 
 from aotc.cache.checks import artifact_checks, rejected_pieces
 from aotc.cache.manifest import Manifest
@@ -11,6 +11,49 @@ from aotc.ir.expr import render
 from aotc.ir.plan import Call, Op, Program, Variant, walk
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+class CodeFile(TypedDict):
+    """A file of compiled code, and how it was checked."""
+
+    file: str
+    bytes: int
+    check: dict[str, str]
+
+
+class _ArtifactRow(CodeFile):
+    sizes: dict[str, int]
+
+
+class _KernelRow(CodeFile):
+    kernel: str
+
+
+class _PieceRow(TypedDict):
+    piece: str
+    ops: int
+    calls: int
+    modules: list[str]
+    artifacts: list[_ArtifactRow]
+    rejected: str | None
+
+
+class _CutRow(TypedDict):
+    op: str
+    count: int
+    reason: str
+    modules: list[str]
+
+
+class ProgramContents(TypedDict):
+    """A program as `aotc inspect --json` prints it."""
+
+    weights: int
+    setup_steps: int
+    variants: list[str]
+    pieces: list[_PieceRow]
+    cuts: list[_CutRow]
+    kernels: list[_KernelRow]
 
 
 def ranges(numbers: Iterable[int]) -> str:
@@ -34,8 +77,8 @@ def group_modules(names: Iterable[str]) -> list[str]:
     ]
 
 
-def program_contents(manifest: Manifest, program: Program) -> dict[str, Any]:
-    """A program as JSON data. `calls` and `count` are those of the variant that has the most."""
+def program_contents(manifest: Manifest, program: Program) -> ProgramContents:
+    """Sums up a program. `calls` and `count` are those of the variant that has the most."""
     calls: dict[str, list[tuple[int, Call]]] = {}
     cuts: dict[tuple[str, str], list[tuple[int, Op]]] = {}
     for number, variant in enumerate(program.variants):
@@ -46,7 +89,7 @@ def program_contents(manifest: Manifest, program: Program) -> dict[str, Any]:
                 cuts.setdefault((step.op, step.cut.text if step.cut else ""), []).append((number, step))
     files, checks, rejected = manifest.stored.files, artifact_checks(manifest), rejected_pieces(manifest)
 
-    def about(file: str) -> dict[str, Any]:
+    def about(file: str) -> CodeFile:
         return {"file": file, "bytes": files[file].size, "check": checks[file].record()}
 
     return {
@@ -80,7 +123,7 @@ def program_contents(manifest: Manifest, program: Program) -> dict[str, Any]:
     }
 
 
-def _most(uses: list[tuple[int, Any]]) -> int:
+def _most(uses: Sequence[tuple[int, Call | Op]]) -> int:
     return max(len(list(group)) for _, group in itertools.groupby(uses, lambda use: use[0]))
 
 

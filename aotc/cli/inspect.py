@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
 
 import click
 
@@ -15,7 +14,7 @@ from aotc.cache.manifest import Manifest, rank_programs, read_manifest, read_pro
 from aotc.cache.miss import rebuild_command
 from aotc.cli import completion
 from aotc.cli.common import common_options, print_json, warn
-from aotc.cli.contents import program_contents, ranges
+from aotc.cli.contents import CodeFile, ProgramContents, program_contents, ranges
 from aotc.cli.options import describe_recipe
 from aotc.cli.text import plural, printable, size, table
 from aotc.errors import Error
@@ -154,7 +153,7 @@ def _facts(store: Store, manifest: Manifest) -> Iterator[tuple[str, object]]:
     yield from (("note", note) for note in manifest.notes)
 
 
-def _program_lines(contents: dict[str, Any]) -> Iterator[str]:
+def _program_lines(contents: ProgramContents) -> Iterator[str]:
     yield f"  {plural(contents['weights'], 'weight')}, {plural(contents['setup_steps'], 'setup step')}"
     yield from (f"  takes {printable(contract)}" for contract in contents["variants"])
     for piece in contents["pieces"]:
@@ -175,7 +174,7 @@ def _program_lines(contents: dict[str, Any]) -> Iterator[str]:
     )
 
 
-def _artifact(artifact: dict[str, Any]) -> str:
+def _artifact(artifact: CodeFile) -> str:
     check = Check.of(artifact["check"])
     text = f"{size(artifact['bytes'])}, {_CHECKS.get(check.how, check.how)}"
     text += f" ({check.why})" if check.why else ""

@@ -25,7 +25,7 @@ def clean_contents(files: ModelFiles, names: Iterable[str]) -> dict[str, bytes |
 
 @contextlib.contextmanager
 def as_folder(files: ModelFiles, names: Iterable[str]) -> Iterator[Path]:
-    """A folder with these files and config.json: the model's own if it will do, else a copy."""
+    """A folder with these files and config.json: the model's folder if it will do, else a copy."""
     contents = clean_contents(files, ("config.json", *names))
     config = files.read("config.json")
     if config and _holds(config.path.parent, contents):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 SAVE_HINT = "pass token ids, or save the tokenizer beside config.json with save_pretrained"
-# A class that has its own of one of these methods does more than its backend.
+# A class that overrides one of these methods does more than its backend.
 _ENCODING = ("__call__", "_encode_plus", "_convert_encoding", "set_truncation_and_padding")
 _DECODING = ("decode", "_decode", "clean_up_tokenization")
 _CHATTING = ("apply_chat_template", "get_chat_template")
@@ -152,8 +152,8 @@ def _special_names() -> Sequence[str]:
 
 def _overrides(tokenizer: "PreTrainedTokenizerBase", methods: Sequence[str]) -> bool:
     classes = type(tokenizer).__mro__
-    own = classes[: classes.index(importlib.import_module("transformers").TokenizersBackend)]
-    return any(method in vars(cls) for cls in own for method in methods)
+    derived = classes[: classes.index(importlib.import_module("transformers").TokenizersBackend)]
+    return any(method in vars(cls) for cls in derived for method in methods)
 
 
 def _check_vocabulary(files: ModelFiles, tokenizer: "PreTrainedTokenizerBase") -> None:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 IGNORED = frozenset({
     "_attn_implementation_autoset", "_commit_hash", "_name_or_path", "bos_token_id", "dtype", "eos_token_id",
@@ -30,6 +30,14 @@ class _Absent:
 ABSENT = _Absent()
 
 
+class ConfigChange(NamedTuple):
+    """A field, by its dotted name, and its two values. Either may be ABSENT."""
+
+    field: str
+    recorded: object
+    wanted: object
+
+
 def significant(config: dict[str, Any]) -> dict[str, Any]:
     """`config` less the fields that cannot change the graph, in a form that is equal for equal values."""
     # CLIP and BART's classifier pool at the end token, so only a generator's graph is known not to hold it.
@@ -38,22 +46,24 @@ def significant(config: dict[str, Any]) -> dict[str, Any]:
     return _reduce(config, IGNORED if generates else IGNORED - {"eos_token_id"})
 
 
-def changes(recorded: Any, wanted: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """The dotted name and both values of each field that differs."""
+def changes(recorded: object, wanted: object, path: str = "") -> Iterator[ConfigChange]:
+    """Each field that differs."""
     if isinstance(recorded, dict) and isinstance(wanted, dict):
         for name in sorted({*recorded, *wanted}):
             inner = f"{path}.{name}" if path else name
             yield from changes(recorded.get(name, ABSENT), wanted.get(name, ABSENT), inner)
     elif recorded != wanted:
-        yield path, recorded, wanted
+        yield ConfigChange(path, recorded, wanted)
 
 
-def config_changes(given: dict[str, Any], saved: dict[str, Any], wanted: dict[str, Any]) -> list[Any]:
+def config_changes(
+    given: dict[str, Any], saved: dict[str, Any], wanted: dict[str, Any]
+) -> list[ConfigChange]:
     """How `wanted` differs from the nearer of a config's two recorded forms. All three are `significant`."""
     if wanted in (given, saved):
         return []
     found = [
-        [change for change in changes(form, wanted) if not is_for_generation(change[0], saved)]
+        [change for change in changes(form, wanted) if not is_for_generation(change.field, saved)]
         for form in (given, saved)
     ]
     return min(found, key=len)
@@ -61,11 +71,11 @@ def config_changes(given: dict[str, Any], saved: dict[str, Any], wanted: dict[st
 
 def is_for_generation(field: str, saved: dict[str, Any]) -> bool:
     """Whether `field` is a setting of generation that a load reads afresh, and that the graph cannot hold."""
-    # transformers saves a `max_length` only if the config's class has a use of its own for it.
+    # transformers saves a `max_length` only if the config's class has another use for it.
     return field in _GENERATION or (field == "max_length" and field not in saved)
 
 
-def _reduce(value: Any, ignored: frozenset[str]) -> Any:
+def _reduce(value: object, ignored: frozenset[str]) -> Any:
     if isinstance(value, dict):
         fields = {str(name): _reduce(item, ignored) for name, item in value.items() if name not in ignored}
         if isinstance(fields.get("id2label"), dict):

@@ -34,14 +34,14 @@ class TunedFiles(ModelFiles):
     base: ModelFiles = field(kw_only=True)
 
     def find(self, filename: str) -> Path | None:
-        find_own = super().find
-        if path := find_own(filename):
+        find_here = super().find
+        if path := find_here(filename):
             return path
-        return None if any(map(find_own, _signs_of_part(filename))) else self.base.find(filename)
+        return None if any(map(find_here, _signs_of_part(filename))) else self.base.find(filename)
 
 
 def _signs_of_part(filename: str) -> tuple[str, ...]:
-    """The files that show that a folder has its own of the part to which `filename` belongs."""
+    """The files that show that a folder holds the part to which `filename` belongs."""
     if filename in (*TOKENIZER, *VOCABULARIES, NAMED_TEMPLATE) or filename.startswith("tokenizer."):
         return ("tokenizer.json", *VOCABULARIES)
     if filename == PROCESSOR_TEMPLATE:

@@ -14,7 +14,7 @@ _FILE = re.compile(r"(.+)/([\w-]+\.py)")
 
 
 def offers_code(files: ModelFiles) -> bool:
-    """Whether the config names a config or model class of the model's own."""
+    """Whether the config names a config or model class in remote code."""
     named = files.config.get("auto_map")
     return isinstance(named, dict) and any(key.startswith(("AutoConfig", "AutoModel")) for key in named)
 

@@ -50,22 +50,22 @@ def _memory_limits() -> Iterator[tuple[Path, int]]:
 
 def _groups(controller: str) -> Iterator[Path]:
     """The folders of this process's group and of those above it, as far up as they are mounted."""
-    own = {}
+    paths = {}
     for line in _read(_PROCESS / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
-            own["cgroup2"] = Path(path)
+            paths["cgroup2"] = Path(path)
         elif controller in controllers.split(","):
-            own["cgroup"] = Path(path)
+            paths["cgroup"] = Path(path)
     for line in _read(_PROCESS / "mountinfo").splitlines():
         mount, _, source = line.partition(" - ")
         kind, *_, options = source.split(" ")
-        if kind not in own or (kind == "cgroup" and controller not in options.split(",")):
+        if kind not in paths or (kind == "cgroup" and controller not in options.split(",")):
             continue
         # A container mounts only its own part of the tree, which starts at `root`.
         root, folder = (Path(_unescaped(word)) for word in mount.split(" ")[3:5])
-        if own[kind].is_relative_to(root):
-            inner = own[kind].relative_to(root)
+        if paths[kind].is_relative_to(root):
+            inner = paths[kind].relative_to(root)
             yield from (folder / group for group in (inner, *inner.parents))
 
 

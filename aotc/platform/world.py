@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import Any
+from types import ModuleType
 
 from aotc.errors import UsageError
 
@@ -19,7 +19,7 @@ def world_rank() -> int:
     return group.get_rank() if group else _variable("RANK", 0) if world_size() > 1 else 0
 
 
-def _initialised() -> Any:
+def _initialised() -> ModuleType | None:
     distributed = sys.modules.get("torch.distributed")
     return (
         distributed if distributed and distributed.is_available() and distributed.is_initialized() else None

@@ -106,7 +106,7 @@ def report_speed(run: Run) -> None:
             pass_gate(arguments.wait_for)
             _print_race(run, rivals, load)
             if arguments.profile:
-                kernels = contenders["aotc"].generate(Load(batch, load.prompt, 64), profiled=True)
+                kernels = contenders["aotc"].profile(Load(batch, load.prompt, 64))
                 print_table("aotc's kernels, for each of 64 new tokens", ("", "launches", "µs"), kernels)
 
 
@@ -230,15 +230,15 @@ def main() -> None:
         # Both compilers keep headers there, so a cold start is cold for both.
         os.environ |= {"TMPDIR": scratch, "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor"}
         store = cache_store.Store(arguments.cache_dir or Path(scratch, "cache"))
-        choices = {"batch_sizes": arguments.batch_sizes, "quantize": arguments.quantize}
-        choices = {name: value for name, value in choices.items() if value}
-        choices |= {"model": arguments.model, "target": arguments.build_for or arguments.device}
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in choices.items()]
+        options = {"batch_sizes": arguments.batch_sizes, "quantize": arguments.quantize}
+        options = {name: value for name, value in options.items() if value}
+        options |= {"model": arguments.model, "target": arguments.build_for or arguments.device}
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         seconds, peak = run_aotc("build", f"-O{arguments.level}", "--cache-dir", store.root, *flags)
         print(f"built in {seconds:.1f} s; the largest process peaked at {peak / 1e6:.0f} MB", flush=True)
         if arguments.build_for:
             return
-        built = aotc.build(cache_dir=store.root, level=arguments.level, **choices)
+        built = aotc.build(cache_dir=store.root, level=arguments.level, **options)
         manifest: Any = built.builds[0].outcome.manifest
         peers = [peer for peer in arguments.peers if peer in PEERS]
         jobs = make_jobs(arguments.model, store, manifest, peers, arguments.random)

@@ -37,8 +37,8 @@ def report_scaling(job: Job, scratch: Path) -> None:
 
     def generate(layers: int, prompts: int) -> _Figures:
         options = {"cache_dir": str(scratch / f"{layers}-1")}
-        own = job | {"model": model(layers), "random": True, "load": options}
-        with contextlib.closing(Contender("aotc", own)) as contender:
+        resized = job | {"model": model(layers), "random": True, "load": options}
+        with contextlib.closing(Contender("aotc", resized)) as contender:
             return min(contender.generate(Load(prompts, 32, 40)) for _ in range(2)), contender.used_bytes
 
     base = build(few, 1)

@@ -45,7 +45,7 @@ def judge(store: Store, manifest: Manifest, model: str | None, trusted: bool) ->
 
 
 def _check_artifacts(store: Store, manifest: Manifest) -> None:
-    """In a process of their own and before any is loaded here, since a faulty one may crash."""
+    """In a separate process, and before any is loaded here, since a faulty one may crash."""
     if not manifest.artifacts:
         return
     from aotc.checker.bundle import check_bundle

@@ -19,6 +19,7 @@ from aotc.runtime.io.text_stream import stream_text
 from aotc.runtime.locks import new_lock
 
 if TYPE_CHECKING:
+    import jinja2
     import tokenizers
     from transformers import PreTrainedTokenizerBase
 
@@ -39,7 +40,7 @@ class Encoded(NamedTuple):
 class Tokenizer:
     """A model's tokenizer. Threads may share it.
 
-    `chat_template` takes the place of its own. `lower_case` is sentence-transformers' `do_lower_case`.
+    `chat_template` replaces the tokenizer's. `lower_case` is sentence-transformers' `do_lower_case`.
     """
 
     def __init__(
@@ -94,7 +95,7 @@ class Tokenizer:
         encoded = self._backends[limit].encode_batch(texts)
         return [Encoded(each.ids, each.type_ids if has_types else None) for each in encoded]
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, object]]) -> list[int]:
         """The ids of `messages` in the chat template, up to where the assistant's answer starts."""
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise InputMismatch(
@@ -142,7 +143,7 @@ class Tokenizer:
         kept = (token for token in map(int, ids) if token not in skipped)
         return stream_text(kept, self.decode, (*_UNFINISHED, *_UNTIDIED) if tidies else _UNFINISHED)
 
-    def _encode_in_python(self, parts: Sequence[str], **options: Any) -> Encoded:
+    def _encode_in_python(self, parts: Sequence[str], **options: object) -> Encoded:
         theirs = self._theirs
         try:
             with self._lock:
@@ -163,9 +164,9 @@ class Tokenizer:
                 "check that the tokenizer belongs to this model",
             ) from error
 
-    def _chat_in_python(self, messages: list[dict[str, Any]]) -> list[int]:
+    def _chat_in_python(self, messages: list[dict[str, object]]) -> list[int]:
         with self._lock:
-            encoded: Any = self._theirs.apply_chat_template(
+            encoded = self._theirs.apply_chat_template(
                 messages, chat_template=self._template_source, add_generation_prompt=True, return_dict=True
             )
         return encoded["input_ids"]
@@ -189,7 +190,7 @@ class Tokenizer:
         return frozenset(number for number, token in added.items() if token.special)
 
     @cached_property
-    def _template(self) -> Any:
+    def _template(self) -> "jinja2.Template":
         if not self._template_source:
             raise UsageError(
                 f"{self._files.name} has no chat template",
