@@ -3,17 +3,14 @@
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from cache_store import disk, layout, limits, manifest
 from cache_store.errors import UPGRADE, Damaged, Invalid, NewerFormat, StoreError, TooNew
 from cache_store.manifest import Action, FileEntry, StoredBundle
 from cache_store.sealed import unseal
-
-if TYPE_CHECKING:
-    from cache_store.writer import Writer
 
 
 class Store:
@@ -123,12 +120,6 @@ class Store:
             return manifest.decode_action(record) if record.get("action") == action else None
         except Invalid:
             return None
-
-    def writer(self) -> AbstractContextManager["Writer"]:
-        """Create the cache if need be, and write to it."""
-        from cache_store.writer import open_writer
-
-        return open_writer(self)
 
     @contextmanager
     def _blaming(self, key: str, name: str) -> Iterator[Path]:
