@@ -4,6 +4,7 @@ The call goes out, and its result, warnings and first error come back, through t
 So no prompt passes through a command line, nothing is written to disk, and a failure is reported once.
 """
 
+import contextlib
 import json
 import logging
 import os
@@ -13,7 +14,7 @@ import socket
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
@@ -35,6 +36,23 @@ _POLL_SECONDS = 0.05
 RANK_COMMAND = ("-m", "aotc.api.launch")
 
 
+@contextlib.contextmanager
+def _borrowing_process() -> Iterator[None]:
+    """Silences torch's launcher, and puts back the signal handlers that it replaces for good."""
+    logger = logging.getLogger("torch.distributed.elastic")
+    level, handlers = logger.level, {number: signal.getsignal(number) for number in signal.Signals}
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        for number, handler in handlers.items():
+            # None is a handler that was not set from Python, and cannot be.
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+
+
+@_borrowing_process()
 def launch(ranks: int, function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
     """Calls a module's `function` on each rank. Gives rank 0's result, or raises the first rank's error.
 
@@ -44,7 +62,6 @@ def launch(ranks: int, function: Callable[_P, _T], *args: _P.args, **kwargs: _P.
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
     from torch.distributed.elastic.multiprocessing.api import SignalException
 
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     # Left to open a socket itself, the store would listen on every interface.
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
@@ -68,7 +85,7 @@ def launch(ranks: int, function: Callable[_P, _T], *args: _P.args, **kwargs: _P.
             ended = processes.wait(timeout=_POLL_SECONDS, period=_POLL_SECONDS)
             while store.check([f"{_WARNING}/{relayed}"]):
                 message, is_fallback = json.loads(store.get(f"{_WARNING}/{relayed}"))
-                warnings.warn(message, FallbackWarning if is_fallback else UserWarning, stacklevel=2)
+                warnings.warn(message, FallbackWarning if is_fallback else UserWarning, stacklevel=1)
                 relayed += 1
     except SignalException as error:
         raise KeyboardInterrupt from error
