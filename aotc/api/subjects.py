@@ -89,7 +89,7 @@ class Pretrained(Named):
         return resolve_recipe(choices, target, self.files.config), target
 
     def build(self, recipe: Recipe, target: Target, store: Store, options: BuildOptions) -> Outcome:
-        from aotc.frontend.hf.pretrained import build_pretrained
+        from aotc.frontend.pretrained import build_pretrained
 
         return build_pretrained(self.files, recipe, target, store, options)
 

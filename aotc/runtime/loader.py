@@ -56,7 +56,7 @@ def load_bundle(
     if task == "generate":
         return _adapted(Decoder(rank, **options), adapter)
     if task == "vision-language":
-        from aotc.runtime.tasks.vision_language import VisionLanguage
+        from aotc.runtime.tasks.vision_language.model import VisionLanguage
 
         return _adapted(VisionLanguage(rank, **options), adapter)
     if given := [name for name, value in options.items() if value is not None]:

@@ -45,7 +45,7 @@ def compiler(monkeypatch):
         return Outcome(manifest, pieces=31, distinct=3, compiled=4, reused=2, notes=())
 
     module = types.SimpleNamespace(build_pretrained=build_pretrained, builds=[])
-    monkeypatch.setitem(sys.modules, "aotc.frontend.hf.pretrained", module)
+    monkeypatch.setitem(sys.modules, "aotc.frontend.pretrained", module)
     return module
 
 

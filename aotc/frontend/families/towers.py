@@ -27,8 +27,8 @@ from aotc.ir.plan import Op, Ref, Return
 from aotc.ir.specs.programs import VisionSpec
 from aotc.ir.specs.vision import TilesSpec, WindowsSpec
 from aotc.ops.dispatch import find_dtype
-from aotc.ops.segments import IMAGES, SEGMENT_ATTENTION, WINDOWS, define_segment_attention
 from aotc.recipes.recipe import Recipe
+from aotc.vision.segments import IMAGES, SEGMENT_ATTENTION, WINDOWS, define_segment_attention
 
 _IMPLEMENTATION = "aotc_segments"
 _ALIGNMENT = 8  # half-precision elements in the 16 bytes that a GPU's fast matrix kernels load at once

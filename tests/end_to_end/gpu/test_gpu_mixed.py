@@ -6,7 +6,7 @@ import torch
 
 import aotc
 from aotc.runtime.device import open_device
-from aotc.runtime.vision.segments import Segments
+from aotc.runtime.tasks.vision_language.segments import Segments
 from tests.support import decoders, vision_language
 from tests.support.gpu import build_for_gpu, need_gpu
 from tests.support.hybrids import save_hybrid

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from aotc.ops.segments import IMAGES, SEGMENT_ATTENTION, WINDOWS
 from aotc.runtime.device import open_device
+from aotc.runtime.tasks.vision_language.segments import Segments
 from aotc.runtime.vision.pictures import Picture
-from aotc.runtime.vision.segments import Segments
+from aotc.vision.segments import IMAGES, SEGMENT_ATTENTION, WINDOWS
 
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank

@@ -18,10 +18,10 @@ from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.tasks.decoder import inputs
 from aotc.runtime.tasks.decoder.generation import DecoderRequest
 from aotc.runtime.tasks.decoder.model import Decoder
-from aotc.runtime.vision import prompts as marks
+from aotc.runtime.tasks.vision_language import prompts as marks
+from aotc.runtime.tasks.vision_language.tower import Tower
 from aotc.runtime.vision.files import ImageProcessor, by_prompt, processor_template
 from aotc.runtime.vision.pictures import Picture, cut_tiles, cut_windows
-from aotc.runtime.vision.tower import Tower
 
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank

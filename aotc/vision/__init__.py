@@ -1,0 +1,1 @@
+"""One file for each kind of vision tower, which both halves use."""
