@@ -4,7 +4,7 @@ import contextlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -14,6 +14,7 @@ from aotc.cache.query import load_request, local_hardware
 from aotc.cache.remote_sources import code_differences
 from aotc.errors import BuildError, UsageError
 from aotc.events import BuildOptions, Outcome
+from aotc.families import family_of
 from aotc.hf.files import ModelFiles, open_model
 from aotc.hf.tokenizer_record import tokenizer_digest
 from aotc.modules.factory import as_factory
@@ -120,7 +121,7 @@ class Own(Named):
                 f"{self.name} is {self.subject.dtype}, and a module is built as it is, not as {recipe.dtype}",
                 f"convert it and its examples with .to(torch.{recipe.dtype}) first",
             )
-        if recipe.ranks > 1 or recipe.quantize or recipe.lora_rank or recipe.task or recipe.attention:
+        if recipe.task or family_of("module").refused(asdict(recipe)):
             raise UsageError(
                 "tp, pp, task, attention, quantize and lora_rank are for Hugging Face models given by name",
                 "leave them out",

@@ -13,6 +13,7 @@ from aotc.cli.options import choice_options, model_option, pin_options, trust_op
 from aotc.cli.progress import show_progress
 from aotc.cli.text import printable, size, table
 from aotc.errors import UsageError
+from aotc.families import CAUSAL_LM, task_of
 from cache_store import Store
 
 _COUNT = click.IntRange(1)
@@ -43,7 +44,7 @@ def bench(store: Store, as_json: bool, trust_remote_code: bool, **flags: Any) ->
             f"the peers of bundle {manifest.key[:12]} would run the model's own code",
             "read that code, then pass --trust-remote-code",
         )
-    if manifest.task != "generate" or manifest.recipe.ranks > 1:
+    if manifest.task != task_of(CAUSAL_LM) or manifest.recipe.ranks > 1:
         raise UsageError(
             f"bench times decoders on one rank, and bundle {manifest.key[:12]} is not one",
             "scripts/benchmarks in aotc's repository has other benchmarks",

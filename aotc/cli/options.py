@@ -5,9 +5,11 @@ from collections.abc import Callable
 import click
 
 from aotc.cli import completion
+from aotc.families import task_heads
 from aotc.platform.target import LOCAL
 from aotc.recipes.options import ATTENTION_BACKENDS
-from aotc.recipes.recipe import TASKS, Recipe
+from aotc.recipes.recipe import Recipe
+from aotc.recipes.weight_formats import FORMATS
 
 Command = Callable[..., None]
 
@@ -33,8 +35,8 @@ _BUILD_OPTIONS = [
     click.option(
         "--task",
         metavar="T",
-        shell_complete=completion.words(TASKS),
-        help=f"One of {', '.join(TASKS)}. Default: read from the config.",
+        shell_complete=completion.words(tuple(task_heads())),
+        help=f"One of {', '.join(task_heads())}. Default: read from the config.",
     ),
     click.option(
         "--attention",
@@ -45,8 +47,8 @@ _BUILD_OPTIONS = [
     click.option(
         "--quantize",
         metavar="Q",
-        shell_complete=completion.words(("int8", "fp8", "none")),
-        help="Store weights as int8 or fp8, or none.",
+        shell_complete=completion.words((*FORMATS, "none")),
+        help=f"Store weights as {', '.join(FORMATS)} or none.",
     ),
     click.option("--lora-rank", metavar="R", help="Allow LoRA adapters up to this rank."),
     click.option(

@@ -16,23 +16,10 @@ from aotc.cli.options import choice_options, model_option, pin_options, targets_
 from aotc.cli.text import printable
 from aotc.errors import UsageError
 from aotc.platform.world import world_rank, world_size
-from aotc.runtime.sampling.config import check_names
+from aotc.runtime.tasks.family import SAMPLING_FLAGS, RunResult, runtime_of
 from cache_store import Store
 
-_SAMPLING = (
-    "max_new_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "min_new_tokens",
-    "num_beams",
-    "seed",
-    "set",
-)
-_GIVEN = ("prompt", "pair", "images", "audio", "language", "lora", *_SAMPLING)
-_LABELS = 5
+_GIVEN = ("prompt", "pair", "images", "audio", "language", "lora", *SAMPLING_FLAGS)
 _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
 
 
@@ -144,10 +131,26 @@ def run(
 def run_rank(load: dict[str, Any], given: dict[str, Any], as_json: bool) -> None:
     """Does one rank's part of a run. Every rank gets the result, and rank 0 prints it."""
     model = api.load(**load)
-    if not hasattr(model, "stream"):
-        _encode(model, given, as_json)
+    answer = runtime_of(model.manifest.task).run(model, given)
+    if isinstance(answer, list):
+        _print_results(answer, as_json)
+    else:
+        _print_tokens(model, answer, as_json)
+
+
+def _print_results(results: list[RunResult], as_json: bool) -> None:
+    if as_json:
+        fields = [result.fields for result in results]
+        print_json(fields[0] if len(fields) == 1 else {"results": fields})
         return
-    stream = _stream(model, given)
+    for result in results:
+        if len(results) > 1:
+            click.echo(printable(f"{result.input}:"))
+        for line in result.lines:
+            click.echo(printable(line))
+
+
+def _print_tokens(model: Any, stream: Iterator[int], as_json: bool) -> None:
     if as_json or world_rank() != 0:
         token_ids = list(stream)
         if world_rank() == 0:
@@ -169,65 +172,6 @@ def _settings(pairs: tuple[str, ...]) -> dict[str, Any]:
                 f"--set takes NAME=JSON, not {pair!r}", "write it as in --set 'suppress_tokens=[1, 2]'"
             ) from None
     return settings
-
-
-def _stream(model: Any, given: dict[str, Any]) -> Iterator[int]:
-    sampling = {name: given[name] for name in _SAMPLING if name in given}
-    sampling |= sampling.pop("set", {})
-    if getattr(model, "takes_audio", False):
-        from aotc.runtime.tasks.seq2seq.whisper import OPTIONS
-
-        _check_flags(given, "audio", ("language", *_SAMPLING))
-        check_names(name for name in sampling if name not in OPTIONS)
-        return model.transcribe(given["audio"], ids=True, **{"language": given.get("language"), **sampling})
-    check_names(sampling)
-    abilities = {"images": "image_features", "lora": "load_lora"}
-    extras = [flag for flag, method in abilities.items() if hasattr(model, method)]
-    _check_flags(given, "prompt", ("chat", *_SAMPLING, *extras))
-    if "lora" in given:
-        model.load_lora(given["lora"])
-    prompt, chat = given["prompt"], "chat" in given
-    if "images" in given:
-        return model.stream(prompt, images=list(given["images"]), ids=True, chat=chat, **sampling)
-    return model.stream(model.encode(prompt, chat=chat), **sampling)
-
-
-def _encode(model: Any, given: dict[str, Any], as_json: bool) -> None:
-    """Prints the embedding or the likeliest classes of each input."""
-    classifies = model.manifest.task == "classify"
-    if model.takes_images:
-        _check_flags(given, "images", ())
-        inputs = list(given["images"])
-    else:
-        _check_flags(given, "prompt", ("pair",) if classifies else ())
-        inputs = [(given["prompt"], given["pair"]) if "pair" in given else given["prompt"]]
-    if classifies:
-        results = [
-            {"labels": model.rank_labels(row)[:_LABELS], "logits": row.tolist()}
-            for row in model.classify(inputs)
-        ]
-    else:
-        results = [{"embedding": row} for row in model.embed(inputs).tolist()]
-    if as_json:
-        print_json(results[0] if len(results) == 1 else {"results": results})
-        return
-    for each, result in zip(inputs, results, strict=True):
-        if len(inputs) > 1:
-            click.echo(printable(f"{each}:"))
-        for label in result.get("labels", ()):
-            click.echo(printable(f"{label['score']:.4f}  {label['label']}"))
-        if not classifies:
-            click.echo(" ".join(f"{value:.6g}" for value in result["embedding"]))
-
-
-def _check_flags(given: dict[str, Any], needed: str, optional: tuple[str, ...]) -> None:
-    def flag(name: str) -> str:
-        return "--image" if name == "images" else f"--{name.replace('_', '-')}"
-
-    if needed not in given:
-        raise UsageError(f"this model needs {flag(needed)}", f"pass {flag(needed)}")
-    if others := [name for name in given if name not in (needed, *optional)]:
-        raise UsageError(f"this model does not take {flag(others[0])}", "leave it out")
 
 
 def _look_up(

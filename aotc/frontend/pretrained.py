@@ -1,13 +1,14 @@
 """Builds a Hugging Face model from its config: picks its family, traces it and hands it to the compiler."""
 
-from typing import Any
+from dataclasses import asdict
 
 from aotc.cache.manifest import Identity
 from aotc.cache.source_digests import digest_sources
 from aotc.compiler.build import TracedModel, build_bundle
 from aotc.errors import BuildError
 from aotc.events import BuildOptions, Outcome
-from aotc.frontend.families.family import FamilyTrace
+from aotc.families import CAUSAL_LM, family_of, task_of
+from aotc.frontend.families.family import ModelSource, frontend_of
 from aotc.frontend.hf.config_faults import naming_lines
 from aotc.frontend.traced_files import traced_modules
 from aotc.hf.auto_tokenizer import record_tokenizer
@@ -32,23 +33,24 @@ def build_pretrained(
 def _trace(files: ModelFiles, recipe: Recipe, options: BuildOptions) -> TracedModel:
     options.progress.stage(f"tracing {files.name}")
     # Imported here so that the compile workers start while transformers loads.
-    from aotc.frontend.hf.remote_classes import ATTACH_INSTEAD, own_classes
+    from aotc.frontend.hf.remote_classes import ATTACH_INSTEAD, remote_classes
     from aotc.frontend.hf.tasks import class_name, detect_task
     from aotc.frontend.hf.weightless import read_config
 
-    own = own_classes(files)
-    config, saved = read_config(files, own and own.config)
+    remote = remote_classes(files)
+    config, saved = read_config(files, remote and remote.config)
     try:
-        task = recipe.task or ("generate" if own else detect_task(config))
+        task = recipe.task or (task_of(CAUSAL_LM) if remote else detect_task(config))
+        name = remote.model.__name__ if remote else class_name(config, task)
         # Saving a model names its class in the config, so a checkpoint of this very model finds the bundle.
-        saved["architectures"] = saved.get("architectures") or [
-            own.model.__name__ if own else class_name(config, task)
-        ]
+        saved["architectures"] = saved.get("architectures") or [name]
+        if remote and task != task_of(CAUSAL_LM):
+            raise BuildError(f"its own code is built only to generate, not for {task}", "leave out --task")
+        if refused := family_of(task).refused(asdict(recipe)):
+            raise BuildError(f"{refused[0]} is for decoders, and {name} is not one", "leave it out")
         with naming_lines(files):
-            if own:
-                traced = _trace_own(config, recipe, task, own.model)
-            else:
-                traced = _trace_family(config, recipe, task, files)
+            source = ModelSource(config, files, task, remote.model if remote else None)
+            traced = frontend_of(task).trace(source, recipe)
     except BuildError as error:
         raise BuildError(
             f"{files.name} ({config.model_type}) cannot be served: {error.message}",
@@ -56,44 +58,16 @@ def _trace(files: ModelFiles, recipe: Recipe, options: BuildOptions) -> TracedMo
         ) from error
     given = config_with_image_size(files)
     saved |= {name: value for name, value in given.items() if name not in files.config}
-    # transformers imports a model's own files from copies, under names that hold its folder's name.
+    # transformers imports the files of remote code from copies, under names that hold its folder's name.
     modules = [name for name in traced_modules(traced.code) if not name.startswith("transformers_modules.")]
-    sources = digest_sources(modules) | (own.sources if own else {})
+    sources = digest_sources(modules) | (remote.sources if remote else {})
     tokenizer = "" if options.dry_run else tokenizer_digest(files)
     identity = Identity("transformers", files.name, given, saved, dict(sorted(sources.items())), tokenizer)
     notes = traced.notes
-    if offers_code(files) and not own:
+    if offers_code(files) and not remote:
         notes = [*notes, f"this is transformers' {config.model_type}; the model's own code needs {FLAG}"]
     # What `aotc verify` makes an eager model from, when the model's own files are not at hand.
     config_record = {name: value for name, value in saved.items() if name not in _PROVENANCE}
     record = record_tokenizer(files) if tokenizer else None
     report = {"notes": notes, "config": config_record}
     return TracedModel(identity, task, traced.ranks, report, {ATTACHMENT: record} if record else {})
-
-
-def _trace_own(config: Any, recipe: Recipe, task: str, cls: Any) -> FamilyTrace:
-    from aotc.frontend.families.decoder import trace_decoder
-
-    if task != "generate":
-        raise BuildError(f"its own code is built only to generate, not for {task}", "leave out --task")
-    return trace_decoder(config, recipe, cls)
-
-
-def _trace_family(config: Any, recipe: Recipe, task: str, files: ModelFiles) -> FamilyTrace:
-    if task == "generate":
-        from aotc.frontend.families.decoder import trace_decoder
-
-        if config.is_encoder_decoder:
-            raise BuildError("it is an encoder-decoder, and generate is for decoders", "leave out --task")
-        return trace_decoder(config, recipe)
-    if task == "seq2seq":
-        from aotc.frontend.families.seq2seq import trace_seq2seq
-
-        return trace_seq2seq(config, recipe)
-    if task == "vision-language":
-        from aotc.frontend.families.vision_language import trace_vision_language
-
-        return trace_vision_language(config, recipe)
-    from aotc.frontend.families.encoder import trace_encoder
-
-    return trace_encoder(config, recipe, task, files)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from aotc.errors import UsageError
+from aotc.families import task_heads
 from aotc.platform.target import Target, target_name
-from aotc.recipes.recipe import TASKS, Recipe
+from aotc.recipes.recipe import Recipe
 from aotc.recipes.weight_formats import FORMATS
 
 # Checked values by name. A choice that nobody made is left out.
@@ -167,8 +168,8 @@ def _word(name: str, value: Any) -> str:
 
 
 def _task(name: str, value: Any) -> str:
-    if (word := _word(name, value).replace("_", "-")) not in TASKS:
-        raise UsageError(f"there is no task {word!r}", nearest(word, TASKS))
+    if (word := _word(name, value).replace("_", "-")) not in task_heads():
+        raise UsageError(f"there is no task {word!r}", nearest(word, task_heads()))
     return word
 
 

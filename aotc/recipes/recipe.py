@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-TASKS = ("generate", "embed", "classify", "seq2seq", "vision-language")
-
 
 @dataclass(frozen=True)
 class Recipe:

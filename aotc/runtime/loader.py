@@ -10,13 +10,14 @@ import torch.distributed
 
 from aotc.cache.manifest import Manifest
 from aotc.errors import CacheMiss, Error, UsageError
+from aotc.families import family_of
 from aotc.hf.files import ModelFiles, open_model
 from aotc.platform.world import world_size
+from aotc.runtime.closing import Closable
 from aotc.runtime.group import Group
-from aotc.runtime.io.model_files import files_for_load, hold_files
+from aotc.runtime.io.model_files import files_for_load
 from aotc.runtime.rank import Rank
-from aotc.runtime.tasks.decoder.model import Decoder
-from aotc.runtime.tasks.module import Standalone
+from aotc.runtime.tasks.family import runtime_of
 from aotc.runtime.weights.checkpoint import Checkpoint
 from aotc.runtime.weights.peft_files import adapter_beside
 from cache_store import Store
@@ -44,8 +45,9 @@ def load_bundle(
         place = pick_device(manifest, device)
         home = _home_of(weights, files)
         beside = files_for_load(store, manifest, files, None if home is files else home)
-        rank = Rank(store, manifest, place, lambda: _checkpoint(weights, files), beside, group)
-        hold_files(rank, beside)
+        rank = Rank(store, manifest, place, lambda: _checkpoint(weights, home), beside, group)
+        beside.hold(["config.json"])
+        runtime_of(manifest.task).hold_files(rank, beside)
         return rank, adapter_beside(home, manifest) if home else None
 
     rank, adapter = group.together(open_rank) if group else open_rank()
@@ -53,34 +55,26 @@ def load_bundle(
         _check_same_bundle(group, rank.manifest)
         group.use_device(rank.device)
     task = rank.manifest.task
-    if task == "generate":
-        return _adapted(Decoder(rank, **options), adapter)
-    if task == "vision-language":
-        from aotc.runtime.tasks.vision_language.model import VisionLanguage
-
-        return _adapted(VisionLanguage(rank, **options), adapter)
-    if given := [name for name, value in options.items() if value is not None]:
-        raise UsageError(f"{given[0]} is for decoders, and this model's task is {task}", "leave it out")
-    assert rank.files is not None
-    if task == "seq2seq":
-        from aotc.runtime.tasks.seq2seq.model import Seq2Seq
-
-        return Seq2Seq(rank, rank.files)
-    from aotc.runtime.tasks.encoder.model import Encoder
-
-    return Encoder(rank, rank.files, _checkpoint(weights, files))
+    family = family_of(task)
+    if refused := family.refused(options):
+        raise UsageError(f"{refused[0]} is for decoders, and this model's task is {task}", "leave it out")
+    model: Any = runtime_of(task).load(
+        rank, **{name: options[name] for name in options if name in family.options}
+    )
+    if adapter:
+        model.load_lora(adapter)
+    return model
 
 
-def load_module(store: Store, manifest: Manifest, device: Any, weights: Any) -> Standalone:
+def load_module(store: Store, manifest: Manifest, device: Any, weights: Any) -> Closable:
     """A module that traced whole, on these weights."""
     if manifest.programs != ("forward",):
         raise UsageError(
             f"only parts of {manifest.identity.name} are compiled, so it cannot run without its source",
             "make the module, load its weights, and call aotc.attach",
         )
-    return Standalone(
-        Rank(store, manifest, pick_device(manifest, device), lambda: _checkpoint(weights, None))
-    )
+    place, home = pick_device(manifest, device), _home_of(weights, None)
+    return runtime_of(manifest.task).load(Rank(store, manifest, place, lambda: _checkpoint(weights, home)))
 
 
 def pick_device(manifest: Manifest, asked: Any) -> torch.device:
@@ -101,12 +95,6 @@ def pick_device(manifest: Manifest, asked: Any) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
 
-def _adapted(model: Decoder, adapter: Path | None) -> Decoder:
-    if adapter:
-        model.load_lora(adapter)
-    return model
-
-
 def _home_of(weights: Any, files: ModelFiles | None) -> ModelFiles | None:
     """The folder or repository that holds the weights, if they are in one."""
     if weights is None:
@@ -115,12 +103,13 @@ def _home_of(weights: Any, files: ModelFiles | None) -> ModelFiles | None:
     return open_model(weights) if is_named and not Path(weights).is_file() else None
 
 
-def _checkpoint(weights: Any, files: ModelFiles | None) -> Checkpoint | None:
+def _checkpoint(weights: Any, home: ModelFiles | None) -> Checkpoint | None:
+    """The weights, or None for random ones. `home` is their `_home_of`."""
     if isinstance(weights, Mapping):
         return Checkpoint.from_tensors(weights, "the state dict")
     if weights == "random":
         return None
-    if home := _home_of(weights, files):
+    if home:
         return Checkpoint.from_files(home.checkpoint(), home.spec)
     if isinstance(weights, str | os.PathLike):
         return Checkpoint.from_files([Path(weights)], str(weights))

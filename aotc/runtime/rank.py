@@ -48,7 +48,7 @@ class Rank:
     ) -> None:
         self.manifest, self.device, self.files, self.group = manifest, device, files, group
         self.stats = stats or Stats()
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
         self._borrows_weights = self._may_map_weights = False
         fit_threads()
         define_quantized()
@@ -102,7 +102,7 @@ class Rank:
 
     def reader(self, name: str) -> Reader:
         """Reads a program's weights as the checkpoint holds them."""
-        checkpoint, constants = self._checkpoint(), self.constants(name)
+        checkpoint, constants = self.checkpoint(), self.constants(name)
         self._borrows_weights = checkpoint is not None and checkpoint.borrowed
         self._may_map_weights = checkpoint is not None and self.device.type == "cpu"
         return (

@@ -13,11 +13,13 @@ import torch
 from aotc import api
 from aotc.api.subjects import name_model
 from aotc.api.verify.compare_pieces import Comparison, audit, distance
-from aotc.api.verify.compare_text import greedy_answer, text_distances
-from aotc.api.verify.sample_calls import sample_calls
+from aotc.api.verify.compare_text import check_tokenizer, prompt_distance
 from aotc.cache.location import open_store
 from aotc.cache.manifest import Manifest, read_manifest
 from aotc.errors import Error, UsageError
+from aotc.frontend.families.family import frontend_of
+from aotc.frontend.families.samples import ModelPair, SampleInputs, SamplePrompt
+from aotc.hf.auto_tokenizer import make_tokenizer
 from aotc.hf.files import ModelFiles, open_model
 from aotc.hf.tokenizer_record import has_tokenizer
 from aotc.modules.containers import map_tensors
@@ -94,18 +96,24 @@ def _pretrained_distances(
         weights = None if is_saved else _saved(eager, Path(folder) / "weights")
         model = api.load(name or folder, cache_dir=cache_dir, key=manifest.key, weights=weights)
         eager.to(model.device)
-        for call in sample_calls(eager, model, manifest):
-            call = {key: tensor.to(model.device) for key, tensor in call.items()}
-            actual, expected = model(**call), eager(**call)
-            shape = list(next(iter(call.values())).shape)
-            for key in [key for key in actual if key in expected]:
-                yield f"{key} for a call of shape {shape}", distance(actual[key], expected[key])
-            if manifest.task == "generate" and shape[1] > 1:
-                # This tries the KV store too.
-                answer = greedy_answer(model, eager, call["input_ids"][0].tolist())
-                yield f"token {answer.worst + 1} of the answer to {shape[1]} token ids", answer.shortfall
-        if _has_text(files):
-            yield from text_distances(model, eager, files)
+        pair = ModelPair(model, eager, make_tokenizer(files) if _has_text(files) else None, files)
+        check_tokenizer(pair)
+        for sample in frontend_of(manifest.task).samples(pair):
+            if isinstance(sample, SampleInputs):
+                yield from _output_distances(pair, sample)
+            elif isinstance(sample, SamplePrompt):
+                yield prompt_distance(pair, sample)
+            else:
+                yield sample.what, distance(sample.actual, sample.expected)
+
+
+def _output_distances(pair: ModelPair, sample: SampleInputs) -> Iterator[tuple[str, float]]:
+    tensors = {name: tensor.to(pair.loaded.device) for name, tensor in sample.tensors.items()}
+    actual, expected = pair.loaded(**tensors), pair.eager(**tensors)
+    shape = list(next(iter(tensors.values())).shape)
+    for name in actual:
+        if name in expected:
+            yield f"{name} for a call of shape {shape}", distance(actual[name], expected[name])
 
 
 @contextlib.contextmanager
@@ -126,13 +134,13 @@ def _quiet_transformers() -> Iterator[None]:
 def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> Any:
     import transformers
 
-    from aotc.frontend.hf.remote_classes import own_classes
+    from aotc.frontend.hf.remote_classes import remote_classes
     from aotc.frontend.hf.tasks import class_name
     from aotc.frontend.hf.weightless import read_config
 
-    own = own_classes(files)
-    config, _ = read_config(files, own and own.config)
-    cls = own.model if own else getattr(transformers, class_name(config, task))
+    remote = remote_classes(files)
+    config, _ = read_config(files, remote and remote.config)
+    cls = remote.model if remote else getattr(transformers, class_name(config, task))
     # A decoder's other attention functions leave out logit caps and sinks.
     options: dict[str, Any] = {"attn_implementation": "eager", "dtype": torch.float32}
     # The grouped kernel for experts takes only some widths.

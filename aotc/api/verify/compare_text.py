@@ -1,25 +1,21 @@
 """Compares the token ids and the text that a bundle gives with those of transformers."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from aotc.api.verify.compare_pieces import distance
 from aotc.errors import Error
-from aotc.hf.auto_tokenizer import make_tokenizer
-from aotc.hf.files import ModelFiles
+from aotc.frontend.families.samples import TEXT, ModelPair, SamplePrompt
 from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.sampling.config import UNIMPLEMENTED
-from aotc.runtime.vision.files import processor_template
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase
 
-_PROMPT = "Name three rivers."
 # Letter case, runs of spaces, accents, digits and other scripts are where tokenizers' settings show.
-_TEXTS = (_PROMPT, " Don't  STOP , it's 12345 .\n\tdef f():", "Naïve café in 北京 🌊")
+_TEXTS = (TEXT, " Don't  STOP , it's 12345 .\n\tdef f():", "Naïve café in 北京 🌊")
 _NEW_TOKENS = 6
 
 
@@ -31,31 +27,32 @@ class Answer(NamedTuple):
     shortfall: float
 
 
-def text_distances(model: Any, eager: "PreTrainedModel", files: ModelFiles) -> Iterator[tuple[str, float]]:
-    """How far the model's answers to text are from eager's. Raises if ids or decoded text differ at all."""
-    theirs, task = make_tokenizer(files), model.manifest.task
-    # An encoder has no `encode` or `decode` of its own.
-    ours = Tokenizer(files) if task in ("embed", "classify") else model
+def check_tokenizer(pair: ModelPair) -> None:
+    """Raises if the ids of some texts, or the text of those ids, differ at all from transformers'."""
+    theirs = pair.tokenizer
+    if theirs is None:
+        return
+    # A model that does not generate has no `encode` or `decode`.
+    ours = pair.loaded if hasattr(pair.loaded, "decode") else Tokenizer(pair.files)
     for text in (*_TEXTS, f"a{theirs.eos_token or theirs.sep_token or ''} b"):
         ids = theirs(text)["input_ids"]
         _expect(f"the token ids of {text!r}", ours.encode(text), ids)
-        _check_decoding(ours, theirs, ids, eager)
-    if eager.main_input_name != "input_ids" or task == "embed":
-        return
-    if task == "classify":
-        yield from _classified(model, eager, theirs)
-        return
-    prompts = {repr(_PROMPT): theirs(_PROMPT)["input_ids"]}
-    if chat := _chat_ids(theirs, files, task):
-        _expect(f"the token ids of {_PROMPT!r} in the chat template", model.encode(_PROMPT, chat=True), chat)
-        prompts[f"{_PROMPT!r} in the chat template"] = chat
-    for name, prompt in prompts.items():
-        answer = greedy_answer(model, eager, prompt)
-        yield f"token {answer.worst + 1} of the answer to {name}", answer.shortfall
-        _check_decoding(ours, theirs, answer.tokens, eager)
+        _check_decoding(ours, theirs, ids, pair.eager)
 
 
-def greedy_answer(model: Any, eager: Any, prompt: list[int]) -> Answer:
+def prompt_distance(pair: ModelPair, prompt: SamplePrompt) -> tuple[str, float]:
+    """The token of the answer that is furthest from eager's, and how far. Raises if ids or text differ."""
+    model, name = pair.loaded, f"{len(prompt.ids)} token ids"
+    if prompt.text is not None:
+        name = f"{prompt.text!r} in the chat template" if prompt.chat else repr(prompt.text)
+        _expect(f"the token ids of {name}", model.encode(prompt.text, chat=prompt.chat), prompt.ids)
+    answer = _greedy_answer(model, pair.eager, prompt.ids)
+    if prompt.text is not None:
+        _check_decoding(model, pair.tokenizer, answer.tokens, pair.eager)
+    return f"token {answer.worst + 1} of the answer to {name}", answer.shortfall
+
+
+def _greedy_answer(model: Any, eager: Any, prompt: list[int]) -> Answer:
     """The model's greedy answer under its own generation settings, as eager's `generate` scores it.
 
     Rounding may choose the other of two tokens that are nearly tied, so eager is made to follow the answer.
@@ -92,31 +89,6 @@ def greedy_answer(model: Any, eager: Any, prompt: list[int]) -> Answer:
     if len(shortfalls) < len(tokens):
         shortfalls.append(torch.inf)  # The answer went on past an end token.
     return Answer(tokens, shortfalls.index(max(shortfalls)), max(shortfalls))
-
-
-def _chat_ids(tokenizer: "PreTrainedTokenizerBase", files: ModelFiles, task: str) -> list[int] | None:
-    has_parts = task == "vision-language"
-    template = processor_template(files) if has_parts else None
-    if not (template or tokenizer.chat_template):
-        return None
-    messages: Any = [
-        {"role": "user", "content": [{"type": "text", "text": _PROMPT}] if has_parts else _PROMPT}
-    ]
-    chat: Any = tokenizer.apply_chat_template(
-        messages, chat_template=template, add_generation_prompt=True, return_dict=True
-    )
-    return chat["input_ids"]
-
-
-def _classified(
-    model: Any, eager: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase"
-) -> Iterator[tuple[str, float]]:
-    """A head for each token, or for spans, takes no text."""
-    if type(eager).__name__.endswith("ForSequenceClassification"):
-        for texts in ((_PROMPT,), (_PROMPT, "The Nile.")):
-            expected = eager(**tokenizer(*texts, return_tensors="pt").to(eager.device)).logits[0]
-            given = texts if len(texts) > 1 else texts[0]
-            yield f"the result of classify({given!r})", distance(model.classify(given), expected)
 
 
 def _check_decoding(ours: Any, theirs: "PreTrainedTokenizerBase", ids: list[int], eager: Any) -> None:

@@ -1,7 +1,7 @@
 """The decoder family: one program, `backbone`, from a flat batch of tokens to logits."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,15 @@ from aotc.compiler.trace.convert import convert
 from aotc.compiler.trace.dynamo import export, quietly
 from aotc.compiler.trace.size_one import check_size_one
 from aotc.errors import BuildError
-from aotc.frontend.families.family import FamilyTrace
+from aotc.frontend.families.family import FamilyFrontend, FamilyTrace, ModelSource
+from aotc.frontend.families.samples import (
+    ModelPair,
+    Sample,
+    SampleInputs,
+    SamplePrompt,
+    text_prompts,
+    token_batches,
+)
 from aotc.frontend.hf.causal_attention import IMPLEMENTATION, Survey, use_cut
 from aotc.frontend.hf.experts import implementation_options
 from aotc.frontend.hf.mixers import cut_mixers, number_states
@@ -36,7 +44,7 @@ from aotc.recipes.recipe import Recipe
 _DEFAULT_LENGTH = 2048
 
 
-class _Step(torch.nn.Module):
+class _FlatForward(torch.nn.Module):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.root = model
@@ -55,12 +63,15 @@ class _Step(torch.nn.Module):
         return output.logits[0]
 
 
-def trace_decoder(config: Any, recipe: Recipe, cls: Any = AutoModelForCausalLM) -> FamilyTrace:
+def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
     """Each rank's `backbone`, from one trace."""
+    config, cls = source.config, source.remote_class or AutoModelForCausalLM
+    if config.is_encoder_decoder and not source.remote_class:
+        raise BuildError("it is an encoder-decoder, and generate is for decoders", "leave out --task")
     use_cut()
     options = implementation_options()
     model = instantiate(cls, config, recipe.dtype, attn_implementation=IMPLEMENTATION, **options)
-    return trace_backbone(_Step(model), recipe, {})
+    return trace_backbone(_FlatForward(model), recipe, {})
 
 
 def trace_backbone(
@@ -168,3 +179,15 @@ def _as_flat_batch(graph: Graph, sites: list[AttentionSpec]) -> None:
             raise BuildError(f"its trace holds only where {render(guard)}, for a number of tokens")
     graph.checked = True
     graph.guards = tuple(("ge", name, 1) for name in graph.batch)
+
+
+def _samples(pair: ModelPair) -> Iterator[Sample]:
+    for ids in token_batches(pair):
+        yield SampleInputs({"input_ids": ids})
+        if ids.shape[1] > 1:
+            # This tries the KV store too.
+            yield SamplePrompt(ids[0].tolist())
+    yield from text_prompts(pair)
+
+
+FRONTEND = FamilyFrontend(_trace, _samples)

@@ -1,7 +1,7 @@
 """The encoder family: one program, `forward`, from a padded batch of tokens or images to the outputs."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +11,17 @@ from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAtte
 from aotc.compiler.build import TracedProgram
 from aotc.compiler.graph import Graph
 from aotc.errors import BuildError
-from aotc.frontend.families.family import FamilyTrace
-from aotc.frontend.families.padded import Call, Input, finish, longest, make_model, trace
+from aotc.frontend.families.family import FamilyFrontend, FamilyTrace, ModelSource
+from aotc.frontend.families.padded import Input, PaddedForward, finish, longest, make_model, trace
+from aotc.frontend.families.samples import (
+    TEXT,
+    ModelPair,
+    Sample,
+    SampleInputs,
+    SampleResult,
+    batch_sizes,
+    padded_inputs,
+)
 from aotc.frontend.hf.tasks import class_name, masked_lm_name
 from aotc.hf.files import ModelFiles
 from aotc.hf.image_size import image_size
@@ -21,18 +30,21 @@ from aotc.ir.specs.programs import PaddedSpec
 from aotc.recipes.recipe import Recipe
 
 
-def trace_encoder(config: Any, recipe: Recipe, task: str, files: ModelFiles) -> FamilyTrace:
+def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
     """The program `forward`. A model that predicts masked tokens has `head` too, which `embed` can skip."""
-    model = make_model(class_name(config, task), config, recipe)
+    config = source.config
+    model = make_model(class_name(config, source.task), config, recipe)
     model.config.use_cache = False
     limits: dict[str, int | None] = {"batch size": None}
-    inputs = _inputs(model, files)
-    call = Call(model, inputs, _outputs)
+    inputs = _inputs(model, source.files)
+    forward = PaddedForward(model, inputs, _outputs)
     if "input_ids" in inputs:
         limits["length"] = None
-        call.rehearse(dict.fromkeys(limits, 2))
-        limits["length"] = longest(call, limits, "length", getattr(config, "max_position_embeddings", None))
-    graph, outputs, code = trace(call, limits)
+        forward.rehearse(dict.fromkeys(limits, 2))
+        limits["length"] = longest(
+            forward, limits, "length", getattr(config, "max_position_embeddings", None)
+        )
+    graph, outputs, code = trace(forward, limits)
     spec = PaddedSpec(
         max_length=limits.get("length"),
         stops={name: each.stop for name, each in inputs.items() if name.endswith("_ids")},
@@ -41,7 +53,7 @@ def trace_encoder(config: Any, recipe: Recipe, task: str, files: ModelFiles) -> 
         pooler_weights=tuple(_pooler_weights(graph, outputs)),
     )
     programs = {"forward": TracedProgram([finish(graph)], spec)}
-    if task == "embed" and (name := masked_lm_name(config)):
+    if source.task == "embed" and (name := masked_lm_name(config)):
         end: Any = graph.steps[-1]
         programs["head"] = _trace_head(make_model(name, config, recipe), graph.shape(end.value[0])[-1])
     return FamilyTrace([programs], code, [])
@@ -95,8 +107,25 @@ class _Encoded(torch.nn.Module):
 
 def _trace_head(model: Any, width: int) -> TracedProgram:
     model.base_model.forward = _Encoded().forward
-    call = Call(model, {"inputs_embeds": Input(("batch size", "length", width), model.dtype)}, _outputs)
-    graph, outputs, _ = trace(call, {"batch size": None, "length": None})
+    forward = PaddedForward(
+        model, {"inputs_embeds": Input(("batch size", "length", width), model.dtype)}, _outputs
+    )
+    graph, outputs, _ = trace(forward, {"batch size": None, "length": None})
     # It is one large product, which code for each batch size would not speed up.
     graph.batch = ()
     return TracedProgram([finish(graph)], PaddedSpec(outputs=tuple(outputs)))
+
+
+def _samples(pair: ModelPair) -> Iterator[Sample]:
+    for batch in batch_sizes(pair):
+        yield SampleInputs(padded_inputs(pair, batch))
+    # A head for each token, or for spans, takes no text.
+    if pair.tokenizer is not None and type(pair.eager).__name__.endswith("ForSequenceClassification"):
+        for texts in ((TEXT,), (TEXT, "The Nile.")):
+            tensors = pair.tokenizer(*texts, return_tensors="pt").to(pair.eager.device)
+            given = texts if len(texts) > 1 else texts[0]
+            actual, expected = pair.loaded.classify(given), pair.eager(**tensors).logits[0]
+            yield SampleResult(f"the result of classify({given!r})", actual, expected)
+
+
+FRONTEND = FamilyFrontend(_trace, _samples)

@@ -40,7 +40,7 @@ class Input:
     stop: int = 2
 
 
-class Call(torch.nn.Module):
+class PaddedForward(torch.nn.Module):
     """`function(model, inputs by name)`, as a module that takes and returns flat tuples."""
 
     def __init__(self, model: Any, inputs: Mapping[str, Input], function: Callable[..., Any]) -> None:
@@ -88,11 +88,7 @@ class Call(torch.nn.Module):
 
 
 def make_model(name: str, config: Any, recipe: Recipe) -> Any:
-    """The transformers class of this name, without weights. Refuses the choices that are for decoders."""
-    asked: dict[str, Any] = {"tp": recipe.tp > 1, "pp": recipe.pp > 1, "quantize": recipe.quantize}
-    asked |= {"lora_rank": recipe.lora_rank, "attention": recipe.attention}
-    if names := [choice for choice, value in asked.items() if value]:
-        raise BuildError(f"{names[0]} is for decoders, and {name} is not one", "leave it out")
+    """The transformers class of this name, without weights."""
     maker = SimpleNamespace(from_config=getattr(transformers, name)._from_config)
     model = instantiate(maker, config, recipe.dtype)
     if recipe.dtype == "float16":
@@ -107,35 +103,37 @@ def make_model(name: str, config: Any, recipe: Recipe) -> Any:
     return model
 
 
-def longest(call: Call, sizes: Iterable[str], size: str, positions: int | None) -> int | None:
+def longest(forward: PaddedForward, sizes: Iterable[str], size: str, positions: int | None) -> int | None:
     """The greatest value of `size` that a model with this many positions has an embedding for."""
     if not positions or positions < 0:
         return None
     for length in range(positions, max(positions - _MOST_RESERVED_POSITIONS, 0), -1):
         # With no masks, whose memory grows with the square of the length.
         with contextlib.suppress(BuildError), _masks(lambda **_: None):
-            call.rehearse({**dict.fromkeys(sizes, 1), size: length})
+            forward.rehearse({**dict.fromkeys(sizes, 1), size: length})
             return length
     raise BuildError(f"it does not run on the {positions} positions that its config promises")
 
 
-def trace(call: Call, limits: Mapping[str, int | None]) -> tuple[Graph, list[str], list[Any]]:
-    """The graph of `call` for each size from 1 to its limit, the names of its results, and the code run.
+def trace(forward: PaddedForward, limits: Mapping[str, int | None]) -> tuple[Graph, list[str], list[Any]]:
+    """The graph of `forward` for each size from 1 to its limit, the names of its results, and the code run.
 
     `limits` has an entry for each size that varies, the batch first.
     """
     sizes = {name: min(size, limits[name] or size) for name, size in zip(limits, (3, 7, 5), strict=False)}
-    results = list(call.rehearse(dict.fromkeys(limits, 1)))
-    dynamic = [[d for d, s in enumerate(each.shape) if isinstance(s, str)] for each in call.inputs.values()]
+    results = list(forward.rehearse(dict.fromkeys(limits, 1)))
+    dynamic = [
+        [d for d, s in enumerate(each.shape) if isinstance(s, str)] for each in forward.inputs.values()
+    ]
     with _masks(_lean_mask):
-        exported = export(call, call.example(sizes), dynamic)
-    graph = convert(exported.program, list(call.inputs), torch.device("cpu"), prefix="root.")
-    _widen(graph, call, limits)
+        exported = export(forward, forward.example(sizes), dynamic)
+    graph = convert(exported.program, list(forward.inputs), torch.device("cpu"), prefix="root.")
+    _widen(graph, forward, limits)
     for case in _cases_of_one(sizes, limits):
         described = " and ".join(f"a {name} of 1" for name, size in case.items() if size == 1)
         with _masks(_lean_mask):
-            check_size_one(graph, call, call.example(case), described)
-    name_sources(call.root, [graph])
+            check_size_one(graph, forward, forward.example(case), described)
+    name_sources(forward.root, [graph])
     simplify(graph)
     share_masks(graph)
     graph.checked = True
@@ -149,10 +147,10 @@ def finish(graph: Graph) -> Graph:
     return graph
 
 
-def _widen(graph: Graph, call: Call, limits: Mapping[str, int | None]) -> None:
+def _widen(graph: Graph, forward: PaddedForward, limits: Mapping[str, int | None]) -> None:
     """Admits every size from 1, which Dynamo rules out, up to its limit."""
     named: dict[Any, Any] = {}
-    for name, expected in call.inputs.items():
+    for name, expected in forward.inputs.items():
         for size, traced in zip(expected.shape, graph.shape(name), strict=True):
             if isinstance(size, int):
                 continue

@@ -5,6 +5,7 @@ keys and values of cross-attention are among the encoder's results, whatever the
 """
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,8 +14,17 @@ from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 from aotc.compiler.build import TracedProgram
 from aotc.compiler.passes.hoist import hoist
 from aotc.errors import BuildError
-from aotc.frontend.families.family import FamilyTrace
-from aotc.frontend.families.padded import Call, Input, finish, longest, make_model, trace
+from aotc.frontend.families.family import FamilyFrontend, FamilyTrace, ModelSource
+from aotc.frontend.families.padded import Input, PaddedForward, finish, longest, make_model, trace
+from aotc.frontend.families.samples import (
+    ModelPair,
+    Sample,
+    SampleInputs,
+    batch_sizes,
+    padded_inputs,
+    random_tokens,
+    text_prompts,
+)
 from aotc.frontend.hf.tasks import class_name
 from aotc.ir.specs.programs import PaddedSpec, Seq2SeqSpec
 from aotc.ops.history import HISTORY, define_history
@@ -23,26 +33,27 @@ from aotc.recipes.recipe import Recipe
 _LAYER_COUNTS = ("decoder_layers", "num_decoder_layers", "num_hidden_layers")
 
 
-def trace_seq2seq(config: Any, recipe: Recipe) -> FamilyTrace:
+def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
     """The programs `encoder` and `decoder`. The decoder takes every token so far, and reads the last."""
     define_history()
-    model = make_model(class_name(config, "seq2seq"), config, recipe)
+    config = source.config
+    model = make_model(class_name(config, source.task), config, recipe)
     vocab_size = model.get_output_embeddings().weight.shape[0]
     inputs = _encoder_inputs(model)
     stops = {name: each.stop for name, each in inputs.items() if name.endswith("_ids")}
     inputs["decoder_input_ids"] = Input(("batch size", "decoder's length"), stop=vocab_size)
-    call = Call(model, inputs, _Step(model))
+    forward = PaddedForward(model, inputs, _LastToken(model))
     limits: dict[str, Any] = {
         size: None for each in inputs.values() for size in each.shape if isinstance(size, str)
     }
-    call.rehearse(dict.fromkeys(limits, 2))
+    forward.rehearse(dict.fromkeys(limits, 2))
     positions = getattr(config, "max_position_embeddings", None)
     if "length" in limits:
-        limits["length"] = longest(call, limits, "length", positions)
+        limits["length"] = longest(forward, limits, "length", positions)
     positions = getattr(config, "max_target_positions", positions)
-    limits["decoder's length"] = longest(call, limits, "decoder's length", positions)
+    limits["decoder's length"] = longest(forward, limits, "decoder's length", positions)
 
-    graph, _, code = trace(call, limits)
+    graph, _, code = trace(forward, limits)
     if not any(op.op == HISTORY for op in graph.ops()):
         raise BuildError("its decoder does not keep keys and values in transformers' cache")
     encoder, decoder = hoist(graph, "decoder_input_ids")
@@ -65,7 +76,7 @@ def _encoder_inputs(model: Any) -> dict[str, Input]:
     raise BuildError(f"its encoder takes {model.main_input_name}, not token ids or Whisper's features")
 
 
-class _Step:
+class _LastToken:
     """The model's forward on the decoder's last token, with a cache that stands for the earlier ones."""
 
     def __init__(self, model: Any) -> None:
@@ -103,3 +114,12 @@ class _Unkept(DynamicLayer):
 
     def update(self, keys: Any, values: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
         return keys, values
+
+
+def _samples(pair: ModelPair) -> Iterator[Sample]:
+    for batch in batch_sizes(pair):
+        yield SampleInputs(padded_inputs(pair, batch) | {"decoder_input_ids": random_tokens(pair, batch, 3)})
+    yield from text_prompts(pair)
+
+
+FRONTEND = FamilyFrontend(_trace, _samples)

@@ -1,9 +1,8 @@
-"""Imports the classes that a Hugging Face model's own code defines. Only this runs such code."""
+"""Imports the classes that a Hugging Face model's remote code defines. Only this runs such code."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel, dynamic_module_utils
 
@@ -18,16 +17,16 @@ _REFERENCE = re.compile(r"(?:(.+?)--)?([\w-]+)\.(\w+)")
 
 
 @dataclass(frozen=True)
-class OwnClasses:
-    """A decoder's class, its config's if it has its own, and the digest of each file that they need."""
+class RemoteClasses:
+    """A decoder's class, any class for its config, and the digest of each file that they need."""
 
-    model: Any
-    config: Any
+    model: type[PreTrainedModel]
+    config: type[PreTrainedConfig] | None
     sources: dict[str, str]
 
 
-def own_classes(files: ModelFiles) -> OwnClasses | None:
-    """The model's own classes, if it has any and the caller trusts them."""
+def remote_classes(files: ModelFiles) -> RemoteClasses | None:
+    """The classes of the model's remote code, if it has any and the caller trusts them."""
     if not (files.trusted and offers_code(files)):
         return None
     named = files.config["auto_map"]
@@ -38,10 +37,10 @@ def own_classes(files: ModelFiles) -> OwnClasses | None:
         )
     sources: dict[str, str] = {}
     config = _import(files, named[_CONFIG], PreTrainedConfig, sources) if _CONFIG in named else None
-    return OwnClasses(_import(files, named[_DECODER], PreTrainedModel, sources), config, sources)
+    return RemoteClasses(_import(files, named[_DECODER], PreTrainedModel, sources), config, sources)
 
 
-def _import(files: ModelFiles, reference: Any, base: type, sources: dict[str, str]) -> Any:
+def _import(files: ModelFiles, reference: object, base: type, sources: dict[str, str]) -> type:
     match = _REFERENCE.fullmatch(str(reference))
     if match is None:
         raise BuildError(

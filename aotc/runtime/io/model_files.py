@@ -1,14 +1,13 @@
-"""Picks the files that go with the weights of a load, and reads all that the model will need of them."""
+"""Picks the files that go with the weights of a load."""
 
 from dataclasses import replace
 
 from aotc.cache.manifest import Manifest, read_attachment
 from aotc.cache.miss import rebuild_command
-from aotc.hf.file_groups import GENERATION, PROCESSOR, PROCESSOR_TEMPLATE, TunedFiles
+from aotc.hf.file_groups import TunedFiles
 from aotc.hf.files import BuiltTokenizer, ModelFiles
-from aotc.hf.tokenizer_record import ATTACHMENT, hold_tokenizer
-from aotc.runtime.io.tuned_config import DECODERS, check_same_model
-from aotc.runtime.rank import Rank
+from aotc.hf.tokenizer_record import ATTACHMENT
+from aotc.runtime.io.tuned_config import check_same_model
 from cache_store import Store
 
 
@@ -24,20 +23,3 @@ def files_for_load(
     if tuned:
         rebuild += "  # then load that model by its own name"
     return replace(files, built=BuiltTokenizer(manifest.identity.tokenizer, record, rebuild))
-
-
-def hold_files(rank: Rank, files: ModelFiles) -> None:
-    """Fetches and reads the small files now, so that a later call needs neither the hub nor the folder."""
-    task = rank.manifest.task
-    files.hold(["config.json"])
-    if task in (*DECODERS, "seq2seq"):
-        files.hold([GENERATION])
-    if task == "vision-language":
-        files.hold([*PROCESSOR, PROCESSOR_TEMPLATE])
-    elif task != "generate":
-        inputs = rank.program("encoder" if task == "seq2seq" else "forward").variants[0].inputs
-        if "input_ids" not in inputs:
-            files.hold(PROCESSOR)
-            if task != "seq2seq":
-                return
-    hold_tokenizer(files)

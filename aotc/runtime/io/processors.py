@@ -12,6 +12,7 @@ from aotc.errors import InputMismatch, UsageError
 from aotc.hf.as_folder import as_folder
 from aotc.hf.file_groups import PROCESSOR
 from aotc.hf.files import ModelFiles
+from aotc.hf.processor_files import image_processor_settings
 
 
 class ImageProcessor:
@@ -35,6 +36,20 @@ class AudioProcessor:
     def __call__(self, samples: np.ndarray) -> torch.Tensor:
         made = self._processor(samples, sampling_rate=self.rate, truncation=False, return_tensors="pt")
         return made["input_features"]
+
+
+def bare_image_processor(files: ModelFiles, path: str) -> Any:
+    """The image processor of the class at `path`, with the settings in a vision-language model's files.
+
+    The model's whole processor is not used, because some need torchvision for the sake of video.
+    """
+    settings = image_processor_settings(files)
+    if settings is None:
+        raise UsageError(
+            f"{files.name} has no preprocessor_config.json to read images",
+            "save the processor beside config.json, or pass the processor's tensors",
+        )
+    return processor_class(path).from_dict(settings)
 
 
 def processor_class(path: str) -> Any:

@@ -6,12 +6,11 @@ from typing import Any
 from aotc.cache.manifest import Manifest
 from aotc.cache.remote_sources import has_own_code
 from aotc.errors import UsageError
+from aotc.families import family_of
 from aotc.hf.as_folder import as_folder
 from aotc.hf.config import ABSENT, changes, is_for_generation, significant
 from aotc.hf.files import ModelFiles
 from aotc.runtime.io.processors import processor_class
-
-DECODERS = ("generate", "vision-language")
 
 
 def check_same_model(manifest: Manifest, files: ModelFiles, tuned: ModelFiles) -> None:
@@ -64,5 +63,5 @@ def _is_harmless(path: str, manifest: Manifest) -> bool:
         ("dropout", "dropout_prob", "dropout_rate", "pdrop")
     )
     # A checkpoint may have been saved with another head, and a decoder is given no padding.
-    is_unused = field == "architectures" or (field == "pad_token_id" and manifest.task in DECODERS)
+    is_unused = field == "architectures" or (field == "pad_token_id" and not family_of(manifest.task).padded)
     return is_for_training or is_unused or is_for_generation(path, manifest.identity.saved)

@@ -14,22 +14,23 @@ from aotc.runtime.closing import Closable
 from aotc.runtime.execute.inference import refuse_autocast, refuse_gradient, refuse_transforms
 from aotc.runtime.execute.steps import bind_arg
 from aotc.runtime.rank import Rank
+from aotc.runtime.tasks.family import FamilyRuntime
 
 
 class Standalone(Closable):
     """A program that takes the eager module's arguments and gives its results."""
 
-    def __init__(self, rank: Rank, name: str = "forward") -> None:
+    def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self.stats, self.manifest, self.device = rank.stats, rank.manifest, rank.device
-        spec = rank.program(name).spec_as(ModuleSpec)
+        spec = rank.program("forward").spec_as(ModuleSpec)
         defaults = {key: bind_arg(value, rank.device)({}) for key, value in spec.defaults.items()}
         self._signature = Signature(spec.positional, defaults)
-        facts = rank.manifest.identity.given["parts"][name]["facts"]
+        facts = rank.manifest.identity.given["parts"]["forward"]["facts"]
         _check_environment(facts)
         # A plan states its dtypes, so with no module to agree with it needs no default.
         self._answers = Answers({fact: built for fact, built in facts.items() if fact != DEFAULT_DTYPE})
-        self._executor = rank.executor(name, {}, replay=True)
+        self._executor = rank.executor("forward", {}, replay=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._signature.bind(args, kwargs)
@@ -52,3 +53,6 @@ def _check_environment(facts: dict[str, Any]) -> None:
             f"the environment is not as it was for the build, in {', '.join(map(phrase, found[:5]))}",
             "set it as it was, or build again",
         )
+
+
+RUNTIME = FamilyRuntime(Standalone)

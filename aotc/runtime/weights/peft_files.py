@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from aotc.cache.manifest import Manifest
 from aotc.errors import Error, UsageError
+from aotc.families import family_of
 from aotc.hf.files import ModelFiles
 from aotc.ir.specs.adapters import Adaptable
 from aotc.platform.textfile import read_json
@@ -51,7 +52,7 @@ def adapter_beside(files: ModelFiles, manifest: Manifest) -> Path | None:
     path = files.find(_CONFIG)
     if path is None:
         return None
-    if manifest.task not in ("generate", "vision-language"):
+    if "lora_rank" not in family_of(manifest.task).options:
         raise Error(
             f"{files.spec} has an adapter ({_CONFIG}), and aotc applies those only to decoders", _MERGE
         )

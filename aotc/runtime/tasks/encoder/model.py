@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from aotc.errors import Error, InputMismatch, UsageError
-from aotc.hf.files import ModelFiles
 from aotc.ir.plan import Program, Weight
 from aotc.ir.specs.programs import PaddedSpec
 from aotc.ops.dispatch import find_dtype
@@ -33,13 +32,17 @@ _GPU_LENGTH_STEP = 16
 class Encoder(Closable):
     """A compiled model of text or images that runs in one pass. Threads may share it."""
 
-    def __init__(self, rank: Rank, files: ModelFiles, checkpoint: Checkpoint | None) -> None:
-        self._rank, self._files = rank, files
+    def __init__(self, rank: Rank) -> None:
+        assert rank.files is not None
+        self._rank, self._files = rank, rank.files
         self.stats, self.manifest, self.device = rank.stats, rank.manifest, rank.device
         program = rank.program("forward")
         spec = program.spec_as(PaddedSpec)
         self._names = list(spec.outputs)
         pooler = [weight for weight in program.weights.values() if weight.name in spec.pooler_weights]
+        has_head = "head" in rank.manifest.programs
+        # A checkpoint may lack these two. None stands for random weights, which lack nothing.
+        checkpoint = rank.checkpoint() if pooler or has_head else None
         if checkpoint and not _holds(checkpoint, pooler):
             executor = _with_zeros(rank, program, pooler)
             self._names[self._names.index("pooler_output")] = None
@@ -47,7 +50,7 @@ class Encoder(Closable):
             executor = rank.executor("forward", {}, replay=True)
         self._forward = PaddedProgram(program, executor, rank.device)
         self._positional = list(program.variants[0].inputs)[:2]
-        self._has_head = "head" in rank.manifest.programs and (
+        self._has_head = has_head and (
             checkpoint is None or _holds(checkpoint, list(rank.program("head").weights.values()))
         )
         # The head is made on first use, from the files as they are now.

@@ -9,28 +9,24 @@ import numpy as np
 import torch
 
 from aotc.errors import InputMismatch, UsageError
-from aotc.ir import codec
-from aotc.ir.specs.programs import BackboneSpec, VisionSpec
-from aotc.ir.specs.vision import TilesSpec, WindowsSpec
+from aotc.hf.processor_files import processor_template
+from aotc.ir.specs.programs import VisionSpec
 from aotc.runtime.engine.image_embeddings import PromptImages
 from aotc.runtime.execute.inference import refuse_autocast
+from aotc.runtime.io.processors import bare_image_processor, open_image
 from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.tasks.decoder import inputs
 from aotc.runtime.tasks.decoder.generation import DecoderRequest
 from aotc.runtime.tasks.decoder.model import Decoder
 from aotc.runtime.tasks.vision_language import prompts as marks
 from aotc.runtime.tasks.vision_language.tower import Tower
-from aotc.runtime.vision.files import ImageProcessor, by_prompt, processor_template
-from aotc.runtime.vision.pictures import Picture, cut_tiles, cut_windows
+from aotc.vision.architecture import Picture, ProcessedImage
+from aotc.vision.table import read_architecture
 
 if TYPE_CHECKING:
-    from aotc.runtime.rank import Rank
+    from transformers import BaseImageProcessor
 
-# For each layout: its spec, what cuts its images up, and the tensor that comes with `pixel_values`.
-_LAYOUTS: dict[str, Any] = {
-    "tiles": (TilesSpec, cut_tiles, "pixel_attention_mask"),
-    "windows": (WindowsSpec, cut_windows, "image_grid_thw"),
-}
+    from aotc.runtime.rank import Rank
 
 
 class VisionLanguage(Decoder):
@@ -41,8 +37,8 @@ class VisionLanguage(Decoder):
         self._tower = Tower(rank)
         super().__init__(rank, **options)
         vision = rank.program("vision").spec_as(VisionSpec)
-        self._layout, self._image_token = vision.architecture.kind, vision.image_token_id
-        self._spec = codec.read_spec(vision.architecture, _LAYOUTS[self._layout][0])
+        self._architecture = read_architecture(vision.architecture)
+        self._image_token = vision.image_token_id
 
     def generate(
         self,
@@ -98,20 +94,15 @@ class VisionLanguage(Decoder):
         inputs.check_other_arguments(others)
         if not pictures:
             raise InputMismatch("pixel_values holds no image", "pass what the model's processor gives")
-        return self._see(pictures)
+        return self._run_tower(pictures)
 
     def prepare(self, prompt: Any, images: Any, chat: bool = False) -> dict[str, torch.Tensor]:
         """What the model's processor gives for one prompt and its images, which are files or PIL images."""
-        (own,) = by_prompt(images, 1)
-        ids, processed = self._illustrate(prompt, own, chat)
-        tensors = {"input_ids": torch.from_numpy(ids)[None]}
-        tensors["attention_mask"] = torch.ones_like(tensors["input_ids"])
-        is_tiled = self._layout == "tiles"
-        for name in processed[0] if processed else ():
-            tensors[name] = torch.cat([each[name] for each in processed], int(is_tiled))
-        if not is_tiled:
-            tensors["mm_token_type_ids"] = (tensors["input_ids"] == self._image_token).int()
-        return tensors
+        (listed,) = marks.images_by_prompt(images, 1)
+        ids, processed = self._illustrate(prompt, listed, chat)
+        input_ids = torch.from_numpy(ids)[None]
+        tensors = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+        return tensors | self._architecture.join(input_ids == self._image_token, processed)
 
     def encode(self, text: Any, chat: bool = False) -> list[int]:
         """The token ids of a string or of messages, with one image token for each image."""
@@ -125,8 +116,10 @@ class VisionLanguage(Decoder):
         return Tokenizer(files, processor_template(files) if files else None)
 
     @cached_property
-    def _processor(self) -> ImageProcessor:
-        return ImageProcessor(self._rank.files, self._spec)
+    def _processor(self) -> "BaseImageProcessor":
+        files = self._rank.files
+        assert files is not None
+        return bare_image_processor(files, self._architecture.processors[files.config["model_type"]])
 
     def _requests(
         self, prompts: list[Any], max_new_tokens: int | None, images: Any, options: dict[str, Any]
@@ -138,21 +131,23 @@ class VisionLanguage(Decoder):
         if images is not None:
             if pictures is not None:
                 raise UsageError("both images and pixel_values are given", "pass one of them")
-            pairs = zip(prompts, by_prompt(images, len(prompts)), strict=True)
-            made = [self._illustrate(prompt, own, chat) for prompt, own in pairs]
+            pairs = zip(prompts, marks.images_by_prompt(images, len(prompts)), strict=True)
+            made = [self._illustrate(prompt, shown, chat) for prompt, shown in pairs]
             prompts, chat, on_grid = [ids for ids, _ in made], False, True
-            pictures = [p for _, own in made for tensors in own for p in self._take_pictures(tensors) or ()]
+            pictures = [
+                p for _, shown in made for tensors in shown for p in self._take_pictures(tensors) or ()
+            ]
         requests = self._prepare(prompts, params, chat)
         placed = self._place([request.prompt for request in requests], pictures, on_grid)
         if not placed:
             return requests
-        # The engine reads the features on whichever stream it likes.
+        # The engine reads the embeddings on whichever stream it likes.
         self._backbone.device.finish()
         return [replace(request, inputs=each) for request, each in zip(requests, placed, strict=True)]
 
     def _illustrate(
-        self, prompt: Any, images: Sequence[Any], chat: bool
-    ) -> tuple[np.ndarray, list[dict[str, Any]]]:
+        self, prompt: Any, images: Sequence[object], chat: bool
+    ) -> tuple[np.ndarray, list[dict[str, torch.Tensor]]]:
         """The ids of `prompt` with its images' tokens in their places, and the tensors of each image."""
         if images and isinstance(prompt, str) and self._image_token not in self.encode(prompt):
             try:
@@ -160,9 +155,21 @@ class VisionLanguage(Decoder):
             except UsageError as error:
                 raise UsageError(error.message, "put an image token in the text for each image") from None
         ids = self._prompt_ids(prompt, "the prompt", self._limit, chat)
-        processed = [self._processor.process(image) for image in images]
-        stand_ins = [[token for part in parts for token in self._part_ids(part)] for _, parts in processed]
-        return marks.expand(ids, self._image_token, stand_ins), [tensors for tensors, _ in processed]
+        processed = [self._process(image) for image in images]
+        placeholders = [
+            [token for part in each.placeholder for token in self._part_ids(part)] for each in processed
+        ]
+        return marks.expand(ids, self._image_token, placeholders), [each.tensors for each in processed]
+
+    def _process(self, image: object) -> ProcessedImage:
+        processor, opened = self._processor, open_image(image)
+        try:
+            return self._architecture.process(processor, opened)
+        except ValueError as error:
+            raise InputMismatch(
+                f"the image processor refused an image of {opened.width} by {opened.height} pixels: {error}",
+                "crop or resize it",
+            ) from None
 
     def _part_ids(self, part: str | int) -> list[int]:
         if isinstance(part, int):
@@ -171,13 +178,13 @@ class VisionLanguage(Decoder):
 
     def _take_pictures(self, arguments: dict[str, Any]) -> list[Picture] | None:
         """Takes the image tensors out of `arguments`."""
-        _, cut, companion = _LAYOUTS[self._layout]
-        pixel_values, other = arguments.pop("pixel_values", None), arguments.pop(companion, None)
-        if pixel_values is None and other is not None:
+        names = ("pixel_values", *self._architecture.companions)
+        tensors = {name: value for name in names if (value := arguments.pop(name, None)) is not None}
+        if tensors and "pixel_values" not in tensors:
             raise InputMismatch(
-                f"{companion} is given without pixel_values", "pass all that the processor gives"
+                f"{next(iter(tensors))} is given without pixel_values", "pass all that the processor gives"
             )
-        return None if pixel_values is None else cut(self._spec, pixel_values, other)
+        return self._architecture.cut(tensors) if tensors else None
 
     def _place(
         self, sequences: Sequence[np.ndarray], pictures: list[Picture] | None, on_grid: bool
@@ -186,20 +193,18 @@ class VisionLanguage(Decoder):
         if pictures is None:
             return []
         indices = [np.flatnonzero(ids == self._image_token) for ids in sequences]
-        counts = [len(own) for own in indices]
-        axes = self._rank.program("backbone").spec_as(BackboneSpec).rope_axes
+        counts = [len(at) for at in indices]
+        by_prompt = marks.pictures_by_prompt(pictures, counts)
         offsets = [
-            marks.grid_offsets(len(ids), at, own)
-            if on_grid and axes > 1
-            else np.zeros((len(ids) + 1, axes), np.int64)
-            for ids, at, own in zip(sequences, indices, marks.deal(pictures, counts), strict=True)
+            self._architecture.position_offsets(len(ids), at, shown if on_grid else ())
+            for ids, at, shown in zip(sequences, indices, by_prompt, strict=True)
         ]
         if not pictures:
             return []
-        parts = zip(self._see(pictures).split(counts), indices, offsets, strict=True)
+        parts = zip(self._run_tower(pictures).split(counts), indices, offsets, strict=True)
         return [PromptImages(*part) if len(part[1]) else None for part in parts]
 
-    def _see(self, pictures: list[Picture]) -> torch.Tensor:
+    def _run_tower(self, pictures: list[Picture]) -> torch.Tensor:
         refuse_autocast(self.device)
         with torch.no_grad(), self._backbone.device.selected():
             return self._lock.run(lambda: self._tower.run(pictures))

@@ -1,20 +1,20 @@
-"""Says where a prompt's images are: in its messages, among its tokens, and along the axes of its RoPE."""
+"""Says where a prompt's images are: in a call's arguments, in its messages and among its tokens."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from aotc.errors import InputMismatch
-from aotc.runtime.vision.pictures import Picture
+from aotc.vision.architecture import Picture
 
 
-def with_images(text: str, count: int) -> list[Mapping[str, Any]]:
+def with_images(text: str, count: int) -> list[Mapping[str, object]]:
     """A chat in which the user shows `count` images and then says `text`."""
-    return [{"role": "user", "content": [*[{"type": "image"}] * count, {"type": "text", "text": text}]}]
+    images = [{"type": "image"} for _ in range(count)]
+    return [{"role": "user", "content": [*images, {"type": "text", "text": text}]}]
 
 
-def in_parts(messages: Sequence[Any]) -> list[Any]:
+def in_parts(messages: Sequence[object]) -> list[object]:
     """`messages` with plain text as a list of one part, the one form that every template reads."""
     return [
         {**message, "content": [{"type": "text", "text": message["content"]}]}
@@ -24,20 +24,22 @@ def in_parts(messages: Sequence[Any]) -> list[Any]:
     ]
 
 
-def expand(ids: np.ndarray, image_token: int, stand_ins: Sequence[Sequence[int]]) -> np.ndarray:
-    """`ids` with each image token replaced by the next of `stand_ins`."""
+def expand(ids: np.ndarray, image_token: int, placeholders: Sequence[Sequence[int]]) -> np.ndarray:
+    """`ids` with each image token replaced by the next of `placeholders`."""
     marks = np.flatnonzero(ids == image_token)
-    if len(marks) != len(stand_ins):
+    if len(marks) != len(placeholders):
         raise InputMismatch(
-            f"a prompt marks the places of {len(marks)} images, but is given {len(stand_ins)}",
+            f"a prompt marks the places of {len(marks)} images, but is given {len(placeholders)}",
             'give each image one {"type": "image"} part in the messages, or one image token in the text',
         )
     first, *rest = np.split(ids, marks)
-    joined = [part for own, after in zip(stand_ins, rest, strict=True) for part in (np.array(own), after[1:])]
+    joined = [
+        part for new, after in zip(placeholders, rest, strict=True) for part in (np.array(new), after[1:])
+    ]
     return np.concatenate([first, *joined])
 
 
-def deal(pictures: Sequence[Picture], counts: Sequence[int]) -> list[Sequence[Picture]]:
+def pictures_by_prompt(pictures: Sequence[Picture], counts: Sequence[int]) -> list[Sequence[Picture]]:
     """The pictures of each prompt, given how many image tokens each has."""
     ends = np.cumsum([0, *[len(picture.groups) for picture in pictures]]).tolist()
     wanted = np.cumsum([0, *counts]).tolist()
@@ -50,21 +52,14 @@ def deal(pictures: Sequence[Picture], counts: Sequence[int]) -> list[Sequence[Pi
     return [pictures[bounds[index] : bounds[index + 1]] for index in range(len(counts))]
 
 
-def grid_offsets(length: int, indices: np.ndarray, pictures: Sequence[Picture]) -> np.ndarray:
-    """How far each token's position is from its index, along time, rows and columns, and one row more.
-
-    An image's tokens, which are at `indices`, take their places in its grid, and the text goes on from the
-    greatest of those.
-    """
-    offsets = np.zeros((length + 1, 3), dtype=np.int64)
-    for picture in pictures:
-        count = len(picture.groups)
-        start, last, indices = indices[0], indices[count - 1], indices[count:]
-        if last - start != count - 1:
-            raise InputMismatch(
-                "the tokens of an image are not all together", "pass the processor's input_ids"
-            )
-        places = np.indices((1, *picture.shape)).reshape(3, -1).T
-        offsets[start : last + 1] += places - np.arange(count)[:, None]
-        offsets[last + 1 :] += max(picture.shape) - count
-    return offsets
+def images_by_prompt(images: object, prompts: int) -> list[Sequence[object]]:
+    """The images of each prompt. One prompt takes an image or a list; several take a list of those."""
+    listed = images if isinstance(images, list | tuple) else [images]
+    if prompts == 1 and not any(isinstance(item, list | tuple) for item in listed):
+        return [listed]
+    if len(listed) != prompts:
+        raise InputMismatch(
+            f"there are {prompts} prompts, but images has {len(listed)} items",
+            "pass a list of images for each prompt, empty if it has none",
+        )
+    return [item if isinstance(item, list | tuple) else [item] for item in listed]

@@ -8,7 +8,7 @@ import torch
 
 from aotc.runtime.device import open_device
 from aotc.runtime.tasks.vision_language.segments import Segments
-from aotc.runtime.vision.pictures import Picture
+from aotc.vision.architecture import Picture
 from aotc.vision.segments import IMAGES, SEGMENT_ATTENTION, WINDOWS
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Tower:
-    """One call at a time, from pictures to the features of their tokens."""
+    """One call at a time, from pictures to the embeddings of their tokens."""
 
     def __init__(self, rank: "Rank") -> None:
         self._device = open_device(rank.device)

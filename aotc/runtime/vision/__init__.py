@@ -1,1 +1,0 @@
-"""A vision-language model's images: from files to patches, and from patches to features."""
