@@ -26,7 +26,7 @@ class Check:
         return {name: value for name, value in asdict(self).items() if value}
 
     @classmethod
-    def of(cls, record: Any) -> "Check":
+    def of(cls, record: object) -> "Check":
         """The check that `record` wrote."""
         given = record if isinstance(record, dict) else {}
         return cls(str(given.get("how", NOT_CHECKED)), str(given.get("why", "")), str(given.get("safer", "")))

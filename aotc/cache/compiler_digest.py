@@ -1,4 +1,4 @@
-"""Digests aotc's own source, so that a bundle's key changes whenever the code that makes bundles does."""
+"""Digests aotc's source, so that a bundle's key changes whenever the code that makes bundles does."""
 
 import functools
 import hashlib

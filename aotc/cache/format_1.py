@@ -6,6 +6,7 @@ written out so that they stay as they are when today's change.
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -29,16 +30,41 @@ _MOVABLE = {
 _REPLAYABLE = {"attention", "only makes a view", "passes a size to a piece", _INDEX}
 _MIXERS = ("aotc.causal_conv.default", "aotc.selective_scan.default")
 _FORMATS = {"int8": "int8", "float8_e4m3fn": "fp8"}
+_STRING = re.compile(r"'(?:[^'\\]|\\.)*+'|\"(?:[^\"\\]|\\.)*+\"")
 _GPU_KERNELS = ("prefill", "decode", "split_decode")
 _GPU_PAGE = 64
 
 
-def upgrade_program(data: bytes, origin: str) -> str:
+def upgrade_manifest(meta: _Json) -> _Json:
+    """A manifest's contents as today's format has them. Only the facts of a module were written otherwise."""
+    identity = meta["identity"]
+    if identity["kind"] != "module":
+        return meta
+    parts = {
+        name: {**part, "facts": {_fact(fact): value for fact, value in part["facts"].items()}}
+        for name, part in identity["given"]["parts"].items()
+    }
+    return {**meta, "identity": {**identity, "given": {**identity["given"], "parts": parts}}}
+
+
+def upgrade_program(data: bytes, origin: str) -> bytes:
     """A program's document as today's format has it. `codec.loads` checks the result."""
     try:
-        return json.dumps(_program(json.loads(data)))
+        return json.dumps(_program(json.loads(data))).encode()
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise CorruptArtifact(f"{origin} cannot be read: {error}", "run aotc build again") from error
+
+
+def _fact(fact: str) -> str:
+    """A bare path, or `type(path)`, was described as an outline is. It knew too little for `value(path)`."""
+    if fact.startswith("type("):
+        return f"outline({fact[len('type(') : -1]}.__class__)"
+    return fact if fact.startswith("content(") or _is_comparison(fact) else f"outline({fact})"
+
+
+def _is_comparison(fact: str) -> bool:
+    """Whether a fact is `path is path`, and not a path with that word in a key."""
+    return " is " in _STRING.sub("", fact)
 
 
 def _program(program: _Json) -> _Json:
@@ -46,6 +72,10 @@ def _program(program: _Json) -> _Json:
     program["spec"] = _spec(meta)
     if "kernels" in program:
         program["kernels"] = _as_map(_kernels(_from_map(program["kernels"]), meta["sites"]))
+    if "positional" in meta and "weights" in program:
+        # A module's tensor that no state dict holds could not be given to a load, which took the stored copy.
+        for weight in _from_map(program["weights"]).values():
+            weight.setdefault("sources", [weight["name"]])
     # Convolutions and scans were numbered together, and now each kind is numbered from 0.
     kinds = [_state_kind(shape) for shape, _ in meta.get("states", ())]
     numbers = {old: kinds[:old].count(kind) for old, kind in enumerate(kinds)}

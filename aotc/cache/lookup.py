@@ -206,7 +206,6 @@ def _preferred_source(matches: list[Manifest]) -> str:
 
 def _merit(manifest: Manifest, request: Query, source: str, tokenizer: str) -> tuple[Any, ...]:
     recipe = manifest.recipe
-    asked = manifest.identity.given.get("asked", {}) if manifest.identity.kind == "module" else {}
     return (
         bool(model_sources(manifest.identity.sources)),
         manifest.target.device == request.hardware[0].device,
@@ -215,7 +214,7 @@ def _merit(manifest: Manifest, request: Query, source: str, tokenizer: str) -> t
         manifest.versions.get("aotc_source") == source,
         numbers(manifest.versions.get("transformers", "")),
         manifest.target.name,  # Those that match are one GPU, or x86 levels, which sort by name.
-        len(asked.get("calls", ())),
+        manifest.identity.example_calls,
         recipe.level,
         len(recipe.batch_sizes),
         -recipe.lora_rank,

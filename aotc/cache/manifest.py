@@ -3,8 +3,8 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, Literal, get_args, get_origin
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from aotc.cache import format_1
 from aotc.cache.compiler_digest import build_versions
@@ -16,10 +16,19 @@ from aotc.platform.target import Target
 from aotc.recipes.recipe import Recipe
 from cache_store import NewerFormat, Store, StoredBundle, StoreError, Writer
 
-# The form of a manifest's contents and of plans. A reader refuses one that it does not know.
+# The form of a manifest's contents and of plans. A reader refuses a later one, and upgrades an earlier one.
 PLAN_FORMAT = 2
 REPAIR = "run the same aotc build again to repair it, or copy the cache again"
+_NEWER = "use the release of aotc that built it, or build again with this one"
 _LONGEST_VERSION = 256
+
+
+@dataclass(frozen=True)
+class CompiledPart:
+    """The places in a module that one program serves, and what each fact that its trace read was."""
+
+    at: tuple[str, ...]
+    facts: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,17 @@ class Identity:
     saved: dict[str, Any]
     sources: dict[str, str]
     tokenizer: str = ""
+
+    @property
+    def parts(self) -> dict[str, CompiledPart]:
+        """What a module was compiled as, by the name of each program."""
+        parts = self.given.get("parts", {}) if self.kind == "module" else {}
+        return {name: codec.from_fields(CompiledPart, part) for name, part in parts.items()}
+
+    @property
+    def example_calls(self) -> int:
+        """How many calls a module was built for."""
+        return len(self.given.get("asked", {}).get("calls", ())) if self.kind == "module" else 0
 
     def recorded(self) -> "Identity":
         """This identity as a manifest holds it: plain JSON, less the config fields that do not matter."""
@@ -62,7 +82,7 @@ class Manifest:
     task: str
     programs: tuple[str, ...]
     report: dict[str, Any]
-    attachments: dict[str, str]
+    attachments: dict[str, str] = field(default_factory=dict)
 
     @property
     def key(self) -> str:
@@ -86,7 +106,7 @@ class Manifest:
 
     @property
     def checked(self) -> bool:
-        """Whether the build ran each artifact beside its steps, which release 0.2.0 did not."""
+        """Whether the build recorded a check of each artifact against its steps."""
         return "checks" in self.report
 
 
@@ -94,11 +114,8 @@ def bundle_key(identity: Identity, recipe: Recipe, target: Target, versions: dic
     """The key of the bundle with these inputs."""
     inputs = {
         "format": PLAN_FORMAT,
-        "kind": identity.kind,
-        "given": identity.recorded().given,
-        "sources": identity.sources,
-        "tokenizer": identity.tokenizer,
-        "recipe": asdict(recipe),
+        "identity": codec.set_fields(replace(identity.recorded(), name="", saved={})),
+        "recipe": codec.set_fields(recipe),
         "target": target.name,
         "versions": versions,
     }
@@ -130,8 +147,8 @@ def publish_bundle(
     attached = {name: writer.add_object(data, ".json") for name, data in (attachments or {}).items()}
     meta = {
         "format": PLAN_FORMAT,
-        "identity": asdict(identity.recorded()),
-        "recipe": asdict(recipe),
+        "identity": codec.set_fields(identity.recorded()),
+        "recipe": codec.set_fields(recipe),
         "target": target.name,
         "versions": versions,
         "requires": requires,
@@ -153,26 +170,17 @@ def publish_bundle(
 
 def parse_manifest(stored: StoredBundle) -> Manifest:
     """The typed view of a stored bundle."""
-    meta, subject = stored.meta, f"the manifest of bundle {stored.key[:12]}"
-    if meta.get("format") not in (1, PLAN_FORMAT):
+    meta, subject = dict(stored.meta), f"the manifest of bundle {stored.key[:12]}"
+    version = meta.pop("format", None)
+    if version not in (1, PLAN_FORMAT):
         raise CacheMiss(
-            f"{subject} has plan format {meta.get('format')!r}, and this aotc reads up to {PLAN_FORMAT}",
-            "use the release of aotc that built it, or build again with this one",
+            f"{subject} has plan format {version!r}, and this aotc reads up to {PLAN_FORMAT}", _NEWER
         )
     try:
-        return Manifest(
-            stored=stored,
-            identity=_identity(**meta["identity"]),
-            recipe=_recipe(meta["recipe"]),
-            target=Target(_typed(meta["target"], str)),
-            versions=_strings(meta["versions"]),
-            requires=_strings(meta["requires"]),
-            task=_typed(meta["task"], str),
-            programs=tuple(_typed(name, str) for name in _typed(meta["programs"], list)),
-            report=_report(meta["report"]),
-            attachments=_strings(meta.get("attachments", {})),
-        )
-    except (KeyError, TypeError) as error:
+        return _as_manifest(stored, format_1.upgrade_manifest(meta) if version == 1 else meta)
+    except codec.UnknownField as error:
+        raise CacheMiss(f"{subject} needs a later aotc: {error}", _NEWER) from error
+    except (KeyError, TypeError, AttributeError) as error:
         raise CorruptArtifact(f"{subject} cannot be read: {error}", "remove that bundle") from error
 
 
@@ -210,8 +218,9 @@ def read_program(store: Store, manifest: Manifest, rank: int, name: str) -> Prog
         data = store.read_file(manifest.stored, path)
     except StoreError as error:
         raise _unreadable(error) from error
-    is_old = manifest.stored.meta["format"] == 1
-    program = codec.loads(format_1.upgrade_program(data, path) if is_old else data, Program, path)
+    if manifest.stored.meta["format"] == 1:
+        data = format_1.upgrade_program(data, path)
+    program = codec.loads(data, Program, path)
     for file in program_files(program):
         if file not in manifest.stored.files:
             raise CorruptArtifact(f"{path} needs {file}, which its manifest does not list", REPAIR)
@@ -240,46 +249,23 @@ def _unreadable(error: StoreError) -> Error:
     return (CacheMiss if isinstance(error, NewerFormat) else CorruptArtifact)(error.message, error.hint)
 
 
-def _typed(value: Any, kind: Any) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"{value!r:.40} has the wrong type")
-    return value
-
-
-def _strings(value: Any) -> dict[str, str]:
-    """Versions or digests, by name."""
-    for item in _typed(value, dict).values():
-        if len(_typed(item, str)) > _LONGEST_VERSION:
-            raise TypeError(f"{item!r:.40} is too long")
-    return value
-
-
-def _identity(kind: Any, name: Any, given: Any, saved: Any, sources: Any, tokenizer: Any = "") -> Identity:
-    configs = _typed(given, dict), _typed(saved, dict)
-    identity = Identity(kind, _typed(name, str), *configs, _strings(sources), _typed(tokenizer, str))
-    if kind == "module":
-        _typed(_typed(given.get("asked", {}), dict).get("calls", []), list)
-        for part in _typed(given.get("parts", {}), dict).values():
-            _typed(_typed(part, dict)["facts"], dict)
-            for place in _typed(part["at"], list):
-                _typed(place, str)
-    return identity
-
-
-def _report(value: Any) -> dict[str, Any]:
-    _typed(_typed(value, dict).get("notes", []), list)
-    return value
-
-
-def _recipe(record: Any) -> Recipe:
-    values: dict[str, Any] = {}
-    for field in fields(Recipe):
-        value = record[field.name]
-        if get_origin(field.type) is tuple:
-            values[field.name] = tuple(_typed(item, get_args(field.type)[0]) for item in _typed(value, list))
-        else:
-            values[field.name] = _typed(value, field.type)
-    return Recipe(**values)
+def _as_manifest(stored: StoredBundle, meta: dict[str, Any]) -> Manifest:
+    identity = codec.from_fields(Identity, meta["identity"])
+    records = {
+        "stored": stored,
+        "identity": identity,
+        "recipe": codec.from_fields(Recipe, meta["recipe"]),
+        "target": codec.from_fields(Target, {"name": meta["target"]}),
+    }
+    manifest = codec.from_fields(Manifest, meta | records)
+    # These two are worked out from free-form JSON. Reading them here raises if that has the wrong form.
+    _ = identity.parts, identity.example_calls
+    if not isinstance(manifest.report.get("notes", []), list):
+        raise TypeError("its notes are not a list")
+    for texts in (manifest.versions, manifest.requires, manifest.attachments, identity.sources):
+        if any(len(text) > _LONGEST_VERSION for text in texts.values()):
+            raise TypeError("a version or a digest is too long")
+    return manifest
 
 
 def _document(rank: int, name: str) -> str:

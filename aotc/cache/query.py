@@ -42,7 +42,7 @@ def one_build(given: Mapping[str, Any], recipe: PathLike | None) -> Choices:
     return builds[0]
 
 
-def local_hardware(device: Any = None, target: str | None = None) -> tuple[Target, ...]:
+def local_hardware(device: object = None, target: str | None = None) -> tuple[Target, ...]:
     """What a load can run on here, GPU first: all of it, or what a torch `device` or a `target` leaves."""
     if device is None and target is None:
         return (gpu, host.cpu()) if (gpu := host.gpu()) else (host.cpu(),)
@@ -81,7 +81,7 @@ def load_request(
     return Query(identity, hardware, world, made, key=key, digest=pinned)
 
 
-def parse_digest(given: Any) -> str:
+def parse_digest(given: object) -> str:
     """A manifest's digest, however it was typed."""
     digest = str(given).strip().lower().removeprefix("sha256:")
     if not layout.is_hash(digest):

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,7 +34,7 @@ class Graph:
     """One variant before it is cut into pieces.
 
     `types` covers every tensor. `bases` says which tensor each view, or result of an in-place op, shares its
-    memory with. `constants` holds the values of stored weights, by the weight's own name. `checked` says that
+    memory with. `constants` holds the values of stored weights, by `Weight.name`. `checked` says that
     the runtime makes sure of every index before a call, as it does of a decoder's token ids. `orders` has the
     `memory_order` of each tensor that was not contiguous in the trace.
     """
@@ -133,7 +133,7 @@ def resized(type: TensorType, dim: int, size: Expr) -> TensorType:
     return replace(type, shape=tuple(shape))
 
 
-def map_steps(steps: Sequence[Step], change: Any) -> tuple[Step, ...]:
+def map_steps(steps: Sequence[Step], change: Callable[[Arg], Arg]) -> tuple[Step, ...]:
     """`steps` with `change` applied to each leaf that an op or a return reads."""
     changed: list[Step] = []
     for step in steps:

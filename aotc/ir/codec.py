@@ -53,6 +53,10 @@ _RECORDS: dict[str, type] = {
 _TAGS = {cls: tag for tag, cls in _RECORDS.items()}
 
 
+class UnknownField(TypeError):
+    """A record has a field that its class lacks, as one written by a later release may."""
+
+
 def set_fields(record: Any) -> dict[str, Any]:
     """The fields of a dataclass that are not at their default."""
     values = ((name, getattr(record, name), default) for name, default in _defaults(record.__class__))
@@ -65,7 +69,7 @@ def from_fields(cls: type[T], values: Mapping[str, object]) -> T:
     for name, value in values.items():
         fields[name] = value = _freeze(value)
         if name not in checks:
-            raise TypeError(f"{cls.__name__} has no field {name!r:.40}")
+            raise UnknownField(f"{cls.__name__} has no field {name!r:.40}")
         if not checks[name](value):
             raise TypeError(f"{cls.__name__}.{name} has the wrong type")
     return cls(**fields)

@@ -176,10 +176,10 @@ Source: TypeAlias = str | Merge
 class Weight:
     """A parameter or buffer, or the part of one that a rank reads.
 
-    `name` is the module's own name for it and `type` describes all of it. `sources` are the spellings that
+    `name` is what the module calls it, and `type` describes all of it. `sources` are the spellings that
     a checkpoint may use. Each slice is a dimension, a start and a stop. A `stored` weight is in the
     program's constants file, which serves when no checkpoint has it. `tied` has the spellings of the weights
-    that the model ties it to, its own among them. The first that a checkpoint holds serves if it has none of
+    that the model ties it to, itself among them. The first that a checkpoint holds serves if it has none of
     `sources`.
     """
 

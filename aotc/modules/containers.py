@@ -50,7 +50,7 @@ def literal(value: Any) -> Arg:
     return const
 
 
-def describe(value: Any, leaf: Callable[[Any, str], Arg], path: str = "") -> Arg:
+def describe(value: object, leaf: Callable[[Any, str], Arg], path: str = "") -> Arg:
     """`value` as nested `Tree`s. `leaf` is given everything else, with its path, such as `x[0].mask`."""
     opened = open_container(value)
     if opened is None:
@@ -67,7 +67,7 @@ def item_path(path: str, key: str | int | Const) -> str:
     return f"{path}[<{key.name}>]" if isinstance(key, Const) else f"{path}[{key!r}]"
 
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+def map_tensors(value: object, change: Callable[[torch.Tensor], Any]) -> Any:
     """`value` with `change` applied to each tensor. Only the containers in which that changes one are new."""
     if isinstance(value, torch.Tensor):
         return change(value)

@@ -1,4 +1,4 @@
-"""Names a model of the user's own: `file.py:func` or `package.module:func`."""
+"""Names a user's model: `file.py:func` or `package.module:func`."""
 
 import importlib
 import importlib.util
@@ -17,26 +17,26 @@ class Factory:
     """A function that returns `(module, example_inputs)`, in a file or in an importable module."""
 
     spec: str
-    place: str
+    location: str
     function: str
 
     @property
     def name(self) -> str:
         """For display, and for finding its bundle where the source is absent. It holds no folder."""
-        return f"{Path(self.place).name}:{self.function}"
+        return f"{Path(self.location).name}:{self.function}"
 
     def exists(self) -> bool:
         """Whether the source is on this machine."""
-        if self.place.endswith(".py"):
-            return Path(self.place).expanduser().is_file()
+        if self.location.endswith(".py"):
+            return Path(self.location).expanduser().is_file()
         _search(Path.cwd())
-        package = self.place.partition(".")[0]
+        package = self.location.partition(".")[0]
         return package in sys.modules or importlib.util.find_spec(package) is not None
 
     def call(self) -> tuple[Any, Any]:
         """Runs the user's code, and gives its module, in eval mode, and its example inputs."""
         if not self.exists():
-            raise UsageError(f"{self.place} was not found", "give file.py:func or package.module:func")
+            raise UsageError(f"{self.location} was not found", "give file.py:func or package.module:func")
         try:
             function = getattr(self._import(), self.function, None)
             result = function() if callable(function) else None
@@ -44,7 +44,7 @@ class Factory:
             raise Error(f"{self.spec} raised {type(error).__name__}: {error}", "-v shows where") from error
         if not callable(function):
             raise UsageError(
-                f"{self.place} has no function {self.function}", "check the name after the colon"
+                f"{self.location} has no function {self.function}", "check the name after the colon"
             )
         if not (isinstance(result, tuple | list) and len(result) == 2 and callable(result[0])):
             raise UsageError(
@@ -54,10 +54,10 @@ class Factory:
         return module.eval() if hasattr(module, "eval") else module, examples
 
     def _import(self) -> Any:
-        if not self.place.endswith(".py"):
-            return importlib.import_module(self.place)
+        if not self.location.endswith(".py"):
+            return importlib.import_module(self.location)
         # Under the name that `import` gives it, so that a server which imports it finds the same sources.
-        path = Path(self.place).expanduser().resolve()
+        path = Path(self.location).expanduser().resolve()
         _search(path.parent)
         known = sys.modules.get(path.stem)
         if known and Path(getattr(known, "__file__", None) or "").resolve() == path:
@@ -75,7 +75,7 @@ class Factory:
         return module
 
 
-def as_factory(model: Any) -> Factory | None:
+def as_factory(model: object) -> Factory | None:
     """The factory that `model` names, if it has that form and is not a folder."""
     spec = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
     match = re.fullmatch(r"(.+\.py|[^\W\d][\w.]*):([^\W\d]\w*)", spec.strip(), re.DOTALL)

@@ -5,25 +5,35 @@ A fact is one of these, where a path is as in `aotc.modules.paths`:
     value(self.mlp.scale)             a value
     class_of(self.config)             the class of an object, whose attributes have facts of their own
     place_of(self.table)              whether an attribute is the instance's, a class's, or not set
+    outline(self.act)                 a value as Python's own lookup gives it, loosely described
+    content(self.tables[0])           the same, and a tensor's elements
     self.head.weight is self.embed.weight
     torch.is_grad_enabled()           torch's answer to one of the questions in `aotc.modules.modes`
 """
 
 import ast
+import contextlib
+import functools
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from aotc.cache.lookup import Difference
+from aotc.errors import CorruptArtifact
 from aotc.modules.modes import asker, is_call_mode, is_question
-from aotc.modules.old_facts import read_old_fact
-from aotc.modules.paths import attribute, follow_node, from_variable, parse, stored_attribute
+from aotc.modules.outlines import content, outline
+from aotc.modules.paths import attribute, follow_node, from_variable, is_path, parse, stored_attribute
 from aotc.modules.values import describe_class, describe_value
 from aotc.modules.watch import ABSENT, Watch
 
 _DIGEST = re.compile(r"(?:\.\.\., )?'?(text [0-9a-f]{16})'?")
-_FORM = re.compile(r"(value|class_of|place_of|type|content)\((.*)\)")
-_FORM_NAMES = {"value": "{}", "class_of": "type({})", "place_of": "where {} is set"}
+_FORM = re.compile(r"(value|class_of|place_of|outline|content)\((.*)\)")
+_FORM_NAMES = {
+    "value": "{}",
+    "class_of": "type({})",
+    "place_of": "where {} is set",
+    "outline": "{}",
+    "content": "content({})",
+}
 # How a message shortens a path.
 _PLAINER = (
     (r"\[\.\.\.\]", ""),
@@ -33,58 +43,77 @@ _PLAINER = (
 )
 
 
-def read_fact(fact: str, root: Any, watch: Watch) -> Any:
+def read_fact(fact: str, root: object, watch: Watch) -> object:
     """What `fact` is for the module or function `root`, as JSON data."""
     if is_question(fact):
         return asker(fact)()
-    node = parse(fact)
-    if isinstance(node, ast.Compare):
-        return follow_node(node.left, root, watch) is follow_node(node.comparators[0], root, watch)
-    form = getattr(node.func, "id", "") if isinstance(node, ast.Call) else ""
-    if form == "place_of":
-        return _place(follow_node(node.args[0].value, root, watch), node.args[0].attr, watch)
-    if form not in ("value", "class_of"):
-        return read_old_fact(node, root, watch)
-    value = follow_node(node.args[0], root, watch)
-    if form == "value" or value is ABSENT:
-        return describe_value(value, watch)
-    return describe_class(watch.class_of(value))
+    match _parse_fact(fact):
+        case "is", [one, other]:
+            return follow_node(one, root, watch) is follow_node(other, root, watch)
+        case "place_of", [ast.Attribute(value=owner, attr=name)]:
+            return _place(follow_node(owner, root, watch), name, watch)
+        case "value", [path]:
+            return describe_value(follow_node(path, root, watch), watch)
+        case "class_of", [path]:
+            value = follow_node(path, root, watch)
+            return describe_value(value, watch) if value is ABSENT else describe_class(watch.class_of(value))
+        case "outline", [path]:
+            return outline(follow_node(path, root, watch, runs_code=True), watch)
+        case "content", [path]:
+            return content(follow_node(path, root, watch, runs_code=True), watch)
+    raise CorruptArtifact(f"a bundle holds {fact!r:.80}, which is not a fact", "remove it, and build again")
 
 
-def changed_facts(target: Any, place: str, facts: Mapping[str, Any], watch: Watch) -> Iterator[Difference]:
+def changed_facts(
+    target: object, place: str, facts: Mapping[str, object], watch: Watch
+) -> Iterator[Difference]:
     """Each fact about `target`, the part at `place`, that is not as its trace found it, the nearest first.
 
     Modes that a caller sets around each call are left out.
     """
-    own = place if ":" in place else f"self.{place}".rstrip(".")
+    self_name = place if ":" in place else f"self.{place}".rstrip(".")
     for fact in sorted(facts, key=lambda fact: (" is " in fact, fact.count("."))):
         if is_call_mode(fact):
             continue
         now = read_fact(fact, target, watch)
         # By repr, because 1, 1.0 and True are equal and trace differently.
         if repr(now) != repr(facts[fact]):
-            field = _fact_name(fact, target, own)
-            yield Difference(*[_readable(each, watch) for each in (field, facts[fact], now)])
+            field = str(_readable(_fact_name(fact, target, self_name), watch))
+            yield Difference(field, _readable(facts[fact], watch), _readable(now, watch))
 
 
-def path_name(path: str, root: Any, own: str = "self") -> str:
-    """What a message calls a path from `root`, which it calls `own`."""
+def path_name(path: str, root: object, self_name: str = "self") -> str:
+    """What a message calls a path from `root`, which it calls `self_name`."""
     variable, function = from_variable(path, root)
     if function:
-        return f"{variable} in {path_name(function, root, own)}"
-    path = re.sub(r"^self\b", own, variable)
+        return f"{variable} in {path_name(function, root, self_name)}"
+    path = re.sub(r"^self\b", self_name, variable)
     for pattern, replacement in _PLAINER:
         path = re.sub(pattern, replacement, path)
     return path
 
 
-def _fact_name(fact: str, root: Any, own: str) -> str:
+@functools.lru_cache(maxsize=1 << 14)
+def _parse_fact(fact: str) -> tuple[str, list[ast.expr]]:
+    """A fact's form and its paths. What is not a fact has no form."""
+    with contextlib.suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        match parse(fact):
+            case ast.Compare(left=one, ops=[ast.Is()], comparators=[other]) if is_path(one) and is_path(
+                other
+            ):
+                return "is", [one, other]
+            case ast.Call(func=ast.Name(id=form), args=[path]) if is_path(path):
+                return form, [path]
+    return "", []
+
+
+def _fact_name(fact: str, root: object, self_name: str) -> str:
     if found := _FORM.fullmatch(fact):
-        return _FORM_NAMES.get(found[1], f"{found[1]}({{}})").format(path_name(found[2], root, own))
-    return " is ".join(path_name(path, root, own) for path in fact.split(" is "))
+        return _FORM_NAMES[found[1]].format(path_name(found[2], root, self_name))
+    return " is ".join(path_name(path, root, self_name) for path in fact.split(" is "))
 
 
-def _place(owner: Any, name: str, watch: Watch) -> str:
+def _place(owner: object, name: str, watch: Watch) -> str:
     if owner is ABSENT or attribute(owner, name, watch) is ABSENT:
         return "not set"
     if not isinstance(owner, type) and stored_attribute(owner, name, watch) is not ABSENT:
@@ -93,7 +122,7 @@ def _place(owner: Any, name: str, watch: Watch) -> str:
     return next((f"on {cls.__qualname__}" for cls in classes if name in vars(cls)), "on the instance")
 
 
-def _readable(described: Any, watch: Watch) -> Any:
+def _readable(described: object, watch: Watch) -> object:
     """`described` with the text of each digest that the live module has."""
     if isinstance(described, list):
         return [_readable(item, watch) for item in described]

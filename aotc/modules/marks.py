@@ -52,10 +52,12 @@ def class_mark(cls: type) -> str | None:
 
 def marked_functions(mark: str) -> list[Any]:
     """The functions, as they were written, that have this mark."""
-    return [target for target, own in list(_MARKS.items()) if own == mark and not isinstance(target, type)]
+    return [
+        target for target, given in list(_MARKS.items()) if given == mark and not isinstance(target, type)
+    ]
 
 
-def _mark(target: Any, mark: str) -> None:
+def _mark(target: object, mark: str) -> None:
     if not inspect.isfunction(target) and not (isinstance(target, type) and hasattr(target, "named_modules")):
         raise UsageError(
             f"only a module class or a function can be marked {mark}, not {target!r:.80}",

@@ -40,19 +40,19 @@ _VARIABLE = re.compile(
 )
 
 
-def follow(path: str, root: Any, watch: Watch | None = None) -> Any:
+def follow(path: str, root: object, watch: Watch | None = None) -> Any:
     """The object at a path, or `ABSENT`."""
     return follow_node(parse(path), root, watch or Watch())
 
 
-def member(root: Any, name: str, watch: Watch) -> Any:
+def member(root: object, name: str, watch: Watch) -> Any:
     """The submodule or tensor with a dotted name such as `layers.0.weight`, or `ABSENT`."""
     for part in filter(None, name.split(".")):
         root = ABSENT if root is ABSENT else attribute(root, part, watch, runs_code=True)
     return root
 
 
-def from_variable(path: str, root: Any) -> tuple[str, str | None]:
+def from_variable(path: str, root: object) -> tuple[str, str | None]:
     """A path from its last variable, as the code spells it, and the function that closes over that."""
     found = _VARIABLE.fullmatch(path)
     if found is None:
@@ -68,6 +68,19 @@ def from_variable(path: str, root: Any) -> tuple[str, str | None]:
 def parse(text: str) -> Any:
     """The syntax tree of a path or a fact."""
     return ast.parse(text, mode="eval").body
+
+
+def is_path(node: ast.expr) -> bool:
+    """Whether a syntax tree is that of a path. Raises if a key in it is no hashable literal."""
+    match node:
+        case ast.Name() | ast.Call(func=ast.Name(id="module"), args=[ast.Constant(value=str())]):
+            return True
+        case ast.Attribute(value=owner) | ast.Call(func=owner, args=[]):
+            return is_path(owner)
+        case ast.Subscript(value=owner, slice=key):
+            hash(ast.literal_eval(key))
+            return is_path(owner)
+    return False
 
 
 def follow_node(node: Any, root: Any, watch: Watch, runs_code: bool = False) -> Any:
@@ -92,7 +105,7 @@ def follow_node(node: Any, root: Any, watch: Watch, runs_code: bool = False) -> 
     return _item(owner, ast.literal_eval(node.slice), watch)
 
 
-def attribute(owner: Any, name: str, watch: Watch, runs_code: bool = False) -> Any:
+def attribute(owner: object, name: str, watch: Watch, runs_code: bool = False) -> Any:
     """`owner.name` as it is stored, or `ABSENT`.
 
     A method is its function. Unless `runs_code`, a property is itself and `__getattr__` is not asked: a trace
@@ -104,7 +117,7 @@ def attribute(owner: Any, name: str, watch: Watch, runs_code: bool = False) -> A
     return watch.followed[key][1]
 
 
-def _attribute(owner: Any, name: str, watch: Watch, runs_code: bool) -> Any:
+def _attribute(owner: object, name: str, watch: Watch, runs_code: bool) -> Any:
     if name == "__class__":
         return watch.class_of(owner)
     if isinstance(owner, type):
@@ -127,12 +140,12 @@ def _attribute(owner: Any, name: str, watch: Watch, runs_code: bool) -> Any:
     return inherited.__func__ if isinstance(inherited, staticmethod | classmethod) else inherited
 
 
-def stored_attribute(owner: Any, name: str, watch: Watch) -> Any:
+def stored_attribute(owner: object, name: str, watch: Watch) -> Any:
     """What `owner` itself holds under `name`, and not its class, or `ABSENT`."""
-    own = _namespace(owner, watch)
-    if own is ABSENT:
+    namespace = _namespace(owner, watch)
+    if namespace is ABSENT:
         return ABSENT
-    value = _entry(own, name, watch)
+    value = _entry(namespace, name, watch)
     if name.endswith(HOOKS) and isinstance(value, dict):
         watch.container(value)
         return tuple(value.values())
@@ -140,25 +153,25 @@ def stored_attribute(owner: Any, name: str, watch: Watch) -> Any:
         return value
     if watch.inherited(type(owner), name) is not ABSENT:
         return ABSENT
-    tables = [watch.entry(own, table) for table in MEMBERS]
+    tables = [watch.entry(namespace, table) for table in MEMBERS]
     for table in [table for table in tables if name in table] or tables:
         value = watch.entry(table, name) if isinstance(table, dict) else getattr(owner, name, ABSENT)
     return value
 
 
-def _is_computed(node: Any) -> bool:
+def _is_computed(node: object) -> bool:
     return (
         isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and node.slice.value is ...
     )
 
 
-def _namespace(owner: Any, watch: Watch) -> Any:
+def _namespace(owner: object, watch: Watch) -> Any:
     if isinstance(owner, torch.nn.Module | types.ModuleType):
         return vars(owner)
     return ABSENT if watch.inherited(type(owner), "__dict__") is ABSENT else watch.namespace(owner)
 
 
-def _is_c_getter(inherited: Any) -> bool:
+def _is_c_getter(inherited: object) -> bool:
     if isinstance(inherited, property):
         return not isinstance(inherited.fget, types.FunctionType)
     return isinstance(inherited, _C_GETTERS) or type(inherited).__name__ == "_tuplegetter"
@@ -202,7 +215,7 @@ def _key(table: dict[Any, Any], which: int | str, watch: Watch) -> Any:
     return watch.keys_by_digest[id(table)].get(which, ABSENT)
 
 
-def _entry(table: dict[Any, Any], key: Any, watch: Watch) -> Any:
+def _entry(table: dict[Any, Any], key: object, watch: Watch) -> Any:
     # An attached module's forward is aotc's, and stands for whatever was there before.
     value = watch.entry(table, key)
     return getattr(value, "displaced", value) if key == "forward" else value

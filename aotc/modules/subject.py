@@ -106,21 +106,21 @@ class Subject:
             if built.given.get(name) != now[name]
         ]
         yield from found
-        for part in [] if found else built.given["parts"].values():
-            for place in part["at"]:
+        for part in [] if found else built.parts.values():
+            for place in part.at:
                 target = find_place(self.root, place, Watch())
                 if target is ABSENT:
                     yield Difference(place, "present", "not set")
                 else:
-                    yield from changed_facts(target, place, part["facts"], Watch())
+                    yield from changed_facts(target, place, part.facts, Watch())
 
 
-def kind_of(root: Any) -> str:
+def kind_of(root: object) -> str:
     """The name of a module's class, or of a function."""
     return root.__qualname__ if inspect.isfunction(root) else type(root).__qualname__
 
 
-def find_place(root: Any, place: str, watch: Watch) -> Any:
+def find_place(root: object, place: str, watch: Watch) -> Any:
     """The submodule at a path, or the marked function that `module:name` names, or `ABSENT`."""
     if ":" not in place:
         return member(root, place, watch)
@@ -130,7 +130,7 @@ def find_place(root: Any, place: str, watch: Watch) -> Any:
     return ([function for function in named if function.__module__ == module] or named or [ABSENT])[-1]
 
 
-def make_subject(model: Any, examples: Any = None, dynamic: Any = None, name: str = "") -> Subject:
+def make_subject(model: object, examples: object = None, dynamic: object = None, name: str = "") -> Subject:
     """Checks what a caller passed as a model, its example inputs and its dynamic dimensions."""
     root = model if isinstance(model, torch.nn.Module) else getattr(model, "__wrapped__", None)
     if root is None or not (root is model or root in marked_functions(COMPILABLE)):
@@ -161,7 +161,7 @@ def make_subject(model: Any, examples: Any = None, dynamic: Any = None, name: st
 _CALLS = "example_inputs is a tuple of arguments, a dict of keyword arguments, or a list of such calls"
 
 
-def _call(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _call(example: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(example, Mapping):
         return (), dict(example)
     if not isinstance(example, tuple | list | torch.Tensor):
@@ -176,7 +176,7 @@ def _dynamic(given: Any) -> dict[str, list[int]]:
         raise UsageError(f"dynamic cannot be {given!r:.80}", 'give it as {"x": [0, 1]}') from error
 
 
-def _outline(value: Any) -> Any:
+def _outline(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         is_dense = value.layout == torch.strided and not value.is_nested
         order = memory_order(value.shape, value.stride()) if is_dense else ()

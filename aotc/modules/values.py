@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Describes a live value as JSON data, which is equal only for values that trace alike and holds no text."""
 
 import enum
@@ -24,21 +23,26 @@ _MOST_ITEMS = 16
 
 
 def is_library(module_name: str | None) -> bool:
-    """Whether a Python module is torch's, Python's or aotc's own, which their versions stand for."""
+    """Whether a Python module is torch's, Python's or aotc's, which their versions stand for."""
     package = (module_name or "").partition(".")[0]
     return package in ("torch", "aotc") or package in sys.stdlib_module_names
 
 
-def is_users(function: Any) -> bool:
+def is_users(function: object) -> bool:
     """Whether this is a Python function from outside those libraries."""
     return isinstance(function, types.FunctionType) and not is_library(function.__globals__.get("__name__"))
 
 
-def is_constant(value: Any) -> bool:
+def is_numpy(value: object) -> bool:
+    """Whether this is an array or a scalar of NumPy's."""
+    return type(value).__module__ == "numpy" and hasattr(value, "tobytes")
+
+
+def is_constant(value: object) -> bool:
     """Whether `describe_value` says all that there is to say of `value`, and not only its class."""
     if isinstance(value, tuple | frozenset):
         return all(map(is_constant, value))
-    return isinstance(value, _SCALARS + _CODE) or _is_numpy(value) or _prints_its_value(value)
+    return isinstance(value, _SCALARS + _CODE) or is_numpy(value) or _prints_its_value(value)
 
 
 def describe_value(value: Any, watch: Watch, outer: tuple[int, ...] = ()) -> Any:
@@ -57,7 +61,7 @@ def describe_value(value: Any, watch: Watch, outer: tuple[int, ...] = ()) -> Any
         return "itself" if id(value) in outer else _container(value, watch, (*outer, id(value)))
     if isinstance(value, _CODE):
         return _code(value, watch)
-    if _is_numpy(value):
+    if is_numpy(value):
         return f"numpy {value.dtype}{list(value.shape)} {_digest(value.tobytes())}"
     if isinstance(value, _SCALARS):
         return _scalar(value, watch, outer)
@@ -74,7 +78,7 @@ def describe_class(cls: type) -> str:
     return f"{cls.__qualname__}({', '.join(map(describe_class, cls.__bases__))})"
 
 
-def key_digest(key: Any, watch: Watch) -> str:
+def key_digest(key: object, watch: Watch) -> str:
     """What a path holds in the place of a dict's key."""
     described = describe_value(key, watch)
     return described if type(key) is str else text_digest(repr(described))
@@ -84,14 +88,14 @@ def tensor_digest(tensor: torch.Tensor) -> str:
     """A short hash of a tensor's values."""
     plain = tensor.detach().cpu().resolve_conj().resolve_neg()
     data = plain.contiguous().reshape(-1).view(torch.uint8).numpy()
-    return hashlib.sha256(data).hexdigest()[:16]
+    return hashlib.sha256(data.data).hexdigest()[:16]
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def code_digest(code: types.CodeType) -> str:
     """A hash of a function's instructions, whichever file and line it is at."""
 
-    def plain(constant: Any) -> str:
+    def plain(constant: object) -> str:
         if isinstance(constant, types.CodeType):
             return code_digest(constant)
         return repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
@@ -100,7 +104,7 @@ def code_digest(code: types.CodeType) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
-def _scalar(value: Any, watch: Watch, outer: tuple[int, ...]) -> Any:
+def _scalar(value: object, watch: Watch, outer: tuple[int, ...]) -> Any:
     if isinstance(value, enum.Enum):
         return {f"{type(value).__qualname__}.{value._name_}": describe_value(value._value_, watch, outer)}
     if isinstance(value, re.Pattern):
@@ -132,7 +136,7 @@ def _container(container: Any, watch: Watch, outer: tuple[int, ...]) -> Any:
     return items if type(container) in (list, dict) else {describe_class(watch.class_of(container)): items}
 
 
-def _is_added(entry: Any) -> bool:
+def _is_added(entry: object) -> bool:
     is_ours = str(type(entry).__module__).startswith("aotc.runtime.")
     return is_ours and getattr(entry, "displaced", ABSENT) is ABSENT
 
@@ -151,11 +155,7 @@ def _code(value: Any, watch: Watch) -> str:
     return f"{value.__qualname__} with code {_digest(repr((code_digest(code), frame)).encode())}"
 
 
-def _is_numpy(value: Any) -> bool:
-    return type(value).__module__ == "numpy" and hasattr(value, "tobytes")
-
-
-def _prints_its_value(value: Any) -> bool:
+def _prints_its_value(value: object) -> bool:
     """Whether this is a library's value, such as a dtype, a range, an operator, a date or a path."""
     cls = type(value)
     if isinstance(value, (torch.nn.Module, torch.Tensor, types.MappingProxyType, *CONTAINERS)):

@@ -35,24 +35,24 @@ class Watch:
         self._containers: dict[int, Any] = {}
         self._inherited: dict[tuple[type, str], Any] = {}
 
-    def entry(self, table: dict[Any, Any], key: Any) -> Any:
+    def entry(self, table: dict[Any, Any], key: object) -> Any:
         """`table[key]`, or `ABSENT`."""
         return self._table(table).entries.setdefault(key, dict.get(table, key, ABSENT))
 
-    def attribute(self, owner: Any, name: str) -> Any:
+    def attribute(self, owner: object, name: str) -> Any:
         """`owner.name`, or `ABSENT`."""
         value = getattr(owner, name, ABSENT)
         # A getter may make a new object on each read.
         watched = self._attributes if getattr(owner, name, ABSENT) is value else self._computed
         return watched.setdefault((id(owner), name), (owner, name, value))[2]
 
-    def class_of(self, value: Any) -> type:
+    def class_of(self, value: object) -> type:
         """`type(value)`."""
         if not is_fixed(type(value)):
             self._instances[id(value)] = value
         return type(value)
 
-    def namespace(self, owner: Any) -> dict[str, Any]:
+    def namespace(self, owner: object) -> dict[str, Any]:
         """`vars(owner)`, of an object that may be given another `__dict__`."""
         self._holders[id(owner)] = owner
         return object.__getattribute__(owner, "__dict__")
@@ -67,7 +67,7 @@ class Watch:
             self._inherited[cls, name] = next((value for value in found if value is not ABSENT), ABSENT)
         return self._inherited[cls, name]
 
-    def container(self, container: Any) -> None:
+    def container(self, container: object) -> None:
         """Watches a list's or set's items, or a dict's keys."""
         # An OrderedDict can be reordered with no new version.
         if type(container) is dict:
@@ -147,11 +147,11 @@ def is_fixed(cls: type) -> bool:
     return bool(cls.__flags__ & _IMMUTABLE_TYPE)
 
 
-def proxied(proxy: Any) -> Any:
+def proxied(proxy: object) -> Any:
     """The mapping behind a `mappingproxy`. Python has no other way to it, and only it has a version."""
     return gc.get_referents(proxy)[0]
 
 
-def _computes(owner: Any, name: str, value: Any) -> bool:
+def _computes(owner: object, name: str, value: object) -> bool:
     now = getattr(owner, name, ABSENT)
     return type(now) is type(value) and not hasattr(now, "shape") and bool(now == value)

@@ -66,7 +66,7 @@ def _plain_spacing(text: str) -> str:
 
 
 @contextlib.contextmanager
-def _located(path: Path, place: Any) -> Iterator[None]:
+def _located(path: Path, place: object) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
@@ -77,7 +77,7 @@ def _error(path: Path, place: Any, message: str, hint: str | None) -> UsageError
     return UsageError(f"{path}, line {place.start_mark.line + 1}: {message}", hint)
 
 
-def _syntax_error(path: Path, text: str, error: Any) -> UsageError:
+def _syntax_error(path: Path, text: str, error: object) -> UsageError:
     lines = text.split("\n")
     mark = getattr(error, "problem_mark", None)
     line = min(mark.line, len(lines) - 1) if mark else text[: getattr(error, "position", 0)].count("\n")

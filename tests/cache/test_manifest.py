@@ -18,7 +18,7 @@ from cache_store import Store
 from tests.support.bundles import CONFIG, SAVED, flip_bit, layered_program, publish
 
 IDENTITY = Identity("transformers", "tiny", CONFIG, SAVED, {"a": "1"})
-OTHER_CHOICES = {
+OTHER_OPTIONS = {
     "dtype": "float16",
     "tp": 2,
     "pp": 2,
@@ -35,12 +35,12 @@ OTHER_CHOICES = {
 }
 
 
-def key(identity=IDENTITY, target="x86-64-v3", torch="2.13.0", **choices):
-    return bundle_key(identity, Recipe(**{"dtype": "float32", **choices}), Target(target), {"torch": torch})
+def key(identity=IDENTITY, target="x86-64-v3", torch="2.13.0", **options):
+    return bundle_key(identity, Recipe(**{"dtype": "float32", **options}), Target(target), {"torch": torch})
 
 
 def test_every_input_changes_the_key():
-    keys = [key(**{field.name: OTHER_CHOICES[field.name]}) for field in fields(Recipe)]
+    keys = [key(**{field.name: OTHER_OPTIONS[field.name]}) for field in fields(Recipe)]
     keys += [key(), key(target="sm_90"), key(torch="2.11.0"), key(replace(IDENTITY, sources={"a": "2"}))]
     keys.append(key(replace(IDENTITY, given={**CONFIG, "rms_norm_eps": 1e-6})))
     assert len(set(keys)) == len(keys)

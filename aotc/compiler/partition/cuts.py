@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from aotc.compiler.analysis.operators import base_name, is_random
 from aotc.compiler.graph import Graph
@@ -145,16 +144,17 @@ def _sizes_of(graph: Graph, op: Op) -> set[str]:
     return set(symbols(*[size for name in (*tensors_read(op), *writes(op)) for size in graph.shape(name)]))
 
 
-def _takes_operand(graph: Graph, op: Any) -> bool:
+def _takes_operand(graph: Graph, op: Op) -> bool:
     if op.kwargs or len(op.args) != 2 or not isinstance(op.args[0], Ref) or not isinstance(op.args[1], Sym):
         return False
-    return graph.types[op.args[0].name] == graph.types[op.out[0]] and "float" in graph.types[op.out[0]].dtype
+    type = graph.types[writes(op)[0]]
+    return graph.types[op.args[0].name] == type and "float" in type.dtype
 
 
-def _with_tensor_operand(graph: Graph, op: Any) -> list[Op]:
+def _with_tensor_operand(graph: Graph, op: Op) -> list[Op]:
     """`op` with its scalar passed as a tensor, so that neither compiled code nor a CUDA graph bakes it in."""
     steps: list[Op] = []
-    (x, scalar), type = op.args, graph.types[op.out[0]]
+    (x, scalar), type = op.args, graph.types[writes(op)[0]]
     # Eager does half-precision arithmetic in float32, and does not round the scalar first.
     wide = replace(type, dtype="float64" if type.dtype == "float64" else "float32")
     options = {"dtype": Const("dtype", "float64"), "device": Const("device", "target")}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from aotc.compiler.analysis.operators import mutated
 from aotc.compiler.graph import Graph
@@ -12,6 +11,7 @@ from aotc.compiler.passes.simplify import RESHAPE
 from aotc.ir import codec
 from aotc.ir.expr import Expr, substitute, symbols
 from aotc.ir.plan import (
+    Arg,
     Branch,
     Call,
     Const,
@@ -44,7 +44,8 @@ def partition(graph: Graph, recipe: Recipe, pieces: dict[str, Piece]) -> Variant
 
 def _partition(graph: Graph, steps: Sequence[Step], pieces: dict[str, Piece]) -> tuple[Step, ...]:
     end = steps[-1]
-    needed, result = set(reads(end)), []
+    needed = set(reads(end))
+    result: list[Sequence[Op | Call]] = []
     if isinstance(end, Branch):
         end = Branch(end.condition, *[_partition(graph, side, pieces) for side in (end.then, end.otherwise)])
     for run in reversed(runs(graph, steps)):
@@ -69,23 +70,23 @@ def _with_replayable(graph: Graph, step: Op | Call) -> Step:
     return replace(step, replayable=allowed and steady and known.issuperset(symbols_read(step)))
 
 
-def _any_layout(op: Op) -> Any:
+def _any_layout(op: Op) -> Op:
     # A tensor that crossed a cut may not have the strides that made `view` possible in the trace.
     is_view = op.op in ("aten.view.default", "aten._unsafe_view.default")
     return replace(op, op=RESHAPE) if is_view and op.cut not in (IN_PLACE, SHARED) else op
 
 
-def _call(graph: Graph, ops: list[Op], needed: set[str], pieces: dict[str, Piece]) -> list[Any]:
+def _call(graph: Graph, ops: list[Op], needed: set[str], pieces: dict[str, Piece]) -> list[Op | Call]:
     made = [name for op in ops for name in writes(op)]
-    own = set(made)
-    args = list(dict.fromkeys(name for op in ops for name in tensors_read(op) if name not in own))
+    inside = set(made)
+    args = list(dict.fromkeys(name for op in ops for name in tensors_read(op) if name not in inside))
     out = [name for name in made if name in needed]
     if not out:
         return []
     dims = [size for name in args for size in graph.shape(name)]
     sizes = list(dict.fromkeys(symbols(*dims) + [name for op in ops for name in symbols_read(op)]))
     # Compiled code learns sizes only from its inputs, so an empty tensor carries any that none of them has.
-    steps: list[Any] = []
+    steps: list[Op] = []
     unseen: list[Expr] = [size for size in sizes if size not in dims]
     for size in unseen if unseen or args else [1]:
         options = {"dtype": Const("dtype", "uint8"), "device": Const("device", "target")}
@@ -105,7 +106,7 @@ def _canonical(graph: Graph, ops: list[Op], args: list[str], out: list[str], siz
     names |= {name: f"v{index}" for index, name in enumerate(name for op in ops for name in writes(op))}
     renamed = {size: f"s{index}" for index, size in enumerate(sizes)}
 
-    def rename(arg: Any) -> Any:
+    def rename(arg: Arg) -> Arg:
         if isinstance(arg, Sym):
             return Sym(substitute(arg.expr, renamed))
         return Ref(names[arg.name]) if isinstance(arg, Ref) else arg

@@ -31,8 +31,8 @@ def pin_mutations(graph: Graph) -> None:
     while any(mutated(op) for op in graph.ops()):
         pinned = set()
         for run in _all_runs(graph, graph.steps):
-            own = {name for op in run if not op.cut for name in writes(op)}
-            pinned |= {graph.root(name) for op in run for name in mutated(op)} - own
+            compiled = {name for op in run if not op.cut for name in writes(op)}
+            pinned |= {graph.root(name) for op in run for name in mutated(op)} - compiled
         if any(map(graph.is_outside, pinned)):
             # Any of the arguments and weights may be views of one another.
             pinned |= {*graph.inputs, *graph.weights}

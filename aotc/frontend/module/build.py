@@ -1,10 +1,9 @@
-"""Builds a module or function of the user's own."""
+"""Builds a user's module or function."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -102,7 +101,7 @@ def _program(part: Part) -> TracedProgram:
     return TracedProgram(part.variants.graphs, spec)
 
 
-def _compiled_share(root: Any, parts: Sequence[Part]) -> float:
+def _compiled_share(root: object, parts: Sequence[Part]) -> float:
     if not isinstance(root, torch.nn.Module):
         return 1.0
     places = [place for part in parts for place in part.places if ":" not in place]

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -12,7 +11,7 @@ from aotc.compiler.graph import Graph
 from aotc.modules.paths import from_variable
 
 
-def name_live_tensors(graphs: Sequence[Graph], root: Any) -> dict[str, str]:
+def name_live_tensors(graphs: Sequence[Graph], root: object) -> dict[str, str]:
     """Gives a short name to each weight that is named by its fact. Returns the path of each, by that name."""
     names = {weight.name for graph in graphs for weight in graph.weights.values()}
     paths = {name: name.removeprefix("value(")[:-1] for name in sorted(names) if name.startswith("value(")}
@@ -26,17 +25,17 @@ def name_live_tensors(graphs: Sequence[Graph], root: Any) -> dict[str, str]:
     return {chosen[name]: path for name, path in paths.items()}
 
 
-def unsaved_tensors(graphs: Sequence[Graph], root: Any) -> list[str]:
+def unsaved_tensors(graphs: Sequence[Graph], root: object) -> list[str]:
     """The names of the weights that neither the bundle nor the module's state dict holds."""
     names = {weight.name for graph in graphs for weight in graph.weights.values() if not weight.stored}
     return sorted(names - _saved(root))
 
 
-def _saved(root: Any) -> set[str]:
+def _saved(root: object) -> set[str]:
     return set(root.state_dict()) if isinstance(root, torch.nn.Module) else set()
 
 
-def _short_name(path: str, root: Any) -> str:
+def _short_name(path: str, root: object) -> str:
     """`state.total` or `tables.0`, from the module or from the variable that holds it."""
     path, _ = from_variable(path, root)
     path = re.sub(r"^(self|module\('[\w.]+'\))(?!\w)", "", path)

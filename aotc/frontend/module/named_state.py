@@ -1,4 +1,4 @@
-"""Finds the globals and class attributes that a model's own code names, for a build to put back."""
+"""Finds the globals and class attributes that a user's code names, for a build to put back."""
 
 import types
 from collections.abc import Iterator
@@ -38,20 +38,20 @@ class NamedState:
         """Each class or table of globals, with a name in it that the code may use, and has not been given."""
         named: list[tuple[Any, str]] = []
         for function in self._functions:
-            if self._is_own(function.__globals__.get("__name__")):
+            if self._is_users(function.__globals__.get("__name__")):
                 names = set(_names(function.__code__))
                 self._names |= names
                 named += [(function.__globals__, name) for name in names]
         for owner in self._owners.values():
             is_class = isinstance(owner, type)
-            if self._is_own(owner.__module__ if is_class else owner.__name__):
+            if self._is_users(owner.__module__ if is_class else owner.__name__):
                 named += [(owner if is_class else vars(owner), name) for name in self._names]
         for owner, name in named:
             if (id(owner), name) not in self._given:
                 self._given.add((id(owner), name))
                 yield owner, name
 
-    def _is_own(self, module: str | None) -> bool:
+    def _is_users(self, module: str | None) -> bool:
         return _package(module) in self._packages and not is_library(module)
 
 

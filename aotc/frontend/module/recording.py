@@ -24,7 +24,7 @@ def record(root: Any, calls: Sequence[Invocation]) -> Recording:
     """The calls that each submodule and marked function gets."""
     recording: Recording = defaultdict(list)
 
-    def note(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def note(target: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
             _check_modes()
             recording[target].append(make_example(Signature.of(forward_of(target)), args, kwargs))
@@ -64,5 +64,5 @@ def _check_modes() -> None:
         raise TraceError("it is called with gradients on")
 
 
-def _modules(root: Any) -> list[torch.nn.Module]:
+def _modules(root: object) -> list[torch.nn.Module]:
     return list(root.modules()) if isinstance(root, torch.nn.Module) else []

@@ -101,7 +101,7 @@ class Search:
         for name, child in module.named_children():
             self._visit(f"{path}.{name}" if path else name, child, wanted)
 
-    def _attempt(self, place: str, target: Any) -> bool:
+    def _attempt(self, place: str, target: object) -> bool:
         try:
             self._check_allowed(target)
             examples = self._examples(target)
@@ -119,7 +119,7 @@ class Search:
             return False
         return True
 
-    def _check_allowed(self, target: Any) -> None:
+    def _check_allowed(self, target: object) -> None:
         if not isinstance(target, torch.nn.Module):
             return
         if inner := next((name for name, m in target.named_modules() if self._mark(m) == EAGER), None):
@@ -132,7 +132,7 @@ class Search:
     def _generates(self) -> bool:
         return hasattr(self.root, "generate") and hasattr(self.root, "generation_config")
 
-    def _examples(self, target: Any) -> list[Example]:
+    def _examples(self, target: object) -> list[Example]:
         calls = self.examples if target is self.root else self._recording[target]
         for call in calls:
             if isinstance(call, TraceError):
@@ -144,7 +144,7 @@ class Search:
             replace(e, dynamic={n: self._dynamic(target, t) for n, t in e.tensors.items()}) for e in examples
         ]
 
-    def _dynamic(self, target: Any, tensor: torch.Tensor) -> frozenset[int]:
+    def _dynamic(self, target: object, tensor: torch.Tensor) -> frozenset[int]:
         """A part's sizes follow from its caller's in ways unseen, so more of them are taken to vary."""
         if inspect.isfunction(target):
             return frozenset(range(tensor.dim()))
@@ -159,7 +159,7 @@ class Search:
             d for d, size in enumerate(tensor.shape) if d == 0 or d in leading or size in varying - {1}
         )
 
-    def _trace(self, place: str, target: Any, examples: list[Example], calls: set[str]) -> Part:
+    def _trace(self, place: str, target: object, examples: list[Example], calls: set[str]) -> Part:
         variants = trace_variants(target, examples, self.device, self.recipe.batch_sizes)
         ran = {code for export in variants.exports for code in export.code}
         for function in marked_functions(EAGER):
@@ -174,17 +174,17 @@ class Search:
         hide_texts(variants, target, watch.strings)
         return Part(target, [place], calls, variants, values)
 
-    def _leave(self, place: str, target: Any, error: TraceError) -> None:
+    def _leave(self, place: str, target: object, error: TraceError) -> None:
         code = getattr(inspect.unwrap(forward_of(target)), "__code__", None)
         where = error.where or (f"{code.co_filename}:{code.co_firstlineno}" if code else "")
         self.left.append(Left(place or _name(target), where, error.reason))
 
 
-def _name(target: Any) -> str:
+def _name(target: object) -> str:
     return getattr(target, "__qualname__", type(target).__qualname__)
 
 
-def _serves(part: Part, target: Any, calls: set[str]) -> bool:
+def _serves(part: Part, target: object, calls: set[str]) -> bool:
     """Whether `target` is another instance for which the trace of `part` holds."""
     if type(target) is not type(part.target) or inspect.isfunction(target) or not calls <= part.calls:
         return False
@@ -192,7 +192,7 @@ def _serves(part: Part, target: Any, calls: set[str]) -> bool:
 
 
 @torch.no_grad()
-def _read(facts: Iterable[str], target: Any, watch: Watch) -> dict[str, Any]:
+def _read(facts: Iterable[str], target: object, watch: Watch) -> dict[str, Any]:
     """What each fact is, in the mode of a trace."""
     return {fact: read_fact(fact, target, watch) for fact in facts}
 

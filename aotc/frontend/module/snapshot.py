@@ -111,7 +111,7 @@ class _Snapshot:
             return [value.func, value.args, value.keywords]
         return []
 
-    def _save_attributes(self, value: Any) -> list[Any]:
+    def _save_attributes(self, value: object) -> list[Any]:
         """Saves the attributes of a module or of a user's object. Not those of a logger or a queue."""
         cls = type(value)
         if issubclass(cls, type | types.ModuleType) or (
@@ -149,7 +149,7 @@ class _SavingParameters(TorchDispatchMode):
         super().__init__()
         self._snapshot = snapshot
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, schema = kwargs or {}, schema_of(op) if isinstance(op, OpOverload) else None
         for place, parameter in enumerate(schema.arguments if schema and schema.is_mutable else ()):
             if parameter.alias_info and parameter.alias_info.is_write:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Adaptable:
-    """A module of the whole model that an adapter may change, and the module's own name for its weight."""
+    """A module of the whole model that an adapter may change, and what the model calls its weight."""
 
     module: str
     weight: str

@@ -49,12 +49,12 @@ class Attachment:
         self.functions: dict[Any, Callable[..., Any]] = {}
         root = model if isinstance(model, torch.nn.Module) else model.__wrapped__
         programs = {}
-        for name, part in rank.manifest.identity.given["parts"].items() if rank else ():
+        for name, part in rank.manifest.identity.parts.items() if rank else ():
             assert rank is not None
             rank.check_operators(name)
-            for place in part["at"]:
+            for place in part.at:
                 target = find_place(root, place, Watch())
-                programs[target] = LiveProgram(rank, name, target, place, part["facts"])
+                programs[target] = LiveProgram(rank, name, target, place, part.facts)
         self._forwards = {model: Forward(self, root, programs.pop(root, None), is_root=True)}
         for target, program in programs.items():
             holder = self._forwards if isinstance(target, torch.nn.Module) else self.functions
@@ -78,7 +78,7 @@ class Attachment:
 
 
 class Forward:
-    """Stands in for one forward or marked function. The model's own has one even if it is not compiled."""
+    """Stands in for one forward or marked function. The root has one even if it is not compiled."""
 
     def __init__(
         self, attachment: Attachment, target: Any, program: LiveProgram | None, is_root: bool
@@ -91,7 +91,7 @@ class Forward:
         self.__code__ = getattr(self.__wrapped__, "__code__", None)
         self._signature = Signature.of(self.__wrapped__)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         attachment = self.attachment
         if self._program is None and attachment.rank is not None:
             return self._run_python(args, kwargs)
@@ -152,7 +152,7 @@ class Forward:
         return functools.partial, (self.displaced,)
 
 
-def attachments(model: Any) -> list[Attachment]:
+def attachments(model: object) -> list[Attachment]:
     """What is attached to `model` or to any module in it."""
     owners = model.modules() if isinstance(model, torch.nn.Module) else [model]
     forwards = [getattr(owner, "__dict__", {}).get("forward") for owner in owners]
@@ -160,7 +160,7 @@ def attachments(model: Any) -> list[Attachment]:
 
 
 @contextlib.contextmanager
-def detached(model: Any) -> Iterator[None]:
+def detached(model: object) -> Iterator[None]:
     """Takes out whatever is attached to `model` for a while."""
     found = attachments(model)
     for attachment in found:

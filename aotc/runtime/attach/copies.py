@@ -41,7 +41,7 @@ class _ClassCopier:
     """Stands in for a class's `__copy__` while any of its instances is attached, by one of `forwards`."""
 
     def __init__(self, cls: Any) -> None:
-        self._cls, self._own, self._method = cls, vars(cls).get("__copy__"), cls.__copy__
+        self._cls, self._defined, self._method = cls, vars(cls).get("__copy__"), cls.__copy__
         self.forwards: weakref.WeakSet[object] = weakref.WeakSet()
 
     def __get__(self, module: object, cls: type | None = None) -> Any:
@@ -55,8 +55,8 @@ class _ClassCopier:
         self.forwards.discard(forward)
         if not self.forwards:
             del self._cls.__copy__
-            if self._own is not None:
-                self._cls.__copy__ = self._own
+            if self._defined is not None:
+                self._cls.__copy__ = self._defined
 
 
 class _Copier:
@@ -65,10 +65,10 @@ class _Copier:
     def __init__(self, module: torch.nn.Module, name: str, forward: object, displaced: object) -> None:
         self._module, self._name, self.forward, self._displaced = module, name, forward, displaced
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Any:
         return self.plain(getattr(type(self._module), self._name)(self._module, *args), *args)
 
-    def plain(self, result: Any, *memo: Any, depth: int = 2) -> Any:
+    def plain(self, result: Any, *memo: object, depth: int = 2) -> Any:
         """A copy, or a state that may hold the module's `__dict__` in a tuple, a list or another dict."""
         if isinstance(result, torch.nn.Module):
             if result is not self._module and depth == 2:
