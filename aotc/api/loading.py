@@ -6,7 +6,7 @@ from typing import Any
 from aotc.api.attaching import attach_bundle
 from aotc.api.subjects import Absent, Own, Pretrained, is_live, live_model, name_model
 from aotc.cache.location import open_store
-from aotc.cache.manifest import Manifest, read_manifest, read_program
+from aotc.cache.manifest import Manifest, read_manifest
 from aotc.cache.query import find_bundle, one_build, store_errors
 from aotc.errors import CacheMiss, CorruptArtifact, Error, UsageError
 from aotc.platform.collector import seldom_collecting
@@ -70,32 +70,29 @@ def load(
         with named.pristine():
             manifest = find()
         if isinstance(named, Own) and weights is None:
-            weights = _own_tensors(named, store, manifest)
-            if weights is None:
-                return attach_bundle(named, store, manifest, device)
-        elif isinstance(weights, Mapping | None):
+            return _load_live(named, store, manifest, device)
+        if isinstance(weights, Mapping | None):
             _check_unsaved(manifest, weights or {})
         return load_module(store, manifest, device, weights)
 
 
-def _own_tensors(own: Own, store: Store, manifest: Manifest) -> dict[str, Any] | None:
-    """The module's tensors for a load that needs no more of it, or `None` if it must be attached."""
-    from aotc.modules.watch import ABSENT, Watch
-    from aotc.runtime.attach.live import live_tensor
-    from aotc.runtime.attach.sharing import shared_weights
-    from aotc.runtime.execute.steps import conform
+def _load_live(own: Own, store: Store, manifest: Manifest, device: Any) -> Any:
+    """A module that traced whole, run on its tensors and apart from it. Any other is attached."""
+    from aotc.runtime.attach.live import borrowed_tensors
+    from aotc.runtime.loader import pick_device
+    from aotc.runtime.rank import Rank
+    from aotc.runtime.tasks.module import Standalone
+    from aotc.runtime.weights.checkpoint import Checkpoint
 
-    if manifest.programs != ("forward",) or not hasattr(own.model, "state_dict"):
-        return None
-    program = read_program(store, manifest, 0, "forward")
-    found = {weight: live_tensor(program, weight, own.model, Watch()) for weight in program.weights.values()}
-    found = {weight: tensor for weight, tensor in found.items() if tensor is not ABSENT}
-    shared = [found.get(program.weights[name]) for name in shared_weights(program)]
-    # A load would copy such a tensor, and a write to the copy would not reach the module.
-    if any(tensor is not None and conform(tensor) is not tensor for tensor in shared):
-        return None
-    # A bundle of aotc 0.2 would take its own copy of a tensor that no state dict holds.
-    return None if any(weight.stored for weight in found) else {w.name: t for w, t in found.items()}
+    if manifest.programs == ("forward",) and hasattr(own.model, "state_dict"):
+        # The rank's program says which tensors it needs, and it asks for them only when it makes an executor.
+        tensors: Mapping[str, Any] | None = None
+        place = pick_device(manifest, device)
+        rank = Rank(store, manifest, place, lambda: Checkpoint.from_tensors(tensors or {}, "the state dict"))
+        tensors = borrowed_tensors(rank.program("forward"), own.model)
+        if tensors is not None:
+            return Standalone(rank)
+    return attach_bundle(own, store, manifest, device)
 
 
 def _check_unsaved(manifest: Manifest, weights: Mapping[str, Any]) -> None:

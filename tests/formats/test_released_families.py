@@ -25,6 +25,7 @@ import transformers
 import aotc
 from aotc.cache import lookup
 from aotc.cache.manifest import scan_manifests
+from aotc.ir import codec
 from aotc.platform import host
 from aotc.platform.target import Target
 from cache_store import Store
@@ -213,6 +214,16 @@ def test_a_module_runs_from_its_state_dict_alone(cache, pinned, ranker):
     (key,) = [each.key for each in scan_manifests(Store(cache))[0] if each.identity.name == "Scorer"]
     eager = ranker.Scorer().eval()
     assert_same_calls(aotc.load(key=key, weights=eager.state_dict(), **pinned), eager)
+
+
+@needs_its_python
+def test_a_loaded_module_takes_its_tensors_and_not_the_bundles_copies(pinned, ranker, monkeypatch):
+    eager, read, loads = ranker.Scorer().eval(), [], codec.loads
+    eager.offset, eager.scale = torch.randn(4), torch.randn(4)
+    monkeypatch.setattr(codec, "loads", lambda *args: read.append(args) or loads(*args))
+    loaded = aotc.load(eager, **pinned)
+    assert loaded is not eager and len(read) == 1
+    assert_same_calls(loaded, eager)
 
 
 @pytest.mark.compiled

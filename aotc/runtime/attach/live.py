@@ -19,6 +19,7 @@ from aotc.ops.dispatch import dtype_name
 from aotc.runtime.attach.mirrors import Mirror
 from aotc.runtime.attach.sharing import shared_weights
 from aotc.runtime.execute.executor import Executor
+from aotc.runtime.execute.steps import conform
 from aotc.runtime.locks import Depth, new_lock
 from aotc.runtime.rank import Rank
 
@@ -26,7 +27,7 @@ from aotc.runtime.rank import Rank
 class LiveProgram:
     """One program, bound to one module or function."""
 
-    def __init__(self, rank: Rank, name: str, target: Any, place: str, facts: Mapping[str, Any]) -> None:
+    def __init__(self, rank: Rank, name: str, target: object, place: str, facts: Mapping[str, Any]) -> None:
         self._rank, self._name, self._target, self._place, self._facts = rank, name, target, place, facts
         self._lock = new_lock(Depth.BINDING)
         self._answers = Answers(facts)
@@ -88,7 +89,7 @@ class LiveProgram:
         rank, program, weights, mirrors = self._rank, self._rank.program(self._name), {}, []
         shared = functools.cache(lambda: shared_weights(program))
         for name, weight in program.weights.items():
-            tensor = live_tensor(program, weight, self._target, watch)
+            tensor = _live_tensor(program, weight, self._target, watch)
             device = torch.device("cpu") if weight.type.host else rank.device
             if tensor is ABSENT and weight.stored:
                 tensor = rank.constants(self._name)[weight.name].to(device)
@@ -126,13 +127,23 @@ class Answers:
                 )
 
 
-def live_tensor(program: Program, weight: Weight, target: Any, watch: Watch) -> Any:
+def _live_tensor(program: Program, weight: Weight, target: object, watch: Watch) -> Any:
     """What the live module or function has for one of a program's weights, or `ABSENT`."""
     path = program.spec_as(ModuleSpec).paths.get(weight.name)
     return follow(path, target, watch) if path else member(target, weight.name, watch)
 
 
-def _stayed_behind(tensor: Any, device: torch.device) -> bool:
+def borrowed_tensors(program: Program, module: object) -> dict[str, torch.Tensor] | None:
+    """A live module's tensors for a load that needs no more of it, or `None` if it must be attached."""
+    found = {name: _live_tensor(program, weight, module, Watch()) for name, weight in program.weights.items()}
+    found = {name: tensor for name, tensor in found.items() if tensor is not ABSENT}
+    # A load would copy such a tensor, and a write to the copy would not reach the module.
+    if any(conform(found[name]) is not found[name] for name in shared_weights(program) & found.keys()):
+        return None
+    return {program.weights[name].name: tensor for name, tensor in found.items()}
+
+
+def _stayed_behind(tensor: object, device: torch.device) -> bool:
     return type(tensor) is torch.Tensor and _is_plain(tensor) and tensor.is_cpu and device.type != "cpu"
 
 
