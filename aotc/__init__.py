@@ -17,8 +17,8 @@ from aotc.version import __version__
 if TYPE_CHECKING:
     from aotc.api import BuildResult, attach, build, detach, load, stats
     from aotc.api.verify.bundles import VerifyResult, verify
+    from aotc.layers.attention.user_backend import register_attention
     from aotc.modules.marks import compilable, eager, register, unregister
-    from aotc.runtime.cuts.attention import register_attention
 
 __all__ = [
     "BuildError",
@@ -49,7 +49,7 @@ _HOMES = {
     **dict.fromkeys(("BuildResult", "attach", "build", "detach", "load", "stats"), "aotc.api"),
     **dict.fromkeys(("VerifyResult", "verify"), "aotc.api.verify.bundles"),
     **dict.fromkeys(("compilable", "eager", "register", "unregister"), "aotc.modules.marks"),
-    "register_attention": "aotc.runtime.cuts.attention",
+    "register_attention": "aotc.layers.attention.user_backend",
 }
 
 

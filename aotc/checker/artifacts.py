@@ -16,8 +16,8 @@ from aotc.compiler.backend.jobs import as_expr, read_piece
 from aotc.compiler.check.repeated import BLOCK
 from aotc.compiler.check.trials import Candidate, NoValidInputs, Wrong, check_piece
 from aotc.ir import codec
-from aotc.ir.specs.attention import AttentionSpec
 from aotc.ir.specs.stored import StoredSpec
+from aotc.layers.attention.spec import AttentionSpec
 from aotc.layers.experts import define_experts
 from aotc.platform.executable import in_memory
 from aotc.quant.operators import define_quantized

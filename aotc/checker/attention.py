@@ -9,12 +9,12 @@ import torch
 
 from aotc.compiler.check.compare import TOLERANCES, form_difference, value_difference
 from aotc.compiler.check.trials import Wrong
-from aotc.ir.specs.attention import KERNEL_PAGE, AttentionSpec, kernel_name
-from aotc.runtime.cuts.cpu_attention import CpuAttention
-from aotc.runtime.cuts.kernel_attention import KernelAttention
-from aotc.runtime.cuts.kv_store import KVStore, pages_for
-from aotc.runtime.cuts.layout import Attend, Layout, Span, row_indices
-from aotc.runtime.cuts.torch_attention import TorchAttention
+from aotc.layers.attention.cpu_backend import CpuAttention
+from aotc.layers.attention.spec import KERNEL_PAGE, AttentionSpec, kernel_name
+from aotc.layers.attention.torch_backend import TorchAttention
+from aotc.layers.attention.triton_backend import KernelAttention
+from aotc.layers.layout import Attend, Layout, Span, row_indices
+from aotc.layers.memory import KVStore, pages_for
 from aotc.runtime.device import open_device
 from aotc.runtime.execute.artifacts import ArtifactCall
 

@@ -12,9 +12,9 @@ from aotc.compiler.backend.jobs import Job, KernelJob, LibraryJob, PieceJob, des
 from aotc.errors import Error
 from aotc.ir import codec
 from aotc.ir.plan import Program
-from aotc.ir.specs.attention import CPU_ATTENTION, AttentionSpec
 from aotc.ir.specs.kernels import kernel_key
 from aotc.ir.specs.programs import BackboneSpec
+from aotc.layers.attention.spec import CPU_ATTENTION, AttentionSpec
 from cache_store import Store
 
 

@@ -11,8 +11,14 @@ from aotc.compiler.backend.cxx import has_own_kernels
 from aotc.compiler.backend.jobs import Built, Job, KernelJob, LibraryJob, PieceJob, Rejected
 from aotc.ir.expr import evaluate, symbols
 from aotc.ir.plan import Artifact, Branch, Call, Program, Step, Variant, walk
-from aotc.ir.specs.attention import CPU_ATTENTION, KERNEL_CONVENTION, KERNEL_PAGE, AttentionSpec, kernel_name
 from aotc.ir.specs.kernels import StoredKernel
+from aotc.layers.attention.spec import (
+    CPU_ATTENTION,
+    KERNEL_CONVENTION,
+    KERNEL_PAGE,
+    AttentionSpec,
+    kernel_name,
+)
 from aotc.platform.packages import numbers
 from aotc.platform.target import Target
 from aotc.recipes.recipe import Recipe

@@ -20,8 +20,8 @@ from aotc.compiler.passes.linears import unjoin_linears
 from aotc.errors import BuildError
 from aotc.events import BuildOptions, Outcome
 from aotc.ir.plan import Cut, Op, Piece, Program
-from aotc.ir.specs.attention import AttentionSpec
 from aotc.ir.specs.programs import ProgramSpec
+from aotc.layers.attention.spec import AttentionSpec
 from aotc.ops.library import EXPERT_LINEAR
 from aotc.platform.target import Target
 from aotc.recipes.recipe import Recipe

@@ -1,1 +1,1 @@
-"""Layers that both halves know, one to a file."""
+"""The layers that aotc runs itself, one to a file. Both halves import them, and they import neither."""

@@ -26,8 +26,8 @@ from aotc.cache.manifest import read_program
 from aotc.hf.files import open_model
 from aotc.ir import codec
 from aotc.ir.plan import Program
-from aotc.ir.specs.attention import ATTENTION_KIND, AttentionSpec
-from aotc.runtime.cuts.kv_store import token_bytes
+from aotc.layers.attention.spec import ATTENTION_KIND, AttentionSpec
+from aotc.layers.memory import token_bytes
 
 
 @dataclass

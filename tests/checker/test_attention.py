@@ -5,7 +5,7 @@ import torch
 
 from aotc.checker.attention import check_gpu_kernel
 from aotc.compiler.check.trials import Wrong
-from aotc.ir.specs.attention import AttentionSpec, kernel_name
+from aotc.layers.attention.spec import AttentionSpec, kernel_name
 from tests.support.interpreted_kernels import interpreted_kernels
 
 pytest.importorskip("triton")

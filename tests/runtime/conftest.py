@@ -1,6 +1,6 @@
 import pytest
 
-from aotc.runtime.cuts.kv_store import KVStore
+from aotc.layers.memory import KVStore
 from tests.support.toy_decoder import Toy
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from aotc.compiler.backend.gpu.kernels import KERNELS
-from aotc.ir.specs.attention import kernel_name
+from aotc.layers.attention.spec import kernel_name
 
 
 @contextlib.contextmanager

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from aotc.ir.specs.attention import KERNEL_PAGE
-from aotc.runtime.cuts import kernel_attention
-from aotc.runtime.cuts.kv_store import KVStore
-from aotc.runtime.cuts.layout import Layout, Span, row_indices
+from aotc.layers.attention import triton_backend
+from aotc.layers.attention.spec import KERNEL_PAGE
+from aotc.layers.layout import Layout, Span, row_indices
+from aotc.layers.memory import KVStore
 from aotc.runtime.device import open_device
 from tests.support.toy_decoder import plain_attention
 
@@ -25,7 +25,7 @@ PAGES = [np.array([4]), np.array([5, 1, 3]), np.array([2])]
 
 def check_steps(site, kernels, device, steps=STEPS, pages=PAGES):
     """`check_backend` for the runtime's own use of Triton kernels."""
-    bind = kernel_attention.KernelAttention([site], {name: name for name in kernels}, kernels.get)
+    bind = triton_backend.KernelAttention([site], {name: name for name in kernels}, kernels.get)
     check_backend(site, bind, device, steps, pages)
 
 

@@ -7,9 +7,9 @@ import torch
 
 from aotc.ir import codec
 from aotc.ir.plan import Program
-from aotc.ir.specs.attention import KERNEL_CONVENTION, KERNEL_PAGE, AttentionSpec
 from aotc.ir.specs.kernels import StoredKernel
 from aotc.ir.specs.programs import BackboneSpec
+from aotc.layers.attention.spec import KERNEL_CONVENTION, KERNEL_PAGE, AttentionSpec
 from aotc.runtime.weights.huge_pages import HugePages
 
 VOCAB = 61

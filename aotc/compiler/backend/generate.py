@@ -18,8 +18,8 @@ from aotc.compiler.backend.linears import cpu_lowerings, gpu_lowerings
 from aotc.compiler.check.sizes import example_sizes, free_symbols
 from aotc.ir import codec
 from aotc.ir.plan import Piece
-from aotc.ir.specs.attention import AttentionSpec
 from aotc.ir.specs.stored import StoredSpec
+from aotc.layers.attention.spec import AttentionSpec
 from aotc.platform.target import Target
 
 

@@ -12,7 +12,7 @@ from aotc.compiler.backend import toolchain
 from aotc.ir import codec
 from aotc.ir.expr import Expr, symbols
 from aotc.ir.plan import Piece
-from aotc.ir.specs.attention import ATTENTION_KIND, AttentionSpec
+from aotc.layers.attention.spec import ATTENTION_KIND, AttentionSpec
 from aotc.platform.target import Target
 from aotc.recipes.weight_formats import FORMATS
 from cache_store import Store

@@ -10,7 +10,7 @@ from aotc.compiler.passes.quantize import quantize
 from aotc.compiler.passes.tensor_parallel import shard
 from aotc.ir.plan import Op
 from aotc.ir.specs.adapters import Adaptable, LoraSlot
-from aotc.ir.specs.attention import AttentionSpec
+from aotc.layers.attention.spec import AttentionSpec
 from aotc.ops.library import ATTENTION
 from aotc.recipes.recipe import Recipe
 

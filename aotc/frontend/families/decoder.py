@@ -28,16 +28,16 @@ from aotc.frontend.families.samples import (
     text_prompts,
     token_batches,
 )
-from aotc.frontend.hf.causal_attention import IMPLEMENTATION, Survey, use_cut
 from aotc.frontend.hf.experts import implementation_options
-from aotc.frontend.hf.mixers import cut_mixers, number_states
 from aotc.frontend.hf.spellings import name_sources
+from aotc.frontend.hf.stateful_layers import cut_mixers, number_states
 from aotc.frontend.hf.weightless import instantiate
 from aotc.ir import codec
 from aotc.ir.expr import evaluate, render, symbols
 from aotc.ir.plan import Op, Return
-from aotc.ir.specs.attention import ATTENTION_KIND, AttentionSpec
 from aotc.ir.specs.programs import BackboneSpec
+from aotc.layers.attention.spec import ATTENTION_KIND, AttentionSpec
+from aotc.layers.attention.tracing import IMPLEMENTATION, Survey, use_cut
 from aotc.ops.library import ATTENTION
 from aotc.recipes.recipe import Recipe
 

@@ -17,9 +17,9 @@ from aotc.frontend.families.samples import (
     token_batches,
 )
 from aotc.frontend.families.towers import trace_tower
-from aotc.frontend.hf.causal_attention import IMPLEMENTATION, use_cut
 from aotc.frontend.hf.weightless import instantiate
 from aotc.hf.processor_files import processor_template
+from aotc.layers.attention.tracing import IMPLEMENTATION, use_cut
 from aotc.ops.dispatch import find_dtype
 from aotc.recipes.recipe import Recipe
 from aotc.vision.table import architecture_class

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 
 from aotc.ir import codec
-from aotc.ir.specs.attention import ATTENTION_KIND, CPU_ATTENTION, KERNEL_PAGE, AttentionSpec
 from aotc.ir.specs.mixers import CONVOLUTION_KIND, SCAN_KIND, StateSpec
 from aotc.ir.specs.programs import BackboneSpec
+from aotc.layers.attention.cpu_backend import CpuAttention
+from aotc.layers.attention.spec import ATTENTION_KIND, CPU_ATTENTION, KERNEL_PAGE, AttentionSpec
+from aotc.layers.attention.torch_backend import TorchAttention
+from aotc.layers.attention.triton_backend import KernelAttention
+from aotc.layers.attention.user_backend import UserAttention, bind_user_attention, find_attention
+from aotc.layers.layout import Attend, Layout, Span
+from aotc.layers.memory import KVStore, pages_for
+from aotc.layers.recurrent import Mixing
 from aotc.ops.library import ATTENTION
 from aotc.ops.mixers import CONVOLUTION, SCAN
-from aotc.runtime.cuts.attention import UserAttention, bind_user_attention, find_attention
-from aotc.runtime.cuts.cpu_attention import CpuAttention
-from aotc.runtime.cuts.kernel_attention import KernelAttention
-from aotc.runtime.cuts.kv_store import KVStore, pages_for
-from aotc.runtime.cuts.layout import Attend, Layout, Span
-from aotc.runtime.cuts.mixers import Mixing
-from aotc.runtime.cuts.torch_attention import TorchAttention
 from aotc.runtime.device import open_device
 from aotc.runtime.engine.image_embeddings import Overlay, Overlays
 from aotc.runtime.engine.preload import preloading

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from aotc.errors import UsageError
 from aotc.ir.specs.programs import BackboneSpec
-from aotc.runtime.cuts.kv_store import pages_for, token_bytes
-from aotc.runtime.cuts.mixers import seat_bytes
+from aotc.layers.memory import pages_for, token_bytes
+from aotc.layers.recurrent import seat_bytes
 from aotc.runtime.engine.backbone import Backbone
 from aotc.runtime.sampling.params import is_integer
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 import torch
 
-from aotc.runtime.cuts.layout import Span
+from aotc.layers.layout import Span
 from aotc.runtime.device import Device
 from aotc.runtime.sampling.sampler import Mode
 

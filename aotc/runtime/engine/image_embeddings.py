@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from aotc.ir.specs.programs import BackboneSpec
-from aotc.runtime.cuts.layout import Span
+from aotc.layers.layout import Span
 from aotc.runtime.device import Device
 
 

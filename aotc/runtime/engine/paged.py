@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from aotc.runtime.cuts.kv_store import KVStore
+from aotc.layers.memory import KVStore
 from aotc.runtime.engine.backbone import Backbone
 from aotc.runtime.engine.capacity import seat_count
 from aotc.runtime.engine.engine import Accept

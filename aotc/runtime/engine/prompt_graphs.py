@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from aotc.ir.specs.attention import KERNEL_TILE
-from aotc.runtime.cuts.kernel_attention import prefill_tiles
-from aotc.runtime.cuts.kv_store import SPARE
-from aotc.runtime.cuts.layout import row_indices
+from aotc.layers.attention.spec import KERNEL_TILE
+from aotc.layers.attention.triton_backend import prefill_tiles
+from aotc.layers.layout import row_indices
+from aotc.layers.memory import SPARE
 from aotc.runtime.device import Device
 from aotc.runtime.engine.scheduler import Batch
 from aotc.runtime.sampling.sampler import Mode

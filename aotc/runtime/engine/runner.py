@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from aotc.runtime.cuts.kv_store import KVStore
-from aotc.runtime.cuts.layout import Layout, row_indices
-from aotc.runtime.cuts.mixers import Mixing, allocate_states
+from aotc.layers.layout import Layout, row_indices
+from aotc.layers.memory import KVStore
+from aotc.layers.recurrent import Mixing, allocate_states
 from aotc.runtime.engine.backbone import Backbone
 from aotc.runtime.engine.graphs import Graphs
 from aotc.runtime.engine.image_embeddings import SeatedImages

@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from aotc.runtime.cuts.kv_store import PagePool, pages_for
-from aotc.runtime.cuts.layout import Span
+from aotc.layers.layout import Span
+from aotc.layers.memory import PagePool, pages_for
 from aotc.runtime.engine.image_embeddings import PromptImages
 from aotc.runtime.engine.request import RequestState
 from aotc.runtime.sampling.sampler import Mode

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import aotc
-from aotc.runtime.cuts import attention as registry
+from aotc.layers.attention import user_backend as registry
 from tests.support.decoders import PROMPTS, greedy, save_tiny
 from tests.support.processes import ROOT
 from tests.support.toy_decoder import plain_attention

@@ -6,9 +6,9 @@ import pytest
 
 import aotc
 from aotc.ir.plan import Artifact
-from aotc.ir.specs.attention import KERNEL_CONVENTION, KERNEL_PAGE
 from aotc.ir.specs.kernels import StoredKernel
-from aotc.runtime.cuts import kernel_attention
+from aotc.layers.attention import triton_backend
+from aotc.layers.attention.spec import KERNEL_CONVENTION, KERNEL_PAGE
 from aotc.runtime.engine import backbone
 from aotc.runtime.execute.pieces import PieceRunner
 from tests.support import decoders, vision_language

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from aotc.errors import InputMismatch, UsageError
-from aotc.runtime.cuts import attention
+from aotc.layers.attention import user_backend
 from aotc.runtime.tasks.decoder.model import Decoder
 from tests.support.toy_decoder import CONTEXT, PLAIN, VOCAB, Toy, ToyRank, plain_attention, prompt
 
@@ -124,7 +124,7 @@ def test_a_registered_backend_serves_generate_from_the_store(toy, monkeypatch):
         return torch.cat(parts)
 
     monkeypatch.setattr(attention, "_registered", {})
-    attention.register_attention("mine", paged)
+    user_backend.register_attention("mine", paged)
     model = Decoder(ToyRank(toy), attention="mine")
     prompts = [prompt(3), prompt(18)]
     assert model.generate(prompts, 5) == [toy.greedy(ids, 5) for ids in prompts]
@@ -135,6 +135,6 @@ def test_a_wrong_backend_is_named(toy):
     with pytest.raises(UsageError, match="paged, sdpa"):
         Decoder(ToyRank(toy), attention="flash")
     with pytest.raises(UsageError, match="'sdpa'"):
-        attention.register_attention("sdpa", print)
+        user_backend.register_attention("sdpa", print)
     with pytest.raises(InputMismatch, match=r"\[1, 2, 8\].*not.*\[1, 4, 8\]"):
         Decoder(ToyRank(toy), attention=lambda q, k, *rest: k).generate([1])

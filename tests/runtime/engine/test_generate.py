@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aotc.errors import InputMismatch, UsageError
-from aotc.runtime.cuts import torch_attention
+from aotc.layers.attention import torch_backend
 from aotc.runtime.device import Cpu
 from aotc.runtime.tasks.decoder.model import Decoder
 from tests.support.toy_decoder import CONTEXT, VOCAB, ToyRank, prompt, token_bytes

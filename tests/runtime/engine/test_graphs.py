@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from aotc.errors import Error
-from aotc.ir.specs.attention import KERNEL_PAGE, AttentionSpec
-from aotc.runtime.cuts import kernel_attention
+from aotc.layers.attention import triton_backend
+from aotc.layers.attention.spec import KERNEL_PAGE, AttentionSpec
 from aotc.runtime.engine import backbone, graphs
 from aotc.runtime.tasks.decoder.model import Decoder
 from tests.support.capture import Capturing, recordable

@@ -1,4 +1,4 @@
-// Float32 attention over the paged KV store, for steps with few rows. `runtime/cuts/cpu_attention.py`
+// Float32 attention over the paged KV store, for steps with few rows. `layers/attention/cpu_backend.py`
 // calls it.
 #include <algorithm>
 #include <cmath>
@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t BLOCK = 32, MOST_PARTS = 32;
 constexpr int64_t WORTH_THREADS = 1 << 14;  // multiplications
 
-// As `AttentionSpec` in `ir/specs/attention.py`, with the store that holds this layer's keys and values.
+// As `AttentionSpec` in `layers/attention/spec.py`, with the store that holds this layer's keys and values.
 struct Layer {
     int64_t heads, kv_heads, head_dim, value_dim, window, chunk;
     float scale, softcap;

@@ -10,11 +10,11 @@ import torch
 
 from aotc.errors import Error, InputMismatch, UsageError
 from aotc.ir.specs.programs import BackboneSpec
+from aotc.layers.attention.user_backend import UserAttention
+from aotc.layers.layout import Layout
+from aotc.layers.recurrent import Mixing
 from aotc.platform.paths import PathLike
 from aotc.runtime.closing import Closable
-from aotc.runtime.cuts.attention import UserAttention
-from aotc.runtime.cuts.layout import Layout
-from aotc.runtime.cuts.mixers import Mixing
 from aotc.runtime.engine.backbone import Backbone
 from aotc.runtime.engine.capacity import Limit, check_positive, context_limit
 from aotc.runtime.engine.fair_lock import FairLock

@@ -12,11 +12,11 @@ from aotc.compiler.backend.jobs import LibraryJob, PieceJob
 from aotc.compiler.backend.pool import Pool
 from aotc.events import BuildOptions
 from aotc.ir.plan import Const, Op, Piece, Ref, TensorType
-from aotc.ir.specs.attention import AttentionSpec
+from aotc.layers.attention.cpu_backend import CpuAttention
+from aotc.layers.attention.spec import AttentionSpec
 from aotc.ops.library import QUANTIZED_LINEAR
 from aotc.platform import host
 from aotc.platform.target import Target
-from aotc.runtime.cuts.cpu_attention import CpuAttention
 from aotc.runtime.execute.artifacts import open_artifact
 from cache_store import Store, open_writer
 from tests.support.kernel_steps import check_backend

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from aotc.ir.specs.attention import AttentionSpec, kernel_name
-from aotc.runtime.cuts import kernel_attention
+from aotc.layers.attention import triton_backend
+from aotc.layers.attention.spec import AttentionSpec, kernel_name
 from tests.support.interpreted_kernels import interpreted_kernels
 from tests.support.kernel_steps import check_steps
 

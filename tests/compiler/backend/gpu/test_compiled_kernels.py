@@ -8,9 +8,9 @@ from aotc.compiler.backend.gpu.kernels import KERNELS
 from aotc.compiler.backend.jobs import KernelJob
 from aotc.compiler.backend.pool import Pool
 from aotc.events import BuildOptions
-from aotc.ir.specs.attention import KERNEL_PAGE, AttentionSpec, kernel_name
+from aotc.layers.attention import triton_backend
+from aotc.layers.attention.spec import KERNEL_PAGE, AttentionSpec, kernel_name
 from aotc.platform import host
-from aotc.runtime.cuts import kernel_attention
 from aotc.runtime.execute.artifacts import open_artifact
 from aotc.runtime.tasks.decoder.model import Decoder
 from cache_store import Store, open_writer

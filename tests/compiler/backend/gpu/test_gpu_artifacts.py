@@ -16,7 +16,7 @@ from aotc.errors import BuildError
 from aotc.events import BuildOptions
 from aotc.ir.expr import evaluate, symbols
 from aotc.ir.plan import Op, Piece, Ref, TensorType
-from aotc.ir.specs.attention import AttentionSpec
+from aotc.layers.attention.spec import AttentionSpec
 from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 from aotc.platform import host
 from aotc.platform.target import Target

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from aotc.ir.plan import TensorType
-from aotc.ir.specs.attention import AttentionSpec
+from aotc.layers.attention.spec import AttentionSpec
 
 if TYPE_CHECKING:
     from torch import nn

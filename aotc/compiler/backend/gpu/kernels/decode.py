@@ -12,7 +12,7 @@ from aotc.compiler.backend.gpu.kernels.online_softmax import (
     site_constants,
     to_scores,
 )
-from aotc.ir.specs.attention import KERNEL_SPLITS, AttentionSpec
+from aotc.layers.attention.spec import KERNEL_SPLITS, AttentionSpec
 
 _GROUP_ROWS = 16  # query heads in a block: the fewest rows that a tensor core takes
 # Triton shares the stages between a page's number and its contents, so this keeps two blocks in flight.

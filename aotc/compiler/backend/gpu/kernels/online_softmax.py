@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from aotc.ir.specs.attention import KERNEL_PAGE, AttentionSpec
+from aotc.layers.attention.spec import KERNEL_PAGE, AttentionSpec
 
 # With two blocks of keys and values in flight and the queries, this fits the 99 KB of an sm_89 block.
 _BLOCK_BYTES = 32 << 10

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from aotc.compiler.backend.gpu.kernels.online_softmax import add_blocks, add_sinks, first_seen, site_constants
-from aotc.ir.specs.attention import KERNEL_TILE, AttentionSpec
+from aotc.layers.attention.spec import KERNEL_TILE, AttentionSpec
 
 _STORED_ROWS = 16
 _STORE_CONSTANTS = ("KV_HEADS", "DK", "DV", "DK_PAD", "DV_PAD", "PAGE")

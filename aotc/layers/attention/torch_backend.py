@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from aotc.ir.specs.attention import AttentionSpec
-from aotc.runtime.cuts.kv_store import KVStore
-from aotc.runtime.cuts.layout import Layout, Span
+from aotc.layers.attention.spec import AttentionSpec
+from aotc.layers.layout import Layout, Span
+from aotc.layers.memory import KVStore
 
 _MASKED_QUERIES = 256  # bounds the masks and scores of a long prompt
 _GATHERED_TOKENS = 1 << 15  # bounds the copy that a batch of sequences is gathered into

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from aotc.runtime.cuts.kv_store import KVStore
+from aotc.layers.memory import KVStore
 
 # The attention cut of one step: q, k, v, sinks and the site's number.
 Attend: TypeAlias = Callable[

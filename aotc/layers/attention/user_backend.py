@@ -6,9 +6,9 @@ from typing import TypeAlias
 import torch
 
 from aotc.errors import InputMismatch, UsageError
-from aotc.ir.specs.attention import AttentionSpec
+from aotc.layers.attention.spec import AttentionSpec
+from aotc.layers.layout import Attend, Layout
 from aotc.recipes.options import ATTENTION_BACKENDS
-from aotc.runtime.cuts.layout import Attend, Layout
 
 UserAttention: TypeAlias = Callable[..., torch.Tensor]
 

@@ -7,7 +7,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from aotc.errors import BuildError
 from aotc.frontend.hf.config_faults import BadConfig
-from aotc.ir.specs.attention import AttentionSpec
+from aotc.layers.attention.spec import AttentionSpec
 from aotc.ops.dispatch import dtype_name
 from aotc.ops.library import define_attention
 

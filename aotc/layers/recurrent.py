@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import conv1d
 
 from aotc.ir.specs.mixers import CONVOLUTION_KIND, SCAN_KIND, StateSpec
-from aotc.runtime.cuts.kv_store import SPARE
-from aotc.runtime.cuts.layout import Span
+from aotc.layers.layout import Span
+from aotc.layers.memory import SPARE
 
 # By each cut's kind and number.
 _States: TypeAlias = Mapping[tuple[str, int], torch.Tensor]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from aotc.ir.specs.attention import AttentionSpec
+from aotc.layers.attention.spec import AttentionSpec
 from aotc.runtime.device import Device
 
 # No sequence gets seat 0 or page 0, and a new table is all zeros, so padding rows write where none reads.

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 
-from aotc.ir.specs.attention import KERNEL_SPLITS, KERNEL_TILE, AttentionSpec, kernel_name
-from aotc.runtime.cuts.kv_store import KVStore
-from aotc.runtime.cuts.layout import Attend, Layout, Span
+from aotc.layers.attention.spec import KERNEL_SPLITS, KERNEL_TILE, AttentionSpec, kernel_name
+from aotc.layers.layout import Attend, Layout, Span
+from aotc.layers.memory import KVStore
 
 _BLOCKS_TO_FILL = 384  # about as many as a large GPU runs at once
 

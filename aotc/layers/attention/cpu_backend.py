@@ -8,10 +8,10 @@ from ctypes import c_float, c_int64, c_void_p
 import numpy as np
 import torch
 
-from aotc.ir.specs.attention import AttentionSpec
-from aotc.runtime.cuts.kv_store import KVStore
-from aotc.runtime.cuts.layout import Attend, Layout, row_indices
-from aotc.runtime.cuts.torch_attention import TorchAttention
+from aotc.layers.attention.spec import AttentionSpec
+from aotc.layers.attention.torch_backend import TorchAttention
+from aotc.layers.layout import Attend, Layout, row_indices
+from aotc.layers.memory import KVStore
 
 # The kernel reads a sequence's keys once for each of its rows, so torch's is faster for a longer prompt.
 _MOST_ROWS_OF_A_SEQUENCE = 32

@@ -1,1 +1,0 @@
-"""Serves the cuts of a decoder that keep state."""
