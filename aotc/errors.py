@@ -33,5 +33,9 @@ class BuildError(Error):
     """A model that could not be traced or compiled, or could not be served correctly."""
 
 
+class BadConfig(BuildError):
+    """A config that makes no model. A build adds the lines of the fields that the message speaks of."""
+
+
 class FallbackWarning(UserWarning):
     """A call, or a part of one, did not run compiled code."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import pkgutil
 import resource
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,13 +12,9 @@ import torch
 from torch import Tensor
 
 from aotc.cache.checks import NOT_CHECKED, RUN
-from aotc.checker.attention import check_gpu_kernel, check_library
-from aotc.compiler.backend.jobs import as_expr, read_piece
+from aotc.compiler.backend.jobs import as_expr, kernel_spec, read_piece
 from aotc.compiler.check.repeated import BLOCK
 from aotc.compiler.check.trials import Candidate, NoValidInputs, Wrong, check_piece
-from aotc.ir import codec
-from aotc.ir.specs.stored import StoredSpec
-from aotc.layers.attention.spec import AttentionSpec
 from aotc.layers.experts import define_experts
 from aotc.platform.executable import in_memory
 from aotc.quant.operators import define_quantized
@@ -55,15 +52,12 @@ class Checker:
     def _check(self, job: dict[str, Any], request: dict[str, Any]) -> None:
         with in_memory(Path(request["file"]).read_bytes()) as path:
             if "library" in job:
-                return check_library(open_library(path, self._device))
+                pkgutil.resolve_name(job["check"])(open_library(path, self._device))
+                return
             code = _raising_wrong(open_artifact(path, self._device))
         if "kernel" in job:
-            return check_gpu_kernel(
-                job["kernel"],
-                codec.read_spec(codec.loads(job["site"], StoredSpec), AttentionSpec),
-                code,
-                self._device,
-            )
+            pkgutil.resolve_name(job["check"])(kernel_spec(job), code, self._device)
+            return
 
         def run(tensors: list[Tensor]) -> Sequence[Tensor]:
             with self._fenced():

@@ -10,13 +10,15 @@ import torch
 from aotc.compiler.check.compare import TOLERANCES, form_difference, value_difference
 from aotc.compiler.check.trials import Wrong
 from aotc.layers.attention.cpu_backend import CpuAttention
-from aotc.layers.attention.spec import KERNEL_PAGE, AttentionSpec, kernel_name
+from aotc.layers.attention.layer import Attention
+from aotc.layers.attention.spec import AttentionSpec
 from aotc.layers.attention.torch_backend import TorchAttention
-from aotc.layers.attention.triton_backend import KernelAttention
-from aotc.layers.layout import Attend, Layout, Span, row_indices
-from aotc.layers.memory import KVStore, pages_for
+from aotc.layers.attention.triton_backend import PAGE_SIZE, TritonAttention, kernel
+from aotc.layers.interface import RunCut
+from aotc.layers.kernels import Launch
+from aotc.layers.layout import Layout, Span, row_indices
+from aotc.layers.memory import Memory, pages_for
 from aotc.runtime.device import open_device
-from aotc.runtime.execute.artifacts import ArtifactCall
 
 # For each sequence of a step: the tokens that it has in the store, and the new ones.
 _PROMPTS = ([(0, 1)], [(0, 3), (61, 19), (130, 7)])
@@ -38,23 +40,34 @@ def check_library(library: ctypes.CDLL) -> None:
             _compare(site, CpuAttention([site], library), step, False, torch.device("cpu"))
 
 
-def check_gpu_kernel(kernel: str, site: AttentionSpec, code: ArtifactCall, device: torch.device) -> None:
-    """Raises `Wrong` if `code`, which is this kernel compiled for `site`, differs from torch's operators."""
+def check_prefill(site: AttentionSpec, launch: Launch, device: torch.device) -> None:
+    """Raises `Wrong` if the prefill kernel of `site` differs from torch's operators."""
+    for step in _PROMPTS + _LONG_PROMPTS:
+        _compare(site, _with_only("prefill", site, launch), step, False, device)
+
+
+def check_decode(site: AttentionSpec, launch: Launch, device: torch.device) -> None:
+    """The same for the kernel that decodes a large batch."""
     many = [(1 + 7 * number % 150, 1) for number in range(_MANY_BLOCKS // site.kv_heads + 1)]
-    steps = {
-        "prefill": _PROMPTS + _LONG_PROMPTS,
-        "split_decode": [step for step in _FEW_DECODES if len(step) * site.kv_heads <= _FEW_BLOCKS],
-        "decode": (many, [*reversed(many), (391, 1)]),
-    }
-    # It is given only this kernel, so a step for which it picks another is an error.
-    bind = KernelAttention([site], {kernel_name(kernel, site): kernel}, lambda file: code)
-    for step in steps[kernel]:
-        _compare(site, bind, step, kernel != "prefill", device)
+    for step in (many, [*reversed(many), (391, 1)]):
+        _compare(site, _with_only("decode", site, launch), step, True, device)
+
+
+def check_split_decode(site: AttentionSpec, launch: Launch, device: torch.device) -> None:
+    """The same for the kernel that decodes a small batch."""
+    for step in _FEW_DECODES:
+        if len(step) * site.kv_heads <= _FEW_BLOCKS:
+            _compare(site, _with_only("split_decode", site, launch), step, True, device)
+
+
+def _with_only(role: str, site: AttentionSpec, launch: Launch) -> TritonAttention:
+    """A backend that has one kernel, so that a step for which it picks another is an error."""
+    return TritonAttention([site], {kernel(role, site).name: launch}.__getitem__)
 
 
 def _compare(
     site: AttentionSpec,
-    bind: Callable[[Layout], Attend],
+    bind: Callable[[Layout], RunCut],
     step: Sequence[tuple[int, int]],
     is_decode: bool,
     device: torch.device,
@@ -64,30 +77,41 @@ def _compare(
     def random(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator, device=device).to(dtype)
 
-    counts = [pages_for(cached + new, KERNEL_PAGE) for cached, new in step]
+    counts = [pages_for(cached + new, PAGE_SIZE) for cached, new in step]
     pages = np.split(np.random.default_rng(0).permutation(sum(counts)) + 1, np.cumsum(counts)[:-1])
     spans: list[Span] = []
-    for seat, ((cached, new), own) in enumerate(zip(step, pages, strict=True), 1):
-        spans.append(Span(sum(span.length for span in spans), new, cached, seat, np.sort(own)))
+    for slot, ((cached, new), held) in enumerate(zip(step, pages, strict=True), 1):
+        spans.append(Span(sum(span.length for span in spans), new, cached, slot, np.sort(held)))
     rows = sum(span.length for span in spans)
     # Scores of about 1, so that no single key decides the result.
     q = random(rows, site.heads, site.head_dim) / (site.scale * site.head_dim**0.5)
     k, v = random(rows, site.kv_heads, site.head_dim), random(rows, site.kv_heads, site.value_dim)
     sinks = random(site.heads) if site.sinks else None
 
-    new_store = partial(KVStore, [site], open_device(device), page_size=KERNEL_PAGE, seats=len(step))
-    stores = [new_store(pages=sum(counts), max_length=max(counts) * KERNEL_PAGE) for _ in range(2)]
-    filled = np.concatenate([stores[0].slots(span.pages, np.arange(span.cached)) for span in spans])
+    memories = [
+        Memory(
+            {"site": [Attention().footprint(site)]},
+            open_device(device),
+            pages=sum(counts),
+            page_size=PAGE_SIZE,
+            slots=len(step),
+            max_length=max(counts) * PAGE_SIZE,
+        )
+        for _ in range(2)
+    ]
+    stores = [memory.stores["site"] for memory in memories]
+    filled = np.concatenate([stores[0].token_slots(span.pages, np.arange(span.cached)) for span in spans])
     for kept, twin in zip(stores[0].layers[0], stores[1].layers[0], strict=True):
         kept.fill_(torch.nan)[torch.from_numpy(filled)] = random(len(filled), *kept.shape[1:])
         twin.copy_(kept)
 
     results = []
-    backends: list[Callable[[Layout], Attend]] = [bind, partial(TorchAttention, [site])]
-    for store, backend in zip(stores, backends, strict=True):
+    backends: list[Callable[[Layout], RunCut]] = [bind, partial(TorchAttention, [site])]
+    for memory, store, backend in zip(memories, stores, backends, strict=True):
         for span in spans:
-            store.assign(span.seat, span.pages)
-        layout = Layout(store.device.upload(row_indices(spans)), spans, store, len(spans) if is_decode else 0)
+            memory.assign(span.slot, span.pages)
+        slots = store.device.upload(np.array([span.slot for span in spans])) if is_decode else None
+        layout = Layout(store.device.upload(row_indices(spans)), spans, store, slots)
         results.append([backend(layout)(q, k, v, sinks, 0), *store.layers[0]])
     # Attention rounds its weights as well as its result.
     parts = {"its result": 2 * TOLERANCES[dtype], "the key store": 0, "the value store": 0}

@@ -2,19 +2,17 @@
 
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from aotc.cache.manifest import Manifest, rank_programs, read_program
+from aotc.compiler.assemble import layer_kernels
 from aotc.compiler.backend.crew import Crew, start_checker, verdict_of
-from aotc.compiler.backend.gpu.kernels import KERNELS
-from aotc.compiler.backend.jobs import Job, KernelJob, LibraryJob, PieceJob, describe
+from aotc.compiler.backend.jobs import Job, PieceJob, describe
 from aotc.errors import Error
-from aotc.ir import codec
 from aotc.ir.plan import Program
-from aotc.ir.specs.kernels import kernel_key
-from aotc.ir.specs.programs import BackboneSpec
-from aotc.layers.attention.spec import CPU_ATTENTION, AttentionSpec
+from aotc.platform.target import Target
 from cache_store import Store
 
 
@@ -23,7 +21,7 @@ def check_bundle(store: Store, manifest: Manifest) -> list[str]:
     jobs: dict[str, tuple[Job, dict[str, Any]]] = {}
     for rank in range(manifest.recipe.ranks):
         for name in rank_programs(manifest, rank):
-            for file, job, info in _artifacts(read_program(store, manifest, rank, name)):
+            for file, job, info in _artifacts(read_program(store, manifest, rank, name), manifest.target):
                 jobs[file] = job, info
     faults = []
     with tempfile.TemporaryDirectory(prefix="aotc-check-") as scratch:
@@ -46,15 +44,12 @@ def check_bundle(store: Store, manifest: Manifest) -> list[str]:
     return faults
 
 
-def _artifacts(program: Program) -> Iterator[tuple[str, Job, dict[str, Any]]]:
+def _artifacts(program: Program, target: Target) -> Iterator[tuple[str, Job, dict[str, Any]]]:
     for name, piece in program.pieces.items():
         for artifact in piece.artifacts:
             job = PieceJob(piece, artifact.sizes, f"the code of piece {name[:12]}")
             yield artifact.file, job, {"guards": artifact.guards, "widens": artifact.widens}
-    if CPU_ATTENTION in program.kernels:
-        yield program.kernels[CPU_ATTENTION].file, LibraryJob("attention.cpp", "the attention kernel"), {}
-    for layer in program.spec.layers if isinstance(program.spec, BackboneSpec) else ():
-        for kernel in KERNELS:
-            if stored := program.kernels.get(kernel_key(kernel, layer)):
-                site = codec.read_spec(layer, AttentionSpec)
-                yield stored.file, KernelJob(kernel, site, f"the {kernel} kernel"), {}
+    for kernel in layer_kernels(program, target):
+        # A load does not call one that was built for another convention, so neither does its check.
+        if (stored := program.kernels.get(kernel.name)) and kernel.can_call(stored):
+            yield stored.file, replace(kernel, label=f"the {kernel.label}"), {}

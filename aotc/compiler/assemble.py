@@ -8,17 +8,13 @@ from typing import Any, NamedTuple
 
 from aotc.cache.checks import RUN
 from aotc.compiler.backend.cxx import has_own_kernels
-from aotc.compiler.backend.jobs import Built, Job, KernelJob, LibraryJob, PieceJob, Rejected
+from aotc.compiler.backend.jobs import Built, Job, PieceJob, Rejected
 from aotc.ir.expr import evaluate, symbols
 from aotc.ir.plan import Artifact, Branch, Call, Program, Step, Variant, walk
 from aotc.ir.specs.kernels import StoredKernel
-from aotc.layers.attention.spec import (
-    CPU_ATTENTION,
-    KERNEL_CONVENTION,
-    KERNEL_PAGE,
-    AttentionSpec,
-    kernel_name,
-)
+from aotc.ir.specs.programs import BackboneSpec
+from aotc.layers.kernels import CppKernel, TritonKernel
+from aotc.layers.table import read_layers
 from aotc.platform.packages import numbers
 from aotc.platform.target import Target
 from aotc.recipes.recipe import Recipe
@@ -60,13 +56,16 @@ def piece_jobs(programs: Sequence[Program], recipe: Recipe) -> dict[Need, Job]:
     return jobs
 
 
-def kernel_jobs(kernels: Sequence[tuple[str, AttentionSpec]], target: Target) -> dict[Need, Job]:
-    """What serves a program's attention cuts. Each is named by its key in `Program.kernels`."""
-    if target.device == "cuda":
-        return {Need(kernel_name(k, site)): KernelJob(k, site, f"{k} kernel") for k, site in kernels}
-    if has_own_kernels(target) and {site.dtype for _, site in kernels} == {"float32"}:
-        return {Need(CPU_ATTENTION): LibraryJob("attention.cpp", "attention kernel")}
-    return {}
+def layer_kernels(program: Program, target: Target) -> list[TritonKernel | CppKernel]:
+    """The kernels that a program's stateful layers have for `target`."""
+    layers = read_layers(program.spec.layers if isinstance(program.spec, BackboneSpec) else ())
+    kernels: list[TritonKernel | CppKernel] = []
+    for layer, specs in layers.values():
+        if target.device == "cuda":
+            kernels += layer.gpu_kernels(specs)
+        elif has_own_kernels(target):
+            kernels += layer.cpu_kernels(specs)
+    return kernels
 
 
 class Compiled:
@@ -84,12 +83,13 @@ class Compiled:
         }
         self.reused = sum(isinstance(each, Built) and each.reused for each in results)
 
-    def complete(self, program: Program, kernels: Sequence[Need]) -> Program:
-        """`program` with its artifacts, and with `kernels` if every one of them passed."""
+    def complete(self, program: Program, target: Target) -> Program:
+        """`program` with its artifacts, and with its layers' kernels if every one of them passed."""
         pieces = {name: replace(p, artifacts=self._artifacts(name)) for name, p in program.pieces.items()}
         variants = tuple(replace(v, steps=self._with_rejections(v.steps)) for v in program.variants)
-        is_whole = all(need in self._built for need in kernels)
-        files = {need.name: self._kernel(need) for need in kernels} if is_whole else {}
+        kernels = layer_kernels(program, target)
+        is_whole = all(Need(kernel.name) in self._built for kernel in kernels)
+        files = {kernel.name: self._stored(kernel) for kernel in kernels} if is_whole else {}
         return replace(program, variants=variants, pieces=pieces, kernels=files)
 
     def requires(self) -> dict[str, str]:
@@ -122,11 +122,9 @@ class Compiled:
             )
         return notes
 
-    def _kernel(self, need: Need) -> StoredKernel:
-        file = self._built[need].file
-        if isinstance(self._jobs[need], LibraryJob):
-            return StoredKernel(file, KERNEL_CONVENTION, is_library=True)
-        return StoredKernel(file, KERNEL_CONVENTION, KERNEL_PAGE)
+    def _stored(self, kernel: TritonKernel | CppKernel) -> StoredKernel:
+        file = self._built[Need(kernel.name)].file
+        return StoredKernel(file, kernel.convention, kernel.page_size, isinstance(kernel, CppKernel))
 
     def _artifacts(self, piece: str) -> tuple[Artifact, ...]:
         needs = sorted((need for need in self._built if need.name == piece), key=lambda need: not need.sizes)

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from aotc.cache.manifest import Identity, publish_bundle
-from aotc.compiler.assemble import Compiled, Need, calls_of, kernel_jobs, label, piece_jobs
+from aotc.compiler.assemble import Compiled, Need, calls_of, label, layer_kernels, piece_jobs
 from aotc.compiler.backend.jobs import Job
 from aotc.compiler.backend.pool import Pool, is_cached
 from aotc.compiler.dump import dump_piece, dump_program
@@ -21,7 +21,6 @@ from aotc.errors import BuildError
 from aotc.events import BuildOptions, Outcome
 from aotc.ir.plan import Cut, Op, Piece, Program
 from aotc.ir.specs.programs import ProgramSpec
-from aotc.layers.attention.spec import AttentionSpec
 from aotc.ops.library import EXPERT_LINEAR
 from aotc.platform.target import Target
 from aotc.recipes.recipe import Recipe
@@ -31,11 +30,10 @@ from cache_store import Store, Writer, open_writer
 
 @dataclass(frozen=True)
 class TracedProgram:
-    """A program before the partition: a graph for each variant, and the kernels that its cuts need."""
+    """A program before the partition: a graph for each variant, and its spec."""
 
     graphs: list[Graph]
     spec: ProgramSpec
-    kernels: tuple[tuple[str, AttentionSpec], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ def build_bundle(
             model = trace()
         ranks = [{name: _partition(t, recipe, target) for name, t in rank.items()} for rank in model.ranks]
         programs = [program for rank in ranks for program in rank.values()]
-        jobs = _jobs(model, programs, recipe, target) if recipe.level else {}
+        jobs = _jobs(programs, recipe, target) if recipe.level else {}
         if options.dump:
             _dump(ranks, options.dump)
         calls = [call for program in programs for call in calls_of(program)]
@@ -130,12 +128,11 @@ def _for_cpu(graph: Graph, recipe: Recipe) -> Graph:
     return graph
 
 
-def _jobs(model: TracedModel, programs: list[Program], recipe: Recipe, target: Target) -> dict[Need, Job]:
+def _jobs(programs: list[Program], recipe: Recipe, target: Target) -> dict[Need, Job]:
     """What to compile: the pieces, then each program's kernels."""
     jobs = piece_jobs(programs, recipe)
-    for rank in model.ranks:
-        for traced in rank.values():
-            jobs |= kernel_jobs(traced.kernels, target)
+    for program in programs:
+        jobs |= {Need(kernel.name): kernel for kernel in layer_kernels(program, target)}
     return jobs
 
 
@@ -151,7 +148,7 @@ def _complete(
         if name in stored
     }
     file = writer.add_object(safetensors.torch.save(constants), ".safetensors") if constants else None
-    return replace(compiled.complete(program, list(kernel_jobs(traced.kernels, target))), constants=file)
+    return replace(compiled.complete(program, target), constants=file)
 
 
 def _dump(ranks: list[dict[str, Program]], folder: Path) -> None:

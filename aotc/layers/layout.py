@@ -1,50 +1,75 @@
-"""Says which rows of a flat batch belong to which sequence, and where their keys and values are kept."""
+"""Says which rows of a flat batch belong to which sequence, and where each sequence's memory is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from aotc.layers.memory import KVStore
+from aotc.layers.memory import LayerStore
 
-# The attention cut of one step: q, k, v, sinks and the site's number.
-Attend: TypeAlias = Callable[
-    [torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, int], torch.Tensor
-]
+TILE_ROWS = 64  # the most rows in a tile; kernels are compiled for it, so it is part of their convention
 
 
 class Span(NamedTuple):
-    """The `length` rows from `row` on, which follow the `cached` tokens of their sequence in the store."""
+    """The `length` rows from `row` on, which follow the `cached` tokens of the sequence in `slot`."""
 
     row: int
     length: int
     cached: int
-    seat: int
+    slot: int
     pages: np.ndarray
+
+
+class Tile(NamedTuple):
+    """A part of a span, as a prefill kernel takes it."""
+
+    row: int
+    length: int
+    cached: int
+    slot: int
 
 
 @dataclass(frozen=True)
 class Layout:
-    """One step's batch, as an attention backend sees it.
+    """One step's batch, as one kind of layer sees it.
 
-    `positions` has one entry for each row. The first `decodes` spans are past their prompt, and have one
-    row each. When a caller of `step` keeps its own KV cache, there are no spans and no store.
+    `positions` has one entry for each row. The first spans are past their prompt and have one row each, and
+    `decode_slots` holds their slots on the device. When a caller of `step` keeps its own KV cache, there are
+    no spans and no store.
     """
 
     positions: torch.Tensor
     spans: Sequence[Span] = ()
-    store: KVStore | None = None
-    decodes: int = 0
+    store: LayerStore | None = None
+    decode_slots: torch.Tensor | None = None
+
+    @property
+    def decodes(self) -> int:
+        """How many spans are past their prompt."""
+        return 0 if self.decode_slots is None else len(self.decode_slots)
 
     def slots(self, span: Span) -> torch.Tensor:
-        """Where all of `span`'s sequence so far is kept. The last `span.length` slots are its new rows'."""
+        """The token slots of all of `span`'s sequence so far. The last `span.length` are its new rows'."""
         assert self.store is not None
-        return self.store.device.upload(self.store.slots(span.pages, np.arange(span.cached + span.length)))
+        indices = np.arange(span.cached + span.length)
+        return self.store.device.upload(self.store.token_slots(span.pages, indices))
 
 
 def row_indices(spans: Sequence[Span]) -> np.ndarray:
     """Each row's index within its sequence."""
     shifts = np.repeat([span.cached - span.row for span in spans], [span.length for span in spans])
-    return shifts + np.arange(len(shifts))
+    indices: np.ndarray = shifts + np.arange(len(shifts))
+    return indices
+
+
+def prefill_tiles(spans: Sequence[Span]) -> list[Tile]:
+    """`spans` in parts of at most `TILE_ROWS` rows."""
+    tiles = [
+        Tile(span.row + start, min(TILE_ROWS, span.length - start), span.cached + start, span.slot)
+        for span in spans
+        for start in range(0, span.length, TILE_ROWS)
+    ]
+    # Those with the most context start first, so that none is left running alone at the end.
+    return sorted(tiles, key=lambda tile: -tile.cached)

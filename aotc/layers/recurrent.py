@@ -1,117 +1,118 @@
-"""The cuts of a hybrid decoder that carry a state for each sequence: a convolution and Mamba-2's scan."""
+"""Defines `RecurrentLayer`, the stateful layer that keeps one tensor of a fixed size for each sequence."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.nn.functional import conv1d
 
-from aotc.ir.specs.mixers import CONVOLUTION_KIND, SCAN_KIND, StateSpec
-from aotc.layers.layout import Span
-from aotc.layers.memory import SPARE
-
-# By each cut's kind and number.
-_States: TypeAlias = Mapping[tuple[str, int], torch.Tensor]
-# Takes a state and the new rows of each input, and gives the rows of the result and the next state.
-_Advance: TypeAlias = Callable[..., tuple[torch.Tensor, torch.Tensor]]
-
-_SCAN_BLOCK = 64  # tokens that the scan takes at once; the work for each grows with it
+from aotc.errors import BuildError
+from aotc.layers.interface import Backend, BackendOptions, RunCut, StatefulLayer
+from aotc.layers.layout import Layout, Span
+from aotc.layers.memory import Footprint, Kept, LayerStore
+from aotc.ops.dispatch import dtype_name
 
 
-def seat_bytes(specs: Mapping[tuple[str, int], StateSpec]) -> int:
-    """What one sequence's states take, over all layers."""
-    return sum(math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in specs.values())
+@dataclass(frozen=True)
+class StateSpec:
+    """The shape and dtype of one sequence's state at one cut."""
+
+    shape: tuple[int, ...]
+    dtype: str
 
 
-def allocate_states(specs: Mapping[tuple[str, int], StateSpec], seats: int, device: torch.device) -> _States:
-    """Each cut's states, by seat. A prompt never reads what it finds there; only padding rows do."""
-    states = {
-        cut: torch.empty(seats + 1, *spec.shape, dtype=getattr(torch, spec.dtype), device=device)
-        for cut, spec in specs.items()
-    }
-    for state in states.values():
-        state[SPARE].zero_()
-    return states
+class Sequences(NamedTuple):
+    """The sequences of one step. The first rows each continue the one in a slot, and the rest are prompts."""
+
+    states: Sequence[torch.Tensor | None]
+    decode_slots: torch.Tensor | None
+    prompts: Sequence[Span]
 
 
-class Mixing:
-    """The mixer cuts of one step.
+class RecurrentLayer(StatefulLayer[StateSpec]):
+    """A subclass says how a state starts and how a token advances it. This class does the batching."""
 
-    The first rows each continue the sequence in one of `seats`, with no help from the host, so a graph can
-    capture them. `spans` are the other rows. Without `states`, all are whole sequences and nothing is kept.
-    """
+    spec_type = StateSpec
 
-    def __init__(
-        self, states: _States | None, seats: torch.Tensor | None, spans: Sequence[Span] = ()
-    ) -> None:
-        self._states, self._seats, self._spans = states, seats, spans
+    @abstractmethod
+    def initial_state(self, *args: Any) -> torch.Tensor:
+        """The state of one sequence before its first token."""
 
-    def convolve(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, number: int
-    ) -> torch.Tensor:
-        """A causal convolution of each channel of `x`. The state is the inputs that are still in reach."""
+    @abstractmethod
+    def decode(self, states: torch.Tensor, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """Advances each of a stack of `states` by one row, and gives the result's rows and the new states.
 
-        def one_each(past: torch.Tensor, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            window = torch.cat([past, x[:, :, None]], 2)
-            out = (window.float() * weight[:, 0]).sum(2)
-            return (out if bias is None else out + bias).to(x.dtype), window[:, :, 1:]
+        A CUDA graph captures it, so it must not read a tensor's values on the host.
+        """
 
-        def many(past: torch.Tensor | None, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            past = x.new_zeros(x.shape[1], weight.shape[2] - 1) if past is None else past
-            window = torch.cat([past, x.T], 1)
-            return conv1d(window[None], weight, bias, groups=x.shape[1])[0].T, window[:, len(x) :]
+    def prefill(self, state: torch.Tensor | None, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """Advances one sequence by every row, and gives the result's rows and the new state.
 
-        return self._mix((CONVOLUTION_KIND, number), one_each, many, x)
+        `state` is `None` at the start of the sequence. Override this to take many tokens at once.
+        """
+        states = (self.initial_state(*args) if state is None else state)[None]
+        rows = []
+        for row in range(len(args[0])):
+            out, states = self.decode(states, *self._rows(args, row, 1))
+            rows.append(out)
+        return torch.cat(rows), states[0]
 
-    def scan(
-        self, x: torch.Tensor, decay: torch.Tensor, b: torch.Tensor, c: torch.Tensor, number: int
-    ) -> torch.Tensor:
-        """For each token and head: `state = exp(decay) * state + outer(x, b)`, which gives `state @ c`."""
-        heads = x.shape[1]
-        b, c = (t[:, :, None].expand(-1, -1, heads // t.shape[1], -1).flatten(1, 2) for t in (b, c))
-        return self._mix((SCAN_KIND, number), _scan_one_each, _scan_many, x, decay, b, c)
-
-    def _mix(
-        self, cut: tuple[str, int], one_each: _Advance, many: _Advance, *inputs: torch.Tensor
-    ) -> torch.Tensor:
-        states = None if self._states is None else self._states[cut]
+    def run(self, sequences: Sequences, *args: Any) -> torch.Tensor:
+        """The cut's result for a whole step. The last of `args` is the cut's number."""
+        *inputs, number = args
+        states, slots = sequences.states[number], sequences.decode_slots
         parts = []
-        if states is not None and self._seats is not None and len(self._seats):
-            out, after = one_each(
-                states.index_select(0, self._seats), *[t[: len(self._seats)] for t in inputs]
-            )
-            states.index_copy_(0, self._seats, after)
+        if states is not None and slots is not None and len(slots):
+            out, after = self.decode(states.index_select(0, slots), *self._rows(inputs, 0, len(slots)))
+            states.index_copy_(0, slots, after)
             parts.append(out)
-        for span in self._spans:
-            before = states[span.seat] if states is not None and span.cached else None
-            out, after = many(before, *[t[span.row : span.row + span.length] for t in inputs])
+        for span in sequences.prompts:
+            before = states[span.slot] if states is not None and span.cached else None
+            out, after = self.prefill(before, *self._rows(inputs, span.row, span.length))
             if states is not None:
-                states[span.seat] = after
+                states[span.slot] = after
             parts.append(out)
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).contiguous()
 
+    def spec(self, surveyed: StateSpec | None, *args: Any) -> StateSpec:
+        state = self.initial_state(*args)
+        self._check_results(state, args)
+        return StateSpec(tuple(state.shape), dtype_name(state.dtype))
 
-def _scan_one_each(
-    states: torch.Tensor, x: torch.Tensor, decay: torch.Tensor, b: torch.Tensor, c: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    states = torch.addcmul(states * decay.exp()[:, :, None, None], x[:, :, :, None], b[:, :, None])
-    return (states @ c[:, :, :, None])[..., 0], states
+    def footprint(self, spec: StateSpec) -> Footprint:
+        return Footprint(per_sequence=Kept(spec.shape, spec.dtype))
 
+    def backend(self, specs: Sequence[StateSpec], options: BackendOptions) -> Backend:
+        return Backend(self._bind, self._bind_decode)
 
-def _scan_many(state: torch.Tensor | None, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """One sequence, a block at a time. Within a block the scan is attention, weighted by the decay."""
-    parts = []
-    for block in zip(*[t.split(_SCAN_BLOCK) for t in inputs], strict=True):
-        x, decay, b, c = (t.transpose(0, 1) for t in block)
-        # Summed from each token on: a difference of running sums would lose the small terms.
-        between = decay[:, :, None].expand(-1, -1, decay.shape[1]).tril(-1).cumsum(1).exp().tril()
-        out = (c @ b.mT * between) @ x
-        added = (x * between[:, -1, :, None]).mT @ b
-        if state is not None:
-            kept = decay.cumsum(1).exp()[:, :, None]
-            out, added = out + c @ state.mT * kept, added + state * kept[:, -1:]
-        state = added
-        parts.append(out.transpose(0, 1))
-    assert state is not None
-    return torch.cat(parts), state
+    def _bind(self, layout: Layout) -> RunCut:
+        assert layout.store is not None
+        prompts = layout.spans[layout.decodes :]
+        return partial(self.run, Sequences(layout.store.states, layout.decode_slots, prompts))
+
+    def _bind_decode(self, store: LayerStore, slots: torch.Tensor, positions: torch.Tensor) -> RunCut:
+        return partial(self.run, Sequences(store.states, slots, ()))
+
+    def _rows(self, args: Sequence[Any], first: int, count: int) -> list[Any]:
+        per_token = [tensor[first : first + count] for tensor in args[: self.token_inputs]]
+        return [*per_token, *args[self.token_inputs :]]
+
+    def _check_results(self, state: torch.Tensor, args: Sequence[Any]) -> None:
+        """Tries both methods once, because compiled code would misread a result of another shape or dtype."""
+        rows, wanted = len(args[0]), self.result(*args)
+        states = [torch.stack([state] * rows)]
+        trials = {
+            "decode": Sequences(states, torch.arange(rows), ()),
+            "prefill": Sequences(states, None, [Span(0, rows, 0, 0, np.arange(0))]),
+        }
+        for method, sequences in trials.items():
+            out = self.run(sequences, *args, 0)
+            if (out.dtype, out.shape) != (wanted.dtype, wanted.shape):
+                raise BuildError(
+                    f"{type(self).__name__}.{method} gives {dtype_name(out.dtype)}{list(out.shape)} for "
+                    f"{rows} tokens, not {dtype_name(wanted.dtype)}{list(wanted.shape)}",
+                    "return the shape and dtype of its first argument, or override its result method",
+                )

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-ATTENTION = "aotc.attention.default"
 SCALAR_TENSOR = "aten.scalar_tensor.default"
 BRANCH = "aotc.branch.default"
 SCALAR = "aotc.scalar.default"
@@ -37,14 +36,6 @@ def define(schema: str, shape_function: Callable[..., Any]) -> None:
     if not hasattr(torch.ops.aotc, name):
         _library().define(schema)
         torch.library.register_fake(f"aotc::{name}", shape_function, lib=_library())
-
-
-def define_attention() -> None:
-    """Defines causal attention on a flat batch: `[tokens, heads, size]` in and out."""
-    define(
-        "attention(Tensor q, Tensor k, Tensor v, Tensor? sinks, int site) -> Tensor",
-        lambda q, k, v, sinks, site: q.new_empty((*q.shape[:2], v.shape[2])),
-    )
 
 
 def implement(schema: str, function: Callable[..., Any]) -> None:

@@ -24,10 +24,8 @@ from aotc.bench.race import PEERS, Contender, Job, Load, make_jobs, race, start_
 from aotc.bench.timing import in_turns
 from aotc.cache.manifest import read_program
 from aotc.hf.files import open_model
-from aotc.ir import codec
 from aotc.ir.plan import Program
-from aotc.layers.attention.spec import ATTENTION_KIND, AttentionSpec
-from aotc.layers.memory import token_bytes
+from aotc.layers.table import footprints_of
 
 
 @dataclass
@@ -167,9 +165,8 @@ def report_throughput(run: Run) -> None:
 
 def report_memory(run: Run) -> None:
     load = Load(1, run.arguments.prompt, run.arguments.new)
-    layers = run.program.spec.layers
-    sites = [codec.read_spec(layer, AttentionSpec) for layer in layers if layer.kind == ATTENTION_KIND]
-    kv_bytes = token_bytes(sites) * (load.prompt + load.new)
+    token_bytes = sum(each.token_bytes for each in footprints_of(run.program.spec.layers))
+    kv_bytes = token_bytes * (load.prompt + load.new)
     jobs = {
         "aotc": run.job | {"load": run.job["load"] | {"kv_cache_bytes": kv_bytes}},
         "floor": run.job | {"kind": "floor", "checkpoint": []},

@@ -1,11 +1,13 @@
 """The check of attention kernels, with Triton's interpreter standing in for a GPU."""
 
+import pkgutil
+
 import pytest
 import torch
 
-from aotc.checker.attention import check_gpu_kernel
 from aotc.compiler.check.trials import Wrong
-from aotc.layers.attention.spec import AttentionSpec, kernel_name
+from aotc.layers.attention.spec import AttentionSpec
+from aotc.layers.attention.triton_backend import kernel
 from tests.support.interpreted_kernels import interpreted_kernels
 
 pytest.importorskip("triton")
@@ -13,15 +15,16 @@ pytest.importorskip("triton")
 SITE = AttentionSpec(heads=1, kv_heads=1, head_dim=16, value_dim=16, dtype="float16", scale=0.25, sinks=True)
 
 
-def check(kernel, change=lambda code, tensors: code(tensors)):
-    code = interpreted_kernels([SITE])[kernel_name(kernel, SITE)]
-    check_gpu_kernel(kernel, SITE, lambda tensors: change(code, tensors), torch.device("cpu"))
+def check(role, change=lambda code, tensors: code(tensors)):
+    source = kernel(role, SITE)
+    code = interpreted_kernels([SITE])[source.name]
+    pkgutil.resolve_name(source.check)(SITE, lambda tensors: change(code, tensors), torch.device("cpu"))
 
 
-@pytest.mark.parametrize("kernel", ["prefill", "split_decode"])
-def test_a_right_kernel_passes(kernel):
+@pytest.mark.parametrize("role", ["prefill", "split_decode"])
+def test_a_right_kernel_passes(role):
     calls = []
-    check(kernel, lambda code, tensors: calls.append(tensors) or code(tensors))
+    check(role, lambda code, tensors: calls.append(tensors) or code(tensors))
     assert len(calls) == 3
 
 

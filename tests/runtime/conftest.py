@@ -1,6 +1,6 @@
 import pytest
 
-from aotc.layers.memory import KVStore
+from aotc.layers.memory import Memory
 from tests.support.toy_decoder import Toy
 
 
@@ -12,14 +12,14 @@ def toy():
 @pytest.fixture(scope="module", autouse=True)
 def nan_in_unused_slots():
     """Fills every new KV store with NaN, so that reading a slot that was never written shows."""
-    create = KVStore.__init__
+    create = Memory.__init__
 
     def poisoned(self, *args, **kwargs):
         create(self, *args, **kwargs)
-        for keys, values in self.layers:
+        for keys, values in self.stores["attention"].layers:
             keys.fill_(float("nan"))
             values.fill_(float("nan"))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(KVStore, "__init__", poisoned)
+        patch.setattr(Memory, "__init__", poisoned)
         yield

@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
+import pkgutil
 from unittest import mock
 
 import torch
 
-from aotc.compiler.backend.gpu.kernels import KERNELS
-from aotc.layers.attention.spec import kernel_name
+from aotc.layers.attention.triton_backend import kernels
 
 
 @contextlib.contextmanager
@@ -48,20 +48,18 @@ def _interpreted(function):
 
 def interpreted_kernels(sites):
     """Stand-ins for the artifacts of `sites`, by kernel name. They check what compiled code trusts."""
-    return {
-        kernel_name(name, site): _launcher(make(site)) for site in sites for name, make in KERNELS.items()
-    }
+    return {each.name: _launcher(pkgutil.resolve_name(each.launcher)(each.spec)) for each in kernels(sites)}
 
 
-def _launcher(spec):
+def _launcher(launcher):
     def run(tensors):
         sizes = {}
-        for tensor, (name, wanted) in zip(tensors, spec.inputs.items(), strict=True):
+        for tensor, (name, wanted) in zip(tensors, launcher.inputs.items(), strict=True):
             assert tensor.dtype == getattr(torch, wanted.dtype), name
             assert tensor.is_contiguous() and tensor.numel() and tensor.data_ptr() % 16 == 0, name
             for size, symbol in zip(tensor.shape, wanted.shape, strict=True):
                 assert size == (sizes.setdefault(symbol, size) if isinstance(symbol, str) else symbol), name
         with interpreting():
-            return list(spec.module(*tensors))
+            return list(launcher.module(*tensors))
 
     return run

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from aotc.layers.attention import triton_backend
-from aotc.layers.attention.spec import KERNEL_PAGE
+from aotc.layers.attention.layer import Attention
+from aotc.layers.attention.triton_backend import PAGE_SIZE, TritonAttention
 from aotc.layers.layout import Layout, Span, row_indices
-from aotc.layers.memory import KVStore
+from aotc.layers.memory import Memory
 from aotc.runtime.device import open_device
 from tests.support.toy_decoder import plain_attention
 
@@ -25,7 +25,7 @@ PAGES = [np.array([4]), np.array([5, 1, 3]), np.array([2])]
 
 def check_steps(site, kernels, device, steps=STEPS, pages=PAGES):
     """`check_backend` for the runtime's own use of Triton kernels."""
-    bind = triton_backend.KernelAttention([site], {name: name for name in kernels}, kernels.get)
+    bind = TritonAttention([site], kernels.__getitem__)
     check_backend(site, bind, device, steps, pages)
 
 
@@ -36,23 +36,24 @@ def check_backend(site, bind, device, steps=STEPS, pages=PAGES):
     def random(*shape):
         return torch.randn(*shape, generator=generator).to(device, getattr(torch, site.dtype))
 
-    longest = max(map(len, pages)) * KERNEL_PAGE
+    longest = max(map(len, pages)) * PAGE_SIZE
     sizes = [(site.heads, site.head_dim), (site.kv_heads, site.head_dim), (site.kv_heads, site.value_dim)]
-    sequences = [[random(len(own) * KERNEL_PAGE, *size) for size in sizes] for own in pages]
+    sequences = [[random(len(own) * PAGE_SIZE, *size) for size in sizes] for own in pages]
     sinks = random(site.heads) * 3 if site.sinks else None
     expected = [plain_attention(*sequence, sinks, site) for sequence in sequences]
-    store = KVStore(
-        [site],
+    memory = Memory(
+        {"attention": [Attention().footprint(site)]},
         open_device(torch.device(device)),
         pages=int(max(map(max, pages))),
-        page_size=KERNEL_PAGE,
-        seats=len(pages),
+        page_size=PAGE_SIZE,
+        slots=len(pages),
         max_length=longest,
     )
+    store = memory.stores["attention"]
     for kept in store.layers[0]:
         kept.fill_(torch.nan)
     for number, own in enumerate(pages):
-        store.assign(number + 1, own)
+        memory.assign(number + 1, own)
 
     fed = [0] * len(pages)
     for decodes, parts in steps:
@@ -62,7 +63,8 @@ def check_backend(site, bind, device, steps=STEPS, pages=PAGES):
             pieces.append([x[fed[number] :][:length] for x in (*sequences[number], expected[number])])
             fed[number] += length
         q, k, v, wanted = map(torch.cat, zip(*pieces, strict=True))
-        layout = Layout(store.device.upload(row_indices(spans)), spans, store, decodes)
+        slots = store.device.upload(np.array([span.slot for span in spans]))[:decodes]
+        layout = Layout(store.device.upload(row_indices(spans)), spans, store, slots)
         tolerance = TOLERANCE[site.dtype]
         torch.testing.assert_close(bind(layout)(q, k, v, sinks, 0), wanted, atol=tolerance, rtol=tolerance)
     assert int(store.layers[0][0][:, :, -1].isfinite().all(-1).sum()) == sum(fed)

@@ -9,7 +9,8 @@ from aotc.ir import codec
 from aotc.ir.plan import Program
 from aotc.ir.specs.kernels import StoredKernel
 from aotc.ir.specs.programs import BackboneSpec
-from aotc.layers.attention.spec import KERNEL_CONVENTION, KERNEL_PAGE, AttentionSpec
+from aotc.layers.attention.spec import AttentionSpec
+from aotc.layers.attention.triton_backend import CONVENTION, PAGE_SIZE
 from aotc.runtime.weights.huge_pages import HugePages
 
 VOCAB = 61
@@ -118,7 +119,7 @@ class ToyRank:
 
     def program(self, name):
         layers = tuple(codec.store_spec("attention", site) for site in self.toy.sites)
-        kernels = {name: StoredKernel(name, KERNEL_CONVENTION, KERNEL_PAGE) for name in self._kernels}
+        kernels = {name: StoredKernel(name, CONVENTION, PAGE_SIZE) for name in self._kernels}
         spec = BackboneSpec(VOCAB, HIDDEN, CONTEXT, layers=layers)
         return Program((), pieces=self.pieces, kernels=kernels, spec=spec)
 

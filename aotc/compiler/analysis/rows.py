@@ -1,4 +1,4 @@
-"""Proves that the tokens of a flat batch affect each other only through attention."""
+"""Proves that the tokens of a flat batch affect each other only through stateful layers."""
 
 from collections.abc import Collection
 

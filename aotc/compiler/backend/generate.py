@@ -1,6 +1,7 @@
 """Takes a job from its description to C++, inside a worker."""
 
 import contextlib
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,14 +13,12 @@ from aotc.compiler.backend import widened
 from aotc.compiler.backend.compat import codegen, graph, overlap
 from aotc.compiler.backend.cpu import weights
 from aotc.compiler.backend.cxx import Sources, has_own_kernels
+from aotc.compiler.backend.gpu.kernels import Launcher
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR, fuse_rows
-from aotc.compiler.backend.jobs import Launches, read_piece
+from aotc.compiler.backend.jobs import Launches, kernel_spec, read_piece
 from aotc.compiler.backend.linears import cpu_lowerings, gpu_lowerings
 from aotc.compiler.check.sizes import example_sizes, free_symbols
-from aotc.ir import codec
 from aotc.ir.plan import Piece
-from aotc.ir.specs.stored import StoredSpec
-from aotc.layers.attention.spec import AttentionSpec
 from aotc.platform.target import Target
 
 
@@ -56,15 +55,13 @@ class Generator:
 
         `known` is given if the build is tuned, and holds the choices of earlier builds.
         """
-        # Attention kernels are never timed: Inductor would run them on made-up block tables.
+        # A layer's kernels are never timed: Inductor would run them on made-up page tables.
         with self._choosing_launches(known if "piece" in job else None) as chosen:
             if "piece" in job:
                 piece = read_piece(job)
                 traced = self._trace_piece(piece, job["sizes"], known is not None, safer)
             else:
-                traced = self._trace_kernel(
-                    job["kernel"], codec.read_spec(codec.loads(job["site"], StoredSpec), AttentionSpec)
-                )
+                traced = self._trace_kernel(pkgutil.resolve_name(job["kernel"])(kernel_spec(job)))
             sources, rewritten = codegen.generate(traced, safer)
         if overlap.is_possible(self._target) and not safer:
             sources = replace(sources, code=overlap.launch_early(sources.code))
@@ -112,9 +109,6 @@ class Generator:
             "aten.embedding.default": weights.embedding,
         }
 
-    def _trace_kernel(self, name: str, site: AttentionSpec) -> graph.Traced:
-        from aotc.compiler.backend.gpu.kernels import KERNELS
-
-        spec = KERNELS[name](site)
-        examples = next(example_sizes(free_symbols(spec.inputs, {})))
-        return graph.trace_launcher(spec.module, spec.inputs, examples, self._device)
+    def _trace_kernel(self, launcher: Launcher) -> graph.Traced:
+        examples = next(example_sizes(free_symbols(launcher.inputs, {})))
+        return graph.trace_launcher(launcher.module, launcher.inputs, examples, self._device)

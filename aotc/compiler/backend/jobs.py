@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import pkgutil
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ from aotc.compiler.backend import toolchain
 from aotc.ir import codec
 from aotc.ir.expr import Expr, symbols
 from aotc.ir.plan import Piece
-from aotc.layers.attention.spec import ATTENTION_KIND, AttentionSpec
+from aotc.layers.kernels import CppKernel, TritonKernel
 from aotc.platform.target import Target
 from aotc.recipes.weight_formats import FORMATS
 from cache_store import Store
@@ -31,24 +32,7 @@ class PieceJob:
     label: str
 
 
-@dataclass(frozen=True)
-class KernelJob:
-    """An entry of `aotc.compiler.backend.gpu.kernels.KERNELS`, for one attention site."""
-
-    kernel: str
-    site: AttentionSpec
-    label: str
-
-
-@dataclass(frozen=True)
-class LibraryJob:
-    """A C++ file in `cpu/` that the runtime calls itself."""
-
-    source: str
-    label: str
-
-
-Job: TypeAlias = PieceJob | KernelJob | LibraryJob
+Job: TypeAlias = PieceJob | TritonKernel | CppKernel
 # What timing chose for each GPU kernel, by its hash: block sizes, `num_warps` and `num_stages`.
 Launches: TypeAlias = dict[str, dict[str, int]]
 LAUNCHES = "launches"  # where an action's record keeps them
@@ -89,13 +73,12 @@ def known_launches(store: Store) -> Launches:
 
 def describe(job: Job) -> dict[str, Any]:
     """`job` as JSON data, less everything that cannot change its artifact."""
-    if isinstance(job, LibraryJob):
-        return {"library": job.source}
-    if isinstance(job, KernelJob):
-        return {
-            "kernel": job.kernel,
-            "site": codec.dumps(codec.store_spec(ATTENTION_KIND, job.site)).decode(),
-        }
+    if isinstance(job, CppKernel):
+        return {"library": job.source, "check": job.check}
+    if isinstance(job, TritonKernel):
+        cls = type(job.spec)
+        spec = {"spec_type": f"{cls.__module__}:{cls.__qualname__}", "settings": codec.set_fields(job.spec)}
+        return {"kernel": job.launcher, "check": job.check, **spec}
     steps = tuple(replace(step, module="", cut=None) for step in job.piece.steps)
     piece = replace(job.piece, steps=steps, batch=(), artifacts=())
     used = symbols(*[size for tensor in piece.inputs.values() for size in tensor.shape])
@@ -113,6 +96,11 @@ def _formats(job: Job) -> dict[str, str]:
     """The entries of the table of weight formats that the steps of a piece name."""
     steps = job.piece.steps if isinstance(job, PieceJob) else ()
     return {name: place for name, place in FORMATS.items() if any(name in step.args for step in steps)}
+
+
+def kernel_spec(described: dict[str, Any]) -> object:
+    """The spec of the Triton kernel of which `describe` gave this."""
+    return codec.from_fields(pkgutil.resolve_name(described["spec_type"]), described["settings"])
 
 
 def as_expr(data: Any) -> Expr:

@@ -22,7 +22,7 @@ from aotc.ir.plan import (
     tensors_read,
     writes,
 )
-from aotc.ops.library import ALL_GATHER, ALL_REDUCE, ATTENTION, EXPECT, LOWERED, SCALAR_TENSOR
+from aotc.ops.library import ALL_GATHER, ALL_REDUCE, EXPECT, LOWERED, SCALAR_TENSOR
 from aotc.recipes.recipe import Recipe
 
 HOST_READ = Cut("reads a value on the host", movable=True)
@@ -43,7 +43,6 @@ RANDOM = Cut("draws random numbers")
 NAMED = Cut("named in the recipe")
 
 _BY_OP = {
-    ATTENTION: ATTENDS,
     ALL_REDUCE: COLLECTIVE,
     ALL_GATHER: COLLECTIVE,
     **dict.fromkeys(LOWERED),

@@ -4,7 +4,6 @@ A stage receives what it needs from the one before and sends on what later ones 
 result back to all the others.
 """
 
-import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from aotc.compiler.graph import Graph
 from aotc.compiler.passes.simplify import shape_arg
 from aotc.errors import BuildError
 from aotc.ir.plan import Cut, Op, Ref, tensors_read, writes
-from aotc.ops.library import ATTENTION, RECEIVE, SEND
+from aotc.ops.library import RECEIVE, SEND
 
 _LAYER = re.compile(r"(.*?\.\d+)(\.|$)")
 _BETWEEN_STAGES = Cut("passes a tensor between stages")
@@ -42,11 +41,11 @@ def split_stages(graph: Graph, ranks: Sequence[int]) -> list[Graph]:
             received.update(results)
         else:
             steps += [_send(name, rank) for rank in ranks[:-1] for name in results]
-        own = graph.copy()
-        own.steps = [*steps, end]
-        own.bases = {name: base for name, base in graph.bases.items() if name not in received}
-        own.prune()
-        stages.append(own)
+        local = graph.copy()
+        local.steps = [*steps, end]
+        local.bases = {name: base for name, base in graph.bases.items() if name not in received}
+        local.prune()
+        stages.append(local)
     return stages
 
 
@@ -59,11 +58,7 @@ def _starts(ops: list[Op], stages: int) -> list[int]:
             f"it has {len(firsts)} layers, too few for {stages} pipeline stages",
             f"use --pp {max(len(firsts), 1)} or less",
         )
-    starts = [0, *[firsts[-(-len(firsts) * stage // stages)] for stage in range(1, stages)], len(ops)]
-    # Ranks must schedule alike, and one with no attention would not page its sequences as the others do.
-    if not all(any(op.op == ATTENTION for op in ops[a:b]) for a, b in itertools.pairwise(starts)):
-        raise BuildError(f"one of {stages} pipeline stages would have no attention layer", "use a lower --pp")
-    return starts
+    return [0, *[firsts[-(-len(firsts) * stage // stages)] for stage in range(1, stages)], len(ops)]
 
 
 def _common(graph: Graph, ops: list[Op]) -> set[str]:

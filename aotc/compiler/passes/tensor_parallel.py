@@ -1,28 +1,24 @@
 """Tensor parallelism, as a pass on a decoder's graph.
 
-A block is sharded when a linear layer's input can be followed back, one part of one dimension at a time, to
+A block is split when a linear layer's input can be followed back, one part of one dimension at a time, to
 the outputs of other linear layers. Each rank then computes its part, and an all-reduce adds the results.
 Nothing is assumed about a model: a block that cannot be proved to split runs whole on every rank.
 """
 
 import heapq
-import itertools
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any
 
 from aotc.compiler.analysis.axes import operand_dims
 from aotc.compiler.analysis.operators import base_name
 from aotc.compiler.graph import Graph, resized
 from aotc.compiler.passes.linears import Linear, as_linear, replace_steps, routers, split_fused
 from aotc.compiler.passes.simplify import RESHAPE, shape_arg
-from aotc.ir.plan import Op, Ref, Step, TensorType, map_args, tensors_read, writes
-from aotc.ops.library import ALL_GATHER, ALL_REDUCE, ATTENTION
-
-# Each rank's part of a dimension, as fractions of its length, which a reshape does not change.
-Parts: TypeAlias = tuple[tuple[Fraction, Fraction], ...]
-Split: TypeAlias = tuple[int, Parts]
+from aotc.compiler.passes.stateful import example_arguments, layer_of
+from aotc.ir.plan import Op, Ref, Step, TensorType, map_args, writes
+from aotc.layers.splits import Parts, Split, even_parts
+from aotc.ops.library import ALL_GATHER, ALL_REDUCE
 
 
 @dataclass
@@ -34,7 +30,7 @@ class _Block:
     operands: dict[str, dict[str, Split]] = field(default_factory=dict)
 
 
-def shard(graph: Graph, ranks: int, vocab_size: int) -> tuple[list[Graph], list[str]]:
+def split_tensors(graph: Graph, ranks: int, vocab_size: int) -> tuple[list[Graph], list[str]]:
     """Each rank's graph, and the modules whose linear layers stay whole."""
     graph = graph.copy()
     split_fused(graph)
@@ -45,18 +41,18 @@ def shard(graph: Graph, ranks: int, vocab_size: int) -> tuple[list[Graph], list[
     if vocab_size < ranks or (head and head.out in search.taken):
         head = None
     graphs = [graph.copy() for _ in range(ranks)]
-    for rank, own in enumerate(graphs):
+    for rank, local in enumerate(graphs):
         changes: dict[str, list[Op]] = {}
         for op in graph.ops():
             if base_name(op) == "embedding" and _is_vocabulary(graph, op, vocab_size, ranks):
                 changes[writes(op)[0]] = _embedding(
-                    own, op, _span(_even(vocab_size, ranks), vocab_size, rank)
+                    local, op, _span(_even(vocab_size, ranks), vocab_size, rank)
                 )
         for block in blocks:
-            changes |= _apply(graph, own, block, search.makers, rank)
+            changes |= _apply(graph, local, block, search.makers, rank)
         if head:
-            changes[head.out] = _head(own, head, _even(vocab_size, ranks), rank)
-        replace_steps(own, changes)
+            changes[head.out] = _head(local, head, _even(vocab_size, ranks), rank)
+        replace_steps(local, changes)
     # A router is small, and every rank needs all of its result.
     handled = search.taken | routers(graph)
     return graphs, [x.module for x in search.linears if x.out not in handled and x is not head]
@@ -72,10 +68,14 @@ class _Search:
 
     def blocks(self) -> list[_Block]:
         graph, blocks = self._graph, []
-        heads = [[graph.shape(op.args[i])[1] for i in (0, 1)] for op in graph.ops() if op.op == ATTENTION]
-        by_heads = list(dict.fromkeys(_by_heads(q, kv, self._ranks) for q, kv in heads))
+        offered = dict.fromkeys(
+            parts
+            for op in graph.ops()
+            if (layer := layer_of(op))
+            for parts in layer.partitions(self._ranks, *example_arguments(graph, op))
+        )
         for linear in self.linears:
-            for parts in (_even(graph.shape(linear.x)[-1], self._ranks), *by_heads):
+            for parts in (_even(graph.shape(linear.x)[-1], self._ranks), *offered):
                 if block := self._follow(linear, parts):
                     blocks.append(block)
                     self.taken |= {linear.out, *block.operands}
@@ -116,46 +116,26 @@ class _Search:
             return None
         if as_linear(graph, op):
             return {} if dim == len(graph.shape(name)) - 1 else None
-        if op.op == ATTENTION:
-            q, k, v, *sinks = tensors_read(op)
-            kv = _kv_parts(graph.shape(k)[1], parts)
-            if dim != 1 or kv is None:
-                return None
-            return {q: split, k: (1, kv), v: (1, kv)} | dict.fromkeys(sinks, (0, parts))
+        if layer := layer_of(op):
+            splits = layer.split(dim, parts, *example_arguments(graph, op))
+            return None if splits is None else _by_tensor(op, splits)
         dims = operand_dims(graph, op, name, dim)
         return None if dims is None else {operand: (d, parts) for operand, d in dims.items()}
+
+
+def _by_tensor(op: Op, splits: Sequence[Split | None]) -> dict[str, Split] | None:
+    """The split of each tensor, given that of each argument. `None` if one tensor is needed in two ways."""
+    needed: dict[str, Split | None] = {}
+    for arg, split in zip(op.args, splits, strict=True):
+        if isinstance(arg, Ref) and needed.setdefault(arg.name, split) != split:
+            return None
+    return {name: split for name, split in needed.items() if split}
 
 
 def _even(size: Any, ranks: int) -> Parts:
     # Whole vectors keep matrix kernels on their fast paths.
     units = next((size // unit for unit in (64, 8) if size % unit == 0 and size >= unit * ranks * 8), size)
-    return _even_units(units, ranks)
-
-
-def _by_heads(heads: int, kv_heads: int, ranks: int) -> Parts:
-    if kv_heads >= ranks:
-        return _even_units(kv_heads, ranks)
-    # Ranks share a KV head, each with some of the query heads that read it.
-    sharing = [ranks // kv_heads + (kv < ranks % kv_heads) for kv in range(kv_heads)]
-    return tuple(
-        ((kv + start) / kv_heads, (kv + stop) / kv_heads)
-        for kv, count in enumerate(sharing)
-        for start, stop in _even_units(heads // kv_heads, count)
-    )
-
-
-def _even_units(units: int, ranks: int) -> Parts:
-    return tuple(itertools.pairwise(Fraction(-(-units * rank // ranks), units) for rank in range(ranks + 1)))
-
-
-def _kv_parts(kv_heads: int, parts: Parts) -> Parts | None:
-    result = []
-    for start, stop in parts:
-        first, end = math.floor(start * kv_heads), math.ceil(stop * kv_heads)
-        result.append((Fraction(first, kv_heads), Fraction(end, kv_heads)))
-        if end - first > 1 and result[-1] != (start, stop):
-            return None
-    return tuple(result)
+    return even_parts(units, ranks)
 
 
 def _divides(size: Any, parts: Parts) -> bool:
@@ -213,17 +193,19 @@ def _embedding(graph: Graph, op: Any, span: tuple[int, int]) -> list[Op]:
     def emit(name: str, type: TensorType, *args: Any) -> Ref:
         return graph.emit(steps, name, args, type, module=op.module)
 
-    local = emit("aten.sub.Tensor", indices, ids, start)
-    clamped = emit("aten.clamp.default", indices, local, 0, stop - start - 1)
-    elsewhere = emit("aten.ne.Tensor", replace(indices, dtype="bool"), local, clamped)
+    shifted = emit("aten.sub.Tensor", indices, ids, start)
+    clamped = emit("aten.clamp.default", indices, shifted, 0, stop - start - 1)
+    elsewhere = emit("aten.ne.Tensor", replace(indices, dtype="bool"), shifted, clamped)
     found = emit("aten.embedding.default", rows, graph.slice_weight(table.name, 0, start, stop), clamped)
-    own = emit("aten.masked_fill.Scalar", rows, found, emit(RESHAPE, column, elsewhere, shape_arg(column)), 0)
-    return [*steps, Op(ALL_REDUCE, (own,), op.out, module=op.module)]
+    local = emit(
+        "aten.masked_fill.Scalar", rows, found, emit(RESHAPE, column, elsewhere, shape_arg(column)), 0
+    )
+    return [*steps, Op(ALL_REDUCE, (local,), op.out, module=op.module)]
 
 
 def _head(graph: Graph, head: Linear, parts: Parts, rank: int) -> list[Any]:
     type, width = graph.types[head.out], graph.shape(head.out)[-1]
     sizes = tuple(int((stop - start) * width) for start, stop in parts)
-    own = graph.new_name(resized(type, -1, sizes[rank]))
-    steps: list[Step] = [replace(head.columns(graph, *_span(parts, width, rank)), out=own).op()]
-    return [*steps, Op(ALL_GATHER, (Ref(own), sizes), (head.out,), module=head.module)]
+    local = graph.new_name(resized(type, -1, sizes[rank]))
+    steps: list[Step] = [replace(head.columns(graph, *_span(parts, width, rank)), out=local).op()]
+    return [*steps, Op(ALL_GATHER, (Ref(local), sizes), (head.out,), module=head.module)]

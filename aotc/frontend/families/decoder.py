@@ -9,10 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from aotc.compiler.analysis.rows import mixing_op
-from aotc.compiler.backend.gpu.kernels import KERNELS
 from aotc.compiler.build import TracedProgram
 from aotc.compiler.graph import Graph
 from aotc.compiler.passes.simplify import simplify
+from aotc.compiler.passes.stateful import match_surveys
 from aotc.compiler.passes.templates import drop_templates
 from aotc.compiler.passes.transform import RankGraph, transform
 from aotc.compiler.trace.convert import convert
@@ -30,15 +30,12 @@ from aotc.frontend.families.samples import (
 )
 from aotc.frontend.hf.experts import implementation_options
 from aotc.frontend.hf.spellings import name_sources
-from aotc.frontend.hf.stateful_layers import cut_mixers, number_states
+from aotc.frontend.hf.stateful_layers import layer_options, replace_forwards, survey_layers
 from aotc.frontend.hf.weightless import instantiate
-from aotc.ir import codec
 from aotc.ir.expr import evaluate, render, symbols
-from aotc.ir.plan import Op, Return
+from aotc.ir.plan import Return
 from aotc.ir.specs.programs import BackboneSpec
-from aotc.layers.attention.spec import ATTENTION_KIND, AttentionSpec
-from aotc.layers.attention.tracing import IMPLEMENTATION, Survey, use_cut
-from aotc.ops.library import ATTENTION
+from aotc.layers.table import footprints_of
 from aotc.recipes.recipe import Recipe
 
 _DEFAULT_LENGTH = 2048
@@ -68,9 +65,8 @@ def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
     config, cls = source.config, source.remote_class or AutoModelForCausalLM
     if config.is_encoder_decoder and not source.remote_class:
         raise BuildError("it is an encoder-decoder, and generate is for decoders", "leave out --task")
-    use_cut()
-    options = implementation_options()
-    model = instantiate(cls, config, recipe.dtype, attn_implementation=IMPLEMENTATION, **options)
+    options = layer_options() | implementation_options()
+    model = instantiate(cls, config, recipe.dtype, **options)
     return trace_backbone(_FlatForward(model), recipe, {})
 
 
@@ -79,7 +75,7 @@ def trace_backbone(
 ) -> FamilyTrace:
     """Traces `step`, a forward pass of `step.root`. `rows` has one row of each input past the usual three."""
     model = step.root
-    is_hybrid = cut_mixers(model)
+    replace_forwards(model)
     length, limit_reason = _context_length(model)
     inputs = {
         "token_ids": torch.zeros(7, dtype=torch.long),
@@ -88,21 +84,22 @@ def trace_backbone(
     }
     inputs |= {name: torch.stack([row] * 7) for name, row in rows.items()}
     example = tuple(inputs.values())
-    sites = _survey(step, example, length)
-    use_cut()
+    surveys = survey_layers(lambda: _run_without_weights(step, example), length)
     exported = export(step, example, [[0]] * len(example))
     graph = convert(exported.program, tuple(inputs), torch.device("cpu"), prefix="root.")
     as_traced = graph.copy()
     name_sources(model, [graph])
     simplify(graph)
     drop_templates(graph)
-    _as_flat_batch(graph, sites)
+    surveyed = match_surveys(graph, surveys)
+    _as_flat_batch(graph)
     check_size_one(as_traced, step, [tensor[:1] for tensor in example], "one token")
 
     vocab_size = model.get_input_embeddings().weight.shape[0]
-    ranks, notes = transform(graph, sites, vocab_size, recipe)
+    ranks, notes = transform(graph, surveyed, vocab_size, recipe)
     notes += [f"the context is limited to {length} tokens: {limit_reason}"] if limit_reason else []
     hidden_size = model.get_input_embeddings().weight.shape[1]
+    is_hybrid = any(each.per_sequence for rank in ranks for each in footprints_of(rank.layers))
     spec = BackboneSpec(
         vocab_size, hidden_size, length, limit_reason, is_hybrid=is_hybrid, rope_axes=rope_axes
     )
@@ -110,10 +107,8 @@ def trace_backbone(
 
 
 def _program(rank: RankGraph, spec: BackboneSpec) -> TracedProgram:
-    layers = (*[codec.store_spec(ATTENTION_KIND, site) for site in rank.sites], *number_states(rank.graph))
-    spec = replace(spec, layers=layers, lora_modules=rank.lora_modules, lora_slots=rank.lora_slots)
-    kernels = tuple(itertools.product(KERNELS, dict.fromkeys(rank.sites)))
-    return TracedProgram([rank.graph], spec, kernels)
+    spec = replace(spec, layers=rank.layers, lora_modules=rank.lora_modules, lora_slots=rank.lora_slots)
+    return TracedProgram([rank.graph], spec)
 
 
 def _context_length(model: Any) -> tuple[int, str | None]:
@@ -136,9 +131,7 @@ def _context_length(model: Any) -> tuple[int, str | None]:
     return length, reason
 
 
-def _survey(step: torch.nn.Module, example: tuple[torch.Tensor, ...], length: int) -> list[AttentionSpec]:
-    survey = Survey(length)
-    survey.install()
+def _run_without_weights(step: torch.nn.Module, example: tuple[torch.Tensor, ...]) -> None:
     try:
         with torch.no_grad(), quietly():
             step(*example)
@@ -149,22 +142,14 @@ def _survey(step: torch.nn.Module, example: tuple[torch.Tensor, ...], length: in
         raise BuildError(
             f"it does not run on a flat batch without weights ({type(error).__name__}: {cause})"
         ) from error
-    if not survey.sites:
-        raise BuildError("its attention does not go through transformers' attention interface")
-    return survey.sites
 
 
-def _as_flat_batch(graph: Graph, sites: list[AttentionSpec]) -> None:
-    """Numbers the attention cuts, and checks that the graph serves any number of unrelated tokens."""
-    numbers = itertools.count()
+def _as_flat_batch(graph: Graph) -> None:
+    """Makes the graph return its logits alone, and checks that it serves any number of unrelated tokens."""
     for index, step in enumerate(graph.steps):
-        if isinstance(step, Op) and step.op == ATTENTION:
-            graph.steps[index] = replace(step, args=(*step.args[:4], next(numbers)))
-        elif isinstance(step, Return) and isinstance(step.value, tuple):
+        if isinstance(step, Return) and isinstance(step.value, tuple):
             graph.steps[index] = Return(step.value[0])
             logits = step.value[0]
-    if next(numbers) != len(sites):
-        raise BuildError("its trace and its eager run call attention a different number of times")
     tokens, positions, wanted, *others = (type.shape[0] for type in graph.inputs.values())
     graph.batch = tuple(symbols(tokens, wanted))
     if op := mixing_op(graph, symbols(tokens, positions, wanted, *others), "logits_at"):

@@ -17,9 +17,9 @@ from aotc.frontend.families.samples import (
     token_batches,
 )
 from aotc.frontend.families.towers import trace_tower
+from aotc.frontend.hf.stateful_layers import layer_options
 from aotc.frontend.hf.weightless import instantiate
 from aotc.hf.processor_files import processor_template
-from aotc.layers.attention.tracing import IMPLEMENTATION, use_cut
 from aotc.ops.dispatch import find_dtype
 from aotc.recipes.recipe import Recipe
 from aotc.vision.table import architecture_class
@@ -56,8 +56,7 @@ def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
     """Each rank's part of `backbone`, and the whole of `vision`."""
     config = source.config
     cls = architecture_class(config.model_type)
-    use_cut()
-    model = instantiate(AutoModelForImageTextToText, config, recipe.dtype, attn_implementation=IMPLEMENTATION)
+    model = instantiate(AutoModelForImageTextToText, config, recipe.dtype, **layer_options())
     architecture = cls.of(model.config)
     rows = {
         "features": torch.zeros(config.text_config.hidden_size, dtype=find_dtype(recipe.dtype)),

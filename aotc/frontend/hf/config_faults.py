@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from aotc.errors import BuildError
+from aotc.errors import BadConfig, BuildError
 from aotc.hf.config import IGNORED
 from aotc.hf.files import MAX_CONFIG_BYTES, ModelFiles
 from aotc.platform.textfile import read_text
@@ -30,10 +30,6 @@ class _Field(NamedTuple):
     names: tuple[str, ...]
     value: str | float | None
     line: int
-
-
-class BadConfig(BuildError):
-    """A config that makes no model. Inside `naming_lines`, the fields that it speaks of get their lines."""
 
 
 def check_numbers(files: ModelFiles) -> None:

@@ -14,8 +14,8 @@ import torch
 import transformers
 
 from aotc.compiler.trace.dynamo import fake_parameters
-from aotc.errors import BuildError
-from aotc.frontend.hf.config_faults import BadConfig, check_names, check_numbers, naming_lines
+from aotc.errors import BadConfig, BuildError
+from aotc.frontend.hf.config_faults import check_names, check_numbers, naming_lines
 from aotc.frontend.hf.spellings import declared_ties
 from aotc.hf.files import ModelFiles
 from aotc.hf.remote_code import FLAG, offers_code

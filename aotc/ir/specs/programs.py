@@ -15,8 +15,8 @@ class BackboneSpec:
     """A decoder's program on one rank, from a flat batch of tokens to logits.
 
     `limit_reason` says why `max_model_len` is less than the config's, if it is. `layers` are this rank's
-    layers that keep something for each sequence. The last argument of each one's cut is its number among
-    those of its kind. `is_hybrid` says that the model has such layers other than attention, on this rank or
+    stateful layers. The last argument of each one's cut is its number among
+    those of its kind. `is_hybrid` says that some layer keeps a state for each sequence, on this rank or
     another. `rope_axes` is 0 unless the program takes image embeddings.
     """
 

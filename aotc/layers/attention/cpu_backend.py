@@ -10,15 +10,27 @@ import torch
 
 from aotc.layers.attention.spec import AttentionSpec
 from aotc.layers.attention.torch_backend import TorchAttention
-from aotc.layers.layout import Attend, Layout, row_indices
-from aotc.layers.memory import KVStore
+from aotc.layers.interface import RunCut
+from aotc.layers.kernels import CppKernel
+from aotc.layers.layout import Layout, row_indices
+from aotc.layers.memory import LayerStore
+
+KERNEL = CppKernel(
+    name="cpu-attention",
+    label="attention kernel",
+    convention=1,
+    source="attention.cpp",
+    check="aotc.checker.attention:check_library",
+)
 
 # The kernel reads a sequence's keys once for each of its rows, so torch's is faster for a longer prompt.
 _MOST_ROWS_OF_A_SEQUENCE = 32
 _SIZES = ("heads", "kv_heads", "head_dim", "value_dim", "window", "chunk")
 
 
-class _Layer(ctypes.Structure):
+class _CLayer(ctypes.Structure):
+    """The C++ file's `Layer`."""
+
     _fields_ = (
         *[(name, c_int64) for name in _SIZES],
         *[(name, c_float) for name in ("scale", "softcap")],
@@ -26,10 +38,12 @@ class _Layer(ctypes.Structure):
     )
 
 
-class _Step(ctypes.Structure):
+class _CBatch(ctypes.Structure):
+    """The C++ file's `Batch`."""
+
     _fields_ = (
         *[(name, c_int64) for name in ("rows", "page_size", "table_width")],
-        *[(name, c_void_p) for name in ("table", "seats", "indices")],
+        *[(name, c_void_p) for name in ("table", "slots", "indices")],
     )
 
 
@@ -40,19 +54,19 @@ class CpuAttention:
         self._sites = sites
         self._kernel = library.aotc_attend
         self._kernel.argtypes, self._kernel.restype = (c_void_p,) * 7, ctypes.c_bool
-        self._layers: weakref.WeakKeyDictionary[KVStore, list[_Layer]] = weakref.WeakKeyDictionary()
+        self._layers: weakref.WeakKeyDictionary[LayerStore, list[_CLayer]] = weakref.WeakKeyDictionary()
 
-    def __call__(self, layout: Layout) -> Attend:
+    def __call__(self, layout: Layout) -> RunCut:
         store, lengths = layout.store, [span.length for span in layout.spans]
         assert store is not None
         if max(lengths) > _MOST_ROWS_OF_A_SEQUENCE:
             return TorchAttention(self._sites, layout)
         layers, kernel = self._layers_of(store), self._kernel
-        seats = np.repeat(np.array([span.seat for span in layout.spans], dtype=np.int64), lengths)
+        slots = np.repeat(np.array([span.slot for span in layout.spans], dtype=np.int64), lengths)
         indices = row_indices(layout.spans).astype(np.int64)
-        places = store.table.data_ptr(), seats.ctypes.data, indices.ctypes.data
-        step = _Step(len(seats), store.page_size, store.table.shape[1], *places)
-        step.memory = store, seats, indices  # what it points to must live as long
+        places = store.table.data_ptr(), slots.ctypes.data, indices.ctypes.data
+        batch = _CBatch(len(slots), store.page_size, store.table.shape[1], *places)
+        batch.memory = store, slots, indices  # what it points to must live as long
 
         def attend(
             q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
@@ -60,18 +74,18 @@ class CpuAttention:
             layer = layers[number]
             q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
             sinks = None if sinks is None else sinks.float().contiguous()
-            out = q.new_empty(step.rows, layer.heads, layer.value_dim)
+            out = q.new_empty(batch.rows, layer.heads, layer.value_dim)
             tensors = q.data_ptr(), k.data_ptr(), v.data_ptr(), None if sinks is None else sinks.data_ptr()
-            if not kernel(ctypes.addressof(layer), ctypes.addressof(step), *tensors, out.data_ptr()):
+            if not kernel(ctypes.addressof(layer), ctypes.addressof(batch), *tensors, out.data_ptr()):
                 raise MemoryError("there is no memory left for attention")
             return out
 
         return attend
 
-    def _layers_of(self, store: KVStore) -> list[_Layer]:
+    def _layers_of(self, store: LayerStore) -> list[_CLayer]:
         if store not in self._layers:
             self._layers[store] = [
-                _Layer(
+                _CLayer(
                     *[getattr(site, n) for n in _SIZES], site.scale, site.softcap, k.data_ptr(), v.data_ptr()
                 )
                 for site, (k, v) in zip(self._sites, store.layers, strict=True)

@@ -1,18 +1,7 @@
-"""Describes one attention cut of a decoder, for the kernels that serve it."""
+"""Describes one attention cut of a decoder."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-
-from aotc.ir.codec import store_spec
-from aotc.ir.specs.kernels import kernel_key
-
-ATTENTION_KIND = "attention"
-
-# What the compiled kernels and the runtime that feeds them agree on.
-KERNEL_CONVENTION = 1  # the version of their arguments, and of the layout of the KV store
-KERNEL_PAGE = 64  # tokens in a page of the KV store
-KERNEL_TILE = 64  # most query tokens in one tile of a prefill
-KERNEL_SPLITS = 32  # most blocks that share one sequence's context in a decode step
-CPU_ATTENTION = "cpu-attention"  # the key in `Program.kernels` of the library that serves every float32 site
 
 
 @dataclass(frozen=True)
@@ -37,6 +26,6 @@ class AttentionSpec:
     sinks: bool = False
 
 
-def kernel_name(kernel: str, site: AttentionSpec) -> str:
-    """The key in `Program.kernels` of this kernel as compiled for this site."""
-    return kernel_key(kernel, store_spec(ATTENTION_KIND, site))
+def sites_among(specs: Iterable[object]) -> tuple[AttentionSpec, ...]:
+    """Those of a rank's specs that describe attention, which is what `model.sites` shows."""
+    return tuple(spec for spec in specs if isinstance(spec, AttentionSpec))

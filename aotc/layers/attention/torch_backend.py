@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from aotc.layers.attention.spec import AttentionSpec
 from aotc.layers.layout import Layout, Span
-from aotc.layers.memory import KVStore
+from aotc.layers.memory import LayerStore
 
 _MASKED_QUERIES = 256  # bounds the masks and scores of a long prompt
 _GATHERED_TOKENS = 1 << 15  # bounds the copy that a batch of sequences is gathered into
@@ -20,7 +20,7 @@ _WORTH_A_CALL = 1 << 14  # elements of keys that take the CPU about as long to g
 class _Block:
     """One call of attention: some queries of one sequence, or with `singles` one query each of many.
 
-    Each sequence reads `length` keys. `slots` is the first of a run, or lists them all.
+    Each sequence reads `length` keys. `slots` is the first of a run of token slots, or lists them all.
     """
 
     rows: slice | torch.Tensor
@@ -39,7 +39,7 @@ class TorchAttention:
         self._sites = sites
         self._spans = layout.spans
         self._store = store = layout.store
-        written = [store.slots(s.pages, np.arange(s.cached, s.cached + s.length)) for s in layout.spans]
+        written = [store.token_slots(s.pages, np.arange(s.cached, s.cached + s.length)) for s in layout.spans]
         self._written = store.device.upload(np.concatenate(written))
         self._blocks: dict[tuple[int, int, bool], list[_Block]] = {}
 
@@ -73,7 +73,7 @@ def _is_run(pages: np.ndarray) -> bool:
     return pages[-1] - pages[0] == len(pages) - 1
 
 
-def _plan(spans: Sequence[Span], site: AttentionSpec, store: KVStore) -> Iterator[_Block]:
+def _plan(spans: Sequence[Span], site: AttentionSpec, store: LayerStore) -> Iterator[_Block]:
     """Blocks that cover every row. Single rows are batched, unless it is cheaper to read them in place."""
     on_cpu = store.device.torch.type == "cpu"
     batch: list[Span] = []
@@ -95,13 +95,13 @@ def _plan(spans: Sequence[Span], site: AttentionSpec, store: KVStore) -> Iterato
         yield _singles_block(batch, site, store)
 
 
-def _slots(span: Span, first: int, stop: int, store: KVStore) -> int | torch.Tensor:
+def _slots(span: Span, first: int, stop: int, store: LayerStore) -> int | torch.Tensor:
     if _is_run(span.pages):
         return int(span.pages[0]) * store.page_size + first
-    return store.device.upload(store.slots(span.pages, np.arange(first, stop)))
+    return store.device.upload(store.token_slots(span.pages, np.arange(first, stop)))
 
 
-def _singles_block(spans: list[Span], site: AttentionSpec, store: KVStore) -> _Block:
+def _singles_block(spans: list[Span], site: AttentionSpec, store: LayerStore) -> _Block:
     if len(spans) == 1:
         span = spans[0]
         first, stop = _first_seen(span.cached, site), span.cached + 1
@@ -113,13 +113,15 @@ def _singles_block(spans: list[Span], site: AttentionSpec, store: KVStore) -> _B
     indices = firsts + np.arange((lasts - firsts).max() + 1)
     # A short sequence is padded with its own last token: a NaN from an unused slot would pass the mask.
     padded = np.minimum(indices, lasts)
-    slots = np.concatenate([store.slots(span.pages, row) for span, row in zip(spans, padded, strict=True)])
+    slots = np.concatenate(
+        [store.token_slots(span.pages, row) for span, row in zip(spans, padded, strict=True)]
+    )
     upload = store.device.upload
     rows = upload(np.array([span.row for span in spans]))
     return _Block(rows, upload(slots), indices.shape[1], len(spans), upload(indices <= lasts)[:, None, None])
 
 
-def _prompt_blocks(span: Span, site: AttentionSpec, store: KVStore) -> Iterator[_Block]:
+def _prompt_blocks(span: Span, site: AttentionSpec, store: LayerStore) -> Iterator[_Block]:
     end = span.cached + span.length
     shift = span.row - span.cached
     if span.cached == 0 and _first_seen(end - 1, site) == 0 and not (site.softcap or site.sinks):

@@ -1,15 +1,18 @@
 """Routes a transformers decoder's attention to aotc's op, and learns what each layer's attention does."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from aotc.errors import BuildError
-from aotc.frontend.hf.config_faults import BadConfig
+from aotc.errors import BadConfig, BuildError
 from aotc.layers.attention.spec import AttentionSpec
 from aotc.ops.dispatch import dtype_name
-from aotc.ops.library import define_attention
+
+# Says whether a query sees a key, given the indices of the sequence, the head, the query and the key.
+_MaskFunction: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 IMPLEMENTATION = "aotc_causal"
 # Arguments that reach every attention function and change nothing in it. The mask decides the window.
@@ -21,22 +24,37 @@ _IDLE = {
 
 def use_cut() -> None:
     """Makes the attention of a model with this implementation one op, for the trace."""
-    define_attention()
     AttentionInterface.register(IMPLEMENTATION, _cut)
     AttentionMaskInterface.register(IMPLEMENTATION, _unused_mask)
 
 
-def _cut(module: Any, q: Any, k: Any, v: Any, attention_mask: Any = None, **options: Any) -> Any:
+def survey(run: Callable[[], None], context_length: int) -> list[AttentionSpec]:
+    """The site of each attention call that `run` makes."""
+    recorder = _Recorder(context_length)
+    AttentionInterface.register(IMPLEMENTATION, recorder.attention)
+    AttentionMaskInterface.register(IMPLEMENTATION, recorder.mask)
+    try:
+        run()
+    finally:
+        use_cut()
+    if not recorder.sites:
+        raise BuildError("its attention does not go through transformers' attention interface")
+    return recorder.sites
+
+
+def _cut(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: object = None, **options: object
+) -> tuple[Tensor, None]:
     q, k, v = q[0].transpose(0, 1), k[0].transpose(0, 1), v[0].transpose(0, 1)
-    return torch.ops.aotc.attention(q, k, v, options.get("s_aux"), 0)[None], None
+    return torch.ops.aotc.attention(q, k, v, options.get("s_aux"))[None], None
 
 
-def _unused_mask(q_length: Any, **options: Any) -> torch.Tensor:
+def _unused_mask(q_length: int, **options: object) -> Tensor:
     return torch.zeros(1, 1, q_length, q_length)
 
 
-class Survey:
-    """Records each attention call of one eager run, and refuses those that a `AttentionSpec` cannot describe.
+class _Recorder:
+    """Records each attention call of one eager run, and refuses one that no `AttentionSpec` describes.
 
     Some models keep their window or chunk only in the mask, so that is where it is read from.
     """
@@ -44,20 +62,17 @@ class Survey:
     def __init__(self, length: int) -> None:
         self.sites: list[AttentionSpec] = []
         self._length = length
-        self._masks: dict[torch.Tensor, tuple[int, int] | None] = {}
+        self._masks: dict[Tensor | None, tuple[int, int] | None] = {}
 
-    def install(self) -> None:
-        """Makes this survey the implementation."""
-        AttentionInterface.register(IMPLEMENTATION, self._attention)
-        AttentionMaskInterface.register(IMPLEMENTATION, self._mask)
-
-    def _mask(self, q_length: int, mask_function: Any, local_size: int | None = None, **options: Any) -> Any:
+    def mask(
+        self, q_length: int, mask_function: _MaskFunction, local_size: int | None = None, **options: object
+    ) -> Tensor:
         mask, size = _unused_mask(q_length), local_size or 0
         shapes = [(0, 0), (size, 0), (0, size)]
         self._masks[mask] = next((s for s in shapes if self._is_mask(mask_function, size, *s)), None)
         return mask
 
-    def _is_mask(self, function: Any, size: int, window: int, chunk: int) -> bool:
+    def _is_mask(self, function: _MaskFunction, size: int, window: int, chunk: int) -> bool:
         near = {
             edge + step
             for edge in (0, size, 2 * size, self._length // 2, self._length)
@@ -72,9 +87,15 @@ class Survey:
             # It reads tensors that are sized by this call, so it is no function of positions alone.
             return False
 
-    def _attention(
-        self, module: Any, q: Any, k: Any, v: Any, attention_mask: Any = None, **options: Any
-    ) -> Any:
+    def attention(
+        self,
+        module: nn.Module,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attention_mask: Tensor | None = None,
+        **options: Any,
+    ) -> tuple[Tensor, None]:
         name, limits = type(module).__name__, self._masks.get(attention_mask)
         if limits is None:
             raise BuildError(f"{name} uses a mask that is not causal, causal in a window or causal in chunks")

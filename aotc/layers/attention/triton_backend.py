@@ -1,50 +1,61 @@
 """Attention over the KV store with the bundle's compiled Triton kernels."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
-from aotc.layers.attention.spec import KERNEL_SPLITS, KERNEL_TILE, AttentionSpec, kernel_name
-from aotc.layers.layout import Attend, Layout, Span
-from aotc.layers.memory import KVStore
+from aotc.ir import codec
+from aotc.ir.specs.kernels import kernel_key
+from aotc.layers.attention.spec import AttentionSpec
+from aotc.layers.interface import RunCut
+from aotc.layers.kernels import Launch, TritonKernel
+from aotc.layers.layout import Layout, prefill_tiles
+from aotc.layers.memory import LayerStore
 
+# What the compiled kernels and this file agree on. A change to `MOST_SPLITS` needs a new convention.
+CONVENTION = 1
+PAGE_SIZE = 64  # tokens in a page of the KV store
+MOST_SPLITS = 32  # blocks that may share one sequence's context in a decode step
+
+ROLES = ("prefill", "decode", "split_decode")
 _BLOCKS_TO_FILL = 384  # about as many as a large GPU runs at once
 
-Kernel = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+
+def kernel(role: str, site: AttentionSpec) -> TritonKernel:
+    """One of `ROLES`, for one site."""
+    return TritonKernel(
+        name=kernel_key(role, codec.store_spec("attention", site)),
+        label=f"{role} kernel",
+        convention=CONVENTION,
+        page_size=PAGE_SIZE,
+        launcher=f"aotc.compiler.backend.gpu.kernels.attention:{role}",
+        check=f"aotc.checker.attention:check_{role}",
+        spec=site,
+    )
 
 
-def prefill_tiles(spans: Sequence[Span]) -> list[tuple[int, int, int, int]]:
-    """The prefill kernel's work: a first row, a number of rows, the first's index in its sequence, a seat."""
-    tiles = [
-        (span.row + start, min(KERNEL_TILE, span.length - start), span.cached + start, span.seat)
-        for span in spans
-        for start in range(0, span.length, KERNEL_TILE)
-    ]
-    # Those with the most context start first, so that none is left running alone at the end.
-    return sorted(tiles, key=lambda tile: -tile[2])
+def kernels(sites: Sequence[AttentionSpec]) -> list[TritonKernel]:
+    """Every kernel that these sites need."""
+    return [kernel(role, site) for role in ROLES for site in dict.fromkeys(sites)]
 
 
-class KernelAttention:
-    """Makes each step's attention cut from the kernels in `files`, which `artifact` opens."""
+class TritonAttention:
+    """Makes each step's attention cut from the kernels that `find` gives by name."""
 
-    def __init__(
-        self, sites: Sequence[AttentionSpec], files: Mapping[str, str], artifact: Callable[[str], Kernel]
-    ) -> None:
+    def __init__(self, sites: Sequence[AttentionSpec], find: Callable[[str], Launch]) -> None:
         self._sites = sites
-        self._files = files
-        self._artifact = artifact
-        self._opened: dict[tuple[str, int], Kernel] = {}
+        self._find = find
+        self._opened: dict[tuple[str, int], Launch] = {}
 
-    def __call__(self, layout: Layout) -> Attend:
-        store, count = layout.store, layout.decodes
+    def __call__(self, layout: Layout) -> RunCut:
+        store, slots, count = layout.store, layout.decode_slots, layout.decodes
         assert store is not None
         upload = store.device.upload
         tiles = np.array(prefill_tiles(layout.spans[count:]), dtype=np.int32)
-        if not count:
+        if slots is None or not count:
             return self.prefill(store, upload(tiles))
-        seats = upload(np.array([span.seat for span in layout.spans[:count]]))
-        decode = self.decode(store, seats, layout.positions[:count])
+        decode = self.decode(store, slots, layout.positions[:count])
         if count == len(layout.spans):
             return decode
         prefill = self.prefill(store, upload(tiles))
@@ -58,28 +69,28 @@ class KernelAttention:
 
         return attend
 
-    def decode(self, store: KVStore, seats: torch.Tensor, positions: torch.Tensor) -> Attend:
-        """The cut for one new token in each of `seats`. It never waits, so it can be captured."""
-        count = len(seats)
+    def decode(self, store: LayerStore, slots: torch.Tensor, positions: torch.Tensor) -> RunCut:
+        """The cut for one new token in each of `slots`. It never waits, so it can be captured."""
+        count = len(slots)
         scratch: dict[AttentionSpec, list[torch.Tensor]] = {}
         for site in set(self._sites):
-            splits = min(_BLOCKS_TO_FILL // (count * site.kv_heads), KERNEL_SPLITS)
+            splits = min(_BLOCKS_TO_FILL // (count * site.kv_heads), MOST_SPLITS)
             shapes = [(count, site.heads, splits, site.value_dim), (count, site.heads, splits)]
             if splits > 1:
                 scratch[site] = [
-                    torch.empty(shape, dtype=torch.float32, device=seats.device) for shape in shapes
+                    torch.empty(shape, dtype=torch.float32, device=slots.device) for shape in shapes
                 ]
 
         def attend(
             q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
         ) -> torch.Tensor:
             parts = scratch.get(self._sites[number], [])
-            inputs = [q, k, v, *store.layers[number], store.table, seats, positions, *parts]
+            inputs = [q, k, v, *store.layers[number], store.table, slots, positions, *parts]
             return self._run("split_decode" if parts else "decode", number, inputs, sinks)
 
         return attend
 
-    def prefill(self, store: KVStore, tiles: torch.Tensor) -> Attend:
+    def prefill(self, store: LayerStore, tiles: torch.Tensor) -> RunCut:
         """The cut for the rows in `tiles`. It leaves the other rows of its result unwritten."""
 
         def attend(
@@ -90,12 +101,11 @@ class KernelAttention:
         return attend
 
     def _run(
-        self, name: str, number: int, inputs: list[torch.Tensor], sinks: torch.Tensor | None
+        self, role: str, number: int, inputs: list[torch.Tensor], sinks: torch.Tensor | None
     ) -> torch.Tensor:
-        kernel = self._opened.get((name, number))
-        if kernel is None:
-            file = self._files[kernel_name(name, self._sites[number])]
-            kernel = self._opened[name, number] = self._artifact(file)
+        launch = self._opened.get((role, number))
+        if launch is None:
+            launch = self._opened[role, number] = self._find(kernel(role, self._sites[number]).name)
         if sinks is not None:
             inputs.append(sinks.to(inputs[0].dtype))
-        return kernel(inputs)[0]
+        return launch(inputs)[0]

@@ -7,7 +7,8 @@ import torch
 
 from aotc.errors import InputMismatch, UsageError
 from aotc.layers.attention.spec import AttentionSpec
-from aotc.layers.layout import Attend, Layout
+from aotc.layers.interface import RunCut
+from aotc.layers.layout import Layout
 from aotc.recipes.options import ATTENTION_BACKENDS
 
 UserAttention: TypeAlias = Callable[..., torch.Tensor]
@@ -44,7 +45,7 @@ def find_attention(choice: str | UserAttention) -> str | UserAttention:
     )
 
 
-def bind_user_attention(fn: UserAttention, sites: Sequence[AttentionSpec], layout: Layout) -> Attend:
+def bind_user_attention(fn: UserAttention, sites: Sequence[AttentionSpec], layout: Layout) -> RunCut:
     """The cut that calls `fn` and checks its result, which compiled code would read whatever it is."""
 
     def attend(

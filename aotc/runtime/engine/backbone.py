@@ -1,131 +1,143 @@
-"""Runs a decoder's program with the chosen attention backend at its cuts."""
+"""Runs a decoder's program, with each stateful layer's backend at its cuts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import torch
 
-from aotc.ir import codec
-from aotc.ir.specs.mixers import CONVOLUTION_KIND, SCAN_KIND, StateSpec
 from aotc.ir.specs.programs import BackboneSpec
-from aotc.layers.attention.cpu_backend import CpuAttention
-from aotc.layers.attention.spec import ATTENTION_KIND, CPU_ATTENTION, KERNEL_PAGE, AttentionSpec
-from aotc.layers.attention.torch_backend import TorchAttention
-from aotc.layers.attention.triton_backend import KernelAttention
-from aotc.layers.attention.user_backend import UserAttention, bind_user_attention, find_attention
-from aotc.layers.layout import Attend, Layout, Span
-from aotc.layers.memory import KVStore, pages_for
-from aotc.layers.recurrent import Mixing
-from aotc.ops.library import ATTENTION
-from aotc.ops.mixers import CONVOLUTION, SCAN
+from aotc.layers.interface import BackendOptions, RunCut
+from aotc.layers.layout import Layout, Span
+from aotc.layers.memory import Memory, pages_for
+from aotc.layers.table import operator_of, read_layers
 from aotc.runtime.device import open_device
 from aotc.runtime.engine.image_embeddings import Overlay, Overlays
 from aotc.runtime.engine.preload import preloading
+from aotc.runtime.execute.kernels import ProgramKernels
 
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
 
-_TORCH_PAGE = 16
+# What runs the cuts of each kind of layer in one step.
+BoundCuts: TypeAlias = Mapping[str, RunCut]
 
-
-class _Cuts:
-    """What the executor calls. It is apart from `Backbone` so that the two form no reference cycle."""
-
-    attend: Attend | None = None
-    mixing: Mixing | None = None
-
-    def attention(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, site: int
-    ) -> torch.Tensor:
-        assert self.attend is not None
-        return self.attend(q, k, v, sinks, site)
-
-    def convolve(self, *args: Any) -> torch.Tensor:
-        assert self.mixing is not None
-        return self.mixing.convolve(*args)
-
-    def scan(self, *args: Any) -> torch.Tensor:
-        assert self.mixing is not None
-        return self.mixing.scan(*args)
+_USUAL_PAGE = 16  # the tokens in a page, where no kernel was compiled for one size
 
 
 class Backbone:
     """One forward pass at a time, from token ids to logits.
 
-    Only a hybrid model has `states`, and only one that takes images has `overlays`.
+    `has_states` holds on every rank of a model in which some layer keeps a state for each sequence. Only a
+    model that takes images has `overlays`.
     """
 
-    def __init__(self, rank: "Rank", attention: str | UserAttention) -> None:
+    def __init__(self, rank: "Rank", attention: str | Callable[..., torch.Tensor]) -> None:
         program = rank.program("backbone")
-        backend = find_attention(attention)
         spec = program.spec_as(BackboneSpec)
-        self.sites: Sequence[AttentionSpec] = tuple(
-            codec.read_spec(layer, AttentionSpec) for layer in spec.layers if layer.kind == ATTENTION_KIND
-        )
-        self.vocab_size: int = spec.vocab_size
+        self.vocab_size = spec.vocab_size
         self.device = open_device(rank.device)
-        self.has_user_attention = callable(backend)
-        self.kernels: KernelAttention | None = None
-        self.bind: Callable[[Layout], Attend]
-        if callable(backend):
-            self.bind = partial(bind_user_attention, backend, self.sites)
-        elif backend == "paged" and CPU_ATTENTION in program.kernels:
-            self.bind = CpuAttention(self.sites, rank.library(program.kernels[CPU_ATTENTION].file))
-        elif backend == "paged" and program.kernels:
-            files = {name: kernel.file for name, kernel in program.kernels.items()}
-            self.bind = self.kernels = KernelAttention(self.sites, files, rank.artifact)
-        else:
-            self.bind = partial(TorchAttention, self.sites)
-        self.page_size = _TORCH_PAGE if self.kernels is None else KERNEL_PAGE
-        states = {
-            (kind, number): codec.read_spec(layer, StateSpec)
-            for kind in (CONVOLUTION_KIND, SCAN_KIND)
-            for number, layer in enumerate(each for each in spec.layers if each.kind == kind)
-        }
-        self.states = states if spec.is_hybrid else None
+
+        layers = read_layers(spec.layers)
+        self.specs = [each for cuts in layers.values() for each in cuts.specs]
+        self._footprints = {kind: cuts.footprints() for kind, cuts in layers.items()}
+        footprints = [each for listed in self._footprints.values() for each in listed]
+        self.token_bytes = sum(each.token_bytes for each in footprints)
+        self.sequence_bytes = sum(each.sequence_bytes for each in footprints)
+        self.has_states = spec.is_hybrid
+        objections = (layer.gap_objection(each) for layer, specs in layers.values() for each in specs)
+        self.gap_objection = "mixers" if spec.is_hybrid else next(filter(None, objections), None)
+
+        options = BackendOptions(ProgramKernels(program.kernels, rank), attention)
+        self._backends = {kind: layer.backend(specs, options) for kind, (layer, specs) in layers.items()}
+        backends = self._backends.values()
+        self.page_size = max(each.page_size for each in backends) or _USUAL_PAGE
+        self.needs_memory = any(each.needs_store for each in backends)
+        self.captures_decode = all(each.bind_decode for each in backends)
+        self.captures_prefill = all(each.bind_prefill for each in backends)
+
         self.overlays = None
         if spec.rope_axes:
             self.overlays = Overlays(spec, rank.manifest.recipe.dtype, self.device)
-        cuts = self._cuts = _Cuts()
-        ops: dict[str, Any] = {ATTENTION: cuts.attention, CONVOLUTION: cuts.convolve, SCAN: cuts.scan}
+        # The executor holds this dict and not the backbone, so that the two form no reference cycle.
+        self._running: dict[str, RunCut] = {}
+        ops = {operator_of(kind): partial(_run_cut, self._running, kind) for kind in layers}
         with preloading(self.device.torch, getattr(torch, rank.manifest.recipe.dtype)):
             self.executor = rank.executor("backbone", ops)
         self.huge_pages = rank.huge_pages(self.executor)
+
+    def allocate(self, *, pages: int, slots: int, max_length: int, scratch: bool = False) -> Memory:
+        """What every layer keeps for `slots` sequences that share `pages`."""
+        return Memory(
+            self._footprints,
+            self.device,
+            pages=pages,
+            page_size=self.page_size,
+            slots=slots,
+            max_length=max_length,
+            scratch=scratch,
+        )
+
+    def lay_out_whole(self, lengths: Sequence[int]) -> tuple[Memory, list[Span]]:
+        """The spans of whole sequences, in memory that no running generation shares."""
+        counts = [pages_for(length, self.page_size) for length in lengths]
+        memory = self.allocate(pages=sum(counts), slots=len(lengths), max_length=max(lengths), scratch=True)
+        spans = []
+        row, page = 0, 1
+        for slot, (length, count) in enumerate(zip(lengths, counts, strict=True), 1):
+            spans.append(Span(row, length, 0, slot, np.arange(page, page + count)))
+            memory.assign(slot, spans[-1].pages)
+            row, page = row + length, page + count
+        return memory, spans
+
+    def bind(
+        self,
+        memory: Memory | None,
+        positions: torch.Tensor,
+        spans: Sequence[Span],
+        decode_slots: torch.Tensor | None = None,
+    ) -> BoundCuts:
+        """The cuts of any step. There may be no `memory` unless `needs_memory`."""
+        return {
+            kind: backend.bind(
+                Layout(positions, spans, memory.stores[kind] if memory else None, decode_slots)
+            )
+            for kind, backend in self._backends.items()
+        }
+
+    def bind_decode(self, memory: Memory, slots: torch.Tensor, positions: torch.Tensor) -> BoundCuts:
+        """The cuts of one new token in each of `slots`, for a CUDA graph. It needs `captures_decode`."""
+        return {
+            kind: backend.bind_decode(memory.stores[kind], slots, positions)
+            for kind, backend in self._backends.items()
+            if backend.bind_decode
+        }
+
+    def bind_prefill(self, memory: Memory, tiles: torch.Tensor) -> BoundCuts:
+        """The cuts of the prompts' rows in `tiles`, for a CUDA graph. It needs `captures_prefill`."""
+        return {
+            kind: backend.bind_prefill(memory.stores[kind], tiles)
+            for kind, backend in self._backends.items()
+            if backend.bind_prefill
+        }
 
     def run(
         self,
         token_ids: torch.Tensor,
         positions: torch.Tensor,
         logits_at: torch.Tensor,
-        attend: Attend,
-        mixing: Mixing | None,
+        cuts: BoundCuts,
         overlay: Overlay | None,
     ) -> torch.Tensor:
         """The logits of the rows `logits_at`. Nothing is checked."""
-        self._cuts.attend, self._cuts.mixing = attend, mixing
+        self._running.update(cuts)
         try:
-            return self.executor.run(token_ids, positions, logits_at, *overlay or ())
+            logits: torch.Tensor = self.executor.run(token_ids, positions, logits_at, *overlay or ())
+            return logits
         finally:
-            self._cuts.attend = self._cuts.mixing = None
+            self._running.clear()
 
-    def lay_out_whole(self, positions: torch.Tensor, lengths: Sequence[int]) -> Layout:
-        """The layout of whole sequences, in a store of their own that no running generation shares."""
-        counts = [pages_for(length, self.page_size) for length in lengths]
-        store = KVStore(
-            self.sites,
-            self.device,
-            pages=sum(counts),
-            page_size=self.page_size,
-            seats=len(lengths),
-            max_length=max(lengths),
-            scratch=True,
-        )
-        spans = []
-        row, page = 0, 1
-        for seat, (length, count) in enumerate(zip(lengths, counts, strict=True), 1):
-            spans.append(Span(row, length, 0, seat, np.arange(page, page + count)))
-            store.assign(seat, spans[-1].pages)
-            row, page = row + length, page + count
-        return Layout(positions, spans, store)
+
+def _run_cut(running: BoundCuts, kind: str, *args: object) -> torch.Tensor:
+    return running[kind](*args)

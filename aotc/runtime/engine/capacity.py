@@ -1,12 +1,11 @@
-"""Works out how long a sequence may be and how many pages and seats generation gets."""
+"""Works out how long a sequence may be and how many pages and slots generation gets."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from aotc.errors import UsageError
 from aotc.ir.specs.programs import BackboneSpec
-from aotc.layers.memory import pages_for, token_bytes
-from aotc.layers.recurrent import seat_bytes
+from aotc.layers.memory import pages_for
 from aotc.runtime.engine.backbone import Backbone
 from aotc.runtime.sampling.params import is_integer
 
@@ -53,7 +52,7 @@ def store_pages(
 ) -> int:
     """How many pages to allocate. Every rank gets the same answer, so that all schedule alike."""
     device, page_size = backbone.device, backbone.page_size
-    page_bytes = max(token_bytes(backbone.sites), 1) * page_size
+    page_bytes = max(backbone.token_bytes, 1) * page_size
     useful = device.max_sequences * pages_for(max_length, page_size)
     if kv_cache_bytes is None:
         usual = pages_for(max(device.max_sequences * _USUAL_LENGTH, max_length), page_size)
@@ -70,14 +69,14 @@ def store_pages(
     return pages
 
 
-def seat_count(backbone: Backbone, group: "Group | None", pages: int) -> int:
+def slot_count(backbone: Backbone, group: "Group | None", pages: int) -> int:
     """How many sequences may run at once. A hybrid model's states limit that, whatever their lengths."""
-    seats = min(backbone.device.max_sequences, pages)
-    if backbone.states is None:
-        return seats
-    room = int(_spare_bytes(backbone, group) * _STATE_SHARE) // max(seat_bytes(backbone.states), 1)
-    seats = max(min(seats, room), 1)
-    return seats if group is None else group.min_int(seats)
+    slots = min(backbone.device.max_sequences, pages)
+    if not backbone.has_states:
+        return slots
+    fitting = int(_spare_bytes(backbone, group) * _STATE_SHARE) // max(backbone.sequence_bytes, 1)
+    slots = max(min(slots, fitting), 1)
+    return slots if group is None else group.min_int(slots)
 
 
 def _spare_bytes(backbone: Backbone, group: "Group | None") -> int:

@@ -67,7 +67,7 @@ class Graphs:
             self._stats.count("steps_past_graph_cap")
             return False
         wanted = np.zeros(graph.inputs.shape, dtype=np.int64)
-        wanted[0, :count] = [span.seat for span in spans]
+        wanted[0, :count] = [span.slot for span in spans]
         wanted[1, :count] = [span.cached for span in spans]
         wanted[2, :count] = 1
         # Unknown until the replay is launched, in case Ctrl-C comes between.

@@ -68,34 +68,34 @@ class Overlays:
         return overlay
 
 
-class SeatedImages:
-    """Keeps each seat's images while its prompt is being fed, and on the device its offsets after that."""
+class RunningImages:
+    """Keeps each slot's images while its prompt is being fed, and on the device its offsets after that."""
 
-    def __init__(self, overlays: Overlays, seats: int) -> None:
+    def __init__(self, overlays: Overlays, slots: int) -> None:
         self._overlays = overlays
-        self._offsets = overlays.blank(seats + 1).offsets
+        self._offsets = overlays.blank(slots + 1).offsets
         self._feeding: dict[int, PromptImages] = {}
 
-    def assign(self, seat: int, images: PromptImages | None) -> None:
-        """Records the images of the request that takes `seat`."""
+    def assign(self, slot: int, images: PromptImages | None) -> None:
+        """Records the images of the request that takes `slot`."""
         if images is None:
-            self._feeding.pop(seat, None)
-            self._offsets[seat].zero_()
+            self._feeding.pop(slot, None)
+            self._offsets[slot].zero_()
         else:
-            self._feeding[seat] = images
-            self._overlays.device.write(self._offsets[seat], images.offsets[-1])
+            self._feeding[slot] = images
+            self._overlays.device.write(self._offsets[slot], images.offsets[-1])
 
-    def decode(self, seats: torch.Tensor) -> Overlay:
-        """The overlay of one new token in each of `seats`."""
-        return self._overlays.shifted(self._offsets.index_select(0, seats))
+    def decode(self, slots: torch.Tensor) -> Overlay:
+        """The overlay of one new token in each of `slots`."""
+        return self._overlays.shifted(self._offsets.index_select(0, slots))
 
     def step(self, spans: Sequence[Span]) -> Overlay:
         """The overlay of any step."""
-        seats = np.repeat([span.seat for span in spans], [span.length for span in spans])
+        slots = np.repeat([span.slot for span in spans], [span.length for span in spans])
         parts = []
         for span in spans:
-            if images := self._feeding.get(span.seat):
+            if images := self._feeding.get(span.slot):
                 parts.append((images, span.row, span.length, span.cached))
                 if span.cached + span.length >= len(images.offsets) - 1:
-                    del self._feeding[span.seat]
-        return self._overlays.paint(self.decode(self._overlays.device.upload(seats)), parts)
+                    del self._feeding[span.slot]
+        return self._overlays.paint(self.decode(self._overlays.device.upload(slots)), parts)

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from aotc.layers.memory import KVStore
 from aotc.runtime.engine.backbone import Backbone
-from aotc.runtime.engine.capacity import seat_count
+from aotc.runtime.engine.capacity import slot_count
 from aotc.runtime.engine.engine import Accept
 from aotc.runtime.engine.graphs import Graphs, graph_sizes
 from aotc.runtime.engine.image_embeddings import PromptImages
@@ -28,17 +27,10 @@ class PagedBatcher:
     def __init__(self, rank: "Rank", backbone: Backbone, pages: int, context_length: int) -> None:
         device = self._device = backbone.device
         self._stats = rank.stats
-        slots = seat_count(backbone, rank.group, pages)
+        slots = slot_count(backbone, rank.group, pages)
         with torch.inference_mode(), device.in_order():
-            store = KVStore(
-                backbone.sites,
-                device,
-                pages=pages,
-                page_size=backbone.page_size,
-                seats=slots,
-                max_length=context_length,
-            )
-            self._runner = BatchRunner(backbone, store)
+            memory = backbone.allocate(pages=pages, slots=slots, max_length=context_length)
+            self._runner = BatchRunner(backbone, memory)
         self.max_length = min(context_length, pages * backbone.page_size)
         cause = "the context length" if self.max_length == context_length else "all that the KV store holds"
         self.max_length_reason = f"{self.max_length} tokens is {cause}"
@@ -47,14 +39,14 @@ class PagedBatcher:
         # torch's kernels run a piece that has no artifact, and they may wait for the device.
         compiled = all(piece.artifacts for piece in rank.program("backbone").pieces.values())
         capturable = device.can_capture and rank.capturable and compiled
-        if capturable and backbone.kernels is not None and recipe.level >= 2:
+        if capturable and backbone.captures_decode and recipe.level >= 2:
             if rank.group is not None:
                 rank.group.captured_on(device)
             self._graphs = Graphs(
                 self._runner.decode, device, graph_sizes(recipe.batch_sizes, slots), rank.stats
             )
-            # The host places a prompt's states and images.
-            if not (backbone.states or backbone.overlays):
+            # The host places a prompt's images.
+            if backbone.captures_prefill and not backbone.overlays:
                 self._prompt_graphs = PromptGraphs(self._runner.prefill, device, rank.stats)
         self._launched: deque[tuple[dict[int, Running], Callable[[], Sampled]]] = deque()
         self.restart(())
@@ -97,12 +89,12 @@ class PagedBatcher:
                 accept(running.state, (tokens[running.slot],), best[row])
 
     def restart(self, states: Iterable[DecoderState]) -> None:
-        store = self._runner.store
+        memory = self._runner.memory
         self._launched.clear()
         self._scheduler = Scheduler(
-            pages=store.pages,
-            page_size=store.page_size,
-            slots=store.seats,
+            pages=memory.pages,
+            page_size=memory.page_size,
+            slots=memory.slots,
             step_tokens=self._device.step_tokens,
         )
         self._scheduler.waiting.extend(states)

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from aotc.layers.attention.spec import KERNEL_TILE
-from aotc.layers.attention.triton_backend import prefill_tiles
-from aotc.layers.layout import row_indices
+from aotc.layers.layout import TILE_ROWS, Tile, prefill_tiles, row_indices
 from aotc.layers.memory import SPARE
 from aotc.runtime.device import Device
 from aotc.runtime.engine.scheduler import Batch
@@ -102,12 +100,12 @@ def _pack(batch: Batch, rows: int) -> np.ndarray:
     used = sum(span.length for span in batch.spans)
     if used:
         tokens[:, :used] = np.concatenate(batch.chunks), row_indices(batch.spans)
-        lasts[:, : len(batch.spans)] = np.array([(s.seat, s.row + s.length - 1) for s in batch.spans]).T
+        lasts[:, : len(batch.spans)] = np.array([(s.slot, s.row + s.length - 1) for s in batch.spans]).T
     # Padding rows are attended too, or the rest of the model would be given whatever memory held.
-    padding = [(row, min(KERNEL_TILE, rows - row), 0, SPARE) for row in range(used, rows, KERNEL_TILE)]
+    padding = [Tile(row, min(TILE_ROWS, rows - row), 0, SPARE) for row in range(used, rows, TILE_ROWS)]
     listed = [*prefill_tiles(batch.spans), *padding]
     # Each prompt, and the padding, may end in a tile that is not full.
-    tiles = np.zeros((rows // KERNEL_TILE + MOST_PROMPTS + 1, 4), dtype=np.int32)
+    tiles = np.zeros((rows // TILE_ROWS + MOST_PROMPTS + 1, 4), dtype=np.int32)
     tiles[: len(listed)] = listed
     return np.concatenate([tokens.ravel(), lasts.ravel(), tiles.view(np.int64).ravel()])
 

@@ -5,12 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from aotc.layers.layout import Layout, row_indices
-from aotc.layers.memory import KVStore
-from aotc.layers.recurrent import Mixing, allocate_states
+from aotc.layers.layout import row_indices
+from aotc.layers.memory import Memory
 from aotc.runtime.engine.backbone import Backbone
 from aotc.runtime.engine.graphs import Graphs
-from aotc.runtime.engine.image_embeddings import SeatedImages
+from aotc.runtime.engine.image_embeddings import RunningImages
 from aotc.runtime.engine.prompt_graphs import MOST_PROMPTS, PaddedPrompts, PromptGraphs
 from aotc.runtime.engine.sampled import Sampled, SampledBuffer
 from aotc.runtime.engine.scheduler import Batch
@@ -21,21 +20,20 @@ from aotc.runtime.sampling.sampler import Mode, Sampler
 class BatchRunner:
     """Owns what generation keeps on the device. Each slot's latest token stays there for its next step."""
 
-    def __init__(self, backbone: Backbone, store: KVStore) -> None:
-        self.store = store
+    def __init__(self, backbone: Backbone, memory: Memory) -> None:
+        self.memory = memory
         self._backbone = backbone
-        self._sampler = Sampler(store.device, store.seats, backbone.vocab_size)
-        self._sampled = SampledBuffer(store.device, store.seats, max(store.seats + 1, MOST_PROMPTS))
+        self._sampler = Sampler(backbone.device, memory.slots, backbone.vocab_size)
+        self._sampled = SampledBuffer(backbone.device, memory.slots, max(memory.slots + 1, MOST_PROMPTS))
         self._latest = self._sampled.tokens
         self._kept_logits: torch.Tensor | None = None
-        self._states = allocate_states(backbone.states or {}, store.seats, store.device.torch)
-        self._images = SeatedImages(backbone.overlays, store.seats) if backbone.overlays else None
+        self._images = RunningImages(backbone.overlays, memory.slots) if backbone.overlays else None
 
     def launch(self, batch: Batch, graphs: Graphs | None, prompt_graphs: PromptGraphs | None) -> None:
         """Starts `batch`, which `finish` must follow before another is launched."""
         for running in batch.admitted:
             request = running.state.request
-            self.store.assign(running.slot, running.pages)
+            self.memory.assign(running.slot, running.pages)
             self._sampler.assign(running.slot, request.params, request.key)
             if self._images:
                 self._images.assign(running.slot, request.inputs)
@@ -54,21 +52,16 @@ class BatchRunner:
 
     def decode(self, slots: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, mode: Mode) -> None:
         """One token for each of `slots`, with no help from the host: the step that a graph captures."""
-        assert self._backbone.kernels is not None
-        attend = self._backbone.kernels.decode(self.store, slots, positions)
-        mixing = Mixing(self._states, slots) if self._states else None
+        cuts = self._backbone.bind_decode(self.memory, slots, positions)
         overlay = self._images.decode(slots) if self._images else None
-        logits = self._backbone.run(
-            self._latest.index_select(0, slots), positions, rows, attend, mixing, overlay
-        )
+        logits = self._backbone.run(self._latest.index_select(0, slots), positions, rows, cuts, overlay)
         self._choose(logits, slots, positions, mode)
 
     def prefill(self, prompts: PaddedPrompts, mode: Mode) -> None:
-        """Chunks of prompts, with no help from the host. It serves no model with states or images."""
-        assert self._backbone.kernels is not None
+        """Chunks of prompts, with no help from the host. It serves no model that takes images."""
         token_ids, positions, slots, last_rows, tiles = prompts
-        attend = self._backbone.kernels.prefill(self.store, tiles)
-        logits = self._backbone.run(token_ids, positions, last_rows, attend, None, None)
+        cuts = self._backbone.bind_prefill(self.memory, tiles)
+        logits = self._backbone.run(token_ids, positions, last_rows, cuts, None)
         self._choose(logits, slots, positions.index_select(0, last_rows), mode)
 
     def _choose(self, logits: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor, mode: Mode) -> None:
@@ -85,9 +78,9 @@ class BatchRunner:
         assert self._kept_logits is not None
         states = [running.state for running in batch.sampling.values()]
         spans = [batch.spans[row] for row in batch.sampling]
-        rows, slots, positions = self.store.device.upload(
+        rows, slots, positions = self._backbone.device.upload(
             np.array(
-                [list(batch.sampling), [s.seat for s in spans], [s.cached + s.length - 1 for s in spans]]
+                [list(batch.sampling), [s.slot for s in spans], [s.cached + s.length - 1 for s in spans]]
             )
         )
         scores = apply_rules(
@@ -105,17 +98,16 @@ class BatchRunner:
     def _run(self, batch: Batch) -> None:
         if batch.decodes:
             self._backbone.huge_pages.move()
-        upload = self.store.device.upload
-        slots = upload(np.array([span.seat for span in batch.spans]))
+        upload = self._backbone.device.upload
+        slots = upload(np.array([span.slot for span in batch.spans]))
         positions = upload(row_indices(batch.spans))
         last_rows = upload(np.array([span.row + span.length - 1 for span in batch.spans]))
-        token_ids = self._latest.index_select(0, slots[: batch.decodes])
+        decode_slots = slots[: batch.decodes]
+        token_ids = self._latest.index_select(0, decode_slots)
         if batch.chunks:
             token_ids = torch.cat([token_ids, upload(np.concatenate(batch.chunks))])
-        attend = self._backbone.bind(Layout(positions, batch.spans, self.store, batch.decodes))
-        prompts = batch.spans[batch.decodes :]
-        mixing = Mixing(self._states, slots[: batch.decodes], prompts) if self._states else None
+        cuts = self._backbone.bind(self.memory, positions, batch.spans, decode_slots)
         overlay = self._images.step(batch.spans) if self._images else None
-        logits = self._backbone.run(token_ids, positions, last_rows, attend, mixing, overlay)
+        logits = self._backbone.run(token_ids, positions, last_rows, cuts, overlay)
         # A chunk in the middle of a prompt gets a token too, which nothing reads.
         self._choose(logits, slots, positions.index_select(0, last_rows), batch.mode)

@@ -7,8 +7,9 @@ from typing import TypeAlias
 import numpy as np
 
 from aotc.layers.layout import Span
-from aotc.layers.memory import PagePool, pages_for
+from aotc.layers.memory import pages_for
 from aotc.runtime.engine.image_embeddings import PromptImages
+from aotc.runtime.engine.page_pool import PagePool
 from aotc.runtime.engine.request import RequestState
 from aotc.runtime.sampling.sampler import Mode
 

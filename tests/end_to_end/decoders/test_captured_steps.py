@@ -8,7 +8,7 @@ import aotc
 from aotc.ir.plan import Artifact
 from aotc.ir.specs.kernels import StoredKernel
 from aotc.layers.attention import triton_backend
-from aotc.layers.attention.spec import KERNEL_CONVENTION, KERNEL_PAGE
+from aotc.layers.attention.triton_backend import CONVENTION, PAGE_SIZE
 from aotc.runtime.engine import backbone
 from aotc.runtime.execute.pieces import PieceRunner
 from tests.support import decoders, vision_language
@@ -23,7 +23,7 @@ NEW = 4
 @pytest.fixture
 def load_capturing(monkeypatch):
     monkeypatch.setattr(backbone, "open_device", Capturing)
-    monkeypatch.setattr(kernel_attention, "_BLOCKS_TO_FILL", 1)
+    monkeypatch.setattr(triton_backend, "_BLOCKS_TO_FILL", 1)
 
     def load(folder, **choices):
         """An -O0 bundle, dressed up with the artifacts, the kernels and the level of one for a GPU."""
@@ -36,7 +36,7 @@ def load_capturing(monkeypatch):
         rank._programs["backbone"] = replace(
             rank.program("backbone"),
             pieces=pieces,
-            kernels={name: StoredKernel(name, KERNEL_CONVENTION, KERNEL_PAGE) for name in kernels},
+            kernels={name: StoredKernel(name, CONVENTION, PAGE_SIZE) for name in kernels},
         )
         rank.artifact = lambda name: (
             PieceRunner(plain[name], rank.device, None, rank.stats)

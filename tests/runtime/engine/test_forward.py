@@ -123,7 +123,7 @@ def test_a_registered_backend_serves_generate_from_the_store(toy, monkeypatch):
             parts.append(plain_attention(queries, keys[slots], values[slots], sinks, site)[span.cached :])
         return torch.cat(parts)
 
-    monkeypatch.setattr(attention, "_registered", {})
+    monkeypatch.setattr(user_backend, "_registered", {})
     user_backend.register_attention("mine", paged)
     model = Decoder(ToyRank(toy), attention="mine")
     prompts = [prompt(3), prompt(18)]

@@ -63,9 +63,9 @@ def test_each_prompt_gets_the_tokens_that_it_gets_alone(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Cpu, "step_tokens", step_tokens)
         patch.setattr(Cpu, "max_sequences", 4)
-        patch.setattr(torch_attention, "_MASKED_QUERIES", 9)
-        patch.setattr(torch_attention, "_GATHERED_TOKENS", 100)
-        patch.setattr(torch_attention, "_WORTH_A_CALL", 100 if in_place else 1 << 20)
+        patch.setattr(torch_backend, "_MASKED_QUERIES", 9)
+        patch.setattr(torch_backend, "_GATHERED_TOKENS", 100)
+        patch.setattr(torch_backend, "_WORTH_A_CALL", 100 if in_place else 1 << 20)
         model = Decoder(ToyRank(toy, end_tokens=end_tokens), kv_cache_bytes=pages * 16 * token_bytes(toy))
         assert model.generate(prompts, new, **options) == expected
 

@@ -9,7 +9,8 @@ import torch
 
 from aotc.errors import Error
 from aotc.layers.attention import triton_backend
-from aotc.layers.attention.spec import KERNEL_PAGE, AttentionSpec
+from aotc.layers.attention.spec import AttentionSpec
+from aotc.layers.attention.triton_backend import PAGE_SIZE
 from aotc.runtime.engine import backbone, graphs
 from aotc.runtime.tasks.decoder.model import Decoder
 from tests.support.capture import Capturing, recordable
@@ -29,12 +30,12 @@ def toy():
 @pytest.fixture
 def load(toy, monkeypatch):
     monkeypatch.setattr(backbone, "open_device", Capturing)
-    monkeypatch.setattr(kernel_attention, "_BLOCKS_TO_FILL", 2)
+    monkeypatch.setattr(triton_backend, "_BLOCKS_TO_FILL", 2)
 
     def load(pages=8, attention=None, **options):
         kernels = {name: recordable(kernel) for name, kernel in interpreted_kernels(toy.sites).items()}
         rank = ToyRank(toy, kernels=kernels, **options)
-        return Decoder(rank, kv_cache_bytes=pages * KERNEL_PAGE * token_bytes(toy), attention=attention), rank
+        return Decoder(rank, kv_cache_bytes=pages * PAGE_SIZE * token_bytes(toy), attention=attention), rank
 
     return load
 

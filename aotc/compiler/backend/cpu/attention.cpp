@@ -21,14 +21,14 @@ struct Layer {
     float *keys, *values;
 };
 
-// Row `r` is the token at `indices[r]` of the sequence whose pages are in row `seats[r]` of `table`.
-struct Step {
+// Row `r` is the token at `indices[r]` of the sequence whose pages are in row `slots[r]` of `table`.
+struct Batch {
     int64_t rows, page_size, table_width;
     const int32_t* table;
-    const int64_t *seats, *indices;
+    const int64_t *slots, *indices;
 
-    int64_t slot(int64_t row, int64_t index) const {
-        return table[seats[row] * table_width + index / page_size] * page_size + index % page_size;
+    int64_t token_slot(int64_t row, int64_t index) const {
+        return table[slots[row] * table_width + index / page_size] * page_size + index % page_size;
     }
 };
 
@@ -85,12 +85,12 @@ void fetch(const float* at, int64_t count) {
 struct Block {
     const float *keys[BLOCK], *values[BLOCK];
     int64_t count;
-    Block(const Layer& layer, const Step& step, int64_t row, int64_t first, int64_t stop)
+    Block(const Layer& layer, const Batch& batch, int64_t row, int64_t first, int64_t stop)
         : count(std::clamp<int64_t>(stop - first, 0, BLOCK)) {
         for (int64_t key = 0, slot = 0, left = 0; key < BLOCK && count; key++) {
             if (key < count && !left--) {
-                slot = step.slot(row, first + key);
-                left = step.page_size - 1 - slot % step.page_size;
+                slot = batch.token_slot(row, first + key);
+                left = batch.page_size - 1 - slot % batch.page_size;
             } else if (key < count) {
                 slot++;
             }
@@ -122,15 +122,15 @@ float soften(const Layer& layer, float* scores, int64_t count, float* own) {
 }
 
 // For each head, `out` gets the top score, the sum of the weights relative to it, and the weighted values.
-void attend_part(const Layer& layer, const Step& step, int64_t row, int64_t first, int64_t stop,
+void attend_part(const Layer& layer, const Batch& batch, int64_t row, int64_t first, int64_t stop,
                  const float* q, float* out) {
     const int64_t width = layer.value_dim + 2, group = layer.heads / layer.kv_heads;
     const int64_t key_size = layer.kv_heads * layer.head_dim, value_size = layer.kv_heads * layer.value_dim;
-    const int64_t share = (BLOCK + layer.heads - 1) / layer.heads, end = step.indices[row] + 1;
+    const int64_t share = (BLOCK + layer.heads - 1) / layer.heads, end = batch.indices[row] + 1;
     std::fill_n(out, layer.heads * width, 0.f);
     for (int64_t head = 0; head < layer.heads; head++) out[head * width] = -INFINITY;
     for (; first < stop; first += BLOCK) {
-        const Block block(layer, step, row, first, stop), next(layer, step, row, first + BLOCK, end);
+        const Block block(layer, batch, row, first, stop), next(layer, batch, row, first + BLOCK, end);
         for (int64_t head = 0; head < layer.heads; head++) {
             // Each head asks memory for a share of the next block, which is likely this thread's too.
             const int64_t from = head * share, until = std::min(from + share, next.count);
@@ -169,32 +169,32 @@ using namespace aotc;
 extern "C" bool aotc_attend(const void* layer_at, const void* step_at, const float* q, const float* k,
                             const float* v, const float* sinks, float* out) {
     const Layer& layer = *(const Layer*)layer_at;
-    const Step& step = *(const Step*)step_at;
+    const Batch& batch = *(const Batch*)step_at;
     const int64_t key_size = layer.kv_heads * layer.head_dim, value_size = layer.kv_heads * layer.value_dim;
     const int64_t width = layer.value_dim + 2;
-    std::unique_ptr<int64_t[]> starts(new (std::nothrow) int64_t[step.rows + 1]());
+    std::unique_ptr<int64_t[]> starts(new (std::nothrow) int64_t[batch.rows + 1]());
     if (!starts) return false;
-    for (int64_t row = 0; row < step.rows; row++) {
-        const int64_t slot = step.slot(row, step.indices[row]);
+    for (int64_t row = 0; row < batch.rows; row++) {
+        const int64_t slot = batch.token_slot(row, batch.indices[row]);
         std::copy_n(k + row * key_size, key_size, layer.keys + slot * key_size);
         std::copy_n(v + row * value_size, value_size, layer.values + slot * value_size);
-        starts[row + 1] = starts[row] + Context(layer, step.indices[row]).parts;
+        starts[row + 1] = starts[row] + Context(layer, batch.indices[row]).parts;
     }
-    const int64_t tasks = starts[step.rows];
+    const int64_t tasks = starts[batch.rows];
     std::unique_ptr<float[]> parts(new (std::nothrow) float[tasks * layer.heads * width]);
     if (!parts) return false;
 #pragma omp parallel if (tasks > 1 && tasks * BLOCK * layer.heads * layer.head_dim > WORTH_THREADS)
     {
 #pragma omp for schedule(guided)
         for (int64_t task = 0; task < tasks; task++) {
-            const int64_t row = std::upper_bound(&starts[0], &starts[step.rows], task) - &starts[1];
-            const Context context(layer, step.indices[row]);
+            const int64_t row = std::upper_bound(&starts[0], &starts[batch.rows], task) - &starts[1];
+            const Context context(layer, batch.indices[row]);
             const int64_t first = context.first + (task - starts[row]) * context.part_length;
-            attend_part(layer, step, row, first, std::min(first + context.part_length, context.stop),
+            attend_part(layer, batch, row, first, std::min(first + context.part_length, context.stop),
                         q + row * layer.heads * layer.head_dim, &parts[task * layer.heads * width]);
         }
 #pragma omp for collapse(2) nowait
-        for (int64_t row = 0; row < step.rows; row++)
+        for (int64_t row = 0; row < batch.rows; row++)
             for (int64_t head = 0; head < layer.heads; head++)
                 join_parts(layer, &parts[(starts[row] * layer.heads + head) * width],
                            starts[row + 1] - starts[row], sinks ? sinks[head] : -INFINITY,

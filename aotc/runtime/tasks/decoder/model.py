@@ -10,9 +10,8 @@ import torch
 
 from aotc.errors import Error, InputMismatch, UsageError
 from aotc.ir.specs.programs import BackboneSpec
+from aotc.layers.attention.spec import sites_among
 from aotc.layers.attention.user_backend import UserAttention
-from aotc.layers.layout import Layout
-from aotc.layers.recurrent import Mixing
 from aotc.platform.paths import PathLike
 from aotc.runtime.closing import Closable
 from aotc.runtime.engine.backbone import Backbone
@@ -57,7 +56,7 @@ class Decoder(Closable):
         self.stats = rank.stats
         self.manifest = rank.manifest
         self.device = rank.device
-        self.sites = self._backbone.sites
+        self.sites = sites_among(self._backbone.specs)
         self.vocab_size = self._backbone.vocab_size
         self.max_model_len = self._limit.tokens
 
@@ -123,12 +122,12 @@ class Decoder(Closable):
             rows, len(ids), "logits_at", "the rows of the batch", "pass indices into token_ids"
         )
         lengths = inputs.whole_lengths(where)
-        if lengths is None and self._backbone.states is not None:
+        if lengths is None and self._backbone.has_states:
             raise InputMismatch(
                 "positions must count up from 0 for each sequence, as step keeps no state for the mixers",
                 "use generate",
             )
-        if lengths is None and not self._backbone.has_user_attention:
+        if lengths is None and self._backbone.needs_memory:
             raise InputMismatch(
                 "positions must count up from 0 for each sequence, because step keeps no keys or values",
                 "use generate, or load with attention= a backend that has its own KV cache",
@@ -195,9 +194,7 @@ class Decoder(Closable):
         self._generation.close()
 
     def _flatten(self, input_ids: Any, attention_mask: Any, position_ids: Any) -> inputs.Flattened:
-        local = "windowed attention" if any(site.window or site.chunk for site in self.sites) else None
-        local = local if self._backbone.states is None else "mixers"
-        flat = inputs.flatten(input_ids, attention_mask, position_ids, local)
+        flat = inputs.flatten(input_ids, attention_mask, position_ids, self._backbone.gap_objection)
         inputs.check_token_ids(flat.token_ids, "input_ids", self.vocab_size)
         inputs.check_length(max(flat.lengths), "input_ids", self._limit)
         inputs.check_positions(flat.positions, "position_ids", self._limit)
@@ -263,19 +260,15 @@ class Decoder(Closable):
 
         def run() -> torch.Tensor:
             where = upload(positions)
-            layout = Layout(where) if lengths is None else backbone.lay_out_whole(where, lengths)
+            memory, spans = (None, []) if lengths is None else backbone.lay_out_whole(lengths)
             # The program needs at least one row of logits.
             at = upload(rows if len(rows) else np.zeros(1, dtype=np.int64))
-            mixing = Mixing(None, None, layout.spans) if backbone.states else None
             overlay = None
             if backbone.overlays:
-                parts = [
-                    (own, s.row, s.length, 0) for own, s in zip(images, layout.spans, strict=False) if own
-                ]
+                parts = [(own, s.row, s.length, 0) for own, s in zip(images, spans, strict=False) if own]
                 overlay = backbone.overlays.paint(backbone.overlays.blank(len(token_ids)), parts)
-            return backbone.run(upload(token_ids), where, at, backbone.bind(layout), mixing, overlay)[
-                : len(rows)
-            ]
+            cuts = backbone.bind(memory, where, spans)
+            return backbone.run(upload(token_ids), where, at, cuts, overlay)[: len(rows)]
 
         # Not inference mode, whose results the caller could not change in place.
         with torch.no_grad(), backbone.device.selected():

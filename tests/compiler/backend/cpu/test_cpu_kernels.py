@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from aotc.compiler.backend.cxx import has_own_kernels
-from aotc.compiler.backend.jobs import LibraryJob, PieceJob
+from aotc.compiler.backend.jobs import PieceJob
 from aotc.compiler.backend.pool import Pool
 from aotc.events import BuildOptions
 from aotc.ir.plan import Const, Op, Piece, Ref, TensorType
-from aotc.layers.attention.cpu_backend import CpuAttention
+from aotc.layers.attention.cpu_backend import KERNEL, CpuAttention
 from aotc.layers.attention.spec import AttentionSpec
 from aotc.ops.library import QUANTIZED_LINEAR
 from aotc.platform import host
@@ -64,7 +64,7 @@ def built(request, tmp_path_factory):
     if not host.cpu().runs(target):
         pytest.skip(f"needs a CPU that runs {target}")
     with open_writer(store) as writer, Pool(target, 2, writer, BuildOptions(jobs=1)) as pool:
-        piece, library = pool.compile([PieceJob(PIECE, {}, "piece"), LibraryJob("attention.cpp", "kernel")])
+        piece, library = pool.compile([PieceJob(PIECE, {}, "piece"), KERNEL])
     run = open_artifact(store.root / piece.file, torch.device("cpu"))
     return {"run": run, "widens": piece.widens, "library": ctypes.CDLL(str(store.root / library.file))}
 

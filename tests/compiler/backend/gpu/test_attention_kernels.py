@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from aotc.layers.attention import triton_backend
-from aotc.layers.attention.spec import AttentionSpec, kernel_name
+from aotc.layers.attention.spec import AttentionSpec
+from aotc.layers.attention.triton_backend import kernel
 from tests.support.interpreted_kernels import interpreted_kernels
 from tests.support.kernel_steps import check_steps
 
@@ -26,7 +27,7 @@ SITES = {
 @pytest.mark.parametrize("name", SITES)
 def test_interpreted_kernels_equal_plain_attention(name, monkeypatch):
     # Three sequences get a block each, and one alone is split three ways.
-    monkeypatch.setattr(kernel_attention, "_BLOCKS_TO_FILL", 3 * SITES[name].kv_heads)
+    monkeypatch.setattr(triton_backend, "_BLOCKS_TO_FILL", 3 * SITES[name].kv_heads)
     check_steps(SITES[name], interpreted_kernels([SITES[name]]), "cpu")
 
 
@@ -35,7 +36,7 @@ def test_a_context_shorter_than_its_splits_leaves_the_rest_empty():
 
 
 def test_a_kernel_is_named_by_every_field_of_its_site():
-    assert len({kernel_name("decode", site) for site in SITES.values()}) == len(SITES)
-    assert kernel_name("decode", replace(BASE, softcap=50)) == kernel_name(
-        "decode", replace(BASE, softcap=50.0)
+    assert len({kernel("decode", site).name for site in SITES.values()}) == len(SITES)
+    assert (
+        kernel("decode", replace(BASE, softcap=50)).name == kernel("decode", replace(BASE, softcap=50.0)).name
     )

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from aotc.compiler.backend.gpu.kernels import KERNELS
-from aotc.compiler.backend.jobs import KernelJob
 from aotc.compiler.backend.pool import Pool
 from aotc.events import BuildOptions
 from aotc.layers.attention import triton_backend
-from aotc.layers.attention.spec import KERNEL_PAGE, AttentionSpec, kernel_name
+from aotc.layers.attention.spec import AttentionSpec
+from aotc.layers.attention.triton_backend import PAGE_SIZE
 from aotc.platform import host
 from aotc.runtime.execute.artifacts import open_artifact
 from aotc.runtime.tasks.decoder.model import Decoder
@@ -30,20 +29,20 @@ SITES = {
 @pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernels")
-    jobs = [KernelJob(name, site, kernel_name(name, site)) for site in SITES.values() for name in KERNELS]
+    jobs = triton_backend.kernels(list(SITES.values()))
     options = BuildOptions(jobs=min(host.cores(), len(jobs)))
     with open_writer(Store(folder)) as writer, Pool(host.gpu(), 2, writer, options) as pool:
         built = pool.compile(jobs)
     device = torch.device("cuda", 0)
     return {
-        job.label: open_artifact(folder / item.file, device) for job, item in zip(jobs, built, strict=True)
+        job.name: open_artifact(folder / item.file, device) for job, item in zip(jobs, built, strict=True)
     }
 
 
 @pytest.mark.parametrize("blocks", [1, 384], ids=["whole", "split"])
 @pytest.mark.parametrize("name", SITES)
 def test_compiled_kernels_equal_plain_attention(kernels, name, blocks, monkeypatch):
-    monkeypatch.setattr(kernel_attention, "_BLOCKS_TO_FILL", blocks)
+    monkeypatch.setattr(triton_backend, "_BLOCKS_TO_FILL", blocks)
     check_steps(SITES[name], kernels, "cuda")
     long = [(0, [(0, 1500)]), (0, [(0, 1100)]), (1, [(0, 1)]), (1, [(0, 1)])]
     check_steps(SITES[name], kernels, "cuda", long, [np.random.default_rng(0).permutation(41) + 1])
@@ -53,7 +52,7 @@ def test_slots_past_32_bit_offsets_are_reached(kernels):
     site = SITES["llama"]
     if torch.cuda.mem_get_info()[0] < 12 << 30:
         pytest.skip("needs 12 GB of GPU memory")
-    far = 2**31 // (site.kv_heads * site.head_dim * KERNEL_PAGE) + 1
+    far = 2**31 // (site.kv_heads * site.head_dim * PAGE_SIZE) + 1
     check_steps(site, kernels, "cuda", [(0, [(0, 70)]), (1, [(0, 1)])], [np.array([far + 1, far])])
 
 

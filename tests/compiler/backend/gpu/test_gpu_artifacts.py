@@ -2,14 +2,14 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from aotc.compiler.backend.gpu.kernels import KERNELS
-from aotc.compiler.backend.jobs import KernelJob, PieceJob
+from aotc.compiler.backend.jobs import PieceJob
 from aotc.compiler.backend.pool import Pool
 from aotc.compiler.backend.toolchain import compiler
 from aotc.errors import BuildError
@@ -17,6 +17,7 @@ from aotc.events import BuildOptions
 from aotc.ir.expr import evaluate, symbols
 from aotc.ir.plan import Op, Piece, Ref, TensorType
 from aotc.layers.attention.spec import AttentionSpec
+from aotc.layers.attention.triton_backend import ROLES, kernel
 from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 from aotc.platform import host
 from aotc.platform.target import Target
@@ -48,7 +49,7 @@ JOBS = [
     PieceJob(layer(), {}, "dynamic"),
     PieceJob(LINEARS, {}, "linears"),
     PieceJob(LINEARS, {"n": 1}, "linears_of_one_row"),
-    *[KernelJob(name, SITE, name) for name in KERNELS],
+    *[replace(kernel(role, SITE), label=role) for role in ROLES],
 ]
 DRIVER_CALLS = """
     cuCtxGetDevice cuDeviceGetAttribute cuFuncGetAttribute cuFuncSetAttribute cuFuncSetCacheConfig
@@ -115,7 +116,7 @@ def test_32_bit_indexing_is_guarded(build):
     assert not all(evaluate(guard, {"n": 2**26, "m": 1}) for guard in build.built["dynamic"].guards)
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", ROLES)
 def test_attention_kernels_write_the_store_in_place_and_allocate_only_their_result(build, name):
     body = build.code[name].partition("::run_impl(")[2]
     assert body.count("aoti_torch_empty_strided(") == 1

@@ -12,7 +12,8 @@ from aotc.compiler.backend.gpu.kernels.online_softmax import (
     site_constants,
     to_scores,
 )
-from aotc.layers.attention.spec import KERNEL_SPLITS, AttentionSpec
+from aotc.layers.attention.spec import AttentionSpec
+from aotc.layers.attention.triton_backend import MOST_SPLITS
 
 _GROUP_ROWS = 16  # query heads in a block: the fewest rows that a tensor core takes
 # Triton shares the stages between a page's number and its contents, so this keeps two blocks in flight.
@@ -148,7 +149,7 @@ class SplitDecode(torch.nn.Module):
     def __init__(self, site: AttentionSpec) -> None:
         super().__init__()
         self.constants = {**site_constants(site), "ROWS": _GROUP_ROWS}
-        self.combining = {"DV": site.value_dim, "DV_PAD": padded(site.value_dim), "SPLITS": KERNEL_SPLITS}
+        self.combining = {"DV": site.value_dim, "DV_PAD": padded(site.value_dim), "SPLITS": MOST_SPLITS}
         self.blocks = _blocks_for_a_row(site)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor]:

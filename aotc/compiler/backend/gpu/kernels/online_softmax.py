@@ -8,7 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from aotc.layers.attention.spec import KERNEL_PAGE, AttentionSpec
+from aotc.layers.attention.spec import AttentionSpec
+from aotc.layers.attention.triton_backend import PAGE_SIZE
 
 # With two blocks of keys and values in flight and the queries, this fits the 99 KB of an sm_89 block.
 _BLOCK_BYTES = 32 << 10
@@ -24,7 +25,7 @@ def site_constants(site: AttentionSpec) -> dict[str, int | float]:
     token_bytes = (padded(site.head_dim) + padded(site.value_dim)) * getattr(torch, site.dtype).itemsize
     # float32 has no tensor cores at full precision, so its blocks are multiplied in registers.
     budget = _BLOCK_BYTES // 2 if site.dtype == "float32" else _BLOCK_BYTES
-    block = next((size for size in (KERNEL_PAGE, 32) if size * token_bytes <= budget), 16)
+    block = next((size for size in (PAGE_SIZE, 32) if size * token_bytes <= budget), 16)
     return {
         "HEADS": site.heads,
         "KV_HEADS": site.kv_heads,
@@ -37,7 +38,7 @@ def site_constants(site: AttentionSpec) -> dict[str, int | float]:
         "WINDOW": site.window,
         "CHUNK": site.chunk,
         "SINKS": int(site.sinks),
-        "PAGE": KERNEL_PAGE,
+        "PAGE": PAGE_SIZE,
         "BLOCK": block,
     }
 

@@ -1,6 +1,6 @@
 """Paged attention for chunks of prompts, after a pass that stores their keys and values.
 
-The work comes as tiles. Each is a first row, a number of rows up to `KERNEL_TILE`, the first row's index in
+The work comes as tiles. Each is a first row, a number of rows up to `TILE_ROWS`, the first row's index in
 its sequence, and that sequence's seat. Rows in no tile are left alone.
 """
 
@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from aotc.compiler.backend.gpu.kernels.online_softmax import add_blocks, add_sinks, first_seen, site_constants
-from aotc.layers.attention.spec import KERNEL_TILE, AttentionSpec
+from aotc.layers.attention.spec import AttentionSpec
+from aotc.layers.layout import TILE_ROWS
 
 _STORED_ROWS = 16
 _STORE_CONSTANTS = ("KV_HEADS", "DK", "DV", "DK_PAD", "DV_PAD", "PAGE")
@@ -132,15 +133,15 @@ class Prefill(torch.nn.Module):
         super().__init__()
         shared = site_constants(site)
         # Wide heads and float32 leave room for as few queries in a block as keys.
-        rows = int(min(shared["BLOCK"], KERNEL_TILE))
-        self.constants = {**shared, "TILE": KERNEL_TILE, "ROWS": rows}
+        rows = int(min(shared["BLOCK"], TILE_ROWS))
+        self.constants = {**shared, "TILE": TILE_ROWS, "ROWS": rows}
         self.storing = {
             **{name: shared[name] for name in _STORE_CONSTANTS},
-            "TILE": KERNEL_TILE,
+            "TILE": TILE_ROWS,
             "ROWS": _STORED_ROWS,
         }
-        self.storing_blocks = site.kv_heads * KERNEL_TILE // _STORED_ROWS
-        self.blocks = site.heads * KERNEL_TILE // rows
+        self.storing_blocks = site.kv_heads * TILE_ROWS // _STORED_ROWS
+        self.blocks = site.heads * TILE_ROWS // rows
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor]:
         q, k, v, keys, values, table, tiles, *rest = inputs
