@@ -4,12 +4,11 @@ from typing import Any
 
 import click
 
-from aotc.api.subjects import Pretrained
+from aotc.api.finding import find_pretrained
 from aotc.bench.race import PEERS, Load, make_jobs, race, warmed
-from aotc.cache.query import find_bundle, one_build
 from aotc.cache.remote_sources import has_own_code
 from aotc.cli.common import common_options, print_json
-from aotc.cli.options import choice_options, model_option, pin_options, trust_option
+from aotc.cli.options import build_options, model_option, pin_options, trust_option
 from aotc.cli.progress import show_progress
 from aotc.cli.text import printable, size, table
 from aotc.errors import UsageError
@@ -21,24 +20,43 @@ _COUNT = click.IntRange(1)
 
 @click.command()
 @model_option
-@click.option("--peer", "peers", type=click.Choice(PEERS), multiple=True, help="Default: eager and compile.")
+@click.option(
+    "--peer",
+    "peers",
+    type=click.Choice(PEERS),
+    multiple=True,
+    help="What to compare with. May be repeated. Default: eager and compile.",
+)
 @click.option("--batch", type=_COUNT, default=1, show_default=True, help="Prompts in each call.")
-@click.option("--prompt-tokens", type=_COUNT, default=128, show_default=True)
-@click.option("--max-new-tokens", type=_COUNT, default=256, show_default=True)
-@click.option("--rounds", type=_COUNT, default=3, show_default=True, help="The median of these is shown.")
-@click.option("--random-weights", is_flag=True, help="Needs no checkpoint.")
-@choice_options
+@click.option("--prompt-tokens", type=_COUNT, default=128, show_default=True, help="Tokens in each prompt.")
+@click.option(
+    "--max-new-tokens",
+    type=_COUNT,
+    default=256,
+    show_default=True,
+    help="Tokens to generate for each prompt.",
+)
+@click.option(
+    "--rounds",
+    type=_COUNT,
+    default=3,
+    show_default=True,
+    help="How many times to measure. The median is shown.",
+)
+@click.option("--random-weights", is_flag=True, help="Use random weights, so that no checkpoint is needed.")
+@build_options
 @pin_options
 @trust_option
 @common_options
 def bench(store: Store, as_json: bool, trust_remote_code: bool, **flags: Any) -> None:
-    """Time a decoder's bundle beside transformers, eager and under torch.compile."""
+    """Time a decoder's bundle beside transformers, eager and under torch.compile.
+
+    Build options such as --dtype select among the cached bundles.
+    """
     load = Load(flags.pop("batch"), flags.pop("prompt_tokens"), flags.pop("max_new_tokens"))
     peers, rounds, random = flags.pop("peers") or PEERS[:2], flags.pop("rounds"), flags.pop("random_weights")
     recipe, device, key, digest = (flags.pop(name) for name in ("recipe", "device", "key", "digest"))
-    choices = one_build(flags, recipe)
-    model = Pretrained.open(choices["model"])
-    manifest = find_bundle(store, model.request(choices, device, 1, key, digest), model.spec, recipe)
+    model, manifest = find_pretrained(store, flags, recipe, device, key, digest)
     if has_own_code(manifest) and not trust_remote_code:
         raise UsageError(
             f"the peers of bundle {manifest.key[:12]} would run the model's own code",
@@ -49,7 +67,7 @@ def bench(store: Store, as_json: bool, trust_remote_code: bool, **flags: Any) ->
             f"bench times decoders on one rank, and bundle {manifest.key[:12]} is not one",
             "scripts/benchmarks in aotc's repository has other benchmarks",
         )
-    jobs = make_jobs(model.spec, store, manifest, dict.fromkeys(peers), random, trust_remote_code)
+    jobs = make_jobs(model.spec, store, manifest, peers, random, trust_remote_code)
     # With this, a call that the context would cut short is refused, and is not counted in full.
     jobs["aotc"]["load"]["max_model_len"] = load.prompt + load.new
     with show_progress() as progress:

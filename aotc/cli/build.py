@@ -7,7 +7,7 @@ import click
 
 from aotc import api
 from aotc.cli.common import common_options, print_json
-from aotc.cli.options import choice_options, describe_recipe, models_option, targets_option, trust_option
+from aotc.cli.options import build_options, describe_recipe, models_option, targets_option, trust_option
 from aotc.cli.progress import show_progress
 from aotc.cli.text import plural, printable, size
 from cache_store import Store
@@ -19,7 +19,7 @@ from cache_store import Store
     "The hardware to compile for: x86-64-v2, -v3, -v4, aarch64, sm_NN, cpu or cuda. "
     "May be repeated. Default: this machine."
 )
-@choice_options
+@build_options
 @click.option("-j", "--jobs", metavar="N", help="How many compile workers run at once.")
 @click.option(
     "--shard", metavar="I/N", help="Split the builds into N parts and do only part I, counting from 1."

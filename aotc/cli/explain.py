@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import click
 
-from aotc.api.explaining import Explanation, explain_load
+from aotc.api.finding import Explanation, explain_load
 from aotc.cache.lookup import Difference
 from aotc.cache.manifest import Manifest
 from aotc.cache.miss import show
 from aotc.cache.query import list_builds
 from aotc.cli.common import common_options, print_json
-from aotc.cli.options import choice_options, describe_recipe, models_option, pin_options, targets_option
+from aotc.cli.options import build_options, describe_recipe, models_option, pin_options, targets_option
 from aotc.cli.text import plural, printable, table
 from aotc.errors import CacheMiss
 from aotc.hf.config import ABSENT
@@ -22,7 +22,7 @@ _NEAR_SHOWN = 5
 @click.command()
 @models_option
 @targets_option("Answer for this hardware, not this machine.")
-@choice_options
+@build_options
 @pin_options
 @common_options
 def explain(

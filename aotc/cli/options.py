@@ -90,7 +90,7 @@ def targets_option(text: str) -> Callable[[Command], Command]:
     )
 
 
-def choice_options(command: Command) -> Command:
+def build_options(command: Command) -> Command:
     """Adds the build options other than the model and the target, and --recipe."""
     for option in reversed(_BUILD_OPTIONS):
         command = option(command)

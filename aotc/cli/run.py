@@ -8,15 +8,15 @@ from typing import Any
 import click
 
 from aotc import api
-from aotc.api.subjects import Pretrained
-from aotc.cache.query import find_bundle, one_build
+from aotc.api import launch
+from aotc.api.finding import find_pretrained
 from aotc.cli import completion
 from aotc.cli.common import common_options, print_json
-from aotc.cli.options import choice_options, model_option, pin_options, targets_option
+from aotc.cli.options import build_options, model_option, pin_options, targets_option
 from aotc.cli.text import printable
 from aotc.errors import UsageError
 from aotc.platform.world import world_rank, world_size
-from aotc.runtime.tasks.family import SAMPLING_FLAGS, RunResult, runtime_of
+from aotc.runtime.tasks.family import SAMPLING_FLAGS, Flags, RunResult, runtime_of
 from cache_store import Store
 
 _GIVEN = ("prompt", "pair", "images", "audio", "language", "lora", *SAMPLING_FLAGS)
@@ -46,26 +46,30 @@ _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
     "--lora",
     metavar="DIR",
     shell_complete=completion.files,
-    help="Load this peft adapter. The bundle needs --lora-rank.",
+    help="Load this peft adapter. The bundle must have been built with --lora-rank.",
 )
 @click.option("--chat", is_flag=True, help="Put the prompt in the model's chat template.")
 @click.option(
     "--max-new-tokens",
     metavar="N",
     type=click.IntRange(min=1),
-    help="Default: the model's, else 128, or all of --audio.",
+    help="The most tokens to generate. "
+    "Default: the model's setting, else 128; with --audio, the whole recording.",
 )
 @click.option(
-    "--min-new-tokens", metavar="N", type=click.IntRange(min=0), help="Hold the end token back for N tokens."
+    "--min-new-tokens", metavar="N", type=click.IntRange(min=0), help="Do not stop before N new tokens."
 )
 @click.option(
     "--temperature",
     metavar="T",
     type=click.FloatRange(min=0),
-    help="0 is greedy. Default: the model's, else 0.",
+    help="0 is greedy. Default: the model's setting, else 0.",
 )
 @click.option(
-    "--top-k", metavar="K", type=click.IntRange(min=0), help="Sample from the K likeliest tokens. 0 is all."
+    "--top-k",
+    metavar="K",
+    type=click.IntRange(min=0),
+    help="Sample from the K likeliest tokens. 0 means all of them.",
 )
 @click.option("--top-p", metavar="P", type=click.FloatRange(0, 1, min_open=True), help="Nucleus sampling.")
 @click.option(
@@ -84,7 +88,7 @@ _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
     "--num-beams",
     metavar="N",
     type=click.IntRange(min=1),
-    help="Beams of an encoder-decoder. Default: the model's.",
+    help="Beams to search with, for an encoder-decoder. Default: the model's setting.",
 )
 @click.option("--seed", metavar="N", type=int, help="Makes sampling repeatable.")
 @click.option(
@@ -94,11 +98,14 @@ _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
     help="Override any other setting of generation_config.json. May be repeated.",
 )
 @click.option(
-    "--weights", metavar="DIR", shell_complete=completion.files, help="Take the weights from this folder."
+    "--weights",
+    metavar="DIR",
+    shell_complete=completion.files,
+    help="Take the weights, and any tokenizer and settings, from this folder.",
 )
 @click.option("--max-model-len", metavar="N", type=click.IntRange(min=1), help="Cap the context length.")
-@targets_option("Take only a bundle that this target runs.")
-@choice_options
+@targets_option("Take only a bundle that can run on this hardware.")
+@build_options
 @pin_options
 @common_options
 def run(
@@ -106,7 +113,8 @@ def run(
 ) -> None:
     """Run a bundle on text, images or sound, with no compiler.
 
-    With --tp it starts the ranks on this machine. Under torchrun it joins the group that is there.
+    Build options such as --dtype select among the cached bundles. With --tp or --pp it starts one process
+    for each rank on this machine. Under torchrun it joins the existing process group.
     """
     given = {name: value for name in _GIVEN if (value := arguments.pop(name)) not in (None, ())}
     given |= {"chat": True} if arguments.pop("chat") else {}
@@ -119,16 +127,16 @@ def run(
         run_rank(load, given, as_json)
         return
     # Looking up first makes a miss one quick error, before torch is imported or any rank starts.
-    key, ranks = _look_up(store, **arguments)
-    if ranks == 1:
-        run_rank({**load, "key": key}, given, as_json)
-        return
-    from aotc.api.launch import launch
+    recipe, device, key, digest = (arguments.pop(name) for name in ("recipe", "device", "key", "digest"))
+    _, manifest = find_pretrained(store, arguments, recipe, device, key, digest)
+    load["key"] = manifest.key
+    if manifest.recipe.ranks == 1:
+        run_rank(load, given, as_json)
+    else:
+        launch.launch(manifest.recipe.ranks, run_rank, load, given, as_json)
 
-    launch(ranks, run_rank, {**load, "key": key}, given, as_json)
 
-
-def run_rank(load: dict[str, Any], given: dict[str, Any], as_json: bool) -> None:
+def run_rank(load: dict[str, Any], given: Flags, as_json: bool) -> None:
     """Does one rank's part of a run. Every rank gets the result, and rank 0 prints it."""
     model = api.load(**load)
     answer = runtime_of(model.manifest.task).run(model, given)
@@ -161,7 +169,7 @@ def _print_tokens(model: Any, stream: Iterator[int], as_json: bool) -> None:
         click.echo()
 
 
-def _settings(pairs: tuple[str, ...]) -> dict[str, Any]:
+def _settings(pairs: tuple[str, ...]) -> dict[str, object]:
     settings = {}
     for pair in pairs:
         name, _, text = pair.partition("=")
@@ -172,17 +180,3 @@ def _settings(pairs: tuple[str, ...]) -> dict[str, Any]:
                 f"--set takes NAME=JSON, not {pair!r}", "write it as in --set 'suppress_tokens=[1, 2]'"
             ) from None
     return settings
-
-
-def _look_up(
-    store: Store,
-    recipe: str | None,
-    device: str | None,
-    key: str | None,
-    digest: str | None,
-    **flags: Any,
-) -> tuple[str, int]:
-    choices = one_build(flags, recipe)
-    model = Pretrained.open(choices["model"])
-    request = model.request(choices, device, 1, key, digest)
-    return find_bundle(store, request, model.spec, recipe).key, request.ranks

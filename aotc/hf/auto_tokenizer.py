@@ -98,7 +98,7 @@ def record_tokenizer(files: ModelFiles) -> bytes | None:
     try:
         if not has_tokenizer(files):
             return None
-        with _quiet():
+        with quiet():
             tokenizer = make_tokenizer(files)
         settings, backend = describe(tokenizer), backend_of(tokenizer)
         if backend is None or settings.python_encode:
@@ -112,7 +112,7 @@ def record_tokenizer(files: ModelFiles) -> bytes | None:
         return None
     forms = [files]
     # The record is whole without this form, so a class that cannot save itself only does without it.
-    with contextlib.suppress(Exception), _quiet():
+    with contextlib.suppress(Exception), quiet():
         fine_tune, twin = _saved_again(files)
         if describe(twin) == settings and twin.backend_tokenizer.to_str() == saved:
             forms.append(fine_tune)
@@ -134,7 +134,7 @@ def _saved_again(files: ModelFiles) -> tuple[ModelFiles, "PreTrainedTokenizerBas
 def _round_trip(tokenizer: "PreTrainedTokenizerBase", backend: "Tokenizer") -> tuple[str, str] | None:
     """A sample as the backend decodes it and as the tokenizer does, if both encode it alike."""
     try:
-        with _quiet():
+        with quiet():
             # A call also sets the backend up, as with the language token of a translator.
             ids = tokenizer(_SAMPLE)["input_ids"]
             theirs = str(tokenizer.decode(ids, skip_special_tokens=True))
@@ -186,7 +186,7 @@ def _failure(files: ModelFiles, names: Sequence[str], error: Exception) -> Error
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Keeps transformers from warning of calls that the user did not make."""
     logging = importlib.import_module("transformers").logging
     level = logging.get_verbosity()

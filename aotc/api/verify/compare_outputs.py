@@ -1,4 +1,4 @@
-"""Compares a bundle's results with the eager model's, and each of its artifacts with its own steps."""
+"""Compares a bundle's results with the eager model's, and each of its artifacts with its steps."""
 
 import contextlib
 import copy
@@ -6,7 +6,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 import torch
 
@@ -19,11 +19,14 @@ from aotc.cache.manifest import Manifest, read_manifest
 from aotc.errors import Error, UsageError
 from aotc.frontend.families.family import frontend_of
 from aotc.frontend.families.samples import ModelPair, SampleInputs, SamplePrompt
-from aotc.hf.auto_tokenizer import make_tokenizer
+from aotc.hf.auto_tokenizer import make_tokenizer, quiet
 from aotc.hf.files import ModelFiles, open_model
 from aotc.hf.tokenizer_record import has_tokenizer
 from aotc.modules.containers import map_tensors
 from aotc.quant.format import find_format
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # Relative L2 distances from eager in float32. A GPU's float32 convolutions round as float16 does.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
@@ -87,7 +90,7 @@ def _blame(faulty: Comparison) -> str:
 def _pretrained_distances(
     manifest: Manifest, cache_dir: str, name: str | None, trusted: bool
 ) -> Iterator[tuple[str, float]]:
-    with tempfile.TemporaryDirectory() as folder, _quiet_transformers():
+    with tempfile.TemporaryDirectory() as folder, quiet(), _no_progress_bars():
         if name is None:
             (Path(folder) / "config.json").write_text(json.dumps(manifest.report["config"]))
         files = open_model(name or folder, trusted)
@@ -117,21 +120,19 @@ def _output_distances(pair: ModelPair, sample: SampleInputs) -> Iterator[tuple[s
 
 
 @contextlib.contextmanager
-def _quiet_transformers() -> Iterator[None]:
+def _no_progress_bars() -> Iterator[None]:
     from transformers import logging
 
-    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
+    had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
         yield
     finally:
-        logging.set_verbosity(level)
         if had_bars:
             logging.enable_progress_bar()
 
 
-def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> Any:
+def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> "PreTrainedModel":
     import transformers
 
     from aotc.frontend.hf.remote_classes import remote_classes
@@ -142,7 +143,7 @@ def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> Any:
     config, _ = read_config(files, remote and remote.config)
     cls = remote.model if remote else getattr(transformers, class_name(config, task))
     # A decoder's other attention functions leave out logit caps and sinks.
-    options: dict[str, Any] = {"attn_implementation": "eager", "dtype": torch.float32}
+    options: dict[str, object] = {"attn_implementation": "eager", "dtype": torch.float32}
     # The grouped kernel for experts takes only some widths.
     options["experts_implementation"] = "eager"
     if not is_saved:
@@ -155,7 +156,7 @@ def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> Any:
     ).eval()
 
 
-def _saved(eager: Any, folder: Path) -> Path:
+def _saved(eager: "PreTrainedModel", folder: Path) -> Path:
     eager.save_pretrained(folder)
     return folder
 
@@ -163,19 +164,18 @@ def _saved(eager: Any, folder: Path) -> Path:
 def _module_distances(manifest: Manifest, cache_dir: str, name: str | None) -> Iterator[tuple[str, float]]:
     if name is None:
         raise UsageError(f"{manifest.identity.name} is a module of your own", "pass --model file.py:func")
-    own = name_model(name)
+    module = name_model(name)
     # Copies, because a forward may change its arguments and its buffers.
-    eager, calls = copy.deepcopy((own.model, own.subject.calls))
-    model = api.load(own.model, cache_dir=cache_dir, key=manifest.key)
-    for number, ((args, kwargs), (own_args, own_kwargs)) in enumerate(
-        zip(calls, own.subject.calls, strict=True)
-    ):
-        actual, expected = _tensors(model(*own_args, **own_kwargs)), _tensors(eager(*args, **kwargs))
+    eager, eager_calls = copy.deepcopy((module.model, module.subject.calls))
+    model = api.load(module.model, cache_dir=cache_dir, key=manifest.key)
+    for number, (args, kwargs) in enumerate(module.subject.calls):
+        eager_args, eager_kwargs = eager_calls[number]
+        actual, expected = _tensors(model(*args, **kwargs)), _tensors(eager(*eager_args, **eager_kwargs))
         worst = max(map(distance, actual, expected), default=0) if len(actual) == len(expected) else torch.inf
         yield f"the result of example call {number + 1}", worst
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
+def _tensors(value: object) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     map_tensors(value, found.append)
     return found

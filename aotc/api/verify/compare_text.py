@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 
@@ -12,11 +12,15 @@ from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.sampling.config import UNIMPLEMENTED
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 # Letter case, runs of spaces, accents, digits and other scripts are where tokenizers' settings show.
 _TEXTS = (TEXT, " Don't  STOP , it's 12345 .\n\tdef f():", "Naïve café in 北京 🌊")
 _NEW_TOKENS = 6
+
+
+class _Decodes(Protocol):
+    def decode(self, ids: list[int]) -> str: ...
 
 
 class Answer(NamedTuple):
@@ -46,18 +50,19 @@ def prompt_distance(pair: ModelPair, prompt: SamplePrompt) -> tuple[str, float]:
     if prompt.text is not None:
         name = f"{prompt.text!r} in the chat template" if prompt.chat else repr(prompt.text)
         _expect(f"the token ids of {name}", model.encode(prompt.text, chat=prompt.chat), prompt.ids)
-    answer = _greedy_answer(model, pair.eager, prompt.ids)
+    answer = _greedy_answer(pair, prompt.ids)
     if prompt.text is not None:
         _check_decoding(model, pair.tokenizer, answer.tokens, pair.eager)
     return f"token {answer.worst + 1} of the answer to {name}", answer.shortfall
 
 
-def _greedy_answer(model: Any, eager: Any, prompt: list[int]) -> Answer:
-    """The model's greedy answer under its own generation settings, as eager's `generate` scores it.
+def _greedy_answer(pair: ModelPair, prompt: list[int]) -> Answer:
+    """The model's greedy answer under its generation settings, as eager's `generate` scores it.
 
     Rounding may choose the other of two tokens that are nearly tied, so eager is made to follow the answer.
     Both go without the settings that aotc refuses, which say nothing about the bundle.
     """
+    model, eager = pair.loaded, pair.eager
     tokens = model.generate(prompt, _NEW_TOKENS, temperature=0, **dict.fromkeys(UNIMPLEMENTED))
     settings = eager.generation_config
     vars(settings).update(dict.fromkeys(UNIMPLEMENTED))
@@ -91,7 +96,9 @@ def _greedy_answer(model: Any, eager: Any, prompt: list[int]) -> Answer:
     return Answer(tokens, shortfalls.index(max(shortfalls)), max(shortfalls))
 
 
-def _check_decoding(ours: Any, theirs: "PreTrainedTokenizerBase", ids: list[int], eager: Any) -> None:
+def _check_decoding(
+    ours: _Decodes, theirs: "PreTrainedTokenizerBase", ids: list[int], eager: "PreTrainedModel"
+) -> None:
     # A tokenizer may know tokens that its model does not, and a model refuses those.
     known = [token for token in ids if token < eager.config.get_text_config().vocab_size]
     _expect(

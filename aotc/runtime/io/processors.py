@@ -1,9 +1,9 @@
-"""Prepares images and sound with the model's own processor. It imports transformers, on first use."""
+"""Prepares images and sound with the model's processor. It imports transformers, on first use."""
 
 import importlib
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,6 +14,10 @@ from aotc.hf.file_groups import PROCESSOR
 from aotc.hf.files import ModelFiles
 from aotc.hf.processor_files import image_processor_settings
 
+if TYPE_CHECKING:
+    import PIL.Image
+    from transformers import BaseImageProcessor
+
 
 class ImageProcessor:
     """Turns files or PIL images into `pixel_values`."""
@@ -21,7 +25,7 @@ class ImageProcessor:
     def __init__(self, files: ModelFiles) -> None:
         self._processor = _load("auto.image_processing_auto.AutoImageProcessor", files, "pixel_values")
 
-    def __call__(self, images: Sequence[Any]) -> torch.Tensor:
+    def __call__(self, images: Sequence[object]) -> torch.Tensor:
         opened = [open_image(image).convert("RGB") for image in images]
         return self._processor(opened, return_tensors="pt")["pixel_values"]
 
@@ -38,7 +42,7 @@ class AudioProcessor:
         return made["input_features"]
 
 
-def bare_image_processor(files: ModelFiles, path: str) -> Any:
+def bare_image_processor(files: ModelFiles, path: str) -> "BaseImageProcessor":
     """The image processor of the class at `path`, with the settings in a vision-language model's files.
 
     The model's whole processor is not used, because some need torchvision for the sake of video.
@@ -70,7 +74,7 @@ def _load(auto_class: str, files: ModelFiles, argument: str) -> Any:
     with as_folder(files, PROCESSOR) as folder:
         try:
             return processor_class(auto_class).from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # transformers raises whatever a processor's own code does
+        except Exception as error:  # transformers raises whatever a processor's class does
             cause = " ".join(str(error).split())[:200]
             raise UsageError(
                 f"cannot make a processor from the preprocessor_config.json of {files.name}: {cause}",
@@ -78,7 +82,7 @@ def _load(auto_class: str, files: ModelFiles, argument: str) -> Any:
             ) from error
 
 
-def open_image(image: Any) -> Any:
+def open_image(image: object) -> "PIL.Image.Image":
     """A PIL image as it is, or a file's as transformers' `load_image` reads it."""
     from PIL import Image, ImageOps
 

@@ -8,7 +8,7 @@ from aotc.cache.remote_sources import has_own_code
 from aotc.errors import UsageError
 from aotc.families import family_of
 from aotc.hf.as_folder import as_folder
-from aotc.hf.config import ABSENT, changes, is_for_generation, significant
+from aotc.hf.config import ABSENT, ConfigChange, changes, is_for_generation, significant
 from aotc.hf.files import ModelFiles
 from aotc.runtime.io.processors import processor_class
 
@@ -18,10 +18,10 @@ def check_same_model(manifest: Manifest, files: ModelFiles, tuned: ModelFiles) -
     if not tuned.find("config.json"):
         return
 
-    def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[tuple[str, Any, Any]]:
-        return [change for change in changes(ours, theirs) if not _is_harmless(change[0], manifest)]
+    def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[ConfigChange]:
+        return [change for change in changes(ours, theirs) if not _is_harmless(change.field, manifest)]
 
-    def gaps(ours: dict[str, Any], theirs: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+    def gaps(ours: dict[str, Any], theirs: dict[str, Any]) -> list[ConfigChange]:
         """The fields that only one of the two has, once it is known that they agree on the others."""
         found = differences(ours, theirs)
         for name, built, wanted in found:

@@ -1,12 +1,13 @@
 """Says which bundle a load would take, or why none matches, and loads nothing."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from aotc.api.subjects import name_model
+from aotc.api.subjects import Pretrained, name_model
 from aotc.cache.lookup import Lookup, look_up
 from aotc.cache.manifest import Manifest
 from aotc.cache.miss import build_command, failure, rebuild_command
-from aotc.cache.query import load_request, local_hardware
+from aotc.cache.query import find_bundle, load_request, local_hardware, one_build
 from aotc.errors import Error
 from aotc.platform import host
 from aotc.platform.world import world_size
@@ -26,6 +27,20 @@ class Explanation:
     def taken(self) -> Manifest | None:
         """The bundle that the load would take."""
         return None if self.error else self.lookup.matches[0]
+
+
+def find_pretrained(
+    store: Store,
+    options: Mapping[str, object],
+    recipe: str | None,
+    device: str | None,
+    key: str | None,
+    digest: str | None,
+) -> tuple[Pretrained, Manifest]:
+    """The Hugging Face model that `options` name, and its bundle for as many ranks as they ask for."""
+    wanted = one_build(options, recipe)
+    model = Pretrained.open(wanted["model"])
+    return model, find_bundle(store, model.request(wanted, device, 1, key, digest), model.spec, recipe)
 
 
 def explain_load(
