@@ -1,10 +1,14 @@
-"""Runs the manual's examples, on tiny models in folders named as the hub's, and checks its links."""
+"""Runs the examples of the manual and of the released manual, and checks the manual's links.
+
+The models are tiny ones, in folders named as the hub's.
+"""
 
 import json
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import wave
 from pathlib import Path
 
@@ -27,6 +31,11 @@ from tests.support.processes import ROOT
 peft = pytest.importorskip("peft")
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+REPOSITORY_PATH = r"(?<![\w/.])(?:aotc|scripts|tests|examples)/[\w/.-]*\w"
+RELEASE = "d6b799c"
+# The released manual's code blocks by page, kept in a file because a shallow clone has no history.
+_, *_SECTIONS = re.split(r"^## (.+)$", (ROOT / "tests/formats/released_examples.md").read_text(), flags=re.M)
+RELEASED = dict(zip(_SECTIONS[::2], _SECTIONS[1::2], strict=True))
 CHAT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENCODERS = {
     "sentence-transformers/all-MiniLM-L6-v2": "BertModel",
@@ -36,19 +45,36 @@ ENCODERS = {
     "openai/whisper-tiny": "WhisperForConditionalGeneration",
 }
 # The pages that take a bundle for granted, and its model.
-BUILT = {"generation": CHAT, "vision-language": VISION, "shipping": CHAT, "cache": CHAT}
+BUILT = {"generation": CHAT, "vision-language": VISION, "shipping": CHAT, "cache": CHAT, "checks": CHAT}
 
 
-def blocks(page):
-    return re.findall(r"^```(sh|python)\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
+def blocks(text):
+    return re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
-def commands(block):
-    return [shlex.split(line, comments=True)[1:] for line in block.splitlines() if line.startswith("aotc ")]
+def examples(text):
+    """What this file runs of a page, in order: each Python block, and the words of each `aotc` command."""
+    found = []
+    for language, block in blocks(text):
+        if language == "python":
+            found.append(block)
+        elif language == "sh":
+            lines = [line for line in block.splitlines() if line.startswith("aotc ")]
+            found += [tuple(shlex.split(line, comments=True)[1:]) for line in lines]
+    return found
 
 
-def has_examples(page):
-    return any(language == "python" or commands(block) for language, block in blocks(page))
+def pages_to_run():
+    """Today's pages with examples, and each released page with an example that none of those has."""
+    # tests/modules/test_manual.py runs the examples of modules.md, compiled.
+    today = {page: examples(path.read_text()) for page, path in PAGES.items() if page != "modules"}
+    released = {page: examples(text) for page, text in RELEASED.items() if page != "modules"}
+    kept = {example for found in today.values() for example in found}
+    return [pytest.param(page, found, id=page) for page, found in today.items() if found] + [
+        pytest.param(page, found, id=f"released-{page}")
+        for page, found in released.items()
+        if not kept.issuperset(found)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +87,7 @@ def files(tmp_path_factory):
         encoders.save_tiny(root / name, cls)
     for name in (CHAT, *ENCODERS):
         encoders.save_tokenizer(root / name)
-    for name in ("org/name", "distilbert/distilgpt2"):
+    for name in ("org/name", "distilbert/distilgpt2", "fine-tune"):
         shutil.copytree(root / CHAT, root / name)
     vision_language.save_tiny(root / VISION, "idefics3")
     vision_language.save_processor(root / VISION, "idefics3")
@@ -109,22 +135,41 @@ def run_python(block, monkeypatch):
     runpy.run_path("example.py", names)
 
 
-# tests/modules/test_manual.py runs the examples of modules.md, compiled.
-@pytest.mark.parametrize("page", [page for page in PAGES if has_examples(page) and page != "modules"])
-def test_the_examples_of_a_page_run_in_order(page, reader, monkeypatch):
+@pytest.mark.parametrize(("page", "found"), pages_to_run())
+def test_the_examples_of_a_page_run_in_order(page, found, reader, monkeypatch):
     if page in BUILT:
         aotc.build(BUILT[page])
     if page in ("shipping", "cache"):
         assert aotc_command("push", "remote").exit_code == 0
         for name in ("bundles.tar", "shard-1.tar", "shard-2.tar"):
             assert aotc_command("export", "-o", name).exit_code == 0
-    for language, block in blocks(page):
-        if language == "python":
-            run_python(block, monkeypatch)
-        # What doctor finds depends on the machine.
-        for words in [words for words in commands(block) if words[0] != "doctor"]:
-            result = aotc_command(*fill_in(words))
-            assert result.exit_code == 0, (words, result.output)
+    for example in found:
+        if isinstance(example, str):
+            run_python(example, monkeypatch)
+        elif example[0] == "doctor":
+            # What doctor finds depends on the machine, but it must take the flags: 2 is a usage error.
+            assert aotc_command(*example).exit_code in (0, 1), example
+        else:
+            result = aotc_command(*fill_in(example))
+            assert result.exit_code == 0, (example, result.output)
+
+
+@pytest.mark.parametrize("page", ["commands", "modules"])
+def test_released_examples_that_other_tests_run_are_still_on_their_page(page):
+    """tests/cli/test_completion.py, recipes/test_file.py and modules/test_manual.py read today's pages."""
+    assert set(blocks(RELEASED[page])) <= set(blocks(PAGES[page].read_text()))
+
+
+def test_every_path_in_a_released_example_exists():
+    paths = set(re.findall(REPOSITORY_PATH, "".join(RELEASED.values())))
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_kept_examples_are_those_of_the_release():
+    command = ["git", "-C", ROOT, "grep", "-h", "", RELEASE, "--", "README.md", "docs/*.md"]
+    if not shutil.which("git") or (manual := subprocess.run(command, capture_output=True)).returncode:
+        pytest.skip(f"needs git, and a clone whose history has commit {RELEASE}")
+    assert blocks("".join(RELEASED.values())) == blocks(manual.stdout.decode())
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -136,7 +181,7 @@ def test_every_link_path_and_flag_on_a_page_exists(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
-    for path in re.findall(r"(?<![\w/.])(?:aotc|scripts|tests|examples)/[\w/.-]*\w", text):
+    for path in re.findall(REPOSITORY_PATH, text):
         assert (ROOT / path.removesuffix("/NAME")).exists(), path
     for name, rest in re.findall(r"(?:^|`)aotc ([a-z]+) ([^`#\n]*)", text, re.MULTILINE):
         if command := main.get_command(click.Context(main), name):
