@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from types import CodeType
 
 from aotc.modules.values import is_library
 
 
-def traced_modules(code: Iterable[Any]) -> set[str]:
+def traced_modules(code: Iterable[CodeType]) -> set[str]:
     """The modules that hold these code objects, less those that a version stands for.
 
     A script that is run is left out too: in another process `__main__` is another file.

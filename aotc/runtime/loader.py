@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed
@@ -22,16 +22,18 @@ from aotc.runtime.weights.checkpoint import Checkpoint
 from aotc.runtime.weights.peft_files import adapter_beside
 from cache_store import Store
 
+_AskedDevice: TypeAlias = torch.device | str | int | None
+
 
 def load_bundle(
     find: Callable[[], Manifest],
     store: Store,
     files: ModelFiles,
     *,
-    device: Any = None,
-    weights: Any = None,
-    **options: Any,
-) -> Any:
+    device: _AskedDevice = None,
+    weights: object = None,
+    **options: object,
+) -> Closable:
     """The model that the bundle from `find` serves. If one rank cannot load it, every rank raises."""
     group = Group() if world_size() > 1 or torch.distributed.is_initialized() else None
 
@@ -58,15 +60,14 @@ def load_bundle(
     family = family_of(task)
     if refused := family.refused(options):
         raise UsageError(f"{refused[0]} is for decoders, and this model's task is {task}", "leave it out")
-    model: Any = runtime_of(task).load(
-        rank, **{name: options[name] for name in options if name in family.options}
-    )
+    taken = {name: value for name, value in options.items() if name in family.options}
+    model: Any = runtime_of(task).load(rank, **taken)
     if adapter:
         model.load_lora(adapter)
     return model
 
 
-def load_module(store: Store, manifest: Manifest, device: Any, weights: Any) -> Closable:
+def load_module(store: Store, manifest: Manifest, device: _AskedDevice, weights: object) -> Closable:
     """A module that traced whole, on these weights."""
     if manifest.programs != ("forward",):
         raise UsageError(
@@ -77,7 +78,7 @@ def load_module(store: Store, manifest: Manifest, device: Any, weights: Any) -> 
     return runtime_of(manifest.task).load(Rank(store, manifest, place, lambda: _checkpoint(weights, home)))
 
 
-def pick_device(manifest: Manifest, asked: Any) -> torch.device:
+def pick_device(manifest: Manifest, asked: _AskedDevice) -> torch.device:
     """The device that was asked for, else this rank's card, else the CPU, as the bundle's target says."""
     if manifest.target.device == "cpu":
         return torch.device("cpu")
@@ -95,15 +96,16 @@ def pick_device(manifest: Manifest, asked: Any) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
 
-def _home_of(weights: Any, files: ModelFiles | None) -> ModelFiles | None:
+def _home_of(weights: object, files: ModelFiles | None) -> ModelFiles | None:
     """The folder or repository that holds the weights, if they are in one."""
     if weights is None:
         return files
-    is_named = isinstance(weights, str | os.PathLike) and weights != "random"
-    return open_model(weights) if is_named and not Path(weights).is_file() else None
+    if not isinstance(weights, str | os.PathLike) or weights == "random" or Path(weights).is_file():
+        return None
+    return open_model(weights)
 
 
-def _checkpoint(weights: Any, home: ModelFiles | None) -> Checkpoint | None:
+def _checkpoint(weights: object, home: ModelFiles | None) -> Checkpoint | None:
     """The weights, or None for random ones. `home` is their `_home_of`."""
     if isinstance(weights, Mapping):
         return Checkpoint.from_tensors(weights, "the state dict")

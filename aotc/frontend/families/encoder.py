@@ -3,16 +3,16 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from aotc.compiler.build import TracedProgram
 from aotc.compiler.graph import Graph
 from aotc.errors import BuildError
 from aotc.frontend.families.family import FamilyFrontend, FamilyTrace, ModelSource
-from aotc.frontend.families.padded import Input, PaddedForward, finish, longest, make_model, trace
+from aotc.frontend.families.padded import Input, PaddedForward, Tensors, finish, longest, make_model, trace
 from aotc.frontend.families.samples import (
     TEXT,
     ModelPair,
@@ -25,7 +25,7 @@ from aotc.frontend.families.samples import (
 from aotc.frontend.hf.tasks import class_name, masked_lm_name
 from aotc.hf.files import ModelFiles
 from aotc.hf.image_size import image_size
-from aotc.ir.plan import Return
+from aotc.ir.plan import Arg, Return
 from aotc.ir.specs.programs import PaddedSpec
 from aotc.recipes.recipe import Recipe
 
@@ -54,12 +54,11 @@ def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
     )
     programs = {"forward": TracedProgram([finish(graph)], spec)}
     if source.task == "embed" and (name := masked_lm_name(config)):
-        end: Any = graph.steps[-1]
-        programs["head"] = _trace_head(make_model(name, config, recipe), graph.shape(end.value[0])[-1])
+        programs["head"] = _trace_head(make_model(name, config, recipe), graph.shape(_results(graph)[0])[-1])
     return FamilyTrace([programs], code, [])
 
 
-def _inputs(model: Any, files: ModelFiles) -> dict[str, Input]:
+def _inputs(model: PreTrainedModel, files: ModelFiles) -> dict[str, Input]:
     config, parameters = model.config, inspect.signature(model.forward).parameters
     if model.main_input_name == "pixel_values":
         shape = ("batch size", getattr(config, "num_channels", 3), *image_size(files))
@@ -76,37 +75,49 @@ def _inputs(model: Any, files: ModelFiles) -> dict[str, Input]:
     return inputs
 
 
-def _ignored(model: Any, inputs: Mapping[str, Input]) -> list[str]:
+def _ignored(model: PreTrainedModel, inputs: Mapping[str, Input]) -> list[str]:
     """What a tokenizer may give that this model takes no notice of."""
+    if "input_ids" not in inputs:
+        return []
     parameters = inspect.signature(model.forward).parameters
     unused = [name for name in ("attention_mask", "token_type_ids") if name not in parameters]
-    has_no_types = getattr(model.config, "type_vocab_size", None) == 0
-    return [*unused, *["token_type_ids"] * has_no_types] if "input_ids" in inputs else []
+    if getattr(model.config, "type_vocab_size", None) == 0:
+        unused.append("token_type_ids")
+    return unused
 
 
-def _outputs(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+def _outputs(model: PreTrainedModel, inputs: Tensors) -> Tensors:
     output = model(**inputs, return_dict=True)
     return {name: value for name, value in output.items() if isinstance(value, torch.Tensor)}
+
+
+def _results(graph: Graph) -> tuple[Arg, ...]:
+    end = graph.steps[-1]
+    assert isinstance(end, Return) and isinstance(end.value, tuple)
+    return end.value
 
 
 def _pooler_weights(graph: Graph, outputs: list[str]) -> list[str]:
     """The weights that only `pooler_output` needs. Many checkpoints leave them out."""
     rest = graph.copy()
-    end: Any = rest.steps[-1]
-    rest.steps[-1] = Return(tuple(r for r, n in zip(end.value, outputs, strict=True) if n != "pooler_output"))
+    rest.steps[-1] = Return(
+        tuple(r for r, n in zip(_results(graph), outputs, strict=True) if n != "pooler_output")
+    )
     rest.prune()
     return [weight.name for name, weight in graph.weights.items() if name not in rest.weights]
 
 
-class _Encoded(torch.nn.Module):
+class _SkippedEncoder(torch.nn.Module):
     """Stands in for the encoder under a head: its input is its result."""
 
-    def forward(self, *args: Any, inputs_embeds: Any, **options: Any) -> Any:
+    def forward(
+        self, *args: object, inputs_embeds: torch.Tensor, **options: object
+    ) -> BaseModelOutputWithPoolingAndCrossAttentions:
         return BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=inputs_embeds)
 
 
-def _trace_head(model: Any, width: int) -> TracedProgram:
-    model.base_model.forward = _Encoded().forward
+def _trace_head(model: PreTrainedModel, width: int) -> TracedProgram:
+    model.base_model.forward = _SkippedEncoder().forward
     forward = PaddedForward(
         model, {"inputs_embeds": Input(("batch size", "length", width), model.dtype)}, _outputs
     )

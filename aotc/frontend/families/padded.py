@@ -4,13 +4,13 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
+from types import CodeType, SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import transformers
 from torch.overrides import TorchFunctionMode
-from transformers import AttentionMaskInterface, masking_utils
+from transformers import AttentionMaskInterface, PreTrainedConfig, PreTrainedModel, masking_utils
 
 from aotc.compiler.graph import Graph
 from aotc.compiler.passes.dense_attention import cut_views, share_masks
@@ -30,6 +30,8 @@ from aotc.recipes.recipe import Recipe
 _MOST_RESERVED_POSITIONS = 4
 _LONG = 600
 
+Tensors: TypeAlias = dict[str, torch.Tensor]
+
 
 @dataclass(frozen=True)
 class Input:
@@ -43,14 +45,19 @@ class Input:
 class PaddedForward(torch.nn.Module):
     """`function(model, inputs by name)`, as a module that takes and returns flat tuples."""
 
-    def __init__(self, model: Any, inputs: Mapping[str, Input], function: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        inputs: Mapping[str, Input],
+        function: Callable[[PreTrainedModel, Tensors], Tensors],
+    ) -> None:
         super().__init__()
         self.root, self.inputs, self.function = model, dict(inputs), function
 
-    def named(self, *tensors: Any) -> dict[str, Any]:
+    def named(self, *tensors: torch.Tensor) -> Tensors:
         """The results by name."""
-        given: dict[str, Any] = {}
-        sizes: dict[str, Any] = {}
+        given: Tensors = {}
+        sizes: dict[str, int] = {}
         for (name, expected), tensor in zip(self.inputs.items(), tensors, strict=True):
             for size, actual in zip(expected.shape, tensor.shape, strict=True):
                 if isinstance(size, str):
@@ -59,7 +66,7 @@ class PaddedForward(torch.nn.Module):
             given[name] = tensor.clamp(0, expected.stop - 1) if name.endswith("_ids") else tensor
         return self.function(self.root, given)
 
-    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(self.named(*tensors).values())
 
     def example(self, sizes: Mapping[str, int]) -> list[torch.Tensor]:
@@ -74,7 +81,7 @@ class PaddedForward(torch.nn.Module):
             for name, expected in self.inputs.items()
         ]
 
-    def rehearse(self, sizes: Mapping[str, int]) -> dict[str, Any]:
+    def rehearse(self, sizes: Mapping[str, int]) -> Tensors:
         """The results of an eager run without weights: their shapes are right, and indices are checked."""
         try:
             with torch.no_grad(), quietly(), _IndexCheck():
@@ -87,7 +94,15 @@ class PaddedForward(torch.nn.Module):
             ) from error
 
 
-def make_model(name: str, config: Any, recipe: Recipe) -> Any:
+class PaddedTrace(NamedTuple):
+    """A graph, the names of its results, and the code objects that Dynamo ran."""
+
+    graph: Graph
+    outputs: list[str]
+    code: list[CodeType]
+
+
+def make_model(name: str, config: PreTrainedConfig, recipe: Recipe) -> PreTrainedModel:
     """The transformers class of this name, without weights."""
     maker = SimpleNamespace(from_config=getattr(transformers, name)._from_config)
     model = instantiate(maker, config, recipe.dtype)
@@ -115,8 +130,8 @@ def longest(forward: PaddedForward, sizes: Iterable[str], size: str, positions: 
     raise BuildError(f"it does not run on the {positions} positions that its config promises")
 
 
-def trace(forward: PaddedForward, limits: Mapping[str, int | None]) -> tuple[Graph, list[str], list[Any]]:
-    """The graph of `forward` for each size from 1 to its limit, the names of its results, and the code run.
+def trace(forward: PaddedForward, limits: Mapping[str, int | None]) -> PaddedTrace:
+    """The graph of `forward` for each size from 1 to its limit.
 
     `limits` has an entry for each size that varies, the batch first.
     """
@@ -137,7 +152,7 @@ def trace(forward: PaddedForward, limits: Mapping[str, int | None]) -> tuple[Gra
     simplify(graph)
     share_masks(graph)
     graph.checked = True
-    return graph, results, exported.code
+    return PaddedTrace(graph, results, exported.code)
 
 
 def finish(graph: Graph) -> Graph:
@@ -149,7 +164,7 @@ def finish(graph: Graph) -> Graph:
 
 def _widen(graph: Graph, forward: PaddedForward, limits: Mapping[str, int | None]) -> None:
     """Admits every size from 1, which Dynamo rules out, up to its limit."""
-    named: dict[Any, Any] = {}
+    named: dict[str, str] = {}
     for name, expected in forward.inputs.items():
         for size, traced in zip(expected.shape, graph.shape(name), strict=True):
             if isinstance(size, int):
@@ -198,8 +213,12 @@ class _IndexCheck(TorchFunctionMode):
     """Raises for a real index past the end of a fake table, as a real table would."""
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if function is torch.nn.functional.embedding or function is torch.Tensor.__getitem__:
             index, table = args[:2] if function is torch.nn.functional.embedding else args[1::-1]
             if type(index) is torch.Tensor and index.dtype != torch.bool and index.max() >= len(table):
@@ -208,7 +227,7 @@ class _IndexCheck(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _masks(make: Callable[..., Any]) -> Iterator[None]:
+def _masks(make: Callable[..., torch.Tensor | None]) -> Iterator[None]:
     AttentionMaskInterface.register("sdpa", make)
     try:
         yield
@@ -216,7 +235,7 @@ def _masks(make: Callable[..., Any]) -> Iterator[None]:
         AttentionMaskInterface.register("sdpa", masking_utils.sdpa_mask)
 
 
-def _lean_mask(**options: Any) -> Any:
+def _lean_mask(**options: Any) -> torch.Tensor | None:
     """In a trace, transformers spells out every mask in full, even one that hides nothing."""
     function, padding, queries = options["mask_function"], options["attention_mask"], options["q_length"]
     if function is masking_utils.bidirectional_mask_function:

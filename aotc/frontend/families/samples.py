@@ -57,7 +57,7 @@ Sample: TypeAlias = SampleInputs | SamplePrompt | SampleResult
 
 
 def batch_sizes(pair: ModelPair) -> list[int]:
-    """A size that only the dynamic code serves, and then each size that has code of its own."""
+    """A size that only the dynamic code serves, and then each size that was compiled for."""
     sizes = pair.loaded.manifest.recipe.batch_sizes
     return [next(size for size in range(2, len(sizes) + 3) if size not in sizes), *sizes]
 

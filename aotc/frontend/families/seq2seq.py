@@ -1,21 +1,21 @@
 """The encoder-decoder family: `encoder` runs once, and `decoder` once for each token.
 
-Both come from one trace of the model's own forward, split by what depends on the decoder's tokens. So the
+Both come from one trace of the model's forward, split by what depends on the decoder's tokens. So the
 keys and values of cross-attention are among the encoder's results, whatever the architecture.
 """
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
 from aotc.compiler.build import TracedProgram
 from aotc.compiler.passes.hoist import hoist
 from aotc.errors import BuildError
 from aotc.frontend.families.family import FamilyFrontend, FamilyTrace, ModelSource
-from aotc.frontend.families.padded import Input, PaddedForward, finish, longest, make_model, trace
+from aotc.frontend.families.padded import Input, PaddedForward, Tensors, finish, longest, make_model, trace
 from aotc.frontend.families.samples import (
     ModelPair,
     Sample,
@@ -43,7 +43,7 @@ def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
     stops = {name: each.stop for name, each in inputs.items() if name.endswith("_ids")}
     inputs["decoder_input_ids"] = Input(("batch size", "decoder's length"), stop=vocab_size)
     forward = PaddedForward(model, inputs, _LastToken(model))
-    limits: dict[str, Any] = {
+    limits: dict[str, int | None] = {
         size: None for each in inputs.values() for size in each.shape if isinstance(size, str)
     }
     forward.rehearse(dict.fromkeys(limits, 2))
@@ -64,7 +64,7 @@ def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
     return FamilyTrace([programs], code, [])
 
 
-def _encoder_inputs(model: Any) -> dict[str, Input]:
+def _encoder_inputs(model: PreTrainedModel) -> dict[str, Input]:
     config = model.config
     if model.main_input_name == "input_ids":
         shape, vocab_size = ("batch size", "length"), model.get_input_embeddings().weight.shape[0]
@@ -79,40 +79,44 @@ def _encoder_inputs(model: Any) -> dict[str, Input]:
 class _LastToken:
     """The model's forward on the decoder's last token, with a cache that stands for the earlier ones."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.keyword = (
             "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         )
         self.layers = max(getattr(model.config, name, None) or 0 for name in _LAYER_COUNTS)
 
-    def __call__(self, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, model: PreTrainedModel, inputs: Tensors) -> Tensors:
         tokens = inputs["decoder_input_ids"]
-        own = Cache(layers=[_History(tokens.shape[1], layer) for layer in range(self.layers)])
-        cross = Cache(layers=[_Unkept() for _ in range(self.layers)])
-        step = {"decoder_input_ids": tokens[:, -1, None], self.keyword: EncoderDecoderCache(own, cross)}
-        output = model(**(inputs | step), use_cache=True, return_dict=True)
+        history = Cache(layers=[_History(tokens.shape[1], layer) for layer in range(self.layers)])
+        cross = Cache(layers=[_NoHistory() for _ in range(self.layers)])
+        last = {"decoder_input_ids": tokens[:, -1, None], self.keyword: EncoderDecoderCache(history, cross)}
+        output = model(**(inputs | last), use_cache=True, return_dict=True)
         return {"encoder_last_hidden_state": output.encoder_last_hidden_state, "logits": output.logits[:, 0]}
 
 
 class _History(DynamicLayer):
     """A layer's self-attention keys and values, which the runtime holds."""
 
-    def __init__(self, length: Any, layer: int) -> None:
+    def __init__(self, length: int, layer: int) -> None:
         super().__init__()
         self.length, self.layer = length, layer
 
-    def update(self, keys: Any, values: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *args: object, **options: object
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         history = torch.ops.aotc.history
         return history(keys, self.length, 2 * self.layer), history(values, self.length, 2 * self.layer + 1)
 
-    def get_seq_length(self) -> Any:
+    def get_seq_length(self) -> int:
         return self.length - 1
 
 
-class _Unkept(DynamicLayer):
+class _NoHistory(DynamicLayer):
     """Stays empty, so that cross-attention's keys and values are worked out in the trace."""
 
-    def update(self, keys: Any, values: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *args: object, **options: object
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         return keys, values
 
 

@@ -1,12 +1,11 @@
 """Traces a vision tower on a flat batch of patches, so that one program serves any images.
 
 The program takes `patches` (a row of pixels each), their `places` in their images, and `groups`: for each
-image token, the rows that are merged into it. The runtime works these out: they are all that depends on size.
+image token, the rows that are merged into it. Nothing else depends on an image's size.
 """
 
 from dataclasses import replace
 from types import CodeType
-from typing import Any
 
 import torch
 from transformers import AttentionInterface, PreTrainedModel
@@ -22,7 +21,7 @@ from aotc.compiler.trace.dynamo import export
 from aotc.errors import BuildError
 from aotc.frontend.hf.spellings import name_sources
 from aotc.ir.expr import evaluate, render, symbols
-from aotc.ir.plan import Op, Ref, Return
+from aotc.ir.plan import Op, Ref, Return, Step
 from aotc.ir.specs.programs import VisionSpec
 from aotc.ops.dispatch import find_dtype
 from aotc.recipes.recipe import Recipe
@@ -69,15 +68,15 @@ def trace_tower(
 
 
 def _cut(
-    module: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    attention_mask: Any,
+    module: torch.nn.Module,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    attention_mask: object,
     scaling: float,
     reach: int = IMAGES,
-    **unused: Any,
-) -> Any:
+    **unused: object,
+) -> tuple[torch.Tensor, None]:
     q, k, v = q[0].transpose(0, 1), k[0].transpose(0, 1), v[0].transpose(0, 1)
     return torch.ops.aotc.segment_attention(q, k, v, scaling, reach)[None], None
 
@@ -98,18 +97,18 @@ def _as_flat_batch(graph: Graph) -> None:
 
 def _align_linears(graph: Graph) -> None:
     """Pads the inputs of layers of an awkward width, such as Qwen's 3,420, and at load their weights."""
-    steps: list[Any] = []
+    steps: list[Step] = []
     for step in graph.steps:
         weight = step.args[1] if isinstance(step, Op) and step.op == LINEAR else None
         if isinstance(step, Op) and isinstance(weight, Ref) and weight.name in graph.weights:
             x, _, *bias = step.args
-            if graph.shape(weight)[1] % _ALIGNMENT:
+            if isinstance(x, Ref) and graph.shape(weight)[1] % _ALIGNMENT:
                 step = replace(step, args=(_pad(graph, steps, x), _pad(graph, graph.setup, weight), *bias))
         steps.append(step)
     graph.steps = steps
 
 
-def _pad(graph: Graph, steps: list[Any], tensor: Any) -> Ref:
+def _pad(graph: Graph, steps: list[Step] | list[Op], tensor: Ref) -> Ref:
     width = graph.shape(tensor)[-1]
     extra = -width % _ALIGNMENT
     padded = resized(graph.types[tensor.name], -1, width + extra)

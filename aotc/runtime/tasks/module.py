@@ -32,7 +32,7 @@ class Standalone(Closable):
         self._answers = Answers({fact: built for fact, built in facts.items() if fact != DEFAULT_DTYPE})
         self._executor = rank.executor("forward", {}, replay=True)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         arguments = self._signature.bind(args, kwargs)
         refuse_autocast(self.device)
         refuse_transforms()

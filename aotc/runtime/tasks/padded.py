@@ -32,13 +32,13 @@ class PaddedProgram:
         self.max_length: int | None = spec.max_length
         self._ignored = {*spec.ignored, *_HARMLESS}
 
-    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+    def __call__(self, arguments: Mapping[str, object]) -> Any:
         """The program's results. An optional argument may be missing or None."""
         refuse_autocast(self._device)
         given = self._given(arguments)
         # The code clamps ids, so those on a GPU are copied back first and checked while it runs.
         ids = {name: given[name].to("cpu", non_blocking=True) for name in self.stops if name in given}
-        copied = self._mark(given)
+        copied = self._record_event(given)
         tensors = {name: tensor.to(self._device) for name, tensor in given.items()}
         for name in self._dtypes.keys() - tensors.keys():
             tensors[name] = _DEFAULTS[name](tensors[self.main])
@@ -50,12 +50,12 @@ class PaddedProgram:
             check_ids(values.numpy(), name, self.stops[name])
         return results
 
-    def _mark(self, given: Mapping[str, torch.Tensor]) -> Any:
+    def _record_event(self, given: Mapping[str, torch.Tensor]) -> torch.cuda.Event | None:
         if not self.stops or not any(tensor.is_cuda for tensor in given.values()):
             return None
         return torch.cuda.current_stream(self._device).record_event()
 
-    def _given(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    def _given(self, arguments: Mapping[str, object]) -> dict[str, torch.Tensor]:
         given = {}
         for name, value in arguments.items():
             if value is None or name in self._ignored:
@@ -99,7 +99,7 @@ class PaddedProgram:
                 )
 
 
-def as_tensor(value: Any, name: str, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def as_tensor(value: object, name: str, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A tensor, an array or nested lists as a tensor of `dtype`, on the host or on `device`."""
     if not isinstance(value, torch.Tensor):
         try:
@@ -146,7 +146,9 @@ def pad(rows: Sequence[Sequence[int]], length: int, filler: int = 0) -> torch.Te
     return torch.from_numpy(padded)
 
 
-def padded_ids(rows: Sequence[Sequence[int]], length: int, config: Mapping[str, Any]) -> dict[str, Any]:
+def padded_ids(
+    rows: Sequence[Sequence[int]], length: int, config: Mapping[str, object]
+) -> dict[str, torch.Tensor]:
     """The `input_ids` and `attention_mask` of these sequences, for the model with this config."""
     filler = config.get("pad_token_id")
     return {

@@ -1,14 +1,14 @@
-# mypy: ignore-errors
 """The encoder that `aotc.load` returns."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from aotc.errors import Error, InputMismatch, UsageError
+from aotc.ir.expr import evaluate
 from aotc.ir.plan import Program, Weight
 from aotc.ir.specs.programs import PaddedSpec
 from aotc.ops.dispatch import find_dtype
@@ -29,6 +29,13 @@ _BATCH = 32
 _GPU_LENGTH_STEP = 16
 
 
+class _Rows(NamedTuple):
+    """The tensors of one call of the model, and the place of each of their rows among the caller's inputs."""
+
+    places: list[int]
+    tensors: dict[str, torch.Tensor]
+
+
 class Encoder(Closable):
     """A compiled model of text or images that runs in one pass. Threads may share it."""
 
@@ -38,7 +45,8 @@ class Encoder(Closable):
         self.stats, self.manifest, self.device = rank.stats, rank.manifest, rank.device
         program = rank.program("forward")
         spec = program.spec_as(PaddedSpec)
-        self._names = list(spec.outputs)
+        # None stands for an output that the caller does not get.
+        self._names: list[str | None] = list(spec.outputs)
         pooler = [weight for weight in program.weights.values() if weight.name in spec.pooler_weights]
         has_head = "head" in rank.manifest.programs
         # A checkpoint may lack these two. None stands for random weights, which lack nothing.
@@ -55,11 +63,12 @@ class Encoder(Closable):
         )
         # The head is made on first use, from the files as they are now.
         self._read_head = rank.reader("head") if self._has_head else None
+        self._classifies = rank.manifest.task == "classify"
         self.takes_images = self._forward.main == "pixel_values"
         self.max_length, self.input_shape = self._forward.max_length, self._forward.shape
         self._sentences_or_refusal = self._read_sentences()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         """The eager model's outputs, for what its tokenizer or processor gives."""
         output = self._run(by_name(self._positional, args, kwargs))
         if self._has_head:
@@ -69,11 +78,11 @@ class Encoder(Closable):
         return tuple(output.values()) if kwargs.get("return_dict") is False else output
 
     def embed(
-        self, inputs: Any, *, prompt: str | None = None, prompt_name: str | None = None
+        self, inputs: object, *, prompt: str | None = None, prompt_name: str | None = None
     ) -> torch.Tensor:
         """A float32 vector for a text or an image, or a row for each of a list.
 
-        `prompt` goes before each text. `prompt_name` picks one of the model's own, in place of its default.
+        `prompt` goes before each text. `prompt_name` picks one that the model lists, not its default.
         """
         if "last_hidden_state" not in self._names:
             raise UsageError(f"{self._files.name} was built to classify", "build it with --task embed")
@@ -85,7 +94,7 @@ class Encoder(Closable):
             return self._each(inputs, self._image_batches, lambda out, _: _image_vector(out, sentences))
         skipped = self._prompt_length(prompt) if prompt else 0
 
-        def batches(texts: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        def batches(texts: list[Any]) -> Iterator[_Rows]:
             _check_texts(texts, pairs=False)
             return self._text_batches([prompt + text for text in texts])
 
@@ -93,7 +102,7 @@ class Encoder(Closable):
             inputs, batches, lambda out, mask: sentences.pool(out.last_hidden_state, mask, skipped)
         )
 
-    def classify(self, inputs: Any) -> torch.Tensor:
+    def classify(self, inputs: object) -> torch.Tensor:
         """The float32 logits of a text, a tuple of two texts or an image, or a row for each of a list."""
         if "logits" not in self._names:
             raise UsageError(
@@ -101,7 +110,7 @@ class Encoder(Closable):
                 "use embed, or call the model",
             )
 
-        def batches(texts: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        def batches(texts: list[Any]) -> Iterator[_Rows]:
             _check_texts(texts, pairs=True)
             prompt = self._sentences.default_prompt
             return self._text_batches(
@@ -138,13 +147,19 @@ class Encoder(Closable):
         for size in self.manifest.recipe.batch_sizes:
             self(torch.zeros(size, *rest, dtype=torch.float32 if self.takes_images else torch.long))
 
-    def _run(self, arguments: dict[str, Any]) -> Output:
+    def _run(self, arguments: Mapping[str, object]) -> Output:
         results = self._forward(arguments)
         return Output({name: result for name, result in zip(self._names, results, strict=True) if name})
 
-    def _each(self, inputs: Any, batches: Callable[..., Any], result: Callable[..., Any]) -> torch.Tensor:
-        many = isinstance(inputs, list) or (isinstance(inputs, tuple) and self.manifest.task == "embed")
-        items = list(inputs) if many else [inputs]
+    def _each(
+        self,
+        inputs: object,
+        batches: Callable[[list[Any]], Iterator[_Rows]],
+        result: Callable[[Output, torch.Tensor | None], torch.Tensor],
+    ) -> torch.Tensor:
+        # To a classifier, a tuple is one pair of texts.
+        many = isinstance(inputs, list) or (isinstance(inputs, tuple) and not self._classifies)
+        items = list(inputs) if many and isinstance(inputs, Sequence) else [inputs]
         if not items:
             raise InputMismatch("the list of inputs is empty", "pass at least one")
         order, parts = [], []
@@ -157,7 +172,7 @@ class Encoder(Closable):
     def _read_sentences(self) -> Sentences | UsageError:
         """A setting that is refused stops `embed` and `classify`, and not a call of the model itself."""
         try:
-            if self.manifest.task == "classify":
+            if self._classifies:
                 return read_cross_encoder(self._files, self.takes_images, self.manifest.recipe.dtype)
             return read_embedder(self._files, self.takes_images, self.device)
         except UsageError as refusal:
@@ -172,7 +187,7 @@ class Encoder(Closable):
         ids = self._encode([prompt])[0].ids
         return len(ids) - 1 if ids and ids[-1] in self._tokenizer.special_ids else len(ids)
 
-    def _text_batches(self, texts: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+    def _text_batches(self, texts: list[Any]) -> Iterator[_Rows]:
         encoded = self._encode(texts)
         if not all(each.ids for each in encoded):
             raise InputMismatch("a text has no tokens", "pass some text")
@@ -185,15 +200,15 @@ class Encoder(Closable):
                 length += -length % _GPU_LENGTH_STEP
             length = min(length, self.max_length or length)
             batch = padded_ids([encoded[place].ids for place in places], length, self._files.config)
-            types = [own for place in places if (own := encoded[place].type_ids)]
+            types = [ids for place in places if (ids := encoded[place].type_ids)]
             if types and self._forward.stops.get("token_type_ids", 0) > 1:
                 batch["token_type_ids"] = pad(types, length)
-            yield places, batch
+            yield _Rows(places, batch)
 
-    def _image_batches(self, images: list[Any]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+    def _image_batches(self, images: list[object]) -> Iterator[_Rows]:
         for start in range(0, len(images), _BATCH):
             part = images[start : start + _BATCH]
-            yield list(range(start, start + len(part))), {"pixel_values": self._processor(part)}
+            yield _Rows(list(range(start, start + len(part))), {"pixel_values": self._processor(part)})
 
     @cached_property
     def _head(self) -> Executor:
@@ -227,17 +242,18 @@ def _with_zeros(rank: Rank, program: Program, absent: Sequence[Weight]) -> Execu
 
     def read(weight: Weight) -> torch.Tensor:
         if weight in absent:
-            return torch.zeros(weight.type.shape, dtype=find_dtype(weight.type.dtype))
+            shape = [evaluate(size, {}) for size in weight.type.shape]
+            return torch.zeros(shape, dtype=find_dtype(weight.type.dtype))
         return present(weight)
 
     with torch.no_grad():
         return rank.bind("forward", load_weights(program, read, rank.device, {}), {}, replay=True)
 
 
-def _check_texts(texts: Sequence[Any], pairs: bool) -> None:
+def _check_texts(texts: Sequence[object], pairs: bool) -> None:
     for text in texts:
-        is_pair = pairs and isinstance(text, tuple | list) and len(text) == 2
-        if not all(isinstance(part, str) for part in (text if is_pair else [text])):
+        parts = text if pairs and isinstance(text, tuple | list) and len(text) == 2 else [text]
+        if not all(isinstance(part, str) for part in parts):
             wanted = "a string or a pair of strings" if pairs else "a string"
             raise InputMismatch(
                 f"an input is a {type(text).__name__}, not {wanted}", "for ids, call the model"
@@ -255,7 +271,7 @@ def _image_vector(output: Output, sentences: Sentences) -> torch.Tensor:
     return hidden[:, 0] if hidden.dim() == 3 else hidden.flatten(2).mean(2)
 
 
-def _whole_logits(output: Output, _: Any) -> torch.Tensor:
+def _whole_logits(output: Output, _: object) -> torch.Tensor:
     if output.logits.dim() != 2:
         raise UsageError(
             "this model classifies each token, not a whole text", "call it on the tokenizer's output"

@@ -13,7 +13,7 @@ from aotc.ir.plan import TensorType, Weight
 from aotc.runtime.weights.checkpoint import Checkpoint
 from aotc.runtime.weights.reading import checkpoint_reader
 
-VectorStep: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
+VectorFunction: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 BY_HAND = (
     "call the model on its tokenizer's output and finish the result yourself, or use sentence-transformers"
 )
@@ -67,7 +67,7 @@ class Settings:
             f"{self.where} sets {name} to {self.values[name]!r:.120}, which aotc does not follow", BY_HAND
         )
 
-    def activation(self, name: str) -> VectorStep | None:
+    def activation(self, name: str) -> VectorFunction | None:
         """The activation that a setting names, if it is set: one of torch.nn's that has no weights."""
         path = self.values.get(name)
         if path is None:
@@ -125,7 +125,7 @@ def _pool(mode: str, hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return (hidden * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 
 
-def _dense(files: ModelFiles, folder: str, device: torch.device) -> VectorStep:
+def _dense(files: ModelFiles, folder: str, device: torch.device) -> VectorFunction:
     settings = Settings.read(files, f"{folder}/config.json", needed=True)
     settings.allow(
         {"in_features", "out_features", "bias", "activation_function", "use_residual"}, _ON_THE_VECTOR
@@ -147,7 +147,7 @@ def _dense(files: ModelFiles, folder: str, device: torch.device) -> VectorStep:
     return dense
 
 
-def _layer_norm(files: ModelFiles, folder: str, device: torch.device) -> VectorStep:
+def _layer_norm(files: ModelFiles, folder: str, device: torch.device) -> VectorFunction:
     settings = Settings.read(files, f"{folder}/config.json", needed=True)
     settings.allow({"dimension"})
     read, size = _reader(files, folder, device), settings.size("dimension") or 0
@@ -155,13 +155,13 @@ def _layer_norm(files: ModelFiles, folder: str, device: torch.device) -> VectorS
     return lambda vectors: functional.layer_norm(vectors, (size,), weight, bias)
 
 
-def _normalize(files: ModelFiles, folder: str, device: torch.device) -> VectorStep:
+def _normalize(files: ModelFiles, folder: str, device: torch.device) -> VectorFunction:
     if folder:  # In the model's own folder, config.json is the transformer's.
         Settings.read(files, f"{folder}/config.json").allow((), _ON_THE_VECTOR)
     return functional.normalize
 
 
-def _dropout(files: ModelFiles, folder: str, device: torch.device) -> VectorStep:
+def _dropout(files: ModelFiles, folder: str, device: torch.device) -> VectorFunction:
     return lambda vectors: vectors
 
 

@@ -7,7 +7,13 @@ import torch
 
 from aotc.errors import InputMismatch, UsageError
 from aotc.hf.files import ModelFiles, is_inside
-from aotc.runtime.tasks.encoder.sentence_modules import BY_HAND, VECTOR_MODULES, Pooling, Settings, VectorStep
+from aotc.runtime.tasks.encoder.sentence_modules import (
+    BY_HAND,
+    VECTOR_MODULES,
+    Pooling,
+    Settings,
+    VectorFunction,
+)
 
 # Early releases named the transformer's settings after its architecture.
 _ARCHITECTURES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -23,9 +29,9 @@ class Sentences:
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str = ""
     pooling: Pooling | None = None
-    steps: tuple[VectorStep, ...] = ()
+    steps: tuple[VectorFunction, ...] = ()
     dimensions: int | None = None
-    activation: VectorStep | None = None
+    activation: VectorFunction | None = None
 
     def prompt(self, prompt: str | None, name: str | None) -> str:
         """What goes before each text: `prompt`, else the model's prompt of this name, else its default."""
@@ -49,7 +55,7 @@ class Sentences:
         return vectors[:, : self.dimensions]
 
 
-class _Module(NamedTuple):
+class _ModuleEntry(NamedTuple):
     kind: str
     folder: str
 
@@ -98,7 +104,7 @@ def read_cross_encoder(files: ModelFiles, takes_images: bool, dtype: str) -> Sen
     return replace(sentences, activation=activation)
 
 
-def _modules(files: ModelFiles) -> list[_Module]:
+def _modules(files: ModelFiles) -> list[_ModuleEntry]:
     listed = files.json("modules.json") or []
     if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
         raise UsageError(f"modules.json of {files.name} is not a list of modules", "copy the model again")
@@ -112,12 +118,12 @@ def _modules(files: ModelFiles) -> list[_Module]:
             )
         # Another package's class keeps its whole name, as it may do something else under a familiar one.
         is_theirs = kind.startswith("sentence_transformers.")
-        modules.append(_Module(kind.rpartition(".")[2] if is_theirs else kind, folder))
+        modules.append(_ModuleEntry(kind.rpartition(".")[2] if is_theirs else kind, folder))
     return modules
 
 
 def _check_order(
-    files: ModelFiles, modules: list[_Module], first: tuple[str, ...], later: tuple[str, ...]
+    files: ModelFiles, modules: list[_ModuleEntry], first: tuple[str, ...], later: tuple[str, ...]
 ) -> None:
     for place, module in enumerate(modules):
         if module.kind not in (first[place : place + 1] or later):
