@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,8 @@ from aotc.api.launch import serve_rank
 
 
 class Echo:
+    manifest = SimpleNamespace(task="generate")
+
     def encode(self, text, chat):
         return list(map(ord, f"<{text}>" if chat else text))
 
