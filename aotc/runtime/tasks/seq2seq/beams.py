@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import torch
 
+from aotc.runtime.engine.request import Inputs, RequestState
 from aotc.runtime.sampling.params import SamplingParams
-from aotc.runtime.sampling.scores import no_choice
 
 # The score of a beam that only fills a place. Unlike -inf, it still ranks above a banned token.
 _DEAD = -1e9
 _STRONGEST_PENALTY = 50.0  # keeps a length to this power within a float
 
 
-class Candidate(NamedTuple):
+class Continuation(NamedTuple):
     """A token after the beam `parent`, and the sum of their log-probabilities."""
 
     score: float
@@ -22,9 +22,9 @@ class Candidate(NamedTuple):
     token: int
 
 
-def best_candidates(
+def best_continuations(
     totals: torch.Tensor, params: SamplingParams, generator: torch.Generator | None
-) -> list[list[Candidate]]:
+) -> list[list[Continuation]]:
     """Each input's best or drawn continuations, best first. `totals` is `[inputs, beams, vocabulary]`."""
     vocab_size, flat = totals.shape[2], totals.flatten(1)
     # Enough to fill every beam again, even if each one's best tokens all end it.
@@ -38,28 +38,28 @@ def best_candidates(
     else:
         scores, places = flat.topk(count)
     return [
-        [Candidate(score, *divmod(place, vocab_size)) for score, place in zip(*own, strict=True)]
-        for own in zip(scores.tolist(), places.tolist(), strict=True)
+        [Continuation(score, *divmod(place, vocab_size)) for score, place in zip(*row, strict=True)]
+        for row in zip(scores.tolist(), places.tolist(), strict=True)
     ]
 
 
 class Beams:
-    """The running beams of one input and its best finished answers, of at most `most` tokens."""
+    """The running beams of one input and its best finished answers."""
 
-    def __init__(self, params: SamplingParams, most: int) -> None:
-        self._params, self._most = params, most
+    def __init__(self, state: RequestState[Inputs]) -> None:
+        params = self._params = state.request.params
+        self._most, self._finish_reason = state.limit, state.finish_reason
         # The beams start equal, so only the first may have continuations.
-        self.running = [Candidate(_DEAD if beam else 0.0, beam, 0) for beam in range(params.num_beams)]
+        self.running = [Continuation(_DEAD if beam else 0.0, beam, 0) for beam in range(params.num_beams)]
         self._answers: list[list[int]] = [[] for _ in self.running]
         self._finished: list[tuple[float, list[int]]] = []
-        self.done = False
 
-    def advance(self, candidates: Sequence[Candidate]) -> None:
-        """Takes one step's candidates, best first. `running` then says how each beam goes on."""
+    def advance(self, candidates: Sequence[Continuation]) -> bool:
+        """Takes one step's candidates, best first, and says whether the search goes on, as `running`."""
         width, count = self._params.num_beams, len(self._answers[0]) + 1
 
-        def ends(each: Candidate) -> bool:
-            return count == self._most or each.token in self._params.eos_token_id
+        def ends(each: Continuation) -> bool:
+            return self._finish_reason(count, each.token) is not None
 
         for each in filter(ends, candidates[:width]):
             if (score := self._penalized(each.score, count)) > _DEAD:
@@ -68,13 +68,11 @@ class Beams:
         going = [each._replace(score=each.score + _DEAD) if ends(each) else each for each in candidates]
         self.running = sorted(going, key=lambda each: -each.score)[:width]
         self._answers = [[*self._answers[each.parent], each.token] for each in self.running]
-        self.done = all(map(ends, candidates)) or not self._may_improve(count)
+        return not all(map(ends, candidates)) and self._may_improve(count)
 
-    def answer(self) -> list[int]:
-        """The best finished answer."""
-        if not self._finished:
-            raise no_choice(-math.inf)
-        return self._finished[0][1]
+    def best(self) -> tuple[float, list[int]]:
+        """The score and the tokens of the best finished answer. The score is -inf if there is none."""
+        return self._finished[0] if self._finished else (-math.inf, [])
 
     def _may_improve(self, count: int) -> bool:
         params = self._params

@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """The encoder-decoder that `aotc.load` returns."""
 
 import contextlib
@@ -13,6 +12,7 @@ import torch
 from aotc.errors import Error, InputMismatch, UsageError
 from aotc.hf.files import ModelFiles
 from aotc.runtime.closing import Closable
+from aotc.runtime.engine.request import Request
 from aotc.runtime.execute.outputs import Output
 from aotc.runtime.io.processors import AudioProcessor
 from aotc.runtime.io.text import Tokenizer
@@ -21,7 +21,8 @@ from aotc.runtime.sampling.config import GenerationConfig
 from aotc.runtime.sampling.params import DEFAULT_NEW_TOKENS, is_integer
 from aotc.runtime.tasks.decoder.inputs import check_token_ids, integers, is_empty, split_prompts
 from aotc.runtime.tasks.padded import by_name, padded_ids
-from aotc.runtime.tasks.seq2seq.search import Progress, Search
+from aotc.runtime.tasks.seq2seq.batcher import new_client, requests_for
+from aotc.runtime.tasks.seq2seq.search import EncodedRow
 from aotc.runtime.tasks.seq2seq.steps import Encoded, Stepper
 from aotc.runtime.tasks.seq2seq.transcription import Transcription
 from aotc.runtime.tasks.seq2seq.whisper import first_timestamp
@@ -45,21 +46,27 @@ class Seq2Seq(Closable):
         or processor gives, as keywords.
         """
         inputs, texts, single = self._inputs(prompts, options)
-        count, progress = self._start(inputs, {**options, "max_new_tokens": max_new_tokens})
-        answers: list[list[int]] = [[] for _ in range(count)]
-        for gained in progress:
-            for answer, tokens in zip(answers, gained, strict=True):
-                answer += tokens
+        options["max_new_tokens"] = max_new_tokens
+        if self.takes_audio:
+            answers = self._transcription(inputs, options).complete()
+        else:
+            answers = new_client(self._stepper).complete(self._requests(inputs, options))
         results = [self.decode(answer) if row in texts else answer for row, answer in enumerate(answers)]
         return results[0] if single else results
 
     def stream(self, prompt: Any = None, max_new_tokens: int | None = None, **options: Any) -> Iterator[Any]:
         """Yields the answer to one prompt as it becomes certain. It takes what `generate` takes."""
         inputs, texts, _ = self._inputs(prompt, options)
-        count, progress = self._start(inputs, {**options, "max_new_tokens": max_new_tokens})
+        options["max_new_tokens"] = max_new_tokens
+        if self.takes_audio:
+            transcription = self._transcription(inputs, options)
+            count, tokens = len(transcription), transcription.follow()
+        else:
+            requests = self._requests(inputs, options)
+            count, tokens = len(requests), new_client(self._stepper).follow(requests[0])
         if count != 1:
             raise InputMismatch("stream takes one prompt", "use generate for several")
-        return self.text_stream(_tokens(progress)) if texts else _tokens(progress)
+        return self.text_stream(tokens) if texts else tokens
 
     def transcribe(self, path: str | os.PathLike[str], *, ids: bool = False, **options: Any) -> Any:
         """The text of a sound file or, with `ids`, an iterator of its tokens. It takes `generate`'s options.
@@ -71,8 +78,8 @@ class Seq2Seq(Closable):
         from aotc.runtime.io.sound import read_sound
 
         features = self._processor(read_sound(path, self._processor.rate))
-        _, progress = self._start({"input_features": features}, options, default_most=None)
-        return _tokens(progress) if ids else self.decode(list(_tokens(progress)))
+        tokens = self._transcription({"input_features": features}, options, default_most=None).follow()
+        return tokens if ids else self.decode(list(tokens))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The eager model's `logits` and `encoder_last_hidden_state`."""
@@ -149,21 +156,22 @@ class Seq2Seq(Closable):
             return by_name((main,), [prompts[None] if single else prompts], inputs), set(), single
         prompts, single = split_prompts(prompts)
         texts = {row for row, prompt in enumerate(prompts) if isinstance(prompt, str)}
-        rows = [integers(self.encode(p) if isinstance(p, str) else p, "a prompt", 1) for p in prompts]
+        rows = [
+            integers(self.encode(p) if isinstance(p, str) else p, "a prompt", 1).tolist() for p in prompts
+        ]
         return padded_ids(rows, max(map(len, rows), default=0), self._files.config), texts, single
 
-    def _start(
-        self, inputs: dict[str, Any], options: dict[str, Any], default_most: int | None = DEFAULT_NEW_TOKENS
-    ) -> tuple[int, Progress]:
-        """Checks a call and runs the encoder. Returns the number of answers, and what will yield them."""
-        start = self._start_token()
-        if self.takes_audio:
-            transcription = Transcription(self._stepper, inputs, self._config, options, start, default_most)
-            return len(transcription), transcription.run()
-        params = self._config.params(options, beams=True)
+    def _requests(self, inputs: dict[str, Any], options: dict[str, Any]) -> list[Request[EncodedRow]]:
+        """Checks a call with text, and runs the encoder."""
+        start, params = self._start_token(), self._config.params(options, beams=True)
         encoded = Encoded(self._stepper, inputs)
-        prompts = {row: [start] for row in range(len(encoded))}
-        return len(encoded), Search(encoded, prompts, params, params.new_tokens(1)).run()
+        return requests_for(encoded, {row: [start] for row in range(len(encoded))}, params)
+
+    def _transcription(
+        self, inputs: dict[str, Any], options: dict[str, Any], default_most: int | None = DEFAULT_NEW_TOKENS
+    ) -> Transcription:
+        """Checks a call with sound, and runs the encoder on its first window."""
+        return Transcription(self._stepper, inputs, self._config, options, self._start_token(), default_most)
 
     def _start_token(self) -> int:
         stated = self._config.stated
@@ -195,8 +203,3 @@ class Seq2Seq(Closable):
     @cached_property
     def _processor(self) -> AudioProcessor:
         return AudioProcessor(self._files)
-
-
-def _tokens(progress: Progress) -> Iterator[int]:
-    """The tokens of a lone answer."""
-    return (token for (tokens,) in progress for token in tokens)

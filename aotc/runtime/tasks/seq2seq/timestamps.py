@@ -23,9 +23,9 @@ class Timestamps:
     def constrain(self, scores: torch.Tensor, answers: Sequence[list[int]]) -> torch.Tensor:
         """Leaves in `scores` only the tokens that continue each answer as a run of segments."""
         scores[:, self.first - 1] = -torch.inf  # <|notimestamps|>
-        for own, answer in zip(scores, answers, strict=True):
+        for row, answer in zip(scores, answers, strict=True):
             for banned in self._banned(answer):
-                own[banned] = -torch.inf
+                row[banned] = -torch.inf
         # Many times share the chance that a segment ends here, so together they stand against each word.
         chances = scores.log_softmax(1)
         time_wins = chances[:, self.first :].logsumexp(1) > chances[:, : self.first].amax(1)

@@ -1,9 +1,9 @@
 """Transcribes recordings a window at a time. Each window starts where the last finished segment ended."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +11,8 @@ from aotc.errors import InputMismatch
 from aotc.runtime.sampling.config import GenerationConfig
 from aotc.runtime.sampling.scores import check_scores
 from aotc.runtime.tasks.padded import as_tensor
-from aotc.runtime.tasks.seq2seq.search import Progress, Search
+from aotc.runtime.tasks.seq2seq.batcher import new_client, requests_for
+from aotc.runtime.tasks.seq2seq.search import mean_logprob
 from aotc.runtime.tasks.seq2seq.steps import Decoding, Encoded, Stepper
 from aotc.runtime.tasks.seq2seq.whisper import whisper_settings
 
@@ -27,8 +28,18 @@ class _Recording:
     segments: list[list[int]] = field(default_factory=list)
 
 
+class _Gain(NamedTuple):
+    """Tokens that have become certain for one row of the batch."""
+
+    row: int
+    tokens: list[int]
+
+
 class Transcription:
-    """One call of Whisper. A window's answer has `default_most` tokens at most, unless a setting says."""
+    """One call of Whisper. Each window of each recording is a request to the engine.
+
+    A window's answer has `default_most` tokens at most, unless a setting says otherwise.
+    """
 
     def __init__(
         self,
@@ -40,6 +51,7 @@ class Transcription:
         default_most: int | None,
     ) -> None:
         self._stepper, self._default_most = stepper, default_most
+        self._client = new_client(stepper)
         window = stepper.input_shape[2]
         assert isinstance(window, int) and stepper.context_length
         self._window, self._context_length = window, stepper.context_length
@@ -64,8 +76,19 @@ class Transcription:
     def __len__(self) -> int:
         return len(self._recordings)
 
-    def run(self) -> Progress:
-        """Yields tokens as they become certain. Only answers with no timestamps include the end token."""
+    def complete(self) -> list[list[int]]:
+        """The tokens of each recording. Only answers with no timestamps include the end token."""
+        answers: list[list[int]] = [[] for _ in self._recordings]
+        for row, tokens in self._run():
+            answers[row] += tokens
+        return answers
+
+    def follow(self) -> Iterator[int]:
+        """Yields the tokens of a lone recording as they become certain."""
+        for gain in self._run():
+            yield from gain.tokens
+
+    def _run(self) -> Iterator[_Gain]:
         while going := [each for each in self._recordings if each.heard < each.features.shape[1]]:
             encoded = self._encode(going)
             prompts = [self._prompt(each) for each in going]
@@ -81,46 +104,46 @@ class Transcription:
 
     def _hear(
         self, encoded: Encoded, going: list[_Recording], prompts: dict[int, list[int]], most: int
-    ) -> Progress:
+    ) -> Iterator[_Gain]:
         """Transcribes the present window of each recording that `prompts` names."""
         settings, timestamps = self._settings, self._settings.timestamps
-        search = Search(
-            encoded, prompts, settings.params, most, timestamps.constrain if settings.timed else None
-        )
-        answers: dict[int, list[int]] = {source: [] for source in prompts}
-        given = dict.fromkeys(prompts, 0)
+        params = replace(settings.params, max_new_tokens=most)
+        requests = requests_for(encoded, prompts, params, timestamps.constrain if settings.timed else None)
         doubted = [
             source for source in prompts if self._seems_silent(encoded, source, prompts[source], going)
         ]
-
-        def news(certain: dict[int, list[int]]) -> list[list[int]]:
-            """Those of the window's certain tokens that were not yielded yet, for each row of the batch."""
-            gained: list[list[int]] = [[] for _ in self._recordings]
-            for source, tokens in certain.items():
-                gained[going[source].row], given[source] = tokens[given[source] :], len(tokens)
-            return gained
-
-        for gained in search.run():
-            for answer, tokens in zip(answers.values(), gained, strict=True):
-                answer += tokens
-            trusted = [source for source in prompts if source not in doubted]
-            yield news({source: timestamps.certain(self._text(answers[source])) for source in trusted})
-        for source, answer in answers.items():
-            recording, text = going[source], self._text(answer)
+        given = 0  # tokens of the window that have been yielded
+        # Only a lone recording is ever streamed, and nothing is certain in a window that may be skipped.
+        if len(self) == 1 and not doubted:
+            answers: list[list[int]] = [[]]
+            for token in self._client.follow(requests[0]):
+                answers[0].append(token)
+                certain = timestamps.certain(self._text(answers[0]))
+                yield _Gain(0, certain[given:])
+                given = len(certain)
+        else:
+            answers = self._client.complete(requests)
+        for source, request, answer in zip(prompts, requests, answers, strict=True):
+            recording = going[source]
             frames = min(self._window, recording.features.shape[1] - recording.heard)
             if (
                 source in doubted
                 and settings.silence
-                and search.mean_logprob(source, answer) < settings.silence.below
+                and mean_logprob(request, answer) < settings.silence.below
             ):
                 recording.heard += frames
-                continue
-            segments, covered = timestamps.finished(text, frames)
-            recording.heard += covered
-            recording.segments += segments
-            kept = [token for segment in segments for token in segment]
-            is_last = recording.heard >= recording.features.shape[1]
-            yield news({source: kept + answer[len(text) :] if is_last and not settings.timed else kept})
+            else:
+                yield _Gain(recording.row, self._keep(recording, answer, frames)[given:])
+
+    def _keep(self, recording: _Recording, answer: list[int], frames: int) -> list[int]:
+        """Adds the finished segments of a window's answer to `recording`, and returns their tokens."""
+        text = self._text(answer)
+        segments, covered = self._settings.timestamps.finished(text, frames)
+        recording.heard += covered
+        recording.segments += segments
+        kept = [token for segment in segments for token in segment]
+        is_last = recording.heard >= recording.features.shape[1]
+        return kept + answer[len(text) :] if is_last and not self._settings.timed else kept
 
     def _starts(self, start_token: int) -> list[list[int]]:
         """The decoder's first tokens for each recording. The first window decides its language."""
@@ -130,7 +153,7 @@ class Transcription:
             logits = Decoding(self._first, rows, [[start_token] for _ in rows]).logits()[:, languages]
             check_scores(logits)
             detected = [languages[best] for best in logits.argmax(1).tolist()]
-        return [[start_token, *(own if token is None else token for token in start)] for own in detected]
+        return [[start_token, *(found if token is None else token for token in start)] for found in detected]
 
     def _encode(self, going: list[_Recording]) -> Encoded:
         windows = [each.features[:, each.heard : each.heard + self._window] for each in going]

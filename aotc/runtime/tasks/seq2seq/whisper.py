@@ -1,4 +1,4 @@
-"""Reads Whisper's own settings from a generation config and a call's options."""
+"""Reads the settings that only Whisper has from a generation config and a call's options."""
 
 import math
 from collections.abc import Callable, Mapping
