@@ -36,7 +36,7 @@ SILENT: Progress = _Silent()
 
 
 @dataclass(frozen=True)
-class BuildOptions:
+class BuildSettings:
     """How to go about a build. Nothing here changes the bundle."""
 
     jobs: int = 1

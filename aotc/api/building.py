@@ -8,15 +8,15 @@ from typing import Any
 
 from aotc.api.subjects import Model, is_live, live_model, name_model
 from aotc.cache.location import open_store
-from aotc.cache.lookup import build_request, look_up
+from aotc.cache.lookup import build_query, look_up
 from aotc.cache.query import list_builds, store_errors
 from aotc.errors import BuildError, UsageError
-from aotc.events import SILENT, BuildOptions, Outcome, Progress
+from aotc.events import SILENT, BuildSettings, Outcome, Progress
 from aotc.platform import host
 from aotc.platform.collector import seldom_collecting
 from aotc.platform.paths import PathLike
 from aotc.platform.target import Target
-from aotc.recipes.options import ATTENTION_BACKENDS, Choices, take_shard, whole_number
+from aotc.recipes.options import ATTENTION_BACKENDS, Options, take_shard, whole_number
 from aotc.recipes.recipe import Recipe
 from cache_store import Store
 
@@ -96,12 +96,12 @@ def build(
         )
     builds = []
     for number, (each, resolved, target) in enumerate(planned, 1):
-        options = BuildOptions(jobs, Path(os.path.expanduser(dump)) if dump else None, dry_run, progress)
+        settings = BuildSettings(jobs, Path(os.path.expanduser(dump)) if dump else None, dry_run, progress)
         if len(planned) > 1:
             progress.stage(f"build {number} of {len(planned)}: {each.name} for {target}")
-            options = replace(options, dump=options.dump and options.dump / f"{number}-{target}")
+            settings = replace(settings, dump=settings.dump and settings.dump / f"{number}-{target}")
         with store_errors(BuildError):
-            builds.append(_build_one(each, resolved, target, store, options))
+            builds.append(_build_one(each, resolved, target, store, settings))
     manifests = [each.outcome.manifest for each in builds if each.outcome.manifest]
     return BuildResult(
         keys=[manifest.key for manifest in manifests],
@@ -119,7 +119,7 @@ def default_jobs() -> int:
 
 
 def _resolve(
-    listed: list[Choices], given: dict[str, Model], trusted: bool
+    listed: list[Options], given: dict[str, Model], trusted: bool
 ) -> list[tuple[Model, Recipe, Target]]:
     """Every build's model, recipe and target, so that a mistake in the last shows before the first runs."""
     names = dict.fromkeys(choices["model"] for choices in listed)
@@ -130,13 +130,13 @@ def _resolve(
     return list(dict.fromkeys(planned))
 
 
-def _build_one(model: Model, recipe: Recipe, target: Target, store: Store, options: BuildOptions) -> Build:
+def _build_one(model: Model, recipe: Recipe, target: Target, store: Store, settings: BuildSettings) -> Build:
     with model.pristine():
         # A dump is written while tracing, so asking for one is asking to trace again.
-        request = model.refine(build_request(model.identity(), recipe, target))
-        for manifest in [] if options.dump else look_up(store, request).matches:
+        request = model.refine(build_query(model.identity(), recipe, target))
+        for manifest in [] if settings.dump else look_up(store, request).matches:
             if not (damage := store.verify(manifest.key)):
                 outcome = Outcome(manifest, 0, 0, 0, len(manifest.artifacts), manifest.notes)
                 return Build(model.name, recipe, target, outcome, present=True)
-            options.progress.stage(f"bundle {manifest.key[:12]} needs repair: {damage[0].message}")
-        return Build(model.name, recipe, target, model.build(recipe, target, store, options), present=False)
+            settings.progress.stage(f"bundle {manifest.key[:12]} needs repair: {damage[0].message}")
+        return Build(model.name, recipe, target, model.build(recipe, target, store, settings), present=False)

@@ -7,11 +7,11 @@ from aotc.api.subjects import Pretrained, name_model
 from aotc.cache.lookup import Lookup, look_up
 from aotc.cache.manifest import Manifest
 from aotc.cache.miss import build_command, failure, rebuild_command
-from aotc.cache.query import find_bundle, load_request, local_hardware, one_build
+from aotc.cache.query import find_bundle, load_query, local_hardware, one_build
 from aotc.errors import Error
 from aotc.platform import host
 from aotc.platform.world import world_size
-from aotc.recipes.options import Choices
+from aotc.recipes.options import Options
 from cache_store import Store
 
 
@@ -45,7 +45,7 @@ def find_pretrained(
 
 def explain_load(
     store: Store,
-    options: Choices,
+    options: Options,
     recipe: str | None,
     device: str | None,
     key: str | None,
@@ -54,7 +54,7 @@ def explain_load(
     """What a load with these build options would find: on their target if they name one, or else here."""
     model = name_model(options["model"], may_be_absent=True)
     hardware = (host.resolve_target(options["target"]),) if "target" in options else local_hardware(device)
-    request = model.refine(load_request(model.identity(), options, hardware, world_size(), key, digest))
+    request = model.refine(load_query(model.identity(), options, hardware, world_size(), key, digest))
     lookup = look_up(store, request)
     if error := failure(store, lookup, build_command(store, lookup, model.spec, recipe)):
         return Explanation(lookup, error, None)

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from aotc.cache.lookup import Difference, Query, pretrained_identity
 from aotc.cache.manifest import Identity, Manifest
-from aotc.cache.query import load_request, local_hardware
+from aotc.cache.query import load_query, local_hardware
 from aotc.cache.remote_sources import code_differences
 from aotc.errors import BuildError, UsageError
-from aotc.events import BuildOptions, Outcome
+from aotc.events import BuildSettings, Outcome
 from aotc.families import family_of
 from aotc.hf.files import ModelFiles, open_model
 from aotc.hf.tokenizer_record import tokenizer_digest
 from aotc.modules.factory import as_factory
 from aotc.platform import host
 from aotc.platform.target import Target
-from aotc.recipes.options import Choices, resolve_recipe
+from aotc.recipes.options import Options, resolve_recipe
 from aotc.recipes.recipe import Recipe
 from cache_store import Store
 
@@ -48,11 +48,11 @@ class Named(ABC):
         return replace(request, compare=partial(self.differences, building=request.building))
 
     def request(
-        self, choices: Choices, device: Any, world: int, key: str | None, digest: str | None
+        self, options: Options, device: Any, world: int, key: str | None, digest: str | None
     ) -> Query:
         """What a load of this model needs on this machine."""
-        hardware = local_hardware(device, choices.get("target"))
-        return self.refine(load_request(self.identity(), choices, hardware, world, key, digest))
+        hardware = local_hardware(device, options.get("target"))
+        return self.refine(load_query(self.identity(), options, hardware, world, key, digest))
 
     def pristine(self) -> contextlib.AbstractContextManager[None]:
         """Puts the model as its author wrote it, for a lookup or a trace."""
@@ -85,14 +85,14 @@ class Pretrained(Named):
     def refine(self, request: Query) -> Query:
         return replace(super().refine(request), tokenizer=cache(partial(tokenizer_digest, self.files)))
 
-    def resolve(self, choices: Choices) -> tuple[Recipe, Target]:
-        target = host.resolve_target(choices.get("target"))
-        return resolve_recipe(choices, target, self.files.config), target
+    def resolve(self, options: Options) -> tuple[Recipe, Target]:
+        target = host.resolve_target(options.get("target"))
+        return resolve_recipe(options, target, self.files.config), target
 
-    def build(self, recipe: Recipe, target: Target, store: Store, options: BuildOptions) -> Outcome:
+    def build(self, recipe: Recipe, target: Target, store: Store, settings: BuildSettings) -> Outcome:
         from aotc.frontend.pretrained import build_pretrained
 
-        return build_pretrained(self.files, recipe, target, store, options)
+        return build_pretrained(self.files, recipe, target, store, settings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,9 +113,9 @@ class Own(Named):
 
         return detached(self.model)
 
-    def resolve(self, choices: Choices) -> tuple[Recipe, Target]:
-        target = host.resolve_target(choices.get("target", self.subject.device.type))
-        recipe = resolve_recipe({"dtype": self.subject.dtype, **choices}, target, {})
+    def resolve(self, options: Options) -> tuple[Recipe, Target]:
+        target = host.resolve_target(options.get("target", self.subject.device.type))
+        recipe = resolve_recipe({"dtype": self.subject.dtype, **options}, target, {})
         if recipe.dtype != self.subject.dtype:
             raise UsageError(
                 f"{self.name} is {self.subject.dtype}, and a module is built as it is, not as {recipe.dtype}",
@@ -130,10 +130,10 @@ class Own(Named):
             raise BuildError(f"{training or self.name} is in training mode", "call .eval() first")
         return recipe, target
 
-    def build(self, recipe: Recipe, target: Target, store: Store, options: BuildOptions) -> Outcome:
+    def build(self, recipe: Recipe, target: Target, store: Store, settings: BuildSettings) -> Outcome:
         from aotc.frontend.module.build import build_module
 
-        return build_module(self.subject, recipe, target, store, options)
+        return build_module(self.subject, recipe, target, store, settings)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from aotc.bench.timing import in_turns
 from aotc.cache.manifest import Manifest
-from aotc.cache.remote_sources import has_own_code
+from aotc.cache.remote_sources import has_remote_code
 from aotc.errors import Error
 from aotc.platform.parent import child_variables
 from cache_store import Store
@@ -106,7 +106,7 @@ def make_jobs(
 ) -> dict[str, Job]:
     """The bundle, as `aotc`, and each peer on the same device, dtype and weights."""
     device = manifest.target.device
-    trusted = trusted and has_own_code(manifest)
+    trusted = trusted and has_remote_code(manifest)
     eager = Job(
         kind="eager", model=model, device=device, dtype=manifest.recipe.dtype, random=random, trusted=trusted
     )

@@ -3,17 +3,16 @@
 import json
 import shlex
 from dataclasses import asdict
-from typing import Any
 
 from aotc.cache.location import open_store
 from aotc.cache.lookup import Difference, Lookup, Query
 from aotc.cache.manifest import Manifest
-from aotc.cache.remote_sources import has_own_code
+from aotc.cache.remote_sources import has_remote_code
 from aotc.errors import CacheMiss, CorruptArtifact, Error, UsageError
 from aotc.hf.config import ABSENT
 from aotc.platform.packages import source_file
 from aotc.platform.target import Target
-from aotc.recipes.options import Choices
+from aotc.recipes.options import Options
 from aotc.recipes.weight_formats import format_for, unmet_need
 from cache_store import Store
 
@@ -21,7 +20,7 @@ _FLAGS = ("tp", "pp", "dtype", "batch_sizes", "task", "attention", "quantize", "
 _SHOWN = 5
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     """A field's value in a few characters."""
     if isinstance(value, tuple):
         return ",".join(map(str, value)) or "none"
@@ -33,36 +32,36 @@ def show(value: Any) -> str:
 
 def build_command(store: Store, lookup: Lookup, model: str, recipe: str | None = None) -> str:
     """The shell command that builds what was looked for. With no `model`, it is a Python call."""
-    request = lookup.request
-    choices = {"tp": request.ranks, **request.choices}
-    if _unmet_need(request):
-        choices["quantize"] = format_for(request.hardware[0])
-    trusted = _needs_own_code(lookup)
-    return _command(store, model, recipe, choices, request.hardware[0], trusted)
+    query = lookup.query
+    options = {"tp": query.ranks, **query.options}
+    if _unmet_need(query):
+        options["quantize"] = format_for(query.hardware[0])
+    trusted = _needs_remote_code(lookup)
+    return _command(store, model, recipe, options, query.hardware[0], trusted)
 
 
 def rebuild_command(store: Store, manifest: Manifest, model: str, recipe: str | None = None) -> str:
     """As `build_command`, for the bundle that would take the place of this one."""
-    choices = {name: value for name, value in asdict(manifest.recipe).items() if value or name == "level"}
-    choices["target"] = manifest.target.name
-    return _command(store, model, recipe, choices, manifest.target, has_own_code(manifest))
+    options = {name: value for name, value in asdict(manifest.recipe).items() if value or name == "level"}
+    options["target"] = manifest.target.name
+    return _command(store, model, recipe, options, manifest.target, has_remote_code(manifest))
 
 
 def _command(
-    store: Store, model: str, recipe: str | None, choices: Choices, target: Target, trusted: bool
+    store: Store, model: str, recipe: str | None, options: Options, target: Target, trusted: bool
 ) -> str:
     # One rank is the default, unless a recipe says otherwise.
-    made = {n: v for n, v in choices.items() if recipe or n not in ("tp", "pp") or v > 1}
+    given = {n: v for n, v in options.items() if recipe or n not in ("tp", "pp") or v > 1}
     if not model:
-        keywords = {**made, **({"recipe": recipe} if recipe else {}), "cache_dir": str(store.root)}
+        keywords = {**given, **({"recipe": recipe} if recipe else {}), "cache_dir": str(store.root)}
         listed = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
         return f"call aotc.build(module, example_inputs, {listed})"
     words = ["aotc", "build", "--model", model, *(["--recipe", recipe] if recipe else [])]
     for name in _FLAGS:
-        if name in made:
-            words += [f"--{name.replace('_', '-')}", show(made[name])]
-    if "level" in made:
-        words.append(f"-O{made['level']}")
+        if name in given:
+            words += [f"--{name.replace('_', '-')}", show(given[name])]
+    if "level" in given:
+        words.append(f"-O{given['level']}")
     words += ["--target", target.name]
     if trusted:
         words.append("--trust-remote-code")
@@ -71,17 +70,17 @@ def _command(
     return shlex.join(words)
 
 
-def _unmet_need(request: Query) -> str | None:
+def _unmet_need(query: Query) -> str | None:
     """What the weight format that was asked for needs, if this hardware lacks it."""
-    return unmet_need(request.choices.get("quantize"), request.hardware[0])
+    return unmet_need(query.options.get("quantize"), query.hardware[0])
 
 
-def _needs_own_code(lookup: Lookup) -> bool:
-    """Whether the model has code of its own, which the nearest bundle ran or transformers cannot replace."""
-    config = lookup.request.identity.given
+def _needs_remote_code(lookup: Lookup) -> bool:
+    """Whether the model has remote code, which the nearest bundle ran or transformers cannot replace."""
+    config = lookup.query.identity.given
     if "auto_map" not in config:
         return False
-    if lookup.refused and has_own_code(lookup.refused[0][0]):
+    if lookup.refused and has_remote_code(lookup.refused[0][0]):
         return True
     package = str(config.get("model_type")).replace("-", "_")
     return source_file(f"transformers.models.{package}") is None
@@ -89,15 +88,15 @@ def _needs_own_code(lookup: Lookup) -> bool:
 
 def failure(store: Store, lookup: Lookup, command: str) -> Error | None:
     """Why a load cannot take the lookup's first match, if it cannot. `command` would build one."""
-    name = lookup.request.identity.name
+    name = lookup.query.identity.name
     if undecided := lookup.undecided():
         listed = "; ".join(
-            f"{choice} {' or '.join(map(show, values))}" for choice, values in undecided.items()
+            f"{option} {' or '.join(map(show, values))}" for option, values in undecided.items()
         )
-        choice, value = next((choice, show(values[0])) for choice, values in undecided.items())
+        option, value = next((option, show(values[0])) for option, values in undecided.items())
         return UsageError(
             f"several bundles serve {name}, and their results differ ({listed})",
-            f'choose one, as with --{choice} {value}, or {choice}="{value}" in Python',
+            f'choose one, as with --{option} {value}, or {option}="{value}" in Python',
         )
     if lookup.matches:
         return None
@@ -110,8 +109,8 @@ def failure(store: Store, lookup: Lookup, command: str) -> Error | None:
 
 def _cause(store: Store, lookup: Lookup) -> str:
     causes = [error.message for error in lookup.unreadable[:1]]
-    if need := _unmet_need(lookup.request):
-        causes.append(f"{need}, and this is {lookup.request.hardware[0]}")
+    if need := _unmet_need(lookup.query):
+        causes.append(f"{need}, and this is {lookup.query.hardware[0]}")
     elif lookup.refused:
         manifest, found = lookup.refused[0]
         listed = [phrase(difference) for difference in found[:_SHOWN]]
@@ -127,15 +126,15 @@ def phrase(difference: Difference) -> str:
 
 def _hint(lookup: Lookup, command: str) -> str:
     # What is not part of the command comes after a `#`, so that the whole line can be pasted into a shell.
-    request = lookup.request
+    query = lookup.query
     only = {found[0].field: manifest for manifest, found in reversed(lookup.refused) if len(found) == 1}
-    if _unmet_need(request):
-        other = format_for(request.hardware[0])
+    if _unmet_need(query):
+        other = format_for(query.hardware[0])
         return f'{command}  # then load with --quantize {other}, or quantize="{other}" in Python'
-    if "digest" in only and all(manifest.digest != request.digest for manifest, _ in lookup.refused):
+    if "digest" in only and all(manifest.digest != query.digest for manifest, _ in lookup.refused):
         return "fetch the pinned bundle again; change the pin only if you trust this one"
-    if request.key or request.digest:
-        return f"{command}  # then load without the {'key' if request.key else 'digest'}, or with the new one"
+    if query.key or query.digest:
+        return f"{command}  # then load without the {'key' if query.key else 'digest'}, or with the new one"
     if "quantize" in only and (kind := only["quantize"].recipe.quantize):
         return f'{command}  # or take the {kind} bundle: --quantize {kind}, or quantize="{kind}" in Python'
     if "ranks" in only:

@@ -13,14 +13,14 @@ from aotc.errors import CacheMiss, Error, UsageError
 from aotc.platform import host
 from aotc.platform.paths import PathLike
 from aotc.platform.target import LOCAL, Target
-from aotc.recipes.options import Choices, expand, parse_choices
+from aotc.recipes.options import Options, expand, parse_options
 from cache_store import Store, StoreError, layout
 
 
-def list_builds(given: Mapping[str, Any], recipe: PathLike | None) -> list[Choices]:
-    """The builds that a recipe lists, with the `given` choices in place of its own."""
-    overrides = parse_choices(given)
-    groups: list[Choices] = [{}]
+def list_builds(given: Mapping[str, Any], recipe: PathLike | None) -> list[Options]:
+    """The builds that a recipe lists, with the `given` options in place of its own."""
+    overrides = parse_options(given)
+    groups: list[Options] = [{}]
     if recipe is not None:
         from aotc.recipes.file import read_recipe  # Imports yaml.
 
@@ -31,12 +31,12 @@ def list_builds(given: Mapping[str, Any], recipe: PathLike | None) -> list[Choic
     return builds
 
 
-def one_build(given: Mapping[str, Any], recipe: PathLike | None) -> Choices:
+def one_build(given: Mapping[str, Any], recipe: PathLike | None) -> Options:
     """As `list_builds`, for a load."""
     builds = list_builds(given, recipe)
     if len(builds) > 1:
         raise UsageError(
-            f"a load takes one bundle, and these choices list {len(builds)}",
+            f"a load takes one bundle, and these options list {len(builds)}",
             "give one model, target, dtype and number of ranks",
         )
     return builds[0]
@@ -64,21 +64,21 @@ def local_hardware(device: object = None, target: str | None = None) -> tuple[Ta
     return (Target(target),)
 
 
-def load_request(
+def load_query(
     identity: Identity,
-    choices: Choices,
+    options: Options,
     hardware: tuple[Target, ...],
     world: int,
     key: str | None = None,
     digest: str | None = None,
 ) -> Query:
     """What a load needs. Without `tp` and `pp`, that is any bundle with `world` ranks."""
-    made = {name: value for name, value in choices.items() if name not in ("model", "target")}
-    if "tp" in made or "pp" in made:
-        made = {"tp": 1, "pp": 1, **made}
-        world = made["tp"] * made["pp"]
+    given = {name: value for name, value in options.items() if name not in ("model", "target")}
+    if "tp" in given or "pp" in given:
+        given = {"tp": 1, "pp": 1, **given}
+        world = given["tp"] * given["pp"]
     pinned = None if digest is None else parse_digest(digest)
-    return Query(identity, hardware, world, made, key=key, digest=pinned)
+    return Query(identity, hardware, world, given, key=key, digest=pinned)
 
 
 def parse_digest(given: object) -> str:
@@ -92,10 +92,10 @@ def parse_digest(given: object) -> str:
     return digest
 
 
-def find_bundle(store: Store, request: Query, model: str, recipe: PathLike | None = None) -> Manifest:
+def find_bundle(store: Store, query: Query, model: str, recipe: PathLike | None = None) -> Manifest:
     """The bundle that a load takes. `model` and `recipe` are as the user typed them, for the hint."""
     with store_errors(CacheMiss):
-        lookup = look_up(store, request)
+        lookup = look_up(store, query)
     command = build_command(store, lookup, model, os.fspath(recipe) if recipe else None)
     if error := failure(store, lookup, command):
         raise error

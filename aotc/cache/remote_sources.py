@@ -10,8 +10,8 @@ from aotc.hf.files import ModelFiles
 from aotc.hf.remote_code import find_code, offers_code
 
 
-def has_own_code(manifest: Manifest) -> bool:
-    """Whether a bundle was traced from its model's own code, and not from transformers' class."""
+def has_remote_code(manifest: Manifest) -> bool:
+    """Whether a bundle was traced from its model's remote code, and not from transformers' class."""
     return bool(model_sources(manifest.identity.sources))
 
 

@@ -6,7 +6,7 @@ import click
 
 from aotc.api.finding import find_pretrained
 from aotc.bench.race import PEERS, Load, make_jobs, race, warmed
-from aotc.cache.remote_sources import has_own_code
+from aotc.cache.remote_sources import has_remote_code
 from aotc.cli.common import common_options, print_json
 from aotc.cli.options import build_options, model_option, pin_options, trust_option
 from aotc.cli.progress import show_progress
@@ -57,7 +57,7 @@ def bench(store: Store, as_json: bool, trust_remote_code: bool, **flags: Any) ->
     peers, rounds, random = flags.pop("peers") or PEERS[:2], flags.pop("rounds"), flags.pop("random_weights")
     recipe, device, key, digest = (flags.pop(name) for name in ("recipe", "device", "key", "digest"))
     model, manifest = find_pretrained(store, flags, recipe, device, key, digest)
-    if has_own_code(manifest) and not trust_remote_code:
+    if has_remote_code(manifest) and not trust_remote_code:
         raise UsageError(
             f"the peers of bundle {manifest.key[:12]} would run the model's own code",
             "read that code, then pass --trust-remote-code",

@@ -12,7 +12,7 @@ from aotc.cli.text import plural, printable, size, table
 from aotc.compiler.backend import toolchain
 from aotc.platform import host
 from aotc.platform.packages import package_version, torch_build
-from aotc.recipes.options import parse_choice
+from aotc.recipes.options import parse_option
 from aotc.version import __version__
 from cache_store import Store
 
@@ -25,7 +25,7 @@ def doctor(store: Store, as_json: bool, target: str | None) -> None:
 
     Exits with 1 unless it can do both.
     """
-    targets = [host.resolve_target(name) for name in (parse_choice("target", target) if target else [None])]
+    targets = [host.resolve_target(name) for name in (parse_option("target", target) if target else [None])]
     facts = _facts(store)
     findings = diagnose(store, targets)
     can_load = not any(finding.stops == "load" for finding in findings)

@@ -55,11 +55,11 @@ def explain(
 
 
 def _record(answer: Explanation) -> dict[str, object]:
-    request, taken = answer.lookup.request, answer.taken
+    query, taken = answer.lookup.query, answer.taken
     return {
-        "model": request.identity.name,
-        "hardware": [target.name for target in request.hardware],
-        "ranks": request.ranks,
+        "model": query.identity.name,
+        "hardware": [target.name for target in query.hardware],
+        "ranks": query.ranks,
         "hit": taken is not None,
         "key": taken.key if taken else None,
         "digest": taken.digest if taken else None,
@@ -79,9 +79,9 @@ def _difference(difference: Difference) -> dict[str, object]:
 
 
 def _lines(answer: Explanation) -> Iterator[str]:
-    lookup, request = answer.lookup, answer.lookup.request
-    place = f"{' or '.join(map(str, request.hardware))}, {plural(request.ranks, 'rank')}"
-    yield printable(f"{'Hit' if answer.taken else 'Miss'}: {request.identity.name} on {place}")
+    lookup, query = answer.lookup, answer.lookup.query
+    place = f"{' or '.join(map(str, query.hardware))}, {plural(query.ranks, 'rank')}"
+    yield printable(f"{'Hit' if answer.taken else 'Miss'}: {query.identity.name} on {place}")
     for match in lookup.matches[:_NEAR_SHOWN]:
         yield _title("takes" if match is answer.taken else "could take", match)
         if match is answer.taken:

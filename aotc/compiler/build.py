@@ -18,7 +18,7 @@ from aotc.compiler.graph import Graph
 from aotc.compiler.partition.pieces import partition
 from aotc.compiler.passes.linears import unjoin_linears
 from aotc.errors import BuildError
-from aotc.events import BuildOptions, Outcome
+from aotc.events import BuildSettings, Outcome
 from aotc.ir.plan import Cut, Op, Piece, Program
 from aotc.ir.specs.programs import ProgramSpec
 from aotc.ops.library import EXPERT_LINEAR
@@ -51,15 +51,15 @@ class TracedModel:
 
 
 def build_bundle(
-    trace: Callable[[], TracedModel], recipe: Recipe, target: Target, store: Store, options: BuildOptions
+    trace: Callable[[], TracedModel], recipe: Recipe, target: Target, store: Store, settings: BuildSettings
 ) -> Outcome:
     """Traces, while the compile workers start, and publishes the bundle unless this is a dry run."""
     _check_target(recipe, target)
     with contextlib.ExitStack() as stack:
-        writer = None if options.dry_run else stack.enter_context(open_writer(store))
+        writer = None if settings.dry_run else stack.enter_context(open_writer(store))
         pool = None
         if writer and recipe.level:
-            pool = stack.enter_context(Pool(target, recipe.level, writer, options))
+            pool = stack.enter_context(Pool(target, recipe.level, writer, settings))
             pool.warm()
         # The caller's autocast would put other dtypes in the plan, under the same key.
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
@@ -67,8 +67,8 @@ def build_bundle(
         ranks = [{name: _partition(t, recipe, target) for name, t in rank.items()} for rank in model.ranks]
         programs = [program for rank in ranks for program in rank.values()]
         jobs = _jobs(programs, recipe, target) if recipe.level else {}
-        if options.dump:
-            _dump(ranks, options.dump)
+        if settings.dump:
+            _dump(ranks, settings.dump)
         calls = [call for program in programs for call in calls_of(program)]
         outcome = Outcome(None, len(calls), len({c.piece for c in calls}), 0, 0, tuple(model.report["notes"]))
         if writer is None:

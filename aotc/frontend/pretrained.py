@@ -6,7 +6,7 @@ from aotc.cache.manifest import Identity
 from aotc.cache.source_digests import digest_sources
 from aotc.compiler.build import TracedModel, build_bundle
 from aotc.errors import BuildError
-from aotc.events import BuildOptions, Outcome
+from aotc.events import BuildSettings, Outcome
 from aotc.families import CAUSAL_LM, family_of, task_of
 from aotc.frontend.families.family import ModelSource, frontend_of
 from aotc.frontend.hf.config_faults import naming_lines
@@ -24,14 +24,14 @@ _PROVENANCE = ("_name_or_path", "transformers_version")
 
 
 def build_pretrained(
-    files: ModelFiles, recipe: Recipe, target: Target, store: Store, options: BuildOptions
+    files: ModelFiles, recipe: Recipe, target: Target, store: Store, settings: BuildSettings
 ) -> Outcome:
     """Builds the bundle of one model, recipe and target."""
-    return build_bundle(lambda: _trace(files, recipe, options), recipe, target, store, options)
+    return build_bundle(lambda: _trace(files, recipe, settings), recipe, target, store, settings)
 
 
-def _trace(files: ModelFiles, recipe: Recipe, options: BuildOptions) -> TracedModel:
-    options.progress.stage(f"tracing {files.name}")
+def _trace(files: ModelFiles, recipe: Recipe, settings: BuildSettings) -> TracedModel:
+    settings.progress.stage(f"tracing {files.name}")
     # Imported here so that the compile workers start while transformers loads.
     from aotc.frontend.hf.remote_classes import ATTACH_INSTEAD, remote_classes
     from aotc.frontend.hf.tasks import class_name, detect_task
@@ -61,7 +61,7 @@ def _trace(files: ModelFiles, recipe: Recipe, options: BuildOptions) -> TracedMo
     # transformers imports the files of remote code from copies, under names that hold its folder's name.
     modules = [name for name in traced_modules(traced.code) if not name.startswith("transformers_modules.")]
     sources = digest_sources(modules) | (remote.sources if remote else {})
-    tokenizer = "" if options.dry_run else tokenizer_digest(files)
+    tokenizer = "" if settings.dry_run else tokenizer_digest(files)
     identity = Identity("transformers", files.name, given, saved, dict(sorted(sources.items())), tokenizer)
     notes = traced.notes
     if offers_code(files) and not remote:

@@ -1,4 +1,4 @@
-"""Reads a recipe: a YAML file of choices, for one build or many."""
+"""Reads a recipe: a YAML file of options, for one build or many."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ import yaml
 from aotc.errors import UsageError
 from aotc.platform.paths import PathLike
 from aotc.platform.textfile import read_text
-from aotc.recipes.options import Choices, choice_name, nearest, parse_choice
+from aotc.recipes.options import Options, nearest, option_name, parse_option
 
 MAX_BYTES = 256 << 10
 MAX_DEPTH = 8
@@ -39,8 +39,8 @@ def find_recipe(name: PathLike) -> Path:
     return shipped[spelling]
 
 
-def read_recipe(name: PathLike) -> list[Choices]:
-    """The groups of choices in a recipe: one, or one for each entry of its `builds`."""
+def read_recipe(name: PathLike) -> list[Options]:
+    """The groups of options in a recipe: one, or one for each entry of its `builds`."""
     path = find_recipe(name)
     text = _plain_spacing(read_text(path, MAX_BYTES, UsageError))
     try:
@@ -50,11 +50,11 @@ def read_recipe(name: PathLike) -> list[Choices]:
     except yaml.YAMLError as error:
         raise _syntax_error(path, text, error) from error
     if root is None:
-        raise UsageError(f"{path} is empty", "write a choice on each line, as in `batch_sizes: [1, 8]`")
+        raise UsageError(f"{path} is empty", "write an option on each line, as in `batch_sizes: [1, 8]`")
     if isinstance(root, yaml.SequenceNode):
         groups = _builds(path, root)
     else:
-        shared = _choices(path, root, extra=("builds",))
+        shared = _options(path, root, extra=("builds",))
         groups = [{**shared, **build} for build in shared.pop("builds", [{}])]
     return [{name: value for name, value in group.items() if value is not _DEFAULT} for group in groups]
 
@@ -84,7 +84,7 @@ def _syntax_error(path: Path, text: str, error: object) -> UsageError:
     if "\t" in lines[line]:
         return UsageError(f"{path}, line {line + 1}: YAML does not allow a tab here", "use spaces")
     problem = getattr(error, "problem", None) or getattr(error, "reason", "")
-    hint = "write each choice as `name: value`, and check brackets, quotes and indents"
+    hint = "write each option as `name: value`, and check brackets, quotes and indents"
     return UsageError(f"{path}, line {line + 1}: this is not valid YAML ({problem})", hint)
 
 
@@ -119,49 +119,49 @@ def _check_size(path: Path, text: str) -> None:
             raise _error(path, event, f"the recipe is past the limit of {limit}", "split or flatten it")
 
 
-def _builds(path: Path, node: yaml.Node) -> list[Choices]:
+def _builds(path: Path, node: yaml.Node) -> list[Options]:
     if not isinstance(node, yaml.SequenceNode) or not node.value:
         raise _error(path, node, "a list of builds was expected", "begin each build with `- model: NAME`")
-    return [_choices(path, item) for item in node.value]
+    return [_options(path, item) for item in node.value]
 
 
-def _choices(path: Path, node: yaml.Node, extra: tuple[str, ...] = (), depth: int = 0) -> Choices:
+def _options(path: Path, node: yaml.Node, extra: tuple[str, ...] = (), depth: int = 0) -> Options:
     if not isinstance(node, yaml.MappingNode):
-        raise _error(path, node, "choices were expected", "write each as `name: value`, with the space")
+        raise _error(path, node, "options were expected", "write each as `name: value`, with the space")
     if depth > MAX_DEPTH:
         raise _error(path, node, f"merges are past the limit of {MAX_DEPTH} levels", "flatten the recipe")
-    merged: Choices = {}
-    choices: Choices = {}
+    merged: Options = {}
+    options: Options = {}
     lines: dict[str, int] = {}
     for key, value in node.value:
         if key.tag == _MERGE:
             for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                merged = {**_choices(path, base, depth=depth + 1), **merged}
+                merged = {**_options(path, base, depth=depth + 1), **merged}
             continue
         with _located(path, key):
-            name = choice_name(_scalar(key), extra)
+            name = option_name(_scalar(key), extra)
         if name in lines:
             raise _error(path, key, f"{name} was already given on line {lines[name]}", "keep one of them")
         lines[name] = key.start_mark.line + 1
         if name == "builds":
-            choices[name] = _builds(path, value)
+            options[name] = _builds(path, value)
         elif value.tag != _NULL and value.value != "None":
-            choices[name] = _value(path, name, value)
+            options[name] = _value(path, name, value)
         elif value.value or name in _MAY_BE_BLANK:
-            choices[name] = _DEFAULT
+            options[name] = _DEFAULT
         else:
             raise _error(path, key, f"{name} has no value", "give one, or leave the line out")
-    return {**merged, **choices}
+    return {**merged, **options}
 
 
 def _value(path: Path, name: str, node: yaml.Node) -> Any:
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     for item in items:  # One at a time first, so that an error has the item's own line.
         with _located(path, item):
-            parse_choice(name, _scalar(item))
+            parse_option(name, _scalar(item))
     texts = [_beside(path, item.value) if name == "model" else item.value for item in items]
     with _located(path, node):
-        return parse_choice(name, texts if isinstance(node, yaml.SequenceNode) else texts[0])
+        return parse_option(name, texts if isinstance(node, yaml.SequenceNode) else texts[0])
 
 
 def _scalar(node: yaml.Node) -> str:

@@ -1,4 +1,4 @@
-"""Checks a build's choices, which come alike from flags, keywords and recipes, and fills in the defaults."""
+"""Checks a build's options, which come alike from flags, keywords and recipes, and fills in the defaults."""
 
 import difflib
 import itertools
@@ -13,8 +13,8 @@ from aotc.platform.target import Target, target_name
 from aotc.recipes.recipe import Recipe
 from aotc.recipes.weight_formats import FORMATS
 
-# Checked values by name. A choice that nobody made is left out.
-Choices: TypeAlias = dict[str, Any]
+# Checked values by name. An option that nobody gave is left out.
+Options: TypeAlias = dict[str, Any]
 
 MAX_BUILDS = 10_000
 MAX_RANKS = 1024
@@ -41,17 +41,17 @@ def nearest(text: str, valid: Iterable[str]) -> str:
     return f"{guess}choose from {', '.join(words)}"
 
 
-def choice_name(text: str, extra: tuple[str, ...] = ()) -> str:
-    """The name of a choice, or one of `extra`, however it was typed."""
+def option_name(text: str, extra: tuple[str, ...] = ()) -> str:
+    """The name of an option, or one of `extra`, however it was typed."""
     name = re.sub(r"[-\s]+", "_", text.strip().lstrip("-").lower())
     name = _SPELLINGS.get(name, name)
     if name not in _PARSERS and name not in extra:
-        raise UsageError(f"{text!r:.80} is not one of a build's choices", nearest(name, [*_PARSERS, *extra]))
+        raise UsageError(f"{text!r:.80} is not one of a build's options", nearest(name, [*_PARSERS, *extra]))
     return name
 
 
-def parse_choice(name: str, value: Any) -> Any:
-    """The checked value of one choice. For one of `AXES`, a tuple of values."""
+def parse_option(name: str, value: object) -> Any:
+    """The checked value of one option. For one of `AXES`, a tuple of values."""
     if name not in AXES:
         return _PARSERS[name](name, value)
     # A folder's name may hold a comma or a space.
@@ -61,13 +61,13 @@ def parse_choice(name: str, value: Any) -> Any:
     return tuple(dict.fromkeys(_PARSERS[name](name, item) for item in values))
 
 
-def parse_choices(given: Mapping[str, Any]) -> Choices:
-    """The checked choices among keywords or flags, where None means that none was made."""
-    named = {choice_name(name): value for name, value in given.items() if value is not None}
-    return {name: parse_choice(name, value) for name, value in named.items()}
+def parse_options(given: Mapping[str, Any]) -> Options:
+    """The checked options among keywords or flags, where None means that none was given."""
+    named = {option_name(name): value for name, value in given.items() if value is not None}
+    return {name: parse_option(name, value) for name, value in named.items()}
 
 
-def expand(groups: Iterable[Choices]) -> list[Choices]:
+def expand(groups: Iterable[Options]) -> list[Options]:
     """Each distinct build that the groups list, with one value for each of `AXES`."""
     builds = list(itertools.islice(itertools.chain.from_iterable(map(_product, groups)), MAX_BUILDS + 1))
     if len(builds) > MAX_BUILDS:
@@ -75,8 +75,8 @@ def expand(groups: Iterable[Choices]) -> list[Choices]:
     return list({frozenset(build.items()): build for build in builds}.values())
 
 
-def take_shard(builds: list[Choices], shard: str | tuple[int, int]) -> list[Choices]:
-    """Share `I` of `N`. Neighbours stay together, as they are the likeliest to share artifacts."""
+def take_shard(builds: list[Options], shard: str | tuple[int, int]) -> list[Options]:
+    """Part `I` of `N`, for `--shard`. Neighbours stay together, as they tend to share artifacts."""
     text = shard if isinstance(shard, str) else "/".join(map(str, _items(shard)))
     match = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
@@ -85,13 +85,13 @@ def take_shard(builds: list[Choices], shard: str | tuple[int, int]) -> list[Choi
     return [build for position, build in enumerate(builds) if position * count // len(builds) == index]
 
 
-def resolve_recipe(choices: Choices, target: Target, config: Mapping[str, Any]) -> Recipe:
+def resolve_recipe(options: Options, target: Target, config: Mapping[str, Any]) -> Recipe:
     """The recipe of one build, with this target's and this model's defaults."""
-    defaults: Choices = {"dtype": "float32", "batch_sizes": (1,)}
+    defaults: Options = {"dtype": "float32", "batch_sizes": (1,)}
     if target.device == "cuda":
         defaults = {"dtype": _config_dtype(config), "batch_sizes": (1, 2, 4, 8)}
-    made = {name: value for name, value in choices.items() if name not in ("model", "target")}
-    recipe = Recipe(**{**defaults, **made})
+    given = {name: value for name, value in options.items() if name not in ("model", "target")}
+    recipe = Recipe(**{**defaults, **given})
     for one, other in (("cuts", "no_cuts"), ("compilable", "eager")):
         if both := sorted({*getattr(recipe, one)} & {*getattr(recipe, other)}):
             raise UsageError(f"{both[0]} is in both {one} and {other}", "take it out of one")
@@ -100,7 +100,7 @@ def resolve_recipe(choices: Choices, target: Target, config: Mapping[str, Any]) 
     return recipe
 
 
-def whole_number(name: str, value: Any, least: int, most: int) -> int:
+def whole_number(name: str, value: object, least: int, most: int) -> int:
     """`value`, a number or its digits, if it is in this range."""
     text = "" if isinstance(value, bool) else str(value).strip()
     if re.fullmatch(r"0[0-9]{2}|[0-9]+\.[0-9]{3}", text):  # As in 1,024, which is not 1 and 24.
@@ -110,7 +110,7 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
     return int(float(text))
 
 
-def _product(group: Choices) -> Iterable[Choices]:
+def _product(group: Options) -> Iterable[Options]:
     axes = [name for name in AXES if name in group]
     for values in itertools.product(*(group[name] for name in axes)):
         yield {**group, **dict(zip(axes, values, strict=True))}
@@ -123,7 +123,7 @@ def _config_dtype(config: Mapping[str, Any]) -> str:
     return "float32"
 
 
-def _items(value: Any) -> list[Any]:
+def _items(value: object) -> list[Any]:
     if isinstance(value, str):
         return re.findall(r"[^\s,]+", value.strip().removeprefix("[").removesuffix("]"))
     return list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
@@ -134,7 +134,7 @@ def _number(least: int, most: int) -> Callable[[str, Any], int]:
 
 
 def _one_of(values: Mapping[str, Any]) -> Callable[[str, Any], Any]:
-    def parse(name: str, value: Any) -> Any:
+    def parse(name: str, value: object) -> Any:
         text = str(value).strip().lower().removeprefix("torch.")
         if text not in values:
             raise UsageError(f"{name} cannot be {value!r:.80}", nearest(text, values))
@@ -147,7 +147,7 @@ def _weight_format(name: str, value: object) -> str | None:
     return _one_of({**{each: each for each in FORMATS}, "none": None})(name, value)
 
 
-def _model(name: str, value: Any) -> Any:
+def _model(name: str, value: object) -> Any:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
     # No path holds a NUL, or a surrogate other than those that stand for raw bytes.
     if not text.strip() or re.search(r"[\0\ud800-\udc7f\udd00-\udfff]", text):
@@ -161,25 +161,25 @@ def _attention(name: str, value: Any) -> str:
     return word if word in ATTENTION_BACKENDS else value.strip()
 
 
-def _word(name: str, value: Any) -> str:
+def _word(name: str, value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z][\w.-]{0,63}", value.strip(), re.ASCII):
         raise UsageError(f"{name} cannot be {value!r:.80}", "give one word")
     return value.strip().lower()
 
 
-def _task(name: str, value: Any) -> str:
+def _task(name: str, value: object) -> str:
     if (word := _word(name, value).replace("_", "-")) not in task_heads():
         raise UsageError(f"there is no task {word!r}", nearest(word, task_heads()))
     return word
 
 
-def _level(name: str, value: Any) -> int:
+def _level(name: str, value: object) -> int:
     return whole_number(
         name, re.sub(r"^-?[Oo]", "", value.strip()) if isinstance(value, str) else value, 0, 3
     )
 
 
-def _batch_sizes(name: str, value: Any) -> tuple[int, ...]:
+def _batch_sizes(name: str, value: object) -> tuple[int, ...]:
     parts = [part for item in _items(value) for part in (_items(item) if isinstance(item, str) else [item])]
     sizes = {whole_number("a batch size", part, 1, MAX_BATCH_SIZE) for part in parts}
     if not 1 <= len(sizes) <= MAX_BATCH_SIZES:
@@ -189,7 +189,7 @@ def _batch_sizes(name: str, value: Any) -> tuple[int, ...]:
     return tuple(sorted(sizes))
 
 
-def _names(name: str, value: Any) -> tuple[str, ...]:
+def _names(name: str, value: object) -> tuple[str, ...]:
     for item in (items := _items(value)):
         if not isinstance(item, str) or not re.fullmatch(r"\w[\w.:]*", item):
             raise UsageError(f"{name} cannot hold {item!r:.80}", "list names, such as aten.sort or MyBlock")

@@ -1,11 +1,11 @@
-"""The resolved choices of one build."""
+"""The resolved options of one build."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Every choice of a build but its model and target, with the defaults filled in.
+    """Every option of a build but its model and target, with the defaults filled in.
 
     `cuts` and `no_cuts` name operators to add to and take from the cuts. `compilable` and `eager` name
     classes. A `task` of None is read from the model's config.

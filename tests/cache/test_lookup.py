@@ -7,7 +7,7 @@ import pytest
 from aotc import CacheMiss, CorruptArtifact, UsageError
 from aotc.api.subjects import Pretrained
 from aotc.cache import lookup
-from aotc.cache.lookup import Difference, Query, build_request, is_for_model, look_up
+from aotc.cache.lookup import Difference, Query, build_query, is_for_model, look_up
 from aotc.cache.manifest import Identity
 from aotc.cache.query import find_bundle, one_build
 from aotc.cache.source_digests import digest_sources
@@ -317,7 +317,7 @@ def test_a_modules_sources_are_checked_wherever_they_are_present(store, helper):
     identity = Identity("module", "Net", {"scale": (1, 2)}, {}, digest_sources(["userland.parts.helper"]))
     bundle = publish(store, identity=identity)
     load = Query(identity.recorded(), (host.cpu(),))
-    build = build_request(identity.recorded(), bundle.recipe, bundle.target)
+    build = build_query(identity.recorded(), bundle.recipe, bundle.target)
     helper.write_bytes(b"SCALE = 2\r\n")
     assert look_up(store, load).matches == look_up(store, build).matches == [bundle]
     helper.write_text("SCALE = 3\n")
@@ -339,20 +339,18 @@ def test_only_a_build_checks_the_sources_of_transformers(store, helper, find):
     bundle = publish(store, identity=identity)
     helper.write_text("SCALE = 3\n")
     assert find().key == bundle.key
-    assert not look_up(store, build_request(identity.recorded(), bundle.recipe, bundle.target)).matches
+    assert not look_up(store, build_query(identity.recorded(), bundle.recipe, bundle.target)).matches
 
 
 @pytest.mark.parametrize("package", ["aotc", "aotc_source", "torch", "triton", "transformers"])
 def test_a_build_needs_the_same_versions(store, package):
     bundle = built_with(store, publish(store, target="sm_90"), **{package: "0.0.1"})
-    assert fields_that_differ(store, build_request(bundle.identity, bundle.recipe, bundle.target)) == [
-        package
-    ]
+    assert fields_that_differ(store, build_query(bundle.identity, bundle.recipe, bundle.target)) == [package]
 
 
 def test_a_build_needs_the_very_target(store):
     bundle = publish(store, target="x86-64-v2")
-    assert fields_that_differ(store, build_request(bundle.identity, bundle.recipe, host.cpu())) == ["target"]
+    assert fields_that_differ(store, build_query(bundle.identity, bundle.recipe, host.cpu())) == ["target"]
 
 
 @pytest.mark.hub

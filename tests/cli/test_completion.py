@@ -8,7 +8,7 @@ from click.shell_completion import ShellComplete
 
 from aotc.cache.location import open_store
 from aotc.cli import main
-from aotc.recipes.options import parse_choice
+from aotc.recipes.options import parse_option
 from cache_store import Store
 from tests.support.bundles import flip_bit, publish
 from tests.support.processes import ROOT
@@ -40,7 +40,7 @@ def test_commands_flags_recipes_and_paths_are_completed():
 @pytest.mark.parametrize("choice", ["target", "dtype", "task", "attention", "quantize"])
 def test_every_word_that_is_offered_is_accepted(choice):
     words = offered("build", f"--{choice}", "")
-    assert len({parse_choice(choice, word) for word in words}) == len(words) > 1
+    assert len({parse_option(choice, word) for word in words}) == len(words) > 1
 
 
 def test_keys_come_from_the_cache_that_is_named_even_if_damaged(tmp_path):

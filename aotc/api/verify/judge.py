@@ -9,7 +9,7 @@ from aotc.api.launch import launch
 from aotc.cache.lookup import is_for_model
 from aotc.cache.manifest import Manifest
 from aotc.cache.query import local_hardware
-from aotc.cache.remote_sources import has_own_code
+from aotc.cache.remote_sources import has_remote_code
 from aotc.errors import Error
 from aotc.hf.files import open_model
 from aotc.hf.hub import HubRepo
@@ -57,7 +57,7 @@ def _check_artifacts(store: Store, manifest: Manifest) -> None:
 def _compare(store: Store, manifest: Manifest, model: str | None, trusted: bool) -> Verdict:
     from aotc.api.verify.compare_outputs import compare
 
-    arguments = str(store.root), manifest.key, model, trusted and has_own_code(manifest)
+    arguments = str(store.root), manifest.key, model, trusted and has_remote_code(manifest)
     if manifest.recipe.ranks == world_size():
         found = compare(*arguments)
     else:
@@ -90,7 +90,7 @@ def _lacks_source(manifest: Manifest, model: str | None, trusted: bool) -> tuple
     """Why the eager model cannot be made, and what to do about it."""
     if manifest.identity.kind == "module" and model is None:
         return f"it needs the source of {manifest.identity.name}", "pass --model file.py:func"
-    if has_own_code(manifest) and not trusted:
+    if has_remote_code(manifest) and not trusted:
         return "its eager model is the model's own code", "pass --model X --trust-remote-code"
     files = open_model(model) if model and manifest.identity.kind != "module" else None
     if files and files.find("adapter_config.json") and not importlib.util.find_spec("peft"):

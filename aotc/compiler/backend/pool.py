@@ -26,7 +26,7 @@ from aotc.compiler.backend.jobs import (
 )
 from aotc.compiler.backend.process import WorkerProcess
 from aotc.errors import BuildError
-from aotc.events import BuildOptions
+from aotc.events import BuildSettings
 from aotc.platform import host
 from aotc.platform.target import Target
 from cache_store import Store, Writer
@@ -55,13 +55,13 @@ class _Task:
 class Pool:
     """The workers of one build. Leaving the `with` block stops them."""
 
-    def __init__(self, target: Target, level: int, writer: Writer, options: BuildOptions) -> None:
-        self._target, self._level, self._writer, self._options = target, level, writer, options
+    def __init__(self, target: Target, level: int, writer: Writer, settings: BuildSettings) -> None:
+        self._target, self._level, self._writer, self._settings = target, level, writer, settings
         self._tuned = is_tuned(target, level)
         self._launches = known_launches(writer.store) if self._tuned else None
         self._is_runnable = can_run(target)
-        self._compilers: Crew[_Task] = Crew(self._start_compiler, options.jobs)
-        checkers = -(-options.jobs // _COMPILERS_FOR_A_CHECKER)
+        self._compilers: Crew[_Task] = Crew(self._start_compiler, settings.jobs)
+        checkers = -(-settings.jobs // _COMPILERS_FOR_A_CHECKER)
         self._checkers: Crew[_Task] = Crew(lambda: start_checker(target, writer.scratch), checkers)
 
     def __enter__(self) -> Self:
@@ -91,13 +91,13 @@ class Pool:
         def finish(action: str, job: Job, result: Built | Rejected) -> None:
             done[action] = result
             verb = "rejected" if isinstance(result, Rejected) else "reused" if result.reused else "compiled"
-            self._options.progress.advance(len(done), total, f"{verb} {job.label}")
+            self._settings.progress.advance(len(done), total, f"{verb} {job.label}")
 
         with contextlib.ExitStack() as undo:
             while len(done) < total:
                 for action, job in list(waiting.items()):
                     found = self._find(action)
-                    if found and self._options.dump is None:
+                    if found and self._settings.dump is None:
                         finish(action, waiting.pop(action), found)
                     elif self._compilers.has_room() and self._begin(action, job, undo):
                         del waiting[action]
@@ -132,7 +132,7 @@ class Pool:
             if not lock.enter_context(self._writer.lock_action(action, blocking=False)):
                 return False
             found = self._find(action)
-            if found and self._options.dump is None:
+            if found and self._settings.dump is None:
                 return False
             task = _Task(action, job, undo.enter_context(lock.pop_all()), found)
         # If the build fails, the workers stop before the job's lock is let go.
@@ -141,7 +141,7 @@ class Pool:
         return True
 
     def _submit(self, task: _Task) -> None:
-        dump = self._options.dump
+        dump = self._settings.dump
         request = {
             "job": describe(task.job),
             "dump": dump and str(_dump_file(dump, task.job.label)),

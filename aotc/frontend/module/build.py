@@ -15,7 +15,7 @@ from aotc.compiler.trace.calls import Example, make_example
 from aotc.compiler.trace.dynamo import TraceError
 from aotc.compiler.trace.texts import as_digests
 from aotc.errors import BuildError, UsageError
-from aotc.events import SILENT, BuildOptions, Outcome
+from aotc.events import SILENT, BuildSettings, Outcome
 from aotc.frontend.module.live_tensors import name_live_tensors, unsaved_tensors
 from aotc.frontend.module.recording import Invocation
 from aotc.frontend.module.search import Left, Part, Search
@@ -31,15 +31,15 @@ from cache_store import Store
 
 
 def build_module(
-    subject: Subject, recipe: Recipe, target: Target, store: Store, options: BuildOptions
+    subject: Subject, recipe: Recipe, target: Target, store: Store, settings: BuildSettings
 ) -> Outcome:
     """Builds the bundle of one module, recipe and target."""
-    return build_bundle(lambda: _trace(subject, recipe, options), recipe, target, store, options)
+    return build_bundle(lambda: _trace(subject, recipe, settings), recipe, target, store, settings)
 
 
-def _trace(subject: Subject, recipe: Recipe, options: BuildOptions) -> TracedModel:
+def _trace(subject: Subject, recipe: Recipe, settings: BuildSettings) -> TracedModel:
     examples = [_example(subject, call) for call in subject.calls]
-    search = Search(subject.root, subject.calls, examples, recipe, subject.device, options.progress)
+    search = Search(subject.root, subject.calls, examples, recipe, subject.device, settings.progress)
     search.run()
     if not search.parts:
         causes = "; ".join(_left_lines(search.left)[:3]) or "none of its marked parts was called"
@@ -55,8 +55,8 @@ def _trace(subject: Subject, recipe: Recipe, options: BuildOptions) -> TracedMod
     identity = Identity("module", subject.name, given, {}, digest_sources(traced_modules(code)))
     search.left = [replace(each, reason=_without_keys(each.reason)) for each in search.left]
     share = _compiled_share(subject.root, search.parts)
-    for line in _left_lines(search.left) if options.progress is SILENT else ():
-        options.progress.warn(line)  # The command line prints them, as notes.
+    for line in _left_lines(search.left) if settings.progress is SILENT else ():
+        settings.progress.warn(line)  # The command line prints them, as notes.
     notes = [f"{share:.1%} of the parameters are compiled", *_left_lines(search.left)]
     notes += [
         f"{part.places[0] or subject.name} runs in Python, with a warning, at sizes not built: "

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from aotc.cache.manifest import Manifest
-from aotc.cache.remote_sources import has_own_code
+from aotc.cache.remote_sources import has_remote_code
 from aotc.errors import UsageError
 from aotc.families import family_of
 from aotc.hf.as_folder import as_folder
@@ -39,7 +39,7 @@ def check_same_model(manifest: Manifest, files: ModelFiles, tuned: ModelFiles) -
         any(wanted is ABSENT for _, _, wanted in differences(form, theirs)) for form in (given, saved)
     )
     # Only transformers knows a field's default, or that `rope_scaling` is another name of `rope_parameters`.
-    if (adds or lacks) and not has_own_code(manifest):
+    if (adds or lacks) and not has_remote_code(manifest):
         gaps(saved, significant(_as_saved(tuned)))
 
 

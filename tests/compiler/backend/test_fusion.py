@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from aotc.compiler.backend.jobs import PieceJob
 from aotc.compiler.backend.pool import Pool
-from aotc.events import BuildOptions
+from aotc.events import BuildSettings
 from aotc.ir.plan import Call
 from aotc.platform.target import Target
 from cache_store import Store, open_writer
@@ -56,7 +56,7 @@ def test_the_norms_of_q_and_k_are_each_one_kernel_with_rope(tmp_path):
         tmp_path / "cache", build(tmp_path / "model", tmp_path / "cache", dtype="bf16").manifest
     )
     _, piece, _ = (program.pieces[s.piece] for s in program.variants[0].steps if isinstance(s, Call))
-    options = BuildOptions(dump=tmp_path)
+    options = BuildSettings(dump=tmp_path)
     with open_writer(Store(tmp_path / "cache")) as writer, Pool(Target("sm_90"), 2, writer, options) as pool:
         pool.compile([PieceJob(piece, dict.fromkeys(piece.batch, 1), "layer")])
     body = (tmp_path / "layer.cpp").read_text().partition("::run_impl(")[2]

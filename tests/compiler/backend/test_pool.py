@@ -13,7 +13,7 @@ from aotc.compiler.backend.jobs import PieceJob, action_key
 from aotc.compiler.backend.pool import Pool
 from aotc.compiler.backend.process import WorkerProcess
 from aotc.errors import BuildError
-from aotc.events import BuildOptions
+from aotc.events import BuildSettings
 from aotc.platform import host
 from aotc.platform.target import Target
 from cache_store import Store, open_writer
@@ -33,7 +33,7 @@ from cache_store import Store, open_writer
 # A shell starts a background job with SIGINT ignored, and children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with open_writer(Store(pathlib.Path(sys.argv[1]))) as writer:
-    with Pool(host.cpu(), 2, writer, events.BuildOptions()) as pool:
+    with Pool(host.cpu(), 2, writer, events.BuildSettings()) as pool:
         pool.warm()
         print("torch" in sys.modules, flush=True)
         time.sleep(600)
@@ -83,14 +83,14 @@ def test_a_tuned_build_hands_its_workers_the_choices_of_the_bundles_in_the_cache
     monkeypatch.setattr(worker, "send", lambda self, request: sent.append(request) or send(self, request))
     monkeypatch.setattr(pool_module.toolchain, "problems", lambda target: [])
     for level in (2, 3):
-        with open_writer(store) as writer, Pool(Target("sm_90"), level, writer, BuildOptions()) as pool:
+        with open_writer(store) as writer, Pool(Target("sm_90"), level, writer, BuildSettings()) as pool:
             pool.compile(JOBS[:1])
     assert [request["launches"] for request in sent] == [None, choices]
 
 
 def start_build(store, results):
     def build():
-        with open_writer(store) as writer, Pool(TARGET, 2, writer, BuildOptions(jobs=2)) as pool:
+        with open_writer(store) as writer, Pool(TARGET, 2, writer, BuildSettings(jobs=2)) as pool:
             results.append(pool.compile(JOBS))
 
     thread = threading.Thread(target=build, daemon=True)
@@ -121,7 +121,7 @@ def test_other_jobs_go_on_while_another_build_holds_one(compiled, tmp_path):
 
 def test_a_dead_worker_is_an_error_that_names_the_job(monkeypatch, tmp_path):
     monkeypatch.setattr(WorkerProcess, "send", lambda self, request: self._process.kill())
-    with open_writer(Store(tmp_path)) as writer, Pool(TARGET, 2, writer, BuildOptions()) as pool:
+    with open_writer(Store(tmp_path)) as writer, Pool(TARGET, 2, writer, BuildSettings()) as pool:
         with pytest.raises(BuildError, match=r"size 1 did not compile.*killed by signal 9"):
             pool.compile(JOBS)
         with writer.lock_action(action_key(JOBS[0], TARGET, 2), blocking=False) as free:
@@ -143,7 +143,7 @@ def test_workers_end_with_their_parent(tmp_path, how):
 
 def test_with_no_compiler_warming_is_quiet_and_compiling_names_the_fix(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with open_writer(Store(tmp_path)) as writer, Pool(TARGET, 2, writer, BuildOptions()) as pool:
+    with open_writer(Store(tmp_path)) as writer, Pool(TARGET, 2, writer, BuildSettings()) as pool:
         pool.warm()
         with pytest.raises(BuildError, match=r"(?s)no-such-compiler.*install g\+\+"):
             pool.compile(JOBS)

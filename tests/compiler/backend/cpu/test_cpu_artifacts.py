@@ -10,7 +10,7 @@ from aotc.compiler.backend.jobs import PieceJob
 from aotc.compiler.backend.pool import Pool, is_cached
 from aotc.compiler.backend.toolchain import torch_folder
 from aotc.errors import BuildError
-from aotc.events import BuildOptions
+from aotc.events import BuildSettings
 from aotc.ir.expr import evaluate
 from aotc.ir.plan import Piece, Sym, TensorType
 from aotc.platform import host
@@ -46,7 +46,7 @@ def build(tmp_path_factory):
     folder.mkdir()
     (folder / "torch.py").write_text("raise SystemExit('the working folder is on the path')")
     store, dump = Store(folder / "cache"), folder / "dump"
-    with open_writer(store) as writer, Pool(TARGET, 2, writer, BuildOptions(jobs=1, dump=dump)) as pool:
+    with open_writer(store) as writer, Pool(TARGET, 2, writer, BuildSettings(jobs=1, dump=dump)) as pool:
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
             patch.setenv("ATEN_CPU_CAPABILITY", "default")
@@ -148,7 +148,7 @@ def test_another_build_reuses_artifacts_and_starts_no_worker(build, monkeypatch)
     assert all(is_cached(job, TARGET, 1, build.store) for job in JOBS.values())
     assert not is_cached(PieceJob(POSITIONS, {"n": 2}, "other"), TARGET, 1, build.store)
     monkeypatch.setattr("aotc.compiler.backend.pool.WorkerProcess", None)
-    with open_writer(build.store) as writer, Pool(TARGET, 1, writer, BuildOptions()) as pool:
+    with open_writer(build.store) as writer, Pool(TARGET, 1, writer, BuildSettings()) as pool:
         found = pool.compile(list(JOBS.values()))
     for old, new in zip(build.built.values(), found, strict=True):
         assert (old.reused, new.reused) == (False, True)

@@ -10,7 +10,7 @@ import torch
 from aotc.compiler.backend.cxx import has_own_kernels
 from aotc.compiler.backend.jobs import PieceJob
 from aotc.compiler.backend.pool import Pool
-from aotc.events import BuildOptions
+from aotc.events import BuildSettings
 from aotc.ir.plan import Const, Op, Piece, Ref, TensorType
 from aotc.layers.attention.cpu_backend import KERNEL, CpuAttention
 from aotc.layers.attention.spec import AttentionSpec
@@ -63,7 +63,7 @@ def built(request, tmp_path_factory):
     target, store = Target(request.param), Store(tmp_path_factory.mktemp("cache"))
     if not host.cpu().runs(target):
         pytest.skip(f"needs a CPU that runs {target}")
-    with open_writer(store) as writer, Pool(target, 2, writer, BuildOptions(jobs=1)) as pool:
+    with open_writer(store) as writer, Pool(target, 2, writer, BuildSettings(jobs=1)) as pool:
         piece, library = pool.compile([PieceJob(PIECE, {}, "piece"), KERNEL])
     run = open_artifact(store.root / piece.file, torch.device("cpu"))
     return {"run": run, "widens": piece.widens, "library": ctypes.CDLL(str(store.root / library.file))}
@@ -121,7 +121,7 @@ def test_a_weight_with_any_other_reader_is_right_from_a_16_bit_checkpoint(tmp_pa
     if not has_own_kernels(host.cpu()):
         pytest.skip("needs an x86 CPU with AVX2")
     store = Store(tmp_path)
-    with open_writer(store) as writer, Pool(host.cpu(), 1, writer, BuildOptions(jobs=1)) as pool:
+    with open_writer(store) as writer, Pool(host.cpu(), 1, writer, BuildSettings(jobs=1)) as pool:
         (artifact,) = pool.compile([PieceJob(piece, {}, "piece")])
     assert [list(shapes)[place] for place in artifact.widens] == ["alone"]
     wide = [tensor.bfloat16().float() for tensor in random_inputs(piece, {})]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from aotc.compiler.backend.pool import Pool
-from aotc.events import BuildOptions
+from aotc.events import BuildSettings
 from aotc.layers.attention import triton_backend
 from aotc.layers.attention.spec import AttentionSpec
 from aotc.layers.attention.triton_backend import PAGE_SIZE
@@ -30,7 +30,7 @@ SITES = {
 def kernels(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernels")
     jobs = triton_backend.kernels(list(SITES.values()))
-    options = BuildOptions(jobs=min(host.cores(), len(jobs)))
+    options = BuildSettings(jobs=min(host.cores(), len(jobs)))
     with open_writer(Store(folder)) as writer, Pool(host.gpu(), 2, writer, options) as pool:
         built = pool.compile(jobs)
     device = torch.device("cuda", 0)

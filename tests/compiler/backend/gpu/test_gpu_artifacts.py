@@ -13,7 +13,7 @@ from aotc.compiler.backend.jobs import PieceJob
 from aotc.compiler.backend.pool import Pool
 from aotc.compiler.backend.toolchain import compiler
 from aotc.errors import BuildError
-from aotc.events import BuildOptions
+from aotc.events import BuildSettings
 from aotc.ir.expr import evaluate, symbols
 from aotc.ir.plan import Op, Piece, Ref, TensorType
 from aotc.layers.attention.spec import AttentionSpec
@@ -60,7 +60,7 @@ DRIVER_CALLS = """
 def compile_jobs(folder, jobs, target, level):
     with (
         open_writer(Store(folder)) as writer,
-        Pool(target, level, writer, BuildOptions(dump=folder / "dump")) as pool,
+        Pool(target, level, writer, BuildSettings(dump=folder / "dump")) as pool,
     ):
         return pool.compile(jobs)
 
