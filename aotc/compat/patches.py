@@ -40,6 +40,11 @@ def value(new: object) -> Replacement:
     return lambda original, *state: new
 
 
+def given(original: object, new: object) -> object:
+    """A replacement that is the state itself."""
+    return new
+
+
 def returning(result: object) -> Replacement:
     """A replacement for a function, which does nothing but give `result`."""
     return value(lambda *args, **kwargs: result)

@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import re
 import shutil
 import stat
 import time
@@ -16,24 +15,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from aotc.compiler.backend import toolchain
+from aotc.compiler.backend.compat.rewrites import MODEL_BASE, interface_code, without_regex
 from aotc.compiler.backend.cxx import FENCE, HEADER, INTERFACE, WEIGHTS, Compiler, own_sources
 from aotc.platform.packages import torch_build
 
 _KEEP_SECONDS = 7 * 24 * 3600
-_MODEL_BASE = "torch/csrc/inductor/aoti_runtime/model_base.h"
-_DEVICE_PARSER = r"""\1
-  const size_t colon = device_str.find(':');
-  const std::string type = device_str.substr(0, colon);
-  AOTI_RUNTIME_CHECK(type == "cpu" || type == "cuda", "Invalid device: " + device_str);
-  device_type = type == "cpu" ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
-  device_idx = colon == std::string::npos ? -1 : std::stoi(device_str.substr(colon + 1));
-}
-"""
-
-
-def interface_code() -> str:
-    """The C++ with which Inductor starts every wrapper."""
-    return (toolchain.torch_folder() / "_inductor/codegen/aoti_runtime/interface.cpp").read_text()
 
 
 def folder_for(compiler: Compiler, temp: Path) -> Path:
@@ -88,14 +74,11 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
 def _source_files(compiler: Compiler) -> dict[str, str]:
     wrapper = f"#include <torch/csrc/inductor/aoti_include/{compiler.device}.h>\n"
     kernels = "#include <torch/csrc/inductor/cpp_prefix.h>\n" if compiler.device == "cpu" else ""
-    # torch parses "cuda:0" with std::regex, which takes three quarters of the time to compile a wrapper.
-    # A copy of its header with a plain parser comes first on the include path.
-    model_base = (toolchain.torch_folder() / "include" / _MODEL_BASE).read_text()
-    parser = re.compile(r"(inline void parse_device_str\([^)]*\) \{)\n.*?\n\}\n", re.DOTALL)
+    model_base = (toolchain.torch_folder() / "include" / MODEL_BASE).read_text()
     return {
         HEADER: f"{wrapper}{kernels}#include <iostream>\n#include <sstream>\n",
         "interface.cpp": wrapper + interface_code(),
-        _MODEL_BASE: parser.sub(_DEVICE_PARSER, model_base, count=1),
+        MODEL_BASE: without_regex(model_base),  # this copy comes first on the include path
         **(own_sources() if compiler.device == "cpu" else {}),
     }
 

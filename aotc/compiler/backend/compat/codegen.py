@@ -1,123 +1,80 @@
-# mypy: ignore-errors
-"""Runs Inductor up to the point where it would call the C++ compiler. Private torch calls live here."""
+"""Runs Inductor up to the point where it would call the C++ compiler."""
 
 import json
 import re
-import textwrap
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
-import sympy
 import torch
 from torch._export.utils import _compiling_state_context
-from torch._inductor import codecache, config, cpu_vec_isa
-from torch._inductor.codegen.cpp import CppKernel
-from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+from torch._inductor.codecache import CudaKernelParamCache
 from torch._inductor.compile_fx import compile_fx_aot
+from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import ALIGN_BYTES
 
-from aotc.compiler.backend import prebuilt
-from aotc.compiler.backend.compat import any_size, numerics, openmp, shims, strides
+from aotc.compat.patches import Patch, given, patched, value
+from aotc.compiler.backend.compat import numerics, openmp, settings, shims, strides
 from aotc.compiler.backend.compat.graph import Traced, guards_of
+from aotc.compiler.backend.compat.rewrites import not_found, replace_interface
 from aotc.compiler.backend.cpu import weights
 from aotc.compiler.backend.cxx import Sources, has_own_kernels
 from aotc.errors import BuildError
 from aotc.platform.target import Target
 
-_VECTOR_SETS = {"x86-64-v3": "VecAVX2", "x86-64-v4": "VecAVX512", "aarch64": "VecNEON"}
+_COMPILE = Patch(
+    "torch._inductor.codecache:AotCodeCompiler.compile",
+    "aotc runs the C++ compiler itself, for the target and not for this machine",
+    given,
+)
+_COMBINING = (
+    Patch(
+        "torch._inductor.config:combo_kernels",
+        "between kernels of one row, a launch costs more than its work, so RoPE of q and of k share one",
+        given,
+    ),
+    Patch(
+        "torch._inductor.config:combo_kernels_pointwise_only",
+        "only those pointwise kernels are meant to share a launch",
+        value(True),
+    ),
+)
 
 
 def configure(target: Target) -> None:
-    """Sets this process up to generate code for `target`, and for nothing that it finds on this machine."""
-    torch.set_grad_enabled(False)
-    any_size.install()
-    strides.install()
-    numerics.install()
+    """Sets this process up for `target`."""
+    settings.configure(target)
     if has_own_kernels(target):
         weights.install()
-
-    config.cpp.dynamic_threads = True
-    config.cpp.threads = 16  # only what Inductor plans for: it decides how many loops are split
-    _keep_small_loops_serial()
-    config.cpp.vec_isa_ok = True
-    vector_sets = [getattr(cpu_vec_isa, _VECTOR_SETS[target.name])()] if target.name in _VECTOR_SETS else []
-    cpu_vec_isa.valid_vec_isa_list = lambda: vector_sets
-    cpu_vec_isa.VecISA.check_build = lambda self, code: False
-
-    config.aot_inductor.embed_kernel_binary = True
-    config.shape_padding = False  # it times matmuls on the device, and copies weights on every call
-    config.size_asserts = False
-    _share_no_size_arrays()
-    # The runtime checks every call, and these checks take longer to compile than the rest of a wrapper.
-    CppWrapperCpu.generate_input_output_runtime_checks = lambda self: self.prefix.writeline(
-        "static constexpr bool _check_aoti_runtime_check_inputs_env() { return false; } "
-        "static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}"
-    )
-
-
-def _keep_small_loops_serial() -> None:
-    """With a dynamic thread count Inductor splits every loop, even one that is known to be tiny."""
-    decide = CppKernel.decide_parallel_depth
-
-    def decide_by_size(kernel: Any, *args: Any) -> Any:
-        with config.patch(
-            {"cpp.dynamic_threads": any(sympy.sympify(size).free_symbols for size in kernel.call_ranges)}
-        ):
-            return decide(kernel, *args)
-
-    CppKernel.decide_parallel_depth = decide_by_size
-
-
-def _share_no_size_arrays() -> None:
-    """Inductor shares a wrapper's arrays by the address of a temporary, so its code differs each run."""
-    declare = CppWrapperCpu.codegen_int_array_var
-
-    def declare_anew(wrapper: Any, *args: Any, **kwargs: Any) -> str:
-        wrapper.codegen_int_array_var_cache.clear()
-        return declare(wrapper, *args, **kwargs)
-
-    CppWrapperCpu.codegen_int_array_var = declare_anew
 
 
 def generate(traced: Traced, safer: bool) -> tuple[Sources, torch.fx.GraphModule]:
     """The C++, the constants and the GPU kernels for a graph, and that graph as Inductor rewrote it."""
-    # Between kernels of one row, a launch costs more than its work, so RoPE of q and of k share one.
-    combining = config.patch(combo_kernels=traced.is_one_row, combo_kernels_pointwise_only=True)
-    captured: list[tuple[str, dict[str, bytes], tuple[int, ...], torch.fx.GraphModule]] = []
+    captured: list[tuple[Sources, torch.fx.GraphModule]] = []
 
-    def capture(graph: Any, wrapper: str, kernels: str, foreign_calls: str | None, **_: Any) -> str:
+    def capture(
+        cls: type, graph: GraphLowering, wrapper: str, kernels: str, foreign_calls: str | None, **_: object
+    ) -> str:
         if foreign_calls:
             raise _unsupported(foreign_calls)
-        blobs = {"_binary_constants_bin": _constants(graph), **_cubins(wrapper)}
-        code = _replace_interface(wrapper) + openmp.catch_failed_checks(kernels)
-        captured.append((code, blobs, shims.widened_inputs(graph), graph.module))
+        blobs = {"_binary_constants_bin": _constants(graph), **cubins(wrapper)}
+        code = replace_interface(wrapper, strides.CODE) + openmp.catch_failed_checks(kernels)
+        assert isinstance(graph.module, torch.fx.GraphModule)
+        captured.append((Sources(code, blobs, (), shims.widened_inputs(graph)), graph.module))
         return "unused.so"
 
-    codecache.CudaKernelParamCache.cache_clear()
+    CudaKernelParamCache.cache_clear()
     with (
-        mock.patch.object(codecache.AotCodeCompiler, "compile", capture),
+        patched([_COMPILE], capture),
         _compiling_state_context(),
-        combining,
-        config.patch(numerics.SAFER if safer else {}),
+        patched(_COMBINING, traced.is_one_row),
+        patched(numerics.SAFER if safer else ()),
     ):
-        compile_fx_aot(traced.module, traced.inputs)
-    [(code, blobs, widens, rewritten)] = captured
-    return Sources(code, blobs, guards_of(traced), widens), rewritten
+        compile_fx_aot(traced.module, list(traced.inputs))
+    [(sources, rewritten)] = captured
+    return replace(sources, guards=guards_of(traced)), rewritten
 
 
-def _replace_interface(wrapper: str) -> str:
-    """`wrapper` with our own functions in place of the part that `prebuilt` has compiled already."""
-    before, found, after = wrapper.partition(textwrap.dedent(prebuilt.interface_code()).strip())
-    if not found:
-        raise BuildError(
-            f"torch {torch.__version__} generates C++ of a form that aotc does not know",
-            "install a tested torch, which aotc doctor names, or build with -O0",
-        )
-    return before + strides.CODE + after
-
-
-def _constants(graph: Any) -> bytes:
+def _constants(graph: GraphLowering) -> bytes:
     """Tensors that the graph holds, laid out as the wrapper reads them."""
     tensors = [graph.get_original_value_of_constant(name) for name in graph.constants]
     alignment = 1 if all(tensor.is_cuda for tensor in tensors) else ALIGN_BYTES
@@ -125,12 +82,17 @@ def _constants(graph: Any) -> bytes:
     return b"".join(part + bytes(-len(part) % alignment) for part in parts)
 
 
-def _cubins(wrapper: str) -> dict[str, bytes]:
-    return {
+def cubins(wrapper: str) -> dict[str, bytes]:
+    """The GPU kernels that Inductor has just compiled and that `wrapper` embeds, by their symbols."""
+    compiled = CudaKernelParamCache.cache
+    found = {
         f"__{name}": Path(kernel["cubin_path"]).read_bytes()
-        for name, kernel in codecache.CudaKernelParamCache.cache.items()
+        for name, kernel in compiled.items()
         if re.search(rf"\b__{name}_start\b", wrapper)
     }
+    if compiled and not found:
+        raise not_found("the symbols of its GPU kernels")
+    return found
 
 
 def _unsupported(foreign_calls: str) -> BuildError:

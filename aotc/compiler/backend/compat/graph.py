@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Rebuilds a piece or a kernel's launcher as an fx graph on fake tensors, and reads back its size guards."""
 
 import math
@@ -99,7 +98,7 @@ def trace_launcher(
     """Traces a module that launches Triton kernels, which only Dynamo can see."""
     with FakeTensorMode():
         arguments = tuple(_empty_inputs(types, examples, device))
-    dynamic = torch.export.ShapesCollection()
+    dynamic: Any = torch.export.ShapesCollection()  # which the annotation of `export` leaves out
     for argument, tensor in zip(arguments, types.values(), strict=True):
         dynamic[argument] = {
             d: torch.export.Dim.DYNAMIC for d, size in enumerate(tensor.shape) if symbols(size)

@@ -6,22 +6,22 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, TypeAlias
 
 import torch
 import triton
-from torch._inductor import config
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.runtime.hints import HeuristicType
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
+from aotc.compat.patches import Patch, around, patched, value
 from aotc.compiler.backend.jobs import Launches
 from aotc.compiler.backend.prebuilt import locked
 from aotc.errors import BuildError
 from aotc.platform.target import Target
 
+_Candidates: TypeAlias = Callable[[CachingAutotuner], list[triton.Config]]
 _LEAST_TILE = 512
 _WIDEST_ROW = 4096
 # A kernel is timed alone and at one size, so a smaller gain over the rule may not last in a model.
@@ -41,73 +41,115 @@ def by_timing(target: Target, known: Launches, lock: Path | None) -> Iterator[La
 
     Yields each kernel's choice, by a hash of its code, its sizes and the target.
     """
-    chosen: Launches = {}
-    untimed: dict[Any, str] = {}
-    bench = CachingAutotuner.bench
-
-    def candidates(kernel: Any) -> list[Any]:
-        usual, name = _by_rule(kernel), _name(kernel, target)
-        if not kernel.size_hints and len(kernel.configs) == 1:
-            return [usual]
-        if name in known:
-            chosen[name] = known[name]
-            return [_from_data(known[name])]
-        if lock is None:
-            raise BuildError(
-                f"-O3 times kernels on the GPU, but this machine has no {target.name} "
-                "and no bundle in the cache has timed these kernels",
-                "import a bundle that was built with -O3 on such a GPU, or build with -O2, which needs none",
-            )
-        untimed[kernel], chosen[name] = name, _as_data(usual)
-        return [usual, *[other for other in kernel.configs if _as_data(other) != _as_data(usual)]]
-
-    def time_once(kernel: Any, *arguments: Any, stream: Any, **named: Any) -> None:
-        if kernel in untimed:
-            fastest = _fastest(kernel, arguments, named)
-            kernel.save_gpu_kernel(0, fastest)
-            chosen[untimed.pop(kernel)] = _as_data(fastest.config)
-
-    def bench_alone(*arguments: Any, **named: Any) -> float:
-        assert lock is not None
-        with locked(lock):
-            return bench(*arguments, **named)
-
-    timing = mock.patch.multiple(CachingAutotuner, run=time_once, bench=bench_alone)
-    with _compiling(candidates, calls=lock is not None), timing:
-        yield chosen
+    timer = _Timer(target, known, lock)
+    with _compiling(timer.candidates, calls=lock is not None), patched(_TIMING, timer):
+        yield timer.chosen
     torch.cuda.empty_cache()
 
 
+class _Timer:
+    """Chooses the launches of one job's kernels."""
+
+    def __init__(self, target: Target, known: Launches, lock: Path | None) -> None:
+        self.chosen: Launches = {}
+        self._target, self._known, self._lock = target, known, lock
+        self._untimed: dict[CachingAutotuner, str] = {}
+
+    def candidates(self, kernel: CachingAutotuner) -> list[triton.Config]:
+        usual, name = _by_rule(kernel), _name(kernel, self._target)
+        if not kernel.size_hints and len(kernel.configs) == 1:
+            return [usual]
+        if name in self._known:
+            self.chosen[name] = self._known[name]
+            return [_from_data(self._known[name])]
+        if self._lock is None:
+            raise BuildError(
+                f"-O3 times kernels on the GPU, but this machine has no {self._target.name} "
+                "and no bundle in the cache has timed these kernels",
+                "import a bundle that was built with -O3 on such a GPU, or build with -O2, which needs none",
+            )
+        self._untimed[kernel], self.chosen[name] = name, _as_data(usual)
+        return [usual, *[other for other in kernel.configs if _as_data(other) != _as_data(usual)]]
+
+    def time_once(
+        self, run: object, kernel: CachingAutotuner, /, *arguments: object, stream: object, **named: object
+    ) -> None:
+        if kernel in self._untimed:
+            fastest = _fastest(kernel, arguments, named)
+            kernel.save_gpu_kernel(0, fastest)
+            self.chosen[self._untimed.pop(kernel)] = _as_data(fastest.config)
+
+    def bench_alone(self, bench: Callable[..., float], /, *arguments: object, **named: object) -> float:
+        assert self._lock is not None
+        with locked(self._lock):
+            return bench(*arguments, **named)
+
+
 @contextlib.contextmanager
-def _compiling(candidates: Callable[[Any], list[Any]], calls: bool) -> Iterator[None]:
+def _compiling(candidates: _Candidates, calls: bool) -> Iterator[None]:
     """Compiles a kernel's `candidates` and keeps the first. With `calls`, Inductor then calls each kernel."""
-    tune, precompile = PythonWrapperCodegen.generate_and_run_autotune_block, CachingAutotuner.precompile
-
-    def define_kernels(wrapper: Any) -> None:
-        if not calls:
-            wrapper.kernel_autotune_calls.clear()
-        tune(wrapper)
-
-    def compile_candidates(kernel: Any, *args: Any, **kwargs: Any) -> None:
-        if kernel.configs:
-            kernel.configs = candidates(kernel)
-        precompile(kernel, *args, **kwargs)
-        kernel.save_gpu_kernel(0, kernel.launchers[0])
-
     # Each job makes its own choices, so it takes no kernel from the one before.
     PyCodeCache.cache_clear()
-    with (
-        config.patch(dynamic_scale_rblock=False, use_static_cuda_launcher=False, autotune_local_cache=False),
-        mock.patch.object(PythonWrapperCodegen, "generate_and_run_autotune_block", define_kernels),
-        mock.patch.object(CachingAutotuner, "precompile", compile_candidates),
-    ):
+    with patched(_COMPILING, candidates), patched([] if calls else [_NO_CALLS]):
         yield
 
 
-def _fastest(kernel: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def _compile_candidates(
+    candidates: _Candidates,
+    precompile: Callable[..., None],
+    kernel: CachingAutotuner,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    if kernel.configs:
+        kernel.configs = candidates(kernel)
+    precompile(kernel, *args, **kwargs)
+    kernel.save_gpu_kernel(0, kernel.launchers[0])
+
+
+def _only_define_kernels(tune: Callable[..., None], wrapper: PythonWrapperCodegen) -> None:
+    wrapper.kernel_autotune_calls.clear()
+    tune(wrapper)
+
+
+_AUTOTUNER = "torch._inductor.runtime.triton_heuristics:CachingAutotuner"
+_COMPILING = (
+    Patch(
+        "torch._inductor.config:dynamic_scale_rblock",
+        "it adds a candidate by the registers that a loaded kernel uses",
+        value(False),
+    ),
+    Patch("torch._inductor.config:use_static_cuda_launcher", "it loads each kernel onto a GPU", value(False)),
+    Patch(
+        "torch._inductor.config:autotune_local_cache",
+        "it would take the choice of an earlier job",
+        value(False),
+    ),
+    Patch(
+        f"{_AUTOTUNER}.precompile",
+        "aotc picks the candidates, and a kernel's binary must be saved even if it is never run",
+        around(_compile_candidates),
+    ),
+)
+_NO_CALLS = Patch(
+    "torch._inductor.codegen.wrapper:PythonWrapperCodegen.generate_and_run_autotune_block",
+    "it would run each kernel on a GPU",
+    around(_only_define_kernels),
+)
+_TIMING = (
+    Patch(
+        f"{_AUTOTUNER}.run",
+        "only a kernel that no earlier build has timed is run, and it must beat the rule clearly",
+        around(_Timer.time_once),
+    ),
+    Patch(f"{_AUTOTUNER}.bench", "workers share one GPU, so they take turns", around(_Timer.bench_alone)),
+)
+
+
+def _fastest(kernel: CachingAutotuner, arguments: tuple[object, ...], named: dict[str, object]) -> Any:
     """The best that coordinate descent finds, or the rule's, which is first, if that is nearly as good."""
 
-    def seconds(launcher: Any) -> float:
+    def seconds(launcher: object) -> float:
         return kernel.bench(launcher, *arguments, **named)
 
     usual = kernel.launchers[0]
@@ -115,38 +157,38 @@ def _fastest(kernel: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> 
     return best if best is not usual and seconds(best) * _LEAST_GAIN < seconds(usual) else usual
 
 
-def _name(kernel: Any, target: Target) -> str:
+def _name(kernel: CachingAutotuner, target: Target) -> str:
     """Leaves out the kernel's own name, which holds its number within a piece."""
     code = kernel.fn.src.replace(kernel.fn.__name__, "")
     facts = [kernel.triton_meta["signature"], kernel.triton_meta["constants"], kernel.size_hints]
-    # A kernel of our own has a grid for each block size that it offers, and for no other.
+    # One of aotc's kernels has a grid for each block size that it offers, and for no other.
     facts += [] if kernel.size_hints else map(_as_data, kernel.configs)
     return hashlib.sha256(repr([target.name, code, *facts]).encode()).hexdigest()[:32]
 
 
-def _as_data(launch: Any) -> dict[str, int]:
+def _as_data(launch: triton.Config) -> dict[str, int]:
     return {**launch.kwargs, "num_warps": launch.num_warps, "num_stages": launch.num_stages}
 
 
-def _from_data(choice: dict[str, int]) -> Any:
+def _from_data(choice: dict[str, int]) -> triton.Config:
     blocks = dict(choice)
     return triton.Config(blocks, num_warps=blocks.pop("num_warps"), num_stages=blocks.pop("num_stages"))
 
 
-def _by_rule(kernel: Any) -> Any:
+def _by_rule(kernel: CachingAutotuner) -> triton.Config:
     """The candidate that timing would most likely pick.
 
     Work that can fill the card wants tiles large enough for wide loads. Smaller work, such as a decode
     step's, is bound by latency: it wants many blocks, and rows that are reduced in one pass.
     """
     sizes, processors = kernel.size_hints, kernel.device_props.multi_processor_count
-    if not sizes:  # a kernel of our own, which names its configuration
+    if not sizes:  # one of aotc's kernels, which names its configuration
         return kernel.configs[0]
 
-    def tile(candidate: Any, axis: str) -> int:
+    def tile(candidate: triton.Config, axis: str) -> int:
         return min(candidate.kwargs.get(f"{axis.upper()}BLOCK", sizes[axis]), sizes[axis])
 
-    def blocks(candidate: Any) -> int:
+    def blocks(candidate: triton.Config) -> int:
         return math.prod(sizes[axis] // tile(candidate, axis) for axis in sizes if not axis.startswith("r"))
 
     for candidate in kernel.configs:

@@ -4,15 +4,13 @@ The stand-ins replace parts of torch and Triton for good, so only a worker proce
 """
 
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import triton
-from torch._dynamo.device_interface import CudaInterface
-from torch._inductor.runtime import triton_heuristics
 from torch.utils import _triton
 from triton.backends.compiler import GPUTarget
 
+from aotc.compat.patches import Patch, Replacement, given, install, returning
 from aotc.errors import BuildError
 from aotc.platform.target import Target
 
@@ -25,6 +23,31 @@ _CARDS = {
     (10, 0): (148, 2048, 227),
 }
 _OTHER_CARDS = (128, 1536, 99)
+
+
+def _answer_to(question: str) -> Replacement:
+    return lambda original, answers: lambda *args, **kwargs: answers[question]
+
+
+_NO_DEVICE = "it would ask the driver, and a build needs no GPU"
+_CARD = ("get_device_properties", "get_device_capability", "is_bf16_supported", "current_device")
+_QUESTIONS = {
+    "torch._dynamo.device_interface:CudaInterface.": (
+        *_CARD, "is_available", "set_device", "exchange_device", "maybe_exchange_device",
+    ),
+    "torch._dynamo.device_interface:CudaInterface.Worker.": ("get_device_properties", "current_device"),
+    # torch.cuda.is_available stays false: fake tensors would start the driver.
+    "torch.cuda:": _CARD,
+}  # fmt: skip
+_PATCHES = (
+    *[
+        Patch(owner + name, _NO_DEVICE, _answer_to(name))
+        for owner in _QUESTIONS
+        for name in _QUESTIONS[owner]
+    ],
+    Patch("torch._inductor.runtime.triton_helpers:set_driver_to_gpu", _NO_DEVICE, returning(None)),
+)
+_LOAD = Patch("triton.compiler:CompiledKernel._init_handles", "it would load the kernel onto a GPU", given)
 
 
 def pretend(target: Target) -> None:
@@ -56,34 +79,23 @@ def pretend(target: Target) -> None:
         "exchange_device": 0,
         "maybe_exchange_device": 0,
     }
-    for name, answer in answers.items():
-        setattr(CudaInterface, name, staticmethod(_answering(answer)))
-    for name in ("get_device_properties", "current_device"):
-        setattr(CudaInterface.Worker, name, staticmethod(_answering(answers[name])))
-    # torch.cuda.is_available stays false: fake tensors would start the driver.
-    for name in ("get_device_properties", "get_device_capability", "is_bf16_supported", "current_device"):
-        setattr(torch.cuda, name, _answering(answers[name]))
+    install(_PATCHES, answers)
     _triton.has_triton.cache_clear()
 
     driver = SimpleNamespace(
-        get_current_target=_answering(GPUTarget("cuda", major * 10 + minor, 32)),
-        get_current_device=_answering(0),
-        get_current_stream=_answering(0),
-        get_active_torch_device=_answering(torch.device("cuda", 0)),
+        get_current_target=lambda: GPUTarget("cuda", major * 10 + minor, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda *args, **kwargs: 0,
+        get_active_torch_device=lambda: torch.device("cuda", 0),
     )
     triton.runtime.driver.set_active(driver)
-    triton_heuristics.triton_helpers.set_driver_to_gpu = _answering(None)
 
-    def load_nothing(kernel: Any) -> None:
+    def load_nothing(kernel: triton.compiler.CompiledKernel) -> None:
         if kernel.metadata.shared > shared << 10:
             raise BuildError(
                 f"the kernel {kernel.name} needs {kernel.metadata.shared} bytes of shared memory, "
                 f"and {target.name} has {shared << 10}"
             )
-        kernel._run = _answering(None)
+        kernel._run = lambda *args, **kwargs: None
 
-    triton.compiler.CompiledKernel._init_handles = load_nothing
-
-
-def _answering(answer: object) -> Any:
-    return lambda *args, **kwargs: answer
+    install([_LOAD], load_nothing)

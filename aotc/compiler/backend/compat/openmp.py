@@ -6,6 +6,8 @@ loop catches its own, and the kernel throws the first again once its threads hav
 
 import re
 
+from aotc.compiler.backend.compat.rewrites import not_found
+
 _FAILURE = """
 struct FirstFailure {
     std::atomic<bool> happened{false};
@@ -19,10 +21,16 @@ _INCLUDES = "#include <atomic>\n#include <exception>\n"
 _KERNEL_BODY = re.compile(r"^\{\n(.*?)^\}$", re.MULTILINE | re.DOTALL)
 _SHARED_WORK = re.compile(r"^ *#pragma omp (?:for|single)\b(?:.*collapse\((\d+)\))?")
 _CHECK = "TORCH_CHECK("
+_CHECK_MESSAGE = '"index out of bounds'
+_THREADS = "#pragma omp parallel"
 
 
 def catch_failed_checks(kernels: str) -> str:
     """The C++ in `kernels`, changed so that a failed check reaches the caller as an exception."""
+    if _CHECK_MESSAGE in kernels and _CHECK not in kernels:
+        raise not_found(f"{_CHECK}) around its checks of indices")
+    if _THREADS in _KERNEL_BODY.sub("", kernels):
+        raise not_found("braces on lines of their own around a kernel")
     changed = _KERNEL_BODY.sub(_guard_kernel, kernels)
     return kernels if changed == kernels else _INCLUDES + _FAILURE + changed
 
@@ -31,6 +39,8 @@ def _guard_kernel(kernel: re.Match[str]) -> str:
     if _CHECK not in kernel[1] or "#pragma omp" not in kernel[1]:
         return kernel[0]
     lines = kernel[1].splitlines()
+    if _THREADS in kernel[1] and not any(map(_SHARED_WORK.match, lines)):
+        raise not_found("`omp for` or `omp single` in a kernel that has threads")
     for number, line in enumerate(lines):
         shared = _SHARED_WORK.match(line)
         if not shared:

@@ -7,6 +7,7 @@ holds if it is of the same piece and the weights are an input, because a piece c
 
 import re
 
+from aotc.compiler.backend.compat.rewrites import not_found
 from aotc.platform.target import Target
 
 # It takes the arguments of Inductor's launcher, to which newer torch adds a flag.
@@ -23,10 +24,12 @@ static inline void launchRowKernel(
 }
 
 """
+_KERNEL = "row_products"
 _LAUNCHER = "static inline void launchKernel("
 _LAUNCH = re.compile(r"\blaunchKernel(?=\(kernels_\.row_products_\d+,)")
 # The weights are the first argument. Inductor names an input `argN_1`, and may pass a view of it.
 _CALL = re.compile(r"^( +)(?=call_row_products_\d+\((?:\w+\()*(\w+))", re.MULTILINE)
+_ANY_CALL = re.compile(r"(?<!void )\bcall_row_products_\d+\(")
 
 
 def is_possible(target: Target) -> bool:
@@ -36,12 +39,17 @@ def is_possible(target: Target) -> bool:
 
 def launch_early(wrapper: str) -> str:
     """`wrapper`, starting early each one-row kernel that safely can."""
-    first = _CALL.search(wrapper)
-    if first is None or _LAUNCHER not in wrapper:
+    if _KERNEL not in wrapper:
         return wrapper
+    calls = list(_CALL.finditer(wrapper))
+    # A call that was missed would start early or not as the one before it did, which may not be safe.
+    if not calls or len(calls) != len(_ANY_CALL.findall(wrapper)):
+        raise not_found(f"a line of its own for each call of {_KERNEL}")
+    if _LAUNCHER not in wrapper or not _LAUNCH.search(wrapper):
+        raise not_found(f"the launchKernel that starts {_KERNEL}")
 
     def mark(call: re.Match[str]) -> str:
-        is_safe = call.start() > first.start() and re.fullmatch(r"arg\d+_1", call[2])
+        is_safe = call.start() > calls[0].start() and re.fullmatch(r"arg\d+_1", call[2])
         return f"{call[1]}starts_early = {'true' if is_safe else 'false'};\n{call[1]}"
 
     marked = _LAUNCH.sub("launchRowKernel", _CALL.sub(mark, wrapper))

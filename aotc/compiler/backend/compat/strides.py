@@ -1,14 +1,14 @@
-# mypy: ignore-errors
 """Makes the results of torch's own kernels have the strides that Inductor expected.
 
 Inductor predicts those strides and indexes by its prediction. A kernel such as a convolution chooses them
 when it runs, from the sizes and the machine's libraries, and a wrong prediction would give wrong numbers.
 """
 
-from typing import Any
-
 from torch._inductor import ir
 from torch._inductor.codegen.cpp_utils import cexpr
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+
+from aotc.compat.patches import Patch, value
 
 CODE = """
 inline void expect_strides(torch::aot_inductor::RAIIAtenTensorHandle& tensor, std::vector<int64_t> expected) {
@@ -36,13 +36,17 @@ inline void expect_strides(torch::aot_inductor::RAIIAtenTensorHandle& tensor, st
 """
 
 
-def install() -> None:
-    """Has every wrapper call `expect_strides`, which `CODE` defines, where a Python one would assert."""
+def _expect_strides(result: ir.ExternKernel, wrapper: PythonWrapperCodegen) -> None:
+    strides = ", ".join(cexpr(stride) for stride in result.get_stride())
+    # A view of an input has the strides that follow from the input's, and must stay a view.
+    if strides and not result.get_inputs_that_alias_output():
+        wrapper.writeline(f"expect_strides({result.get_name()}, {{{strides}}});")
 
-    def expect_strides(result: Any, wrapper: Any) -> None:
-        strides = ", ".join(cexpr(stride) for stride in result.get_stride())
-        # A view of an input has the strides that follow from the input's, and must stay a view.
-        if strides and not result.get_inputs_that_alias_output():
-            wrapper.writeline(f"expect_strides({result.get_name()}, {{{strides}}});")
 
-    ir.ExternKernel.codegen_size_asserts = expect_strides
+PATCHES = (
+    Patch(
+        "torch._inductor.ir:ExternKernel.codegen_size_asserts",
+        "where a Python wrapper would assert a result's strides, a C++ one must call the function in `CODE`",
+        value(_expect_strides),
+    ),
+)
