@@ -4,21 +4,24 @@ import contextlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from aotc.compat.patches import patched
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.aliasing import share_as_eager
 from aotc.compiler.trace.branches import each_path, merge_paths
-from aotc.compiler.trace.compat.checkpoints import plain_checkpoints
+from aotc.compiler.trace.compat.checkpoints import PLAIN_CHECKPOINTS
 from aotc.compiler.trace.compat.container_questions import ContainerQuestions
 from aotc.compiler.trace.compat.questions import Questions, listening
 from aotc.compiler.trace.compat.scalars import python_arithmetic
 from aotc.compiler.trace.convert import convert
 from aotc.compiler.trace.dynamo import Export, TraceError
-from aotc.compiler.trace.flat_call import FlatCall, container_places, with_results
+from aotc.compiler.trace.flat_call import EqualSizes, FlatCall, container_places, with_results
 from aotc.compiler.trace.reads.export import export_watched
+from aotc.ir.expr import Expr
 from aotc.ir.plan import Arg, Ref, map_leaves
 from aotc.modules.containers import describe, literal
 from aotc.modules.layouts import dense_strides, memory_order
@@ -80,7 +83,7 @@ def make_example(signature: Signature, args: Sequence[Any], kwargs: Mapping[str,
     paths: dict[str, str] = {}
     given: dict[str, torch.Tensor] = {}
 
-    def leaf(value: Any, path: str) -> Arg:
+    def leaf(value: object, path: str) -> Arg:
         if not isinstance(value, torch.Tensor):
             try:
                 return literal(value)
@@ -108,7 +111,7 @@ def make_example(signature: Signature, args: Sequence[Any], kwargs: Mapping[str,
     return Example(arguments, positional, tuple(kwargs), tensors, paths, dynamic, orders, repeats)
 
 
-def trace_call(root: Any, example: Example, device: torch.device) -> tuple[Graph, list[Export]]:
+def trace_call(root: object, example: Example, device: torch.device) -> tuple[Graph, list[Export]]:
     """The graph of one call, with both sides of each branch on data, and what Dynamo saw on each path."""
     containers = ContainerQuestions(container_places(example.passed))
     graph, exports = _trace(root, example, device, containers)
@@ -120,15 +123,15 @@ def trace_call(root: Any, example: Example, device: torch.device) -> tuple[Graph
 
 
 def _trace(
-    root: Any, example: Example, device: torch.device, containers: ContainerQuestions
+    root: object, example: Example, device: torch.device, containers: ContainerQuestions
 ) -> tuple[Graph, list[Export]]:
     names, tensors = list(example.tensors), list(example.tensors.values())
-    dynamic, equal = [set(example.dynamic[name]) for name in names], list[tuple[int, int, int, int]]()
+    dynamic, equal = [set(example.dynamic[name]) for name in names], list[EqualSizes]()
     while True:
-        call = FlatCall(root, example.passed, len(example.positional), names, tuple(equal))
+        call = FlatCall(root, example.passed, len(example.positional), names, equal)
         questions = Questions(example.tensors, containers)
-        with _plain_attention(), plain_checkpoints(), python_arithmetic(), listening(questions):
-            exports = each_path(lambda call=call: export_watched(call, tensors, list(map(sorted, dynamic))))  # type: ignore[misc]
+        with _plain_attention(), patched(PLAIN_CHECKPOINTS), python_arithmetic(), listening(questions):
+            exports = each_path(partial(export_watched, call, tensors, [sorted(dims) for dims in dynamic]))
         graphs = [convert(each.program, names, device, prefix="root.") for each in exports]
         # One side may fix a size or find two equal. Every side must then be traced knowing that.
         if all(graph.inputs == graphs[0].inputs for graph in graphs) or not _learn(graphs, dynamic, equal):
@@ -144,7 +147,7 @@ def _trace(
     return graph, exports
 
 
-def check_keyword_order(root: Any, example: Example, graph: Graph, device: torch.device) -> None:
+def check_keyword_order(root: object, example: Example, graph: Graph, device: torch.device) -> None:
     """Raises if `graph` follows the order of the tensors in `**kwargs`, which a call is free to change."""
     named = inspect.signature(forward_of(root)).parameters
     if sum(name not in named and isinstance(example.arguments[name], Ref) for name in example.keywords) < 2:
@@ -154,16 +157,16 @@ def check_keyword_order(root: Any, example: Example, graph: Graph, device: torch
         raise TraceError("its result depends on the order of its keyword arguments")
 
 
-def _learn(graphs: list[Graph], dynamic: list[set[int]], equal: list[tuple[int, int, int, int]]) -> bool:
+def _learn(graphs: list[Graph], dynamic: list[set[int]], equal: list[EqualSizes]) -> bool:
     before = (sum(map(len, dynamic)), len(equal))
     for graph in graphs:
-        first: dict[Any, tuple[int, int]] = {}
+        first: dict[Expr, tuple[int, int]] = {}
         for index, type in enumerate(graph.inputs.values()):
             for dim, size in enumerate(type.shape):
-                pair = (*first.setdefault(size, (index, dim)), index, dim)
+                pair = EqualSizes(first.setdefault(size, (index, dim)), (index, dim))
                 if isinstance(size, int):
                     dynamic[index].discard(dim)
-                elif pair[:2] != pair[2:] and pair not in equal:
+                elif pair.one != pair.other and pair not in equal:
                     equal.append(pair)
     return before != (sum(map(len, dynamic)), len(equal))
 

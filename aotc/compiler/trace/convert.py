@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Rewrites an exported program as a `Graph` of plan steps."""
 
 import enum
@@ -8,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.export.graph_signature import InputKind
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from aotc.compat.private_torch import OpOverload, is_fake, schema_of
 from aotc.compiler.analysis.operators import mutated, named_arguments
 from aotc.compiler.graph import Graph
 from aotc.compiler.partition.cuts import DATA_SIZE
@@ -47,7 +46,9 @@ _GIVE_FLOATS = {"float", "truediv", "sqrt", "exp", "log"}
 _SIZE = "aten.sym_size.int"
 
 
-def convert(program: Any, names: Sequence[str], device: torch.device, prefix: str) -> Graph:
+def convert(
+    program: torch.export.ExportedProgram, names: Sequence[str], device: torch.device, prefix: str
+) -> Graph:
     """The graph of `program`, whose inputs get these names and whose result is a tuple of its outputs.
 
     `device` is the one that stands for the target. `prefix` is dropped from module and weight names.
@@ -72,7 +73,7 @@ class _Converter:
         self._sides = ""
         self._either_type: set[str] = set()
 
-    def run(self, program: Any, names: Sequence[str]) -> Graph:
+    def run(self, program: torch.export.ExportedProgram, names: Sequence[str]) -> Graph:
         graph, unused = self._graph, iter(names)
         state = program.state_dict | program.constants
         placeholders = program.graph.find_nodes(op="placeholder")
@@ -130,7 +131,7 @@ class _Converter:
             guards.append(from_sympy(self._shape_env.simplify(guard.expr), self._symbols))
         return tuple(guard for guard in dict.fromkeys(guards) if guard is not True)
 
-    def _inline(self, module: Any, operands: Sequence[Any]) -> Any:
+    def _inline(self, module: torch.fx.GraphModule, operands: Sequence[Any]) -> Any:
         values: dict[Any, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
         for node in module.graph.nodes:
             if node.op == "get_attr":
@@ -165,7 +166,7 @@ class _Converter:
             return self._inline(args[1], args[2:])
         if name == "wrap_with_autocast" and not args[2]:
             return self._inline(args[4], args[5:])
-        if isinstance(target, torch._ops.OpOverload):
+        if isinstance(target, OpOverload):
             if name.partition(".")[0] in _NOTES:
                 return None
             if name == "detach_.default":
@@ -245,7 +246,7 @@ class _Converter:
         handles = tuple(name and (Ref(name) if name in self._memory else Sym(name)) for name in out)
         return handles if unpack else handles[0] if handles else None
 
-    def _with_stated_dtype(self, op: Op, target: Any) -> Op:
+    def _with_stated_dtype(self, op: Op, target: OpOverload) -> Op:
         """`op`, made not to rely on a default dtype that the compiler's processes will not have."""
         default, types = dtype_name(torch.get_default_dtype()), self._graph.types
         if default == "float32" or not any(n in types and types[n].dtype == default for n in op.out):
@@ -253,7 +254,7 @@ class _Converter:
         stated = Const("dtype", default)
         if stated in (*op.args, *op.kwargs.values()) or default in [types[n].dtype for n in tensors_read(op)]:
             return op
-        if not any(p.name == "dtype" and p.kwarg_only for p in target._schema.arguments):
+        if not any(p.name == "dtype" and p.kwarg_only for p in schema_of(target).arguments):
             raise TraceError(f"the dtype of its {op.op} follows torch's default, which is {default}")
         return replace(op, kwargs={**op.kwargs, "dtype": stated})
 
@@ -271,7 +272,7 @@ class _Converter:
             raise TraceError("it squeezes a dimension whose size depends on data, so its rank does too")
 
     def _read_new_sizes(self, name: str, tensor: torch.Tensor, module: str) -> list[Op]:
-        steps = []
+        steps: list[Op] = []
         for dim, size in enumerate(tensor.shape):
             if isinstance(size, torch.SymInt) and not size.node.expr.free_symbols <= self._symbols.keys():
                 steps.append(Op(_SIZE, (Ref(name), dim), (self._new_scalar(size),), module=module))

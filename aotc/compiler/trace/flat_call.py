@@ -1,10 +1,9 @@
-# mypy: ignore-errors
 """Wraps a call so that a trace sees only tensors and constants, and puts its containers back afterwards."""
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +19,13 @@ from aotc.modules.containers import class_kind, container_maker, find_class
 from aotc.ops.dispatch import constant
 
 
+class EqualSizes(NamedTuple):
+    """Two dimensions that have one size. Each is a tensor's place among the call's, and a dimension of it."""
+
+    one: tuple[int, int]
+    other: tuple[int, int]
+
+
 class FlatCall(torch.nn.Module):
     """Takes and returns flat tuples, which is all that `torch.export` can be relied on to keep."""
 
@@ -29,10 +35,10 @@ class FlatCall(torch.nn.Module):
         passed: Mapping[str, Arg],
         positional: int,
         tensors: list[str],
-        equal: tuple[tuple[int, int, int, int], ...],
+        equal: Sequence[EqualSizes],
     ) -> None:
         super().__init__()
-        self.root, self.equal = root, equal
+        self.root, self.equal = root, tuple((*each.one, *each.other) for each in equal)
         builders = [(name, _builder(pattern, tensors)) for name, pattern in passed.items()]
         self.positional, self.keywords = (
             [build for _, build in builders[:positional]],
@@ -113,7 +119,7 @@ def _flatten(value: Any, given: list[Any]) -> list[Any]:
     if isinstance(value, (bool, torch.SymBool)):
         return [value & True]
     if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
-        return [value * 1]
+        return [value * 1]  # type: ignore[operator]  # torch adds SymFloat's operators as it is imported
     for place, container in enumerate(given):
         if same_object(value, container):
             return ["given", place * 1]

@@ -7,15 +7,14 @@ eager model and the graph both run without weights, and each result must come ab
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from aotc.compat.patches import patched
+from aotc.compat.private_torch import OpOverload, TorchDispatchMode, is_fake, tree_leaves, tree_map_only
 from aotc.compiler.graph import Graph
+from aotc.compiler.trace.compat.exporting import AS_IF_TRACING
 from aotc.compiler.trace.dynamo import quietly
 from aotc.errors import BuildError
 from aotc.ir.expr import evaluate
@@ -41,9 +40,7 @@ def check_size_one(graph: Graph, call: Any, inputs: Sequence[torch.Tensor], case
 
 def _origins(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> list[Any]:
     tensors = [tensor.clone() for tensor in inputs]
-    # Outside a trace, transformers takes shortcuts that depend on the values in a mask.
-    tracing = mock.patch.multiple(torch.compiler, is_compiling=lambda: True, is_exporting=lambda: True)
-    with torch.no_grad(), quietly(), tracing, _Origins(tensors) as origins:
+    with torch.no_grad(), quietly(), patched(AS_IF_TRACING), _Origins(tensors) as origins:
         results = function(*tensors)
     return [origins.of(result) for result in tree_leaves(results)]
 
@@ -109,7 +106,9 @@ class _Origins(TorchDispatchMode):
     def _varies(self, tensor: torch.Tensor) -> bool:
         return is_fake(tensor) or _memory(tensor) in self._filled
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if op.is_view or not any(map(self._varies, _tensors((args, kwargs)))):
             return op(*args, **kwargs)
@@ -120,7 +119,7 @@ class _Origins(TorchDispatchMode):
         return result
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
+def _tensors(value: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
@@ -29,7 +29,7 @@ class Variants:
 
 
 def trace_variants(
-    root: Any, examples: Sequence[Example], device: torch.device, batch_sizes: Sequence[int]
+    root: object, examples: Sequence[Example], device: torch.device, batch_sizes: Sequence[int]
 ) -> Variants:
     """Traces each example, then size 1 and the other side of each size condition that a trace turns up."""
     result, forms = Variants(), dict[str, list[Example]]()
@@ -59,7 +59,7 @@ class _Explorer:
 
     def __init__(
         self,
-        root: Any,
+        root: object,
         calls: list[Example],
         device: torch.device,
         batch_sizes: Sequence[int],

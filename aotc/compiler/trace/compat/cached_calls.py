@@ -1,9 +1,10 @@
-"""Refuses a call of a `functools.cache` whose cache matters. This file uses Dynamo's private API.
+"""Refuses a call of a `functools.cache` whose cache matters.
 
 Dynamo traces the function and ignores its cache. That is eager's result only if the function gives an equal
 one each time, and nothing changes what it gave.
 """
 
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,9 +19,9 @@ class CachedCalls:
 
     def __init__(self) -> None:
         self._refusals: list[str] = []
-        self._given: list[tuple[str, Any, int]] = []
+        self._given: list[tuple[str, torch.Tensor, int]] = []
 
-    def note(self, function: Any, nodes: list[Any], result: Any) -> None:
+    def note(self, function: FunctionType, nodes: list[torch.fx.Node], result: VariableTracker) -> None:
         """Notes a call, which added `nodes` to the graph."""
         name = function.__qualname__
         if any(map(_is_random, nodes)):
@@ -38,14 +39,14 @@ class CachedCalls:
         return self._refusals + [f"it writes to a tensor that the cache of {name} keeps" for name in written]
 
 
-def cached_function(callee: Any) -> Any:
+def cached_function(callee: VariableTracker) -> FunctionType | None:
     """The user's function that one of Dynamo's variables caches, or `None`."""
     wrapper = getattr(callee, "wrapper_obj", None)
     function = getattr(wrapper, "__wrapped__", None)
     return function if hasattr(wrapper, "cache_info") and is_users(function) else None
 
 
-def _parts(result: VariableTracker) -> list[Any]:
+def _parts(result: VariableTracker) -> list[VariableTracker]:
     """A result, or the items of a tuple."""
     value: Any = result.realize()
     return (

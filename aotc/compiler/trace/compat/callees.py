@@ -1,14 +1,15 @@
-"""Says what a call or an operator in a trace stands for. This file uses Dynamo's private API."""
+"""Says what a call or an operator in a trace stands for."""
 
 from typing import Any
 
-from torch._dynamo.variables import TorchInGraphFunctionVariable, UserFunctionVariable
+import torch
+from torch._dynamo.variables import TorchInGraphFunctionVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.torch import constant_fold_functions, tracing_state_functions
 
 _PURE = ("_assert", "_get_device_index", "get_enum", "is_complex", "is_floating_point", "promote_types")
 
 
-def plain_function(callee: Any) -> Any:
+def plain_function(callee: VariableTracker) -> Any:
     """The function that one of Dynamo's variables stands for, or `None` if it is another kind of callable."""
     if isinstance(callee, UserFunctionVariable):
         return callee.fn
@@ -21,13 +22,13 @@ def plain_function(callee: Any) -> Any:
     )
 
 
-def operator_methods(graph: Any) -> list[str]:
+def operator_methods(graph: torch.fx.Graph) -> list[str]:
     """The methods of `Tensor` that the operators in a graph may stand for, as `*` does for `__mul__`."""
     operators = [node.target for node in graph.nodes if getattr(node.target, "__module__", "") == "_operator"]
     return [f"__{side}{each.__name__.rstrip('_')}__" for each in operators for side in ("", "r")]
 
 
-def is_salted(value: Any) -> bool:
+def is_salted(value: VariableTracker) -> bool:
     """Whether this is a constant whose hash follows from a string or an address."""
     if not value.is_python_constant():
         return False
@@ -37,7 +38,7 @@ def is_salted(value: Any) -> bool:
     )
 
 
-def asks_the_process(function: Any, args: list[Any], result: Any) -> bool:
+def asks_the_process(function: Any, args: list[VariableTracker], result: VariableTracker) -> bool:
     """Whether Dynamo answered a call of torch's from the state of this process."""
     if function in tracing_state_functions() or getattr(function, "__name__", "") in _PURE:
         return False

@@ -1,24 +1,28 @@
-"""Traces through `torch.utils.checkpoint`. This file uses Dynamo's private API."""
+"""Traces through `torch.utils.checkpoint`."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator
-from typing import Any
-from unittest import mock
+from collections.abc import Sequence
 
-from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
+from torch._dynamo.variables import VariableTracker
 from torch.utils.checkpoint import checkpoint
 
+from aotc.compat.patches import Patch, value
 
-@contextlib.contextmanager
-def plain_checkpoints() -> Iterator[None]:
-    """With gradients off, `checkpoint(function, *args)` is `function(*args)`, and is traced as that."""
+
+def _call_plainly(
+    variable: object, tx: Translator, args: Sequence[VariableTracker], kwargs: dict[str, VariableTracker]
+) -> VariableTracker:
     parameters = inspect.signature(checkpoint).parameters.values()
     settings = {each.name for each in parameters if each.kind == each.KEYWORD_ONLY} | {"preserve_rng_state"}
+    tx.call_function(args[0], list(args[1:]), {k: v for k, v in kwargs.items() if k not in settings})
+    return tx.pop()
 
-    def call(variable: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        tx.call_function(args[0], list(args[1:]), {k: v for k, v in kwargs.items() if k not in settings})
-        return tx.pop()
 
-    with mock.patch.object(CheckpointHigherOrderVariable, "call_function", call):
-        yield
+PLAIN_CHECKPOINTS = (
+    Patch(
+        "torch._dynamo.variables.higher_order_ops:CheckpointHigherOrderVariable.call_function",
+        "with gradients off, `checkpoint(function, *args)` is `function(*args)`, which a plan can hold",
+        value(_call_plainly),
+    ),
+)

@@ -1,15 +1,17 @@
-# mypy: ignore-errors
-"""Notes what traced code asks of containers besides their items. This file uses Dynamo's private API.
+"""Notes what traced code asks of containers besides their items.
 
 A plan describes a container by its class, keys and items. It has no word for which object that is, for its
 other attributes, or for the order of a set.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
+from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, VariableTracker
 
 from aotc.ir.plan import Assumption, Tree
 from aotc.modules.values import is_library
@@ -49,9 +51,9 @@ class ContainerQuestions:
     assumptions: set[Assumption] = field(default_factory=set)
     refusals: list[str] = field(default_factory=list)
     # By the id of Dynamo's variable: that variable, and its number.
-    _given: dict[int, tuple[Any, int]] = field(default_factory=dict)
+    _given: dict[int, tuple[VariableTracker, int]] = field(default_factory=dict)
 
-    def answer(self, tx: Any, function: Any, args: list[Any]) -> Any:
+    def answer(self, tx: Translator, function: Any, args: list[VariableTracker]) -> VariableTracker | None:
         """The result of a call of one of the functions above that has one, else `None`."""
         if function is same_object:
             return ConstantVariable.create(args[0].realize() is args[1].realize())
@@ -62,7 +64,7 @@ class ContainerQuestions:
             return ConstantVariable.create(tuple(names))
         return None
 
-    def call(self, function: Any, args: list[Any]) -> None:
+    def call(self, function: Any, args: list[VariableTracker]) -> None:
         """Notes a call that has arguments."""
         if function is note_given:
             self._given[id(args[0].realize())] = (args[0].realize(), args[1].as_python_constant())
@@ -75,7 +77,7 @@ class ContainerQuestions:
         elif (function is getattr or function is hasattr) and args[1].is_python_constant():
             self.read(args[0], args[1].as_python_constant(), may_be_missing=True)
 
-    def compare(self, one: Any, other: Any) -> None:
+    def compare(self, one: VariableTracker, other: VariableTracker) -> None:
         """Notes that the code asked whether two things are one object."""
         given = self._place(one) or self._place(other)
         if not given or one.realize() is other.realize() or _class(one) is not _class(other):
@@ -83,7 +85,7 @@ class ContainerQuestions:
         if all(self._place(each) or each.source for each in (one, other)):
             self.refusals.append(f"it asks which object {_named(given[0])} is, which a trace does not know")
 
-    def read(self, variable: Any, name: str, may_be_missing: bool = False) -> None:
+    def read(self, variable: VariableTracker, name: str, may_be_missing: bool = False) -> None:
         """Notes that the code read an attribute of what may be an argument."""
         given = self._place(variable)
         if given is None or not (cls := _class(variable)).__dictoffset__:
@@ -95,28 +97,29 @@ class ContainerQuestions:
         if not (may_be_missing or hasattr(cls, name) or hasattr(cls, "__getattr__") or name == "__dict__"):
             self.refusals.append(f"it reads {name} of {_named(place)}, which is not one of its fields")
 
-    def walked(self, tx: Any, variable: Any) -> Any:
+    def walked(self, tx: Translator, variable: VariableTracker) -> VariableTracker:
         """What the code is to take items from, in the place of what may be a set."""
         if is_library(tx.f_globals.get("__name__")) or _class(variable) not in (set, frozenset):
             return variable
         self.walks_a_set = True
         if not self.backwards:
             return variable
+        assert isinstance(_reversed, FunctionType)
         return tx.inline_user_function_return(UserFunctionVariable(_reversed), [variable], {})
 
-    def arguments(self, tx: Any, function: Any, args: list[Any]) -> list[Any]:
+    def arguments(self, tx: Translator, function: Any, args: list[VariableTracker]) -> list[VariableTracker]:
         """`args`, with each set `walked` that a builtin takes items from."""
         is_builtin = getattr(function, "__module__", None) in ("builtins", "itertools", "_functools")
         if not is_builtin or function.__name__ in _IGNORE_ORDER:
             return args
         return [self.walked(tx, arg) for arg in args]
 
-    def _place(self, variable: Any) -> tuple[str, Tree] | None:
+    def _place(self, variable: VariableTracker) -> tuple[str, Tree] | None:
         given = self._given.get(id(variable.realize())) if variable.is_realized() else None
-        return given and self.places[given[1]]
+        return self.places[given[1]] if given else None
 
 
-def _reversed(items: Any) -> list[Any]:
+def _reversed(items: Iterable[object]) -> list[object]:
     return [*items][::-1]
 
 

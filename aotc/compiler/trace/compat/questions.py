@@ -1,24 +1,25 @@
 """Notes what traced code asks of its tensors besides their dtype, device and shape.
 
 Dynamo answers from the example, and an export keeps no sign of the question. Here each answer becomes an
-assumption that a call must meet. This file uses Dynamo's private API.
+assumption that a call must meet.
 """
 
 import contextlib
-import dis
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._dynamo import symbolic_convert
-from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable
+from torch._dynamo.bytecode_transformation import Instruction
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
+from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable, VariableTracker
 
+from aotc.compat.patches import Patch, around, patched
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.compat.container_questions import ContainerQuestions
+from aotc.compiler.trace.compat.instructions import instruction_patches
 from aotc.compiler.trace.dynamo import TraceError
 from aotc.ir.plan import Assumption
 
@@ -47,7 +48,7 @@ class Questions:
     hashed: set[str] = field(default_factory=set)
     refusals: list[str] = field(default_factory=list)
     # For the id of each fake result of a `contiguous()` that had nothing to do: it, and what it was given.
-    _stand_ins: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    _stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
 
     def assumptions(self, graph: Graph) -> set[Assumption]:
         """What a call must be like for each answer to hold for it."""
@@ -67,7 +68,7 @@ class Questions:
                 found.add(Assumption("unset", tensor, attribute))
         return found | self.containers.assumptions
 
-    def read(self, variable: Any, attribute: str) -> None:
+    def read(self, variable: VariableTracker, attribute: str) -> None:
         """Notes that the code read an attribute of what may be a tensor."""
         matters = attribute in _LAYOUT | _AUTOGRAD | _MEMORY | {"__class__"} or attribute not in _KNOWN
         if not matters or not _is_tensor(variable):
@@ -78,7 +79,7 @@ class Questions:
         elif name or attribute in _LAYOUT or not variable.source:
             self.attributes.add((name, attribute))
 
-    def compare(self, one: Any, other: Any) -> None:
+    def compare(self, one: VariableTracker, other: VariableTracker) -> None:
         """Notes that the code asked whether two things, which may be tensors, are one object."""
         if not _is_tensor(one) or not _is_tensor(other) or _fake(one) is _fake(other):
             return
@@ -90,12 +91,12 @@ class Questions:
         elif (names[0] and other.source) or (names[1] and one.source):
             self.refusals.append("it asks whether an argument is one of the module's tensors")
 
-    def hash(self, variable: Any) -> None:
+    def hash(self, variable: VariableTracker) -> None:
         """Notes that the code took the `id` or hash of what may be a tensor."""
         if _is_tensor(variable) and (name := self._argument(variable)):
             self.hashed.add(name)
 
-    def call(self, function: Any, args: list[Any]) -> None:
+    def call(self, function: Any, args: list[VariableTracker]) -> None:
         """Notes a call of a builtin, or of a method through its class."""
         if not args:
             return
@@ -112,7 +113,9 @@ class Questions:
         elif getattr(function, "__objclass__", None) is torch._C.TensorBase:
             self.read(args[0], function.__name__)
 
-    def contiguous(self, variable: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    def contiguous(
+        self, variable: VariableTracker, tx: Translator, *args: VariableTracker, **kwargs: VariableTracker
+    ) -> VariableTracker:
         """Traces `contiguous()` even where it does nothing, as it may copy a tensor of another layout."""
         # Through an alias, or the export would take each later use of the tensor for a use of the result.
         alias = TorchInGraphFunctionVariable(torch.ops.aten.alias.default).call_function(tx, [variable], {})
@@ -122,10 +125,10 @@ class Questions:
             self._stand_ins[id(_fake(result))] = (_fake(result), self._original(variable))
         return result
 
-    def _original(self, variable: Any) -> Any:
+    def _original(self, variable: VariableTracker) -> torch.Tensor:
         return self._stand_ins.get(id(_fake(variable)), (None, _fake(variable)))[1]
 
-    def _argument(self, variable: Any) -> str | None:
+    def _argument(self, variable: VariableTracker) -> str | None:
         """The name of the argument that `variable` is, as it still is after `x.to(x.dtype)`."""
         fake = self._original(variable)
         for node in variable.as_proxy().node.graph.find_nodes(op="placeholder"):
@@ -138,92 +141,114 @@ class Questions:
 @contextlib.contextmanager
 def listening(questions: Questions) -> Iterator[None]:
     """Fills `questions` from whatever Dynamo traces meanwhile, and raises its first refusal."""
-    base = symbolic_convert.InstructionTranslatorBase
-    call_method = TensorVariable.call_method
-    call_function, containers = base.call_function, questions.containers
-
-    def called(tx: Any, function: Any, args: list[Any], kwargs: Any) -> None:
-        # A builtin, or a method that is written in C, is held under one of these names.
-        held = [getattr(function.realize(), name, None) for name in ("fn", "_fn", "value")]
-        plain = next(filter(callable, held), None)
-        if (answer := containers.answer(tx, plain, args)) is not None:
-            tx.push(answer)
-        else:
-            call_function(tx, function, containers.arguments(tx, plain, args), kwargs)
-            questions.call(plain, args)
-
-    def walking(handler: Any) -> Callable[[Any, Any], None]:
-        def walk(tx: Any, instruction: Any) -> None:
-            tx.push(containers.walked(tx, tx.pop()))
-            handler(tx, instruction)
-
-        return walk
-
-    def loading(handler: Any) -> Callable[[Any, Any], None]:
-        def load(tx: Any, instruction: Any) -> None:
-            questions.read(tx.stack[-1].realize(), instruction.argval)
-            containers.read(tx.stack[-1], instruction.argval)
-            handler(tx, instruction)
-
-        return load
-
-    def comparing(handler: Any) -> Callable[[Any, Any], None]:
-        def compare(tx: Any, instruction: Any) -> None:
-            operands = tx.stack[-2:]
-            handler(tx, instruction)
-            questions.compare(*operands)
-            containers.compare(*operands)
-
-        return compare
-
-    def hashing(method: Any) -> Callable[..., Any]:
-        def hashed(variable: Any, *args: Any) -> Any:
-            questions.hash(variable)
-            return method(variable, *args)
-
-        return hashed
-
-    def method_called(variable: Any, tx: Any, name: str, args: list[Any], kwargs: Any) -> Any:
-        if name == "contiguous":
-            return questions.contiguous(variable, tx, *args, **kwargs)
-        return call_method(variable, tx, name, args, kwargs)
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(base, "call_function", called))
-        stack.enter_context(mock.patch.object(TensorVariable, "call_method", method_called))
-        # Its name depends on the version of torch.
-        for name in {"get_python_hash", "hash_impl", "tp_hash_impl"} & vars(TensorVariable).keys():
-            stack.enter_context(mock.patch.object(TensorVariable, name, hashing(vars(TensorVariable)[name])))
-        wrappers = {"LOAD_ATTR": loading, "LOAD_METHOD": loading, "IS_OP": comparing}
-        wrappers |= dict.fromkeys(("GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND"), walking)
-        for translator in (
-            symbolic_convert.InstructionTranslator,
-            symbolic_convert.InliningInstructionTranslator,
-        ):
-            table = translator.dispatch_table
-            for code, wrap in [(dis.opmap[name], wrap) for name, wrap in wrappers.items()]:
-                # Python 3.12 has no LOAD_METHOD, and numbers it past the table.
-                if code < len(table):
-                    stack.callback(table.__setitem__, code, table[code])
-                    table[code] = wrap(table[code])
+    with patched(_PATCHES, questions):
         # Dynamo may fail on the same question, with a reason that does not name it.
         try:
             yield
         finally:
-            if refusals := questions.refusals + containers.refusals:
+            if refusals := questions.refusals + questions.containers.refusals:
                 raise TraceError(refusals[0])
 
 
-def _is_tensor(variable: Any) -> bool:
+def _call_function(
+    questions: Questions,
+    original: Callable[..., None],
+    tx: Translator,
+    function: VariableTracker,
+    args: list[VariableTracker],
+    kwargs: object,
+) -> None:
+    # A builtin, or a method that is written in C, is held under one of these names.
+    held = [getattr(function.realize(), name, None) for name in ("fn", "_fn", "value")]
+    plain = next(filter(callable, held), None)
+    if (answer := questions.containers.answer(tx, plain, args)) is not None:
+        tx.push(answer)
+    else:
+        original(tx, function, questions.containers.arguments(tx, plain, args), kwargs)
+        questions.call(plain, args)
+
+
+def _call_method(
+    questions: Questions,
+    original: Callable[..., VariableTracker],
+    variable: VariableTracker,
+    tx: Translator,
+    name: str,
+    args: list[VariableTracker],
+    kwargs: dict[str, VariableTracker],
+) -> VariableTracker:
+    if name == "contiguous":
+        return questions.contiguous(variable, tx, *args, **kwargs)
+    return original(variable, tx, name, args, kwargs)
+
+
+def _hash(
+    questions: Questions, original: Callable[..., object], variable: VariableTracker, *args: object
+) -> object:
+    questions.hash(variable)
+    return original(variable, *args)
+
+
+def _walk(
+    questions: Questions, handler: Callable[..., None], tx: Translator, instruction: Instruction
+) -> None:
+    tx.push(questions.containers.walked(tx, tx.pop()))
+    handler(tx, instruction)
+
+
+def _load(
+    questions: Questions, handler: Callable[..., None], tx: Translator, instruction: Instruction
+) -> None:
+    questions.read(tx.stack[-1].realize(), instruction.argval)
+    questions.containers.read(tx.stack[-1], instruction.argval)
+    handler(tx, instruction)
+
+
+def _compare(
+    questions: Questions, handler: Callable[..., None], tx: Translator, instruction: Instruction
+) -> None:
+    operands = tx.stack[-2:]
+    handler(tx, instruction)
+    questions.compare(*operands)
+    questions.containers.compare(*operands)
+
+
+_FROM_THE_EXAMPLE = "Dynamo answers from the example, and an export keeps no sign of the question"
+_PATCHES = (
+    Patch(
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
+        _FROM_THE_EXAMPLE,
+        around(_call_function),
+    ),
+    Patch(
+        "torch._dynamo.variables:TensorVariable.call_method",
+        "Dynamo drops a `contiguous()` that has nothing to do for the example",
+        around(_call_method),
+    ),
+    Patch(
+        "torch._dynamo.variables:TensorVariable.tp_hash_impl",
+        "a set or dict of tensors asks which of them are one object",
+        around(_hash),
+        other_names=("hash_impl", "get_python_hash"),
+    ),
+    *instruction_patches("LOAD_ATTR|LOAD_METHOD", _FROM_THE_EXAMPLE, _load),
+    *instruction_patches("IS_OP", _FROM_THE_EXAMPLE, _compare),
+    *instruction_patches(
+        "GET_ITER|UNPACK_SEQUENCE|UNPACK_EX|LIST_EXTEND", "Dynamo walks a set in an order of its own", _walk
+    ),
+)
+
+
+def _is_tensor(variable: VariableTracker) -> bool:
     """Whether Dynamo has looked at this value, and found a tensor."""
     return variable.is_realized() and type(variable.realize()) is TensorVariable
 
 
-def _fake(variable: Any) -> Any:
+def _fake(variable: VariableTracker) -> torch.Tensor:
     return variable.as_proxy().node.meta["example_value"]
 
 
-def _names_parameter(classes: Any) -> bool:
+def _names_parameter(classes: VariableTracker) -> bool:
     named = classes.as_python_constant() if classes.is_python_constant() else ()
     listed = named if isinstance(named, tuple) else getattr(named, "__args__", (named,))
     return torch.nn.Parameter in listed and torch.Tensor not in listed

@@ -1,34 +1,43 @@
-"""Takes off a module's tensors what tracing leaves on them. This file relies on torch's internals."""
+"""Takes off a module's tensors what tracing leaves on them."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
-from unittest import mock
+from collections.abc import Callable, Iterator
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.utils.weak import WeakIdKeyDictionary
+
+from aotc.compat.patches import Patch, around, patched
+from aotc.compat.private_torch import is_fake
 
 _MARK = "_dynamo_static_input_type"
 
 
+def _note_table(
+    tables: list[WeakIdKeyDictionary],
+    make: Callable[..., None],
+    table: WeakIdKeyDictionary,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    make(table, *args, **kwargs)
+    tables.append(table)
+
+
+_NOTE_TABLES = Patch(
+    "torch.utils.weak:WeakIdKeyDictionary.__init__",
+    "torch's caches keep the tables of a trace long after it has ended, and nothing else leads to them",
+    around(_note_table),
+)
+
+
 @contextlib.contextmanager
 def without_residue(root: object) -> Iterator[None]:
-    """Drops Dynamo's mark on each weight, and its weak references, at which `swap_tensors` would raise.
-
-    torch's caches keep the tables of a trace long after it has ended.
-    """
+    """Drops Dynamo's mark on each weight, and its weak references, at which `swap_tensors` would raise."""
     weights = [*root.parameters(), *root.buffers()] if isinstance(root, torch.nn.Module) else []
     unmarked = [weight for weight in weights if _MARK not in vars(weight)]
-    tables: list[Any] = []
-    make = WeakIdKeyDictionary.__init__
-
-    def made(table: Any, *args: Any, **kwargs: Any) -> None:
-        make(table, *args, **kwargs)
-        tables.append(table)
-
+    tables: list[WeakIdKeyDictionary] = []
     try:
-        with mock.patch.object(WeakIdKeyDictionary, "__init__", made):
+        with patched([_NOTE_TABLES], tables):
             yield
     finally:
         for weight in unmarked:

@@ -1,8 +1,7 @@
-# mypy: ignore-errors
 """Keeps Python's arithmetic on numbers from sympy, which would treat it as algebra on the reals.
 
 Each such operation is traced as an operator whose result is a new unknown. A plan works it out in Python, so
-rounding, NaN, infinity and errors are Python's. This file uses Dynamo's private API.
+rounding, NaN, infinity and errors are Python's.
 """
 
 import contextlib
@@ -10,13 +9,13 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from aotc.compat.patches import Patch, around, patched
 from aotc.ir.expr import FUNCTIONS
 from aotc.ops.library import define
 
@@ -39,30 +38,46 @@ def python_arithmetic() -> Iterator[None]:
         "scalar(str function, ScalarType dtype, bool mixed, Scalar first, Scalar? second) -> Tensor",
         lambda function, dtype, mixed, first, second: torch.empty((), dtype=dtype, device="cpu"),
     )
-    create = SubgraphTracer.create_proxy
-
-    def created(tracer: Any, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **named: Any) -> Any:
-        name = _function_name(kind, target) if not kwargs and len(args) in (1, 2) else None
-        numbers = [_number(arg) for arg in args] if name else []
-        if not name or None in numbers or _is_exact(name, numbers):
-            return create(tracer, kind, target, args, kwargs, *more, **named)
-        types = _result_types(name, numbers)
-        dtype = _DTYPES[float if float in types else int if int in types else bool]
-        operands = (name, dtype, len(types) > 1, *args, None)[:5]
-        held = create(tracer, "call_function", torch.ops.aotc.scalar.default, operands, {})
-        wrap_fx_proxy(tracer.output_graph.current_tx, held)
-        return create(tracer, "call_method", "item", (held,), {})
-
-    with mock.patch.object(SubgraphTracer, "create_proxy", created):
+    with patched([_AS_OPERATORS]):
         yield
 
 
-def spelling(node: Any) -> str:
+def _create_proxy(
+    create: Callable[..., torch.fx.Proxy],
+    tracer: SubgraphTracer,
+    kind: str,
+    target: Any,
+    args: Sequence[object],
+    kwargs: dict[str, object],
+    *more: object,
+    **named: object,
+) -> torch.fx.Proxy:
+    name = _function_name(kind, target) if not kwargs and len(args) in (1, 2) else None
+    numbers = [_number(arg) for arg in args] if name else []
+    if not name or None in numbers or _is_exact(name, numbers):
+        return create(tracer, kind, target, args, kwargs, *more, **named)
+    types = _result_types(name, numbers)
+    dtype = _DTYPES[float if float in types else int if int in types else bool]
+    first, second = args[0], args[1] if len(args) == 2 else None
+    operands = (name, dtype, len(types) > 1, first, second)
+    held = create(tracer, "call_function", torch.ops.aotc.scalar.default, operands, {})
+    wrap_fx_proxy(tracer.output_graph.current_tx, held)
+    return create(tracer, "call_method", "item", (held,), {})
+
+
+_AS_OPERATORS = Patch(
+    "torch._dynamo.output_graph:SubgraphTracer.create_proxy",
+    "sympy would treat Python's arithmetic as algebra on the reals",
+    around(_create_proxy),
+)
+
+
+def spelling(node: object) -> str:
     """How the number at a node of Dynamo's graph was worked out. Two that are spelt alike are equal."""
     if not isinstance(node, torch.fx.Node):
         return repr(node)
     source = node.args[0] if node.target == "item" else None
-    if source is not None and source.target is torch.ops.aotc.scalar.default:
+    if isinstance(source, torch.fx.Node) and source.target is torch.ops.aotc.scalar.default:
         return f"({', '.join(map(spelling, source.args))})"
     return str(node.meta["example_value"])
 
@@ -73,7 +88,7 @@ def _function_name(kind: str, target: Any) -> str | None:
     return _NAMES.get(target) if kind == "call_function" else None
 
 
-def _number(arg: Any) -> Any:
+def _number(arg: object) -> Any:
     value = arg.node.meta.get("example_value") if isinstance(arg, torch.fx.Proxy) else arg
     return value if type(value) in _TYPES else None
 

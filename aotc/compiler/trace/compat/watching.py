@@ -1,23 +1,20 @@
-# mypy: ignore-errors
-"""Notes all that Dynamo reads while it traces a user's module. This file uses Dynamo's private API.
+"""Notes all that Dynamo reads while it traces a user's module.
 
 Dynamo's guards would not do. It installs none on the standard library, on an attribute that is missing or on
 what it takes for a constant, and it guards all the keys of some dicts when one was looked up.
 """
 
 import contextlib
-import dis
-import re
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._dynamo import symbolic_convert
+from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.source import DictGetItemSource, GlobalSource
+from torch._dynamo.source import DictGetItemSource, GlobalSource, is_from_skip_guard_source
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.variables import (
     ConstantVariable,
     ConstDictVariable,
@@ -25,92 +22,40 @@ from torch._dynamo.variables import (
     UserDefinedClassVariable,
     UserDefinedObjectVariable,
     UserFunctionVariable,
+    VariableTracker,
 )
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.torch import tracing_state_functions
 from torch._guards import Source
 
+from aotc.compat.patches import Patch, around, patched
 from aotc.compiler.trace.compat.cached_calls import CachedCalls, cached_function
 from aotc.compiler.trace.compat.callees import asks_the_process, is_salted, operator_methods, plain_function
+from aotc.compiler.trace.compat.instructions import instruction_patches
+from aotc.compiler.trace.reads.records import Read, Reads
 from aotc.modules.modes import CALL_MODES, QUESTIONS, torch_function
 from aotc.modules.values import CONTAINERS, is_library, is_users
 
 # These keep code for compilers that gives what their eager code gives, and Dynamo cannot trace the latter.
 _MADE_FOR_COMPILERS = ("transformers", "kernels", "einops")
-# Instructions that depend on all of a dict, and for which some versions of Dynamo install no guard.
-_USES_WHOLE = re.compile("IF_TRUE|IF_FALSE|UNARY_NOT|COMPARE_OP|FORMAT_VALUE|DICT_MERGE|DICT_UPDATE")
-
-
-@dataclass(frozen=True)
-class Read:
-    """One thing that a trace did with the value at one of Dynamo's sources.
-
-    `kind` is the name of a guard, or one of these, with this `detail`:
-
-        VALUE      it took the value, which is the detail
-        SAME       it took it for the object that it has from the source in the detail
-        IS         it asked whether it is that object
-        ATTRIBUTE  it looked up the attribute of this name. HASATTR is for one that may be missing
-        KEY        it looked up this key
-        KEYS       it depends on all the keys, if this is a dict
-        PRINTED    it made a string of it
-    """
-
-    source: Any
-    kind: str
-    detail: Any = None
-
-
-@dataclass
-class Reads:
-    """What one trace read, in order, and `refusals`, which say what it read that no fact can check.
-
-    `scope` holds the names that Dynamo's global sources start from. `inherited` lists the attributes that
-    were looked up on classes, for those that have no source.
-    """
-
-    reads: list[Read] = field(default_factory=list)
-    scope: dict[str, Any] = field(default_factory=dict)
-    inherited: list[tuple[type, str]] = field(default_factory=list)
-    tensor_attributes: set[str] = field(default_factory=set)
-    questions: set[str] = field(default_factory=set)
-    refusals: list[str] = field(default_factory=list)
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[Reads]:
     """Notes what the export inside reads."""
-    watcher, translator = _Watcher(), symbolic_convert.InstructionTranslatorBase
-    inlining = symbolic_convert.InliningInstructionTranslator
-    hooks: list[tuple[Any, str, Callable[..., Any]]] = [
-        (VariableBuilder, "__call__", watcher.build),
-        (Source, "make_guard", watcher.make_guard),
-        (ConstDictVariable, "install_dict_contains_guard", watcher.contains),
-        (ConstDictVariable, "getitem_const_raise_exception_if_absent", watcher.get_item),
-        (translator, "_load_attr", watcher.load_attribute),
-        (translator, "call_function", watcher.call),
-        (inlining, "get_globals_source_and_value", watcher.find_global),
-        (OutputGraph, "compile_subgraph", watcher.finish),
-    ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, hook in hooks:
-            stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), hook)))
-        for each in (*translator.__subclasses__(), *inlining.__subclasses__()):
-            for name, code in dis.opmap.items():
-                hook = watcher.compare_identity if name == "IS_OP" else watcher.use_whole
-                if name == "IS_OP" or _USES_WHOLE.search(name):
-                    stack.callback(each.dispatch_table.__setitem__, code, each.dispatch_table[code])
-                    each.dispatch_table[code] = _around(each.dispatch_table[code], hook)
+    watcher = _Watcher()
+    with patched(_PATCHES, watcher):
         yield watcher.found
+
+
+def is_unguarded(source: Source) -> bool:
+    """Whether Dynamo installs no guard on this source, as on the code of the standard library."""
+    return is_from_skip_guard_source(source)
 
 
 def _is_made_for_compilers(names: dict[str, Any]) -> bool:
     """Whether these are the globals of a package whose branches for a compiler are taken on trust."""
     return (names.get("__name__") or "").partition(".")[0] in _MADE_FOR_COMPILERS
-
-
-def _around(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: hook(original, *args, **kwargs)
 
 
 class _Watcher:
@@ -119,14 +64,14 @@ class _Watcher:
     def __init__(self) -> None:
         self.found = Reads()
         self._reads = self.found.reads
-        self._subclassed_dicts: set[Any] = set()
+        self._subclassed_dicts: set[Source] = set()
         self._containers: dict[str, object] = {}
         self._cached = CachedCalls()
         # An export turns these off while it runs.
         self._switches = {id(each): each.enabled for each in (torch.backends.cudnn, torch.backends.mkldnn)}
         self._questions = {id(function): name for name in QUESTIONS if (function := torch_function(name))}
 
-    def build(self, original: Any, builder: Any, value: Any) -> Any:
+    def build(self, original: Callable[..., Any], builder: VariableBuilder, value: object) -> Any:
         source, start = builder.source, len(self._reads)
         self._reads.append(Read(source, "VALUE", value))
         if isinstance(value, CONTAINERS):
@@ -144,7 +89,7 @@ class _Watcher:
             self._reads.append(Read(source, "SAME", variable.source))
         return variable
 
-    def make_guard(self, original: Any, source: Any, function: Any) -> Any:
+    def make_guard(self, original: Callable[..., Any], source: Any, function: Any) -> Any:
         guard, options = original(source, function), getattr(function, "keywords", {})
         if "attr" in options:
             kind = "HASATTR" if guard.create_fn_name() == "HASATTR" else "ATTRIBUTE"
@@ -158,35 +103,46 @@ class _Watcher:
             self._reads.append(Read(source, guard.create_fn_name()))
         return guard
 
-    def contains(self, original: Any, table: Any, tx: Any, key: Any, **options: Any) -> None:
+    def contains(
+        self,
+        original: Callable[..., Any],
+        table: ConstDictVariable,
+        tx: Translator,
+        key: Any,
+        **options: object,
+    ) -> None:
         start = len(self._reads)
         original(table, tx, key, **options)
         self._forget(start, table.source, "DICT_KEYS_MATCH")
         # torch 2.16 passes the key in a wrapper, and older ones in a list.
         self._look_up(table, key[0] if isinstance(key, list | tuple) else key.vt)
 
-    def get_item(self, original: Any, table: Any, tx: Any, key: Any) -> Any:
+    def get_item(
+        self, original: Callable[..., Any], table: ConstDictVariable, tx: Translator, key: VariableTracker
+    ) -> Any:
         self._look_up(table, key)
         return original(table, tx, key)
 
-    def load_attribute(self, original: Any, tx: Any, name: str) -> None:
+    def load_attribute(self, original: Callable[..., Any], tx: Translator, name: str) -> None:
         owner = tx.stack[-1].realize()
         self._attribute(owner, name, "ATTRIBUTE")
         original(tx, name)
-        is_switch = name == "enabled" and id(getattr(owner, "value", None)) in self._switches
-        if is_switch and not is_library(tx.f_globals.get("__name__")):
-            tx.stack[-1] = ConstantVariable.create(self._switches[id(owner.value)])
+        enabled = self._switches.get(id(getattr(owner, "value", None))) if name == "enabled" else None
+        if enabled is not None and not is_library(tx.f_globals.get("__name__")):
+            tx.stack[-1] = ConstantVariable.create(enabled)
 
-    def find_global(self, original: Any, tx: Any, name: str) -> Any:
+    def find_global(self, original: Callable[..., Any], tx: Translator, name: str) -> Any:
         names = tx.f_globals
-        module = sys.modules.get(names.get("__name__"))
+        module = sys.modules.get(names.get("__name__", ""))
         if module and vars(module) is names and symbolic_convert._import_module(module.__name__) is module:
             return original(tx, name)
         # Dynamo would name the first module that it met under this name, though a file was imported afresh.
         source = GlobalSource(tx.output.install_global_by_id("___unnamed_scope", names))
         return names, VariableBuilder(tx, source)(names), DictGetItemSource(source, name)
 
-    def compare_identity(self, original: Any, tx: Any, instruction: Any) -> None:
+    def compare_identity(
+        self, original: Callable[..., Any], tx: Translator, instruction: Instruction
+    ) -> None:
         one, other = (variable.source for variable in tx.stack[-2:])
         if one and other:
             self._reads.append(Read(one, "IS", other))
@@ -196,13 +152,20 @@ class _Watcher:
             is_same = self._containers[one.name] is self._containers[other.name]
             tx.stack[-1] = ConstantVariable.create(is_same != bool(instruction.arg))
 
-    def use_whole(self, original: Any, tx: Any, instruction: Any) -> None:
+    def use_whole(self, original: Callable[..., Any], tx: Translator, instruction: Instruction) -> None:
         self._whole(tx.stack[-2 if instruction.opname == "COMPARE_OP" else -1 :])
         if instruction.opname == "FORMAT_VALUE":
             self._printed(tx.stack[-1:])
         original(tx, instruction)
 
-    def call(self, original: Any, tx: Any, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def call(
+        self,
+        original: Callable[..., Any],
+        tx: Translator,
+        callee: Any,
+        args: list[VariableTracker],
+        kwargs: dict[str, VariableTracker],
+    ) -> None:
         callee = callee.realize()
         function = plain_function(callee)
         caller = tx.f_globals.get("__name__")
@@ -242,7 +205,9 @@ class _Watcher:
         ):
             self.found.refusals.append(f"it asks torch for {function.__name__}(), which cannot be checked")
 
-    def finish(self, original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    def finish(
+        self, original: Callable[..., Any], graph: OutputGraph, *args: object, **kwargs: object
+    ) -> Any:
         self._reads += [Read(source, "DICT_KEYS_MATCH") for source in graph.guard_on_key_order]
         graph.guard_on_key_order.update(self._subclassed_dicts)
         self.found.scope |= graph.global_scope
@@ -251,22 +216,22 @@ class _Watcher:
         self._reads = []  # From here on, Dynamo reads for itself.
         return original(graph, *args, **kwargs)
 
-    def _forget(self, start: int, source: Any, kind: str) -> None:
+    def _forget(self, start: int, source: Source | None, kind: str) -> None:
         self._reads[start:] = [r for r in self._reads[start:] if r.kind != kind or r.source != source]
 
-    def _whole(self, variables: list[Any]) -> None:
+    def _whole(self, variables: list[VariableTracker]) -> None:
         self._reads += [Read(variable.source, "KEYS") for variable in variables if variable.source]
 
-    def _printed(self, variables: list[Any]) -> None:
+    def _printed(self, variables: list[VariableTracker]) -> None:
         self._reads += [Read(variable.source, "PRINTED") for variable in variables if variable.source]
 
-    def _look_up(self, table: Any, key: Any) -> None:
+    def _look_up(self, table: ConstDictVariable, key: VariableTracker) -> None:
         if table.source and key.is_python_constant():
             self._reads.append(Read(table.source, "KEY", key.as_python_constant()))
         elif table.source:
             self._reads.append(Read(table.source, "DICT_KEYS_MATCH"))
 
-    def _attribute(self, owner: Any, name: str, kind: str) -> None:
+    def _attribute(self, owner: VariableTracker, name: str, kind: str) -> None:
         owner = owner.realize()
         if owner.source:
             self._reads.append(Read(owner.source, kind, name))
@@ -277,10 +242,62 @@ class _Watcher:
         elif isinstance(owner, UserDefinedObjectVariable):
             self.found.inherited.append((type(owner.value), name))
 
-    def _ask(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def _ask(self, name: str, args: list[VariableTracker], kwargs: dict[str, VariableTracker]) -> None:
         given = [("", arg) for arg in args] + [(f"{key}=", arg) for key, arg in kwargs.items()]
         values = [(key, arg.as_python_constant() if arg.is_python_constant() else arg) for key, arg in given]
         if all(value is None or type(value) in (bool, int, str) for _, value in values):
             self.found.questions.add(f"torch.{name}({', '.join(f'{key}{value!r}' for key, value in values)})")
         else:
             self.found.refusals.append(f"it asks torch for {name}() of an object, which cannot be checked")
+
+
+_TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
+_ONE_KEY = "Dynamo may guard all the keys of a dict, or none, when one was looked up"
+_PATCHES = (
+    Patch(
+        "torch._dynamo.variables.builder:VariableBuilder.__call__",
+        "every value that a trace takes from outside comes through here",
+        around(_Watcher.build),
+    ),
+    Patch(
+        "torch._guards:Source.make_guard",
+        "a guard says what was asked of a value, even one that is never installed",
+        around(_Watcher.make_guard),
+    ),
+    Patch(
+        "torch._dynamo.variables:ConstDictVariable.install_dict_contains_guard",
+        _ONE_KEY,
+        around(_Watcher.contains),
+    ),
+    Patch(
+        "torch._dynamo.variables:ConstDictVariable.getitem_const_raise_exception_if_absent",
+        _ONE_KEY,
+        around(_Watcher.get_item),
+    ),
+    Patch(
+        f"{_TRANSLATOR}._load_attr",
+        "Dynamo installs no guard on an attribute that is missing, or that it takes for a constant",
+        around(_Watcher.load_attribute),
+    ),
+    Patch(
+        f"{_TRANSLATOR}.call_function",
+        "Dynamo answers some calls from the state of this process, and runs others without looking inside",
+        around(_Watcher.call),
+    ),
+    Patch(
+        "torch._dynamo.symbolic_convert:InliningInstructionTranslator.get_globals_source_and_value",
+        "Dynamo takes a file that was imported afresh for the first module of that name",
+        around(_Watcher.find_global),
+    ),
+    Patch(
+        "torch._dynamo.output_graph:OutputGraph.compile_subgraph",
+        "the trace ends here, and what Dynamo reads later is not the module's doing",
+        around(_Watcher.finish),
+    ),
+    *instruction_patches("IS_OP", "Dynamo installs no guard for `is`", _Watcher.compare_identity),
+    *instruction_patches(
+        "IF_TRUE|IF_FALSE|UNARY_NOT|COMPARE_OP|FORMAT_VALUE|DICT_MERGE|DICT_UPDATE",
+        "these depend on all of a dict, and some versions of Dynamo install no guard for them",
+        _Watcher.use_whole,
+    ),
+)

@@ -3,15 +3,15 @@
 import re
 import types
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.export.graph_signature import InputKind
 
-from aotc.compiler.trace.compat.watching import Read, Reads, watching
+from aotc.compat.private_torch import is_fake
+from aotc.compiler.trace.compat.watching import watching
 from aotc.compiler.trace.dynamo import Export, TraceError, export
 from aotc.compiler.trace.reads.fact_finder import FactFinder
+from aotc.compiler.trace.reads.records import Read, Reads
 from aotc.ir.text_digest import text_digest
 from aotc.modules.values import CONTAINERS
 
@@ -51,7 +51,7 @@ def _adopt_parameters(call: torch.nn.Module, reads: Reads) -> bool:
     before = len(known)
     for read in reads.reads:
         if isinstance(read.detail, torch.nn.Parameter) and read.detail not in known:
-            call.register_parameter(f"adopted_{len(call._parameters)}", read.detail)
+            call.register_parameter(f"adopted_{len(list(call.parameters(recurse=False)))}", read.detail)
             known.add(read.detail)
     return len(known) > before
 
@@ -85,7 +85,7 @@ def _texts(read: Read) -> list[str]:
     return [part for part in parts if type(part) is str and not (part.isidentifier() and part in keys)]
 
 
-def _take_tensors_live(program: Any, paths: dict[int, str]) -> None:
+def _take_tensors_live(program: torch.export.ExportedProgram, paths: dict[int, str]) -> None:
     state = program.state_dict | program.constants
     for spec in program.graph_signature.input_specs:
         tensor = state.get(spec.target)

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._dynamo.source import is_from_skip_guard_source
 
-from aotc.compiler.trace.compat.watching import Read, Reads
+from aotc.compiler.trace.compat.watching import is_unguarded
 from aotc.compiler.trace.dynamo import TraceError
+from aotc.compiler.trace.reads.records import Read, Reads
 from aotc.compiler.trace.reads.source_paths import SourcePaths, Unreachable, is_in_library, is_internal
 from aotc.modules.facts import path_name
 from aotc.modules.paths import HOOKS, MEMBERS, stored_attribute
@@ -31,11 +31,11 @@ _GLOBAL_HOOKS = [f"module('torch.nn.modules.module')._global{hooks}" for hooks i
 class FactFinder:
     """`found` are the facts of one trace of `root`, and `tensors` the path of each tensor, by its id."""
 
-    def __init__(self, root: Any, reads: Reads, code: list[types.CodeType]) -> None:
+    def __init__(self, root: object, reads: Reads, code: list[types.CodeType]) -> None:
         self.found: set[str] = set(reads.questions)
         self.tensors: dict[int, str] = {}
         self._root, self._paths = root, SourcePaths(root, reads, code)
-        self._own = set(root.modules()) if isinstance(root, torch.nn.Module) else set()
+        self._modules = set(root.modules()) if isinstance(root, torch.nn.Module) else set()
         self._first: dict[int, str] = {}
         self._taken: set[str] = set()
         self._take("self")
@@ -57,7 +57,7 @@ class FactFinder:
 
     def _add(self, form: str, path: str) -> None:
         owner, _, name = path.rpartition(".")
-        if name == "training" and any(module is self._paths.value(owner) for module in self._own):
+        if name == "training" and any(module is self._paths.value(owner) for module in self._modules):
             return  # Each call checks the mode of every module in the root.
         # Which names a file defines is no matter: each one that was read has a fact.
         if not is_internal(path) and not _IDLE.search(path) and name != "__globals__":
@@ -71,7 +71,7 @@ class FactFinder:
         path = self._paths.path(read.source)
         if path is None:
             return
-        if is_from_skip_guard_source(read.source) and _is_code(self._paths.value(path)):
+        if is_unguarded(read.source) and _is_code(self._paths.value(path)):
             return  # Which of its own functions the standard library calls differs between patch releases.
         if read.kind == "VALUE":
             self._check_leads_to(path, read.detail)
@@ -94,7 +94,7 @@ class FactFinder:
             if read.kind not in _BY_CLASS:
                 self._take_whole(path)
 
-    def _check_leads_to(self, path: str, read: Any) -> None:
+    def _check_leads_to(self, path: str, read: object) -> None:
         """Raises unless a path leads to what the trace had from it. Dynamo patches torch for a while."""
         found = self._paths.value(path)
         if found is read or is_in_library(path) or path.endswith((*HOOKS, "__globals__")):
@@ -163,7 +163,7 @@ class FactFinder:
         elif not path.endswith(f".{name}"):
             self._add("class_of", path)
 
-    def _key(self, owner: str, key: Any) -> None:
+    def _key(self, owner: str, key: object) -> None:
         path = self._paths.item(owner, key)
         if path is None:
             self._add("value", owner)
@@ -198,18 +198,18 @@ def _users_parts(value: Any) -> Iterator[str]:
         yield ""
 
 
-def _is_code(value: Any) -> bool:
+def _is_code(value: object) -> bool:
     return (callable(value) or isinstance(value, types.ModuleType)) and not is_users(value)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     return value is None or type(value) in (bool, int, float, complex, str, bytes)
 
 
-def _is_users_class(value: Any) -> bool:
+def _is_users_class(value: object) -> bool:
     return isinstance(value, type) and not is_library(value.__module__)
 
 
-def _is_dynamos(value: Any) -> bool:
+def _is_dynamos(value: object) -> bool:
     """Whether Dynamo put this function in the place of one of torch's, as a process that serves will not."""
     return isinstance(value, types.FunctionType) and "torch._dynamo" in value.__globals__.get("__name__", "")

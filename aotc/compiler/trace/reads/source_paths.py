@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from aotc.compiler.trace.compat.watching import Reads
+from aotc.compiler.trace.reads.records import Reads
 from aotc.modules.paths import HOOKS, MEMBERS, follow
 from aotc.modules.values import is_constant, is_library, is_users, key_digest
 from aotc.modules.watch import ABSENT, Watch, proxied
@@ -27,7 +27,7 @@ class Unreachable(Exception):
 class SourcePaths:
     """Gives the path of each source of one trace of `root`, which ran `code`."""
 
-    def __init__(self, root: Any, reads: Reads, code: Iterable[types.CodeType]) -> None:
+    def __init__(self, root: object, reads: Reads, code: Iterable[types.CodeType]) -> None:
         self._root, self._scope = root, reads.scope
         self._taken = {read.source.name: read.detail for read in reads.reads if read.kind == "VALUE"}
         self._spelled = {text for each in code for text in _strings(each.co_consts) if text.isidentifier()}
@@ -127,7 +127,7 @@ class SourcePaths:
             return self._namespace(sys.modules[found[1]], must_be_found=True)
         return _FRAME if name.startswith("L[") else None
 
-    def _namespace(self, scope: Any, must_be_found: bool) -> str | None:
+    def _namespace(self, scope: object, must_be_found: bool) -> str | None:
         names = vars(scope) if isinstance(scope, types.ModuleType) else scope
         if not isinstance(names, dict):
             return None
@@ -199,7 +199,7 @@ def is_internal(path: str) -> bool:
     return names[0] == "aotc" or found[2] == "version_info" or any(name.startswith("_") for name in names)
 
 
-def _strings(constants: Iterable[Any]) -> Iterator[str]:
+def _strings(constants: Iterable[object]) -> Iterator[str]:
     for constant in constants:
         if isinstance(constant, tuple | frozenset):
             yield from _strings(constant)
@@ -207,7 +207,7 @@ def _strings(constants: Iterable[Any]) -> Iterator[str]:
             yield constant
 
 
-def _is_name(key: Any) -> bool:
+def _is_name(key: object) -> bool:
     return isinstance(key, str) and key.isidentifier() and not keyword.iskeyword(key)
 
 
