@@ -169,6 +169,7 @@ def writes_through_a_reshape(self, x):
 
 ASKS_LAYOUT = {
     "is_contiguous": lambda self, x: (x * (2 if x.is_contiguous() else 3),),
+    "generator": lambda self, x: (x * sum(2 if t.is_contiguous() else 3 for t in [x]),),
     "stride": lambda self, x: (x * x.sin().stride(0),),
     "reshape": writes_through_a_reshape,
 }

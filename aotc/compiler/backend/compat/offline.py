@@ -30,15 +30,16 @@ def _answer_to(question: str) -> Replacement:
 
 
 _NO_DEVICE = "it would ask the driver, and a build needs no GPU"
-_CARD = ("get_device_properties", "get_device_capability", "is_bf16_supported", "current_device")
+_ASKED_OF_ALL = ("get_device_properties", "current_device")
 _QUESTIONS = {
     "torch._dynamo.device_interface:CudaInterface.": (
-        *_CARD, "is_available", "set_device", "exchange_device", "maybe_exchange_device",
+        *_ASKED_OF_ALL,
+        *("is_bf16_supported", "is_available", "set_device", "exchange_device", "maybe_exchange_device"),
     ),
-    "torch._dynamo.device_interface:CudaInterface.Worker.": ("get_device_properties", "current_device"),
+    "torch._dynamo.device_interface:CudaInterface.Worker.": _ASKED_OF_ALL,
     # torch.cuda.is_available stays false: fake tensors would start the driver.
-    "torch.cuda:": _CARD,
-}  # fmt: skip
+    "torch.cuda:": (*_ASKED_OF_ALL, "is_bf16_supported", "get_device_capability"),
+}
 _PATCHES = (
     *[
         Patch(owner + name, _NO_DEVICE, _answer_to(name))
