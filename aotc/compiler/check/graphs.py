@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from aotc.compat.private_torch import TorchDispatchMode, schema_of, tree_map_only
-from aotc.compiler.backend.compat.triton_calls import LAUNCH, kernel_and_arguments
+from aotc.compiler.check.compat import LAUNCH, kernel_and_arguments
 from aotc.compiler.check.packed import first_columns, packed_weight
 from aotc.compiler.check.reference import work
 from aotc.compiler.check.trials import Candidate, check_piece

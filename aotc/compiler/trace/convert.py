@@ -14,8 +14,8 @@ from aotc.compat.private_torch import OpOverload, is_fake, schema_of
 from aotc.compiler.analysis.operators import mutated, named_arguments
 from aotc.compiler.graph import Graph
 from aotc.compiler.partition.cuts import DATA_SIZE
+from aotc.compiler.symbolic import example_value, from_sympy, number_expr
 from aotc.compiler.trace.dynamo import TraceError
-from aotc.compiler.trace.symbolic import example_value, from_sympy, number_expr
 from aotc.errors import BuildError
 from aotc.ir.expr import FUNCTIONS, Expr, symbols
 from aotc.ir.plan import (

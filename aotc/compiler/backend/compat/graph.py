@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from aotc.compiler.backend.compat.any_size import contiguous
 from aotc.compiler.interpret import run_steps
-from aotc.compiler.trace.symbolic import from_sympy
+from aotc.compiler.symbolic import from_sympy
 from aotc.ir.expr import FUNCTIONS, Expr, evaluate, symbols
 from aotc.ir.plan import Op, Piece, TensorType
 from aotc.ops.dispatch import find_dtype, find_op

@@ -32,7 +32,7 @@ from aotc.compat.patches import Patch, around, patched
 from aotc.compiler.trace.compat.cached_calls import CachedCalls, cached_function
 from aotc.compiler.trace.compat.callees import asks_the_process, is_salted, operator_methods, plain_function
 from aotc.compiler.trace.compat.instructions import instruction_patches
-from aotc.compiler.trace.reads.records import Read, Reads
+from aotc.compiler.trace.compat.records import Read, Reads
 from aotc.modules.modes import CALL_MODES, QUESTIONS, torch_function
 from aotc.modules.values import CONTAINERS, is_library, is_users
 

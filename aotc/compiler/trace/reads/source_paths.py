@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from aotc.compiler.trace.reads.records import Reads
+from aotc.compiler.trace.compat.records import Reads
 from aotc.modules.paths import HOOKS, MEMBERS, follow
 from aotc.modules.values import is_constant, is_library, is_users, key_digest
 from aotc.modules.watch import ABSENT, Watch, proxied
