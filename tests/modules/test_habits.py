@@ -49,6 +49,7 @@ SERVED = {
     "scan in place": lambda self, x: (x * 3).int().cumsum_(0),
     "data and T": lambda self, x: x.data @ self.weight.T + self.weight.data[:, 0],
     "numpy scalar": lambda self, x: x / self.scale / np.sqrt(6),
+    "branch in a generator": lambda self, x: sum(t * 2 if t.sum() > 0 else -t for t in (x.abs(), -x.abs())),
     "enum": lambda self, x: x.sum(Mode.FAST),
 }
 
