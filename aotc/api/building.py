@@ -2,9 +2,9 @@
 
 import os
 import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from aotc.api.subjects import Model, is_live, live_model, name_model
 from aotc.cache.location import open_store
@@ -50,10 +50,10 @@ class BuildResult:
 
 @seldom_collecting()
 def build(
-    model: Any = None,
-    example_inputs: Any = None,
+    model: PathLike | Sequence[PathLike] | Callable[..., object] | None = None,
+    example_inputs: object = None,
     *,
-    dynamic: dict[str, Any] | None = None,
+    dynamic: Mapping[str, int | Sequence[int]] | None = None,
     recipe: PathLike | None = None,
     cache_dir: PathLike | None = None,
     jobs: int | None = None,
@@ -62,16 +62,16 @@ def build(
     dry_run: bool = False,
     trust_remote_code: bool = False,
     progress: Progress = SILENT,
-    **choices: Any,
+    **options: object,
 ) -> BuildResult:
     """Compiles a model into the cache, unless its bundle is already there and whole.
 
     `model` is a name, a list of names, or a module or marked function. The last two take `example_inputs`: a
     tuple, a dict, or a list of such calls. `dynamic` lists the dimensions of an argument that may vary.
 
-    `choices` are the flags of `aotc build`: `target`, `dtype`, `tp`, `pp`, `batch_sizes`, `level`, `task`,
+    `options` are the flags of `aotc build`: `target`, `dtype`, `tp`, `pp`, `batch_sizes`, `level`, `task`,
     `attention`, `quantize` and `lora_rank`. They override the recipe's. Several models, targets, dtypes or
-    rank counts give a bundle each. `trust_remote_code` lets a Hugging Face model's own code run.
+    rank counts give a bundle each. `trust_remote_code` lets a Hugging Face model's remote code run.
     """
     if not isinstance(trust_remote_code, bool | None):
         raise UsageError(f"trust_remote_code cannot be {trust_remote_code!r:.80}", "give True or False")
@@ -86,7 +86,7 @@ def build(
         model, given = live.name, {live.name: live}
     elif example_inputs is not None or dynamic is not None:
         raise UsageError("example_inputs and dynamic are for a module, not a name", "leave them out")
-    listed = list_builds({"model": model, **choices}, recipe)
+    listed = list_builds({"model": model, **options}, recipe)
     if shard is not None and not (listed := take_shard(listed, shard)):
         progress.warn(f"shard {shard} has nothing to build, as there are fewer builds than shards")
     planned = _resolve(listed, given, bool(trust_remote_code))
@@ -122,19 +122,17 @@ def _resolve(
     listed: list[Options], given: dict[str, Model], trusted: bool
 ) -> list[tuple[Model, Recipe, Target]]:
     """Every build's model, recipe and target, so that a mistake in the last shows before the first runs."""
-    names = dict.fromkeys(choices["model"] for choices in listed)
+    names = dict.fromkeys(options["model"] for options in listed)
     models = {name: given.get(name) or name_model(name, trusted=trusted) for name in names}
-    planned: list[Any] = [
-        (models[choices["model"]], *models[choices["model"]].resolve(choices)) for choices in listed
-    ]
+    planned = [(models[each["model"]], *models[each["model"]].resolve(each)) for each in listed]
     return list(dict.fromkeys(planned))
 
 
 def _build_one(model: Model, recipe: Recipe, target: Target, store: Store, settings: BuildSettings) -> Build:
     with model.pristine():
         # A dump is written while tracing, so asking for one is asking to trace again.
-        request = model.refine(build_query(model.identity(), recipe, target))
-        for manifest in [] if settings.dump else look_up(store, request).matches:
+        query = model.refine(build_query(model.identity(), recipe, target))
+        for manifest in [] if settings.dump else look_up(store, query).matches:
             if not (damage := store.verify(manifest.key)):
                 outcome = Outcome(manifest, 0, 0, 0, len(manifest.artifacts), manifest.notes)
                 return Build(model.name, recipe, target, outcome, present=True)

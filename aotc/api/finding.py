@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from aotc.api.subjects import Pretrained, name_model
+from aotc.api.subjects import Pretrained, model_to_load
 from aotc.cache.lookup import Lookup, look_up
 from aotc.cache.manifest import Manifest
 from aotc.cache.miss import build_command, failure, rebuild_command
@@ -40,7 +40,7 @@ def find_pretrained(
     """The Hugging Face model that `options` name, and its bundle for as many ranks as they ask for."""
     wanted = one_build(options, recipe)
     model = Pretrained.open(wanted["model"])
-    return model, find_bundle(store, model.request(wanted, device, 1, key, digest), model.spec, recipe)
+    return model, find_bundle(store, model.query(wanted, device, 1, key, digest), model.spec, recipe)
 
 
 def explain_load(
@@ -52,10 +52,10 @@ def explain_load(
     digest: str | None,
 ) -> Explanation:
     """What a load with these build options would find: on their target if they name one, or else here."""
-    model = name_model(options["model"], may_be_absent=True)
+    model = model_to_load(options["model"])
     hardware = (host.resolve_target(options["target"]),) if "target" in options else local_hardware(device)
-    request = model.refine(load_query(model.identity(), options, hardware, world_size(), key, digest))
-    lookup = look_up(store, request)
+    query = model.refine(load_query(model.identity(), options, hardware, world_size(), key, digest))
+    lookup = look_up(store, query)
     if error := failure(store, lookup, build_command(store, lookup, model.spec, recipe)):
         return Explanation(lookup, error, None)
     best = lookup.matches[0]

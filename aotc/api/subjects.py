@@ -3,10 +3,10 @@
 import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 from aotc.cache.lookup import Difference, Query, pretrained_identity
 from aotc.cache.manifest import Identity, Manifest
@@ -19,6 +19,7 @@ from aotc.hf.files import ModelFiles, open_model
 from aotc.hf.tokenizer_record import tokenizer_digest
 from aotc.modules.factory import as_factory
 from aotc.platform import host
+from aotc.platform.paths import PathLike
 from aotc.platform.target import Target
 from aotc.recipes.options import Options, resolve_recipe
 from aotc.recipes.recipe import Recipe
@@ -43,12 +44,12 @@ class Named(ABC):
     def differences(self, built: Identity, building: bool) -> Iterable[Difference]:
         """How the model differs from what a bundle was traced from, in ways that only this kind can tell."""
 
-    def refine(self, request: Query) -> Query:
-        """`request`, with this kind's way of comparing a bundle with the model."""
-        return replace(request, compare=partial(self.differences, building=request.building))
+    def refine(self, query: Query) -> Query:
+        """`query`, with this kind's way of comparing a bundle with the model."""
+        return replace(query, compare=partial(self.differences, building=query.building))
 
-    def request(
-        self, options: Options, device: Any, world: int, key: str | None, digest: str | None
+    def query(
+        self, options: Options, device: object, world: int, key: str | None, digest: str | None
     ) -> Query:
         """What a load of this model needs on this machine."""
         hardware = local_hardware(device, options.get("target"))
@@ -66,8 +67,8 @@ class Pretrained(Named):
     files: ModelFiles
 
     @classmethod
-    def open(cls, name: Any, trusted: bool = False) -> "Pretrained":
-        """The model that a hub name or a folder names. Its own code may run only if it is `trusted`."""
+    def open(cls, name: PathLike, trusted: bool = False) -> "Pretrained":
+        """The model that a hub name or a folder names. Its remote code may run only if it is `trusted`."""
         if as_factory(name):
             raise UsageError(
                 f"{name} is a module of your own, and this takes a Hugging Face model",
@@ -82,8 +83,8 @@ class Pretrained(Named):
     def differences(self, built: Identity, building: bool) -> Iterable[Difference]:
         return code_differences(built, self.files, building)
 
-    def refine(self, request: Query) -> Query:
-        return replace(super().refine(request), tokenizer=cache(partial(tokenizer_digest, self.files)))
+    def refine(self, query: Query) -> Query:
+        return replace(super().refine(query), tokenizer=cache(partial(tokenizer_digest, self.files)))
 
     def resolve(self, options: Options) -> tuple[Recipe, Target]:
         target = host.resolve_target(options.get("target"))
@@ -96,10 +97,10 @@ class Pretrained(Named):
 
 
 @dataclass(frozen=True, eq=False)
-class Own(Named):
+class Live(Named):
     """A live module or marked function. `model` is the object that the user calls."""
 
-    model: Any
+    model: Callable[..., object]
     subject: "Subject"
 
     def identity(self) -> Identity:
@@ -157,27 +158,37 @@ class Absent(Named):
         return [] if built.name == self.name else [Difference("name", built.name, self.name)]
 
 
-Model: TypeAlias = Pretrained | Own
+Model: TypeAlias = Pretrained | Live
 
 
-def is_live(model: Any) -> bool:
+def is_live(model: object) -> TypeGuard[Callable[..., object]]:
     """Whether `model` is an object to call, and not a name or a list of names."""
     return callable(model) and not isinstance(model, str | os.PathLike)
 
 
-def live_model(model: Any, examples: Any = None, dynamic: Any = None, spec: str = "", name: str = "") -> Own:
+def live_model(
+    model: Callable[..., object],
+    examples: object = None,
+    dynamic: object = None,
+    spec: str = "",
+    name: str = "",
+) -> Live:
     """A module or marked function, with its example calls if it is to be built."""
     from aotc.modules.subject import make_subject
 
     subject = make_subject(model, examples, dynamic, name)
-    return Own(subject.name, spec, model, subject)
+    return Live(subject.name, spec, model, subject)
 
 
-def name_model(name: Any, may_be_absent: bool = False, trusted: bool = False) -> Any:
+def name_model(name: str, trusted: bool = False) -> Model:
     """The model that a hub name, a folder or `file.py:func` names."""
     factory = as_factory(name)
     if factory is None:
         return Pretrained.open(name, trusted)
-    if may_be_absent and not factory.exists():
-        return Absent(factory.name, factory.spec)
     return live_model(*factory.call(), spec=factory.spec, name=factory.name)
+
+
+def model_to_load(name: str) -> Model | Absent:
+    """As `name_model`, but a load can do without the file of a `file.py:func`."""
+    factory = as_factory(name)
+    return Absent(factory.name, factory.spec) if factory and not factory.exists() else name_model(name)

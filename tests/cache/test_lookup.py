@@ -40,7 +40,7 @@ def find(store, tmp_path):
     def find(config=CONFIG, *, folder="tiny", device=None, world=1, key=None, digest=None, **choices):
         model = Pretrained.open(model_folder(tmp_path / folder, config))
         wanted = one_build({"model": model.spec, **choices}, None)
-        return find_bundle(store, model.request(wanted, device, world, key, digest), model.spec)
+        return find_bundle(store, model.query(wanted, device, world, key, digest), model.spec)
 
     return find
 

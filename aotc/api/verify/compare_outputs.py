@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypedDict
 import torch
 
 from aotc import api
-from aotc.api.subjects import name_model
+from aotc.api.subjects import Live, name_model
 from aotc.api.verify.compare_pieces import Comparison, audit, distance
 from aotc.api.verify.compare_text import check_tokenizer, prompt_distance
 from aotc.cache.location import open_store
@@ -162,9 +162,9 @@ def _saved(eager: "PreTrainedModel", folder: Path) -> Path:
 
 
 def _module_distances(manifest: Manifest, cache_dir: str, name: str | None) -> Iterator[tuple[str, float]]:
-    if name is None:
+    module = name_model(name) if name else None
+    if not isinstance(module, Live):
         raise UsageError(f"{manifest.identity.name} is a module of your own", "pass --model file.py:func")
-    module = name_model(name)
     # Copies, because a forward may change its arguments and its buffers.
     eager, eager_calls = copy.deepcopy((module.model, module.subject.calls))
     model = api.load(module.model, cache_dir=cache_dir, key=manifest.key)
