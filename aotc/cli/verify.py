@@ -45,13 +45,18 @@ def verify(
         print_json({"cache_dir": str(store.root), "ok": result.ok, "bundles": records})
     else:
         for bundle in result.bundles:
-            state = "ok" if bundle.ok else "DAMAGED" if bundle.problems else "DIFFERS"
-            click.echo(f"{bundle.key[:12]}  {state}")
+            click.echo(f"{bundle.key[:12]}  {_state(bundle)}")
             for line in [bundle.eager.detail] if bundle.eager else bundle.problems:
                 click.echo(f"  {printable(line)}")
         click.echo(printable(f"Checked {plural(len(result.bundles), 'bundle')} in {store.root}"))
     if result.error:
         raise result.error
+
+
+def _state(bundle: bundles.VerifiedBundle) -> str:
+    if bundle.problems:
+        return "TOO NEW" if bundle.too_new else "DAMAGED"
+    return "ok" if bundle.ok else "DIFFERS"
 
 
 def _record(bundle: bundles.VerifiedBundle) -> dict[str, object]:

@@ -8,7 +8,7 @@ import torch
 import aotc
 from aotc.api.verify.compare_pieces import distance
 from aotc.cache.location import open_store
-from tests.support.bundles import flip_bit, publish
+from tests.support.bundles import aotc_command, flip_bit, publish, republish
 
 
 def test_damage_is_returned_for_the_bundle_that_has_it_and_nothing_is_printed(tmp_path, capfd):
@@ -24,6 +24,15 @@ def test_damage_is_returned_for_the_bundle_that_has_it_and_nothing_is_printed(tm
     assert (found[whole.key].ok, found[damaged.key].ok) == (True, False)
     assert artifact in found[damaged.key].problems[0]
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_bundle_from_a_later_aotc_fails_but_is_not_called_damaged():
+    republish(open_store(), publish(open_store()), format=99)
+    result = aotc.verify()
+    assert result.bundles[0].too_new and isinstance(result.error, aotc.CacheMiss)
+    assert "upgrade aotc" in result.error.hint
+    command = aotc_command("verify")
+    assert command.exit_code == 1 and "TOO NEW" in command.stdout and "repair" not in command.stderr
 
 
 def test_keys_may_be_one_prefix_or_several():

@@ -1,7 +1,7 @@
 """`verify` and its result."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,15 +11,20 @@ from aotc.cache.manifest import REPAIR, rank_programs, read_manifest, read_progr
 from aotc.cache.query import store_errors
 from aotc.errors import CacheMiss, CorruptArtifact, Error, UsageError
 from aotc.platform.paths import PathLike
-from cache_store import Store
+from cache_store import NewerFormat, Store, StoreError
+from cache_store.errors import UPGRADE
 
 
 @dataclass(frozen=True)
 class VerifiedBundle:
-    """One bundle: a sentence for each of its damaged files, and how it compared with eager, if it was."""
+    """One bundle: a sentence for each file that cannot be read, and how it compared with eager, if it was.
+
+    If it is `too_new`, its problem is not damage: a later aotc wrote it.
+    """
 
     key: str
     problems: list[str]
+    too_new: bool
     eager: Verdict | None
 
     @property
@@ -76,7 +81,8 @@ def verify(
             problems, verdict = _problems(store, key), None
             if against_eager and not problems:
                 verdict = judge(store, read_manifest(store, key), name, trust_remote_code)
-            bundles.append(VerifiedBundle(key, problems, verdict))
+            too_new = any(isinstance(problem, CacheMiss | NewerFormat) for problem in problems)
+            bundles.append(VerifiedBundle(key, [problem.message for problem in problems], too_new, verdict))
     return VerifyResult(store.root, bundles, _failure(bundles, named=bool(prefixes), compared=against_eager))
 
 
@@ -101,22 +107,24 @@ def _check_options(against_eager: object, model: object, trust_remote_code: obje
         raise UsageError("--trust-remote-code is for a model that you name", "add --against-eager --model X")
 
 
-def _problems(store: Store, key: str) -> list[str]:
+def _problems(store: Store, key: str) -> Sequence[Error | StoreError]:
     if damage := store.verify(key):
-        return [error.message for error in damage]
+        return damage
     try:
         manifest = read_manifest(store, key)
         for rank in range(manifest.recipe.ranks):
             for name in rank_programs(manifest, rank):
                 read_program(store, manifest, rank, name)
     except Error as error:
-        return [error.message]
+        return [error]
     return []
 
 
 def _failure(bundles: list[VerifiedBundle], named: bool, compared: bool) -> Error | None:
-    if damaged := sum(1 for bundle in bundles if bundle.problems):
+    if damaged := sum(1 for bundle in bundles if bundle.problems and not bundle.too_new):
         return CorruptArtifact(f"found damage in {damaged} bundle{'s' if damaged > 1 else ''}", REPAIR)
+    if newer := [bundle for bundle in bundles if bundle.too_new]:
+        return CacheMiss(newer[0].problems[0], UPGRADE)
     verdicts = {bundle.key: bundle.eager for bundle in bundles if bundle.eager}
     for key, verdict in verdicts.items():
         if verdict.result == "differs" or (named and verdict.result == "skipped"):
