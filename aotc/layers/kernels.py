@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from aotc.ir.specs.kernels import StoredKernel
 
@@ -41,7 +41,7 @@ class TritonKernel(LayerKernel):
     """
 
     launcher: str
-    spec: Any
+    spec: object
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,7 @@ class Uploader(Protocol):
     def write(self, target: torch.Tensor, array: np.ndarray) -> None:
         """Copies `array` into `target`."""
 
+    # Last, because within the class this name hides the module.
     torch: torch.device
 
 
@@ -120,7 +121,7 @@ class Memory:
         return states
 
     def _empty(self, count: int, kept: Kept) -> torch.Tensor:
-        return torch.empty(count, *kept.shape, dtype=getattr(torch, kept.dtype), device=self._device.torch)
+        return torch.empty(count, *kept.shape, dtype=find_dtype(kept.dtype), device=self._device.torch)
 
 
 def pages_for(tokens: int, page_size: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from aotc.compiler.analysis.operators import base_name, is_pointwise, named_arguments
 from aotc.compiler.graph import Graph
-from aotc.ir.expr import evaluate, symbols
+from aotc.ir.expr import Expr, evaluate, symbols
 from aotc.ir.plan import Op, Ref, leaves, tensors_read
 
 # These work along the dimensions in their `dim` argument, and treat every other index on its own.
@@ -62,7 +62,7 @@ def operand_dims(graph: Graph, op: Op, out: str, dim: int) -> dict[str, int] | N
     return _along(graph, operands, given, len(shape), dim) if name in _ALONG else None
 
 
-def _takes_one_of_each(given: dict[str, Any], before: Any, after: Any) -> bool:
+def _takes_one_of_each(given: dict[str, Any], before: Expr, after: Expr) -> bool:
     """Whether a slice takes one element of every `step`, as `[1::2]` does."""
     return isinstance(after, int) and given["step"] != 1 and before == after * given["step"]
 
@@ -72,8 +72,8 @@ def _broadcast(graph: Graph, operands: list[str], from_end: int) -> dict[str, in
     return {n: len(s) - from_end for n, s in shapes.items() if len(s) >= from_end and s[-from_end] != 1}
 
 
-def _through_reshape(graph: Graph, source: str, shape: tuple[Any, ...], dim: int) -> dict[str, int] | None:
-    def product(sizes: tuple[Any, ...]) -> int:
+def _through_reshape(graph: Graph, source: str, shape: tuple[Expr, ...], dim: int) -> dict[str, int] | None:
+    def product(sizes: tuple[Expr, ...]) -> int:
         return math.prod(evaluate(size, dict.fromkeys(symbols(size), _UNLIKELY)) for size in sizes)
 
     before = graph.shape(source)
@@ -100,7 +100,9 @@ def _through_index(graph: Graph, given: dict[str, Any], dim: int) -> dict[str, i
     return {given["self"].name: dim if dim < start else dim - count + 1}
 
 
-def _along(graph: Graph, operands: list[str], given: Any, rank: int, dim: int) -> dict[str, int] | None:
+def _along(
+    graph: Graph, operands: list[str], given: dict[str, Any], rank: int, dim: int
+) -> dict[str, int] | None:
     before = len(graph.shape(operands[0]))
     along = given.get("dim", given.get("dims"))
     if along is None or along in ((), []) or any(len(graph.shape(name)) != before for name in operands):

@@ -6,13 +6,12 @@ result back to all the others.
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from aotc.compiler.analysis.operators import has_effect, is_ours, mutated
 from aotc.compiler.graph import Graph
 from aotc.compiler.passes.simplify import shape_arg
 from aotc.errors import BuildError
-from aotc.ir.plan import Cut, Op, Ref, tensors_read, writes
+from aotc.ir.plan import Cut, Op, Ref, Step, tensors_read, writes
 from aotc.ops.library import RECEIVE, SEND
 
 _LAYER = re.compile(r"(.*?\.\d+)(\.|$)")
@@ -31,7 +30,7 @@ def split_stages(graph: Graph, ranks: Sequence[int]) -> list[Graph]:
     crossing = [_crossing(ops[:start], [*ops[start:], end], common) for start in starts[:-1]]
     results, stages = tensors_read(end), []
     for stage in range(len(ranks)):
-        steps: list[Any] = [_receive(graph, name, ranks[stage - 1]) for name in crossing[stage]]
+        steps: list[Step] = [_receive(graph, name, ranks[stage - 1]) for name in crossing[stage]]
         received = set(crossing[stage])
         steps += [op for op in ops[: starts[stage]] if common.issuperset(writes(op)) and op.out]
         steps += ops[starts[stage] : starts[stage + 1]]
@@ -62,7 +61,7 @@ def _starts(ops: list[Op], stages: int) -> list[int]:
 
 
 def _common(graph: Graph, ops: list[Op]) -> set[str]:
-    """What follows from the inputs with no parameter, as RoPE's tables do: each stage makes its own."""
+    """What follows from the inputs with no parameter, as RoPE's tables do: each stage computes it."""
     known = {*graph.inputs, *[name for name, weight in graph.weights.items() if weight.stored]}
     for op in ops:
         if not is_ours(op) and not has_effect(op) and known.issuperset(tensors_read(op)):
@@ -70,7 +69,7 @@ def _common(graph: Graph, ops: list[Op]) -> set[str]:
     return known
 
 
-def _crossing(before: list[Op], after: list[Any], common: set[str]) -> list[str]:
+def _crossing(before: list[Op], after: list[Step], common: set[str]) -> list[str]:
     needed = {name for step in after for name in tensors_read(step)} - common
     return [name for op in before for name in writes(op) if name in needed]
 

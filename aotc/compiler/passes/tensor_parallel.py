@@ -8,7 +8,6 @@ Nothing is assumed about a model: a block that cannot be proved to split runs wh
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from aotc.compiler.analysis.axes import operand_dims
 from aotc.compiler.analysis.operators import base_name
@@ -16,7 +15,8 @@ from aotc.compiler.graph import Graph, resized
 from aotc.compiler.passes.linears import Linear, as_linear, replace_steps, routers, split_fused
 from aotc.compiler.passes.simplify import RESHAPE, shape_arg
 from aotc.compiler.passes.stateful import example_arguments, layer_of
-from aotc.ir.plan import Op, Ref, Step, TensorType, map_args, writes
+from aotc.ir.expr import Expr
+from aotc.ir.plan import Arg, Op, Ref, TensorType, map_args, tensors_read, writes
 from aotc.layers.splits import Parts, Split, even_parts
 from aotc.ops.library import ALL_GATHER, ALL_REDUCE
 
@@ -132,13 +132,13 @@ def _by_tensor(op: Op, splits: Sequence[Split | None]) -> dict[str, Split] | Non
     return {name: split for name, split in needed.items() if split}
 
 
-def _even(size: Any, ranks: int) -> Parts:
+def _even(size: int, ranks: int) -> Parts:
     # Whole vectors keep matrix kernels on their fast paths.
     units = next((size // unit for unit in (64, 8) if size % unit == 0 and size >= unit * ranks * 8), size)
     return even_parts(units, ranks)
 
 
-def _divides(size: Any, parts: Parts) -> bool:
+def _divides(size: Expr, parts: Parts) -> bool:
     return isinstance(size, int) and all(a < b and (a * size % 1, b * size % 1) == (0, 0) for a, b in parts)
 
 
@@ -180,32 +180,32 @@ def _reading(op: Op, others: dict[str, Ref]) -> Op:
     return map_args(op, lambda arg: others.get(arg.name, arg) if isinstance(arg, Ref) else arg)
 
 
-def _is_vocabulary(graph: Graph, op: Any, vocab_size: int, ranks: int) -> bool:
-    return op.args[0].name in graph.weights and graph.shape(op.args[0])[0] == vocab_size >= ranks
+def _is_vocabulary(graph: Graph, op: Op, vocab_size: int, ranks: int) -> bool:
+    table = tensors_read(op)[0]
+    return table in graph.weights and graph.shape(table)[0] == vocab_size >= ranks
 
 
-def _embedding(graph: Graph, op: Any, span: tuple[int, int]) -> list[Op]:
-    steps: list[Any] = []
-    (table, ids), (start, stop) = op.args[:2], span
-    indices, rows = graph.types[ids.name], graph.types[op.out[0]]
+def _embedding(graph: Graph, op: Op, span: tuple[int, int]) -> list[Op]:
+    steps: list[Op] = []
+    (table, ids), (start, stop) = map(Ref, tensors_read(op)), span
+    indices, rows = graph.types[ids.name], graph.types[writes(op)[0]]
     column = TensorType((*indices.shape, 1), "bool")
 
-    def emit(name: str, type: TensorType, *args: Any) -> Ref:
+    def emit(name: str, type: TensorType, *args: Arg) -> Ref:
         return graph.emit(steps, name, args, type, module=op.module)
 
     shifted = emit("aten.sub.Tensor", indices, ids, start)
     clamped = emit("aten.clamp.default", indices, shifted, 0, stop - start - 1)
     elsewhere = emit("aten.ne.Tensor", replace(indices, dtype="bool"), shifted, clamped)
     found = emit("aten.embedding.default", rows, graph.slice_weight(table.name, 0, start, stop), clamped)
-    local = emit(
-        "aten.masked_fill.Scalar", rows, found, emit(RESHAPE, column, elsewhere, shape_arg(column)), 0
-    )
+    mask = emit(RESHAPE, column, elsewhere, shape_arg(column))
+    local = emit("aten.masked_fill.Scalar", rows, found, mask, 0)
     return [*steps, Op(ALL_REDUCE, (local,), op.out, module=op.module)]
 
 
-def _head(graph: Graph, head: Linear, parts: Parts, rank: int) -> list[Any]:
+def _head(graph: Graph, head: Linear, parts: Parts, rank: int) -> list[Op]:
     type, width = graph.types[head.out], graph.shape(head.out)[-1]
     sizes = tuple(int((stop - start) * width) for start, stop in parts)
     local = graph.new_name(resized(type, -1, sizes[rank]))
-    steps: list[Step] = [replace(head.columns(graph, *_span(parts, width, rank)), out=local).op()]
+    steps = [replace(head.columns(graph, *_span(parts, width, rank)), out=local).op()]
     return [*steps, Op(ALL_GATHER, (Ref(local), sizes), (head.out,), module=head.module)]

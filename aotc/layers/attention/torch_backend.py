@@ -1,4 +1,4 @@
-"""Attention over the KV store with torch's own operators, for `sdpa` and where a bundle has no kernel."""
+"""Attention over the KV store with torch's operators, for `sdpa` and where a bundle has no kernel."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _WORTH_A_CALL = 1 << 14  # elements of keys that take the CPU about as long to g
 
 
 @dataclass(frozen=True, slots=True)
-class _Block:
+class _Queries:
     """One call of attention: some queries of one sequence, or with `singles` one query each of many.
 
     Each sequence reads `length` keys. `slots` is the first of a run of token slots, or lists them all.
@@ -41,7 +41,7 @@ class TorchAttention:
         self._store = store = layout.store
         written = [store.token_slots(s.pages, np.arange(s.cached, s.cached + s.length)) for s in layout.spans]
         self._written = store.device.upload(np.concatenate(written))
-        self._blocks: dict[tuple[int, int, bool], list[_Block]] = {}
+        self._blocks: dict[tuple[int, int, bool], list[_Queries]] = {}
 
     def __call__(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
@@ -73,7 +73,7 @@ def _is_run(pages: np.ndarray) -> bool:
     return pages[-1] - pages[0] == len(pages) - 1
 
 
-def _plan(spans: Sequence[Span], site: AttentionSpec, store: LayerStore) -> Iterator[_Block]:
+def _plan(spans: Sequence[Span], site: AttentionSpec, store: LayerStore) -> Iterator[_Queries]:
     """Blocks that cover every row. Single rows are batched, unless it is cheaper to read them in place."""
     on_cpu = store.device.torch.type == "cpu"
     batch: list[Span] = []
@@ -101,11 +101,11 @@ def _slots(span: Span, first: int, stop: int, store: LayerStore) -> int | torch.
     return store.device.upload(store.token_slots(span.pages, np.arange(first, stop)))
 
 
-def _singles_block(spans: list[Span], site: AttentionSpec, store: LayerStore) -> _Block:
+def _singles_block(spans: list[Span], site: AttentionSpec, store: LayerStore) -> _Queries:
     if len(spans) == 1:
         span = spans[0]
         first, stop = _first_seen(span.cached, site), span.cached + 1
-        return _Block(
+        return _Queries(
             slice(span.row, span.row + 1), _slots(span, first, stop, store), stop - first, singles=1
         )
     firsts = np.array([_first_seen(span.cached, site) for span in spans])[:, None]
@@ -118,26 +118,28 @@ def _singles_block(spans: list[Span], site: AttentionSpec, store: LayerStore) ->
     )
     upload = store.device.upload
     rows = upload(np.array([span.row for span in spans]))
-    return _Block(rows, upload(slots), indices.shape[1], len(spans), upload(indices <= lasts)[:, None, None])
+    return _Queries(
+        rows, upload(slots), indices.shape[1], len(spans), upload(indices <= lasts)[:, None, None]
+    )
 
 
-def _prompt_blocks(span: Span, site: AttentionSpec, store: LayerStore) -> Iterator[_Block]:
+def _prompt_blocks(span: Span, site: AttentionSpec, store: LayerStore) -> Iterator[_Queries]:
     end = span.cached + span.length
     shift = span.row - span.cached
     if span.cached == 0 and _first_seen(end - 1, site) == 0 and not (site.softcap or site.sinks):
-        yield _Block(slice(shift, shift + end), _slots(span, 0, end, store), end, causal=True)
+        yield _Queries(slice(shift, shift + end), _slots(span, 0, end, store), end, causal=True)
         return
     for start in range(span.cached, end, _MASKED_QUERIES):
         first, stop = _first_seen(start, site), min(start + _MASKED_QUERIES, end)
         firsts = np.array([_first_seen(index, site) for index in range(start, stop)])
         seen = np.arange(first, stop)
         mask = store.device.upload((seen >= firsts[:, None]) & (seen <= np.arange(start, stop)[:, None]))
-        yield _Block(
+        yield _Queries(
             slice(shift + start, shift + stop), _slots(span, first, stop, store), stop - first, 0, mask
         )
 
 
-def _read(kept: torch.Tensor, block: _Block) -> torch.Tensor:
+def _read(kept: torch.Tensor, block: _Queries) -> torch.Tensor:
     """The block's keys or values, as `[sequences, kv_heads, length, size]`."""
     _, heads, size = kept.shape
     slot = heads * size
@@ -153,7 +155,7 @@ def _attend(
     values: torch.Tensor,
     sinks: torch.Tensor | None,
     site: AttentionSpec,
-    block: _Block,
+    block: _Queries,
 ) -> torch.Tensor:
     k, v = _read(keys, block), _read(values, block)
     # The heads that share a KV head pose as its queries, so that it is read once.

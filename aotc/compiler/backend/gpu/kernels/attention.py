@@ -16,14 +16,14 @@ def prefill(site: AttentionSpec) -> Launcher:
 
 def decode(site: AttentionSpec) -> Launcher:
     """Attention for one new token of each sequence."""
-    return Launcher(Decode(site), _inputs(site, seats=_EACH_ROW, positions=_EACH_ROW))
+    return Launcher(Decode(site), _inputs(site, sequence_slots=_EACH_ROW, positions=_EACH_ROW))
 
 
 def split_decode(site: AttentionSpec) -> Launcher:
     """`decode` for a small batch, with scratch tensors for the parts into which it splits each context."""
     parts = TensorType(("rows", site.heads, "splits", site.value_dim), "float32")
     weights = TensorType(("rows", site.heads, "splits"), "float32")
-    inputs = _inputs(site, seats=_EACH_ROW, positions=_EACH_ROW, parts=parts, weights=weights)
+    inputs = _inputs(site, sequence_slots=_EACH_ROW, positions=_EACH_ROW, parts=parts, weights=weights)
     return Launcher(SplitDecode(site), inputs)
 
 
@@ -35,7 +35,7 @@ def _inputs(site: AttentionSpec, **more: TensorType) -> dict[str, TensorType]:
         "v": TensorType(("rows", site.kv_heads, site.value_dim), site.dtype),
         "keys": TensorType(("slots", site.kv_heads, site.head_dim), site.dtype),
         "values": TensorType(("slots", site.kv_heads, site.value_dim), site.dtype),
-        "table": TensorType(("seats", "pages"), "int32"),
+        "table": TensorType(("sequences", "pages"), "int32"),
         **more,
     }
     return {**inputs, "sinks": TensorType((site.heads,), site.dtype)} if site.sinks else inputs

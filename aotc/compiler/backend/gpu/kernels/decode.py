@@ -29,7 +29,7 @@ def decode_attention(
     keys,
     values,
     table,
-    seats,
+    sequence_slots,
     positions,
     out,
     weights,
@@ -60,7 +60,7 @@ def decode_attention(
     splits = tl.num_programs(1)
 
     position = tl.load(positions + row).to(tl.int32)
-    pages = table + tl.load(seats + row) * table_width
+    pages = table + tl.load(sequence_slots + row) * table_width
     member = band * ROWS + tl.arange(0, ROWS)
     is_head = member < GROUP
     head = kv_head * GROUP + member
@@ -77,8 +77,8 @@ def decode_attention(
     # Split 0 starts from the new token, so no block reads the slot that one of them writes. The others start
     # from nothing, with a finite `top` so that no difference of two tops is NaN.
     leads = split == 0
-    own = to_scores(tl.sum(q.to(tl.float32) * k.to(tl.float32)[None, :], 1), SCALE, SOFTCAP)
-    top = tl.where(leads, own, -1e30)
+    new_score = to_scores(tl.sum(q.to(tl.float32) * k.to(tl.float32)[None, :], 1), SCALE, SOFTCAP)
+    top = tl.where(leads, new_score, -1e30)
     total = tl.zeros([ROWS], tl.float32) + leads.to(tl.float32)
     acc = tl.zeros([ROWS, DV_PAD], tl.float32) + tl.where(leads, v.to(tl.float32), 0.0)[None, :]
     if SINKS:
@@ -133,11 +133,11 @@ class Decode(torch.nn.Module):
         self.blocks = _blocks_for_a_row(site)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor]:
-        q, k, v, keys, values, table, seats, positions, *rest = inputs
+        q, k, v, keys, values, table, sequence_slots, positions, *rest = inputs
         sinks = rest[0] if rest else None
         out = q.new_empty(q.shape[0], q.shape[1], v.shape[2])
         decode_attention[q.shape[0] * self.blocks, 1](
-            q, k, v, sinks, keys, values, table, seats, positions, out, None, table.shape[1],
+            q, k, v, sinks, keys, values, table, sequence_slots, positions, out, None, table.shape[1],
             **self.constants, SPLIT=0, num_warps=4, num_stages=_STAGES,
         )  # fmt: skip
         return (out,)
@@ -153,11 +153,11 @@ class SplitDecode(torch.nn.Module):
         self.blocks = _blocks_for_a_row(site)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor]:
-        q, k, v, keys, values, table, seats, positions, parts, weights, *rest = inputs
+        q, k, v, keys, values, table, sequence_slots, positions, parts, weights, *rest = inputs
         sinks = rest[0] if rest else None
         rows, heads, splits, size = parts.shape
         decode_attention[rows * self.blocks, splits](
-            q, k, v, sinks, keys, values, table, seats, positions, parts, weights, table.shape[1],
+            q, k, v, sinks, keys, values, table, sequence_slots, positions, parts, weights, table.shape[1],
             **self.constants, SPLIT=1, num_warps=4, num_stages=_STAGES,
         )  # fmt: skip
         out = q.new_empty(rows, heads, size)

@@ -1,7 +1,7 @@
 """Paged attention for chunks of prompts, after a pass that stores their keys and values.
 
 The work comes as tiles. Each is a first row, a number of rows up to `TILE_ROWS`, the first row's index in
-its sequence, and that sequence's seat. Rows in no tile are left alone.
+its sequence, and that sequence's slot. Rows in no tile are left alone.
 """
 
 import torch
