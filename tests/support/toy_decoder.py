@@ -102,7 +102,9 @@ class ToyRank:
         self.counts = Counter()
         self.stats = SimpleNamespace(count=lambda name, n=1, counts=self.counts: counts.update({name: n}))
         self.manifest = SimpleNamespace(
-            recipe=SimpleNamespace(level=level, batch_sizes=batch_sizes, attention=None, dtype="float32")
+            recipe=SimpleNamespace(
+                level=level, batch_sizes=batch_sizes, attention=None, dtype="float32", pp=1
+            )
         )
         self.files = SimpleNamespace(
             name="toy",

@@ -11,7 +11,7 @@ from aotc.ir.specs.programs import BackboneSpec
 from aotc.layers.interface import BackendOptions, RunCut
 from aotc.layers.layout import Layout, Span
 from aotc.layers.memory import Memory, pages_for
-from aotc.layers.table import operator_of, read_layers
+from aotc.layers.table import LayerCuts, operator_of, read_layers
 from aotc.runtime.device import open_device
 from aotc.runtime.engine.image_embeddings import Overlay, Overlays
 from aotc.runtime.engine.preload import preloading
@@ -29,8 +29,9 @@ _USUAL_PAGE = 16  # the tokens in a page, where no kernel was compiled for one s
 class Backbone:
     """One forward pass at a time, from token ids to logits.
 
-    `has_states` holds on every rank of a model in which some layer keeps a state for each sequence. Only a
-    model that takes images has `overlays`.
+    `has_states` holds on every rank of a model in which some layer keeps a state for each sequence.
+    `gap_objection` names the layers, if there are any, that cannot skip a masked token inside a sequence.
+    Only a model that takes images has `overlays`.
     """
 
     def __init__(self, rank: "Rank", attention: str | Callable[..., torch.Tensor]) -> None:
@@ -46,8 +47,6 @@ class Backbone:
         self.token_bytes = sum(each.token_bytes for each in footprints)
         self.sequence_bytes = sum(each.sequence_bytes for each in footprints)
         self.has_states = spec.is_hybrid
-        objections = (layer.gap_objection(each) for layer, specs in layers.values() for each in specs)
-        self.gap_objection = "mixers" if spec.is_hybrid else next(filter(None, objections), None)
 
         options = BackendOptions(ProgramKernels(program.kernels, rank), attention)
         self._backends = {kind: layer.backend(specs, options) for kind, (layer, specs) in layers.items()}
@@ -66,6 +65,7 @@ class Backbone:
         with preloading(self.device.torch, getattr(torch, rank.manifest.recipe.dtype)):
             self.executor = rank.executor("backbone", ops)
         self.huge_pages = rank.huge_pages(self.executor)
+        self.gap_objection = "mixers" if spec.is_hybrid else _gap_objection(layers, rank)
 
     def allocate(self, *, pages: int, slots: int, max_length: int, scratch: bool = False) -> Memory:
         """What every layer keeps for `slots` sequences that share `pages`."""
@@ -137,6 +137,15 @@ class Backbone:
             return logits
         finally:
             self._running.clear()
+
+
+def _gap_objection(layers: Mapping[str, LayerCuts], rank: "Rank") -> str | None:
+    objections = [layer.gap_objection(each) for layer, specs in layers.values() for each in specs]
+    # Stages have different layers, and one that went on with a call that another refused would be a call
+    # behind it from then on.
+    if rank.group is not None and rank.manifest.recipe.pp > 1:
+        objections = [each for listed in rank.group.exchange(objections) for each in listed]
+    return next(filter(None, objections), None)
 
 
 def _run_cut(running: BoundCuts, kind: str, *args: object) -> torch.Tensor:

@@ -21,7 +21,7 @@ LAYERS = 3
 CASES = {
     "llama": {},
     "gpt2": {},
-    "gemma3_text": dict(layer_types=["sliding_attention", "full_attention", "sliding_attention"]),
+    "gemma3_text": dict(layer_types=["full_attention", "full_attention", "sliding_attention"]),
     "mixtral": {},
 }
 SERVE = """
@@ -29,8 +29,12 @@ SERVE = """
     for kind in given["kinds"]:
         root = given["root"]
         model = aotc.load(f"{root}/{kind}", cache_dir=f"{root}/cache", device="cpu", **given["split"])
+        try:
+            takes_gaps = bool(model([[4, 5, 6]], [[1, 0, 1]]))
+        except aotc.InputMismatch:
+            takes_gaps = False
         sampled = model.generate([4, 5], 8, temperature=1.0, ignore_eos=True)
-        result[kind] = answers(model) | {"sites": len(model.sites), "sampled": sampled}
+        result[kind] = answers(model) | {"sites": len(model.sites), "sampled": sampled, "gaps": takes_gaps}
 """
 
 
@@ -56,6 +60,8 @@ def test_every_rank_gets_the_results_of_transformers(tp, pp, kinds, layers, root
     ranks = run_ranks(tp * pp, ANSWERS + SERVE, {"root": root, "kinds": kinds, "split": {"tp": tp, "pp": pp}})
     for kind in kinds:
         assert_as_eager(ranks[0][kind], models[kind])
+        # Only the last stage has a window, and every stage must refuse what that cannot honour.
+        assert ranks[0][kind]["gaps"] == (kind != "gemma3_text")
         assert [rank[kind].pop("sites") for rank in ranks] == layers
         assert all(rank[kind] == ranks[0][kind] for rank in ranks)
 
