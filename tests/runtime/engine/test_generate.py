@@ -218,7 +218,7 @@ def test_dropping_the_model_frees_its_store_without_the_cycle_collector(toy):
         model = Decoder(ToyRank(toy))
         model.warmup()
         next(model.stream(prompt(3)))
-        keys = weakref.ref(model._generation._started[0]._runner.store.layers[0][0])
+        keys = weakref.ref(model._generation._started[0]._runner.memory.stores["attention"].layers[0][0])
         del model
         assert keys() is None
     finally:
