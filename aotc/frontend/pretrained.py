@@ -38,15 +38,17 @@ def _trace(files: ModelFiles, recipe: Recipe, settings: BuildSettings) -> Traced
     from aotc.frontend.hf.weightless import read_config
 
     remote = remote_classes(files)
-    config, saved = read_config(files, remote and remote.config)
+    config, saved = read_config(files, remote.config if remote else None)
     try:
         task = recipe.task or (task_of(CAUSAL_LM) if remote else detect_task(config))
-        name = remote.model.__name__ if remote else class_name(config, task)
         # Saving a model names its class in the config, so a checkpoint of this very model finds the bundle.
-        saved["architectures"] = saved.get("architectures") or [name]
+        saved["architectures"] = saved.get("architectures") or [
+            remote.model.__name__ if remote else class_name(config, task)
+        ]
         if remote and task != task_of(CAUSAL_LM):
             raise BuildError(f"its own code is built only to generate, not for {task}", "leave out --task")
         if refused := family_of(task).refused(asdict(recipe)):
+            name = class_name(config, task)
             raise BuildError(f"{refused[0]} is for decoders, and {name} is not one", "leave it out")
         with naming_lines(files):
             source = ModelSource(config, files, task, remote.model if remote else None)
@@ -66,7 +68,7 @@ def _trace(files: ModelFiles, recipe: Recipe, settings: BuildSettings) -> Traced
     notes = traced.notes
     if offers_code(files) and not remote:
         notes = [*notes, f"this is transformers' {config.model_type}; the model's own code needs {FLAG}"]
-    # What `aotc verify` makes an eager model from, when the model's own files are not at hand.
+    # What `aotc verify` makes an eager model from, when the model's files are not at hand.
     config_record = {name: value for name, value in saved.items() if name not in _PROVENANCE}
     record = record_tokenizer(files) if tokenizer else None
     report = {"notes": notes, "config": config_record}

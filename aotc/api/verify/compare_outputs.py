@@ -140,7 +140,7 @@ def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> "PreTrainedMod
     from aotc.frontend.hf.weightless import read_config
 
     remote = remote_classes(files)
-    config, _ = read_config(files, remote and remote.config)
+    config, _ = read_config(files, remote.config if remote else None)
     cls = remote.model if remote else getattr(transformers, class_name(config, task))
     # A decoder's other attention functions leave out logit caps and sinks.
     options: dict[str, object] = {"attn_implementation": "eager", "dtype": torch.float32}

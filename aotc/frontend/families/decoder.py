@@ -3,10 +3,9 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from aotc.compiler.analysis.rows import mixing_op
 from aotc.compiler.build import TracedProgram
@@ -42,12 +41,14 @@ _DEFAULT_LENGTH = 2048
 
 
 class _FlatForward(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.root = model
 
-    def forward(self, token_ids: Any, positions: Any, logits_at: Any) -> Any:
-        # The model's own forward, because some scale or cap their logits there. The mask of ones stops it
+    def forward(
+        self, token_ids: torch.Tensor, positions: torch.Tensor, logits_at: torch.Tensor
+    ) -> torch.Tensor:
+        # The whole model's forward, because some scale or cap their logits there. The mask of ones stops it
         # from looking for packed sequences in the positions.
         output = self.root(
             input_ids=token_ids[None],
@@ -71,10 +72,13 @@ def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
 
 
 def trace_backbone(
-    step: Any, recipe: Recipe, rows: Mapping[str, torch.Tensor], rope_axes: int = 0
+    forward: torch.nn.Module, recipe: Recipe, rows: Mapping[str, torch.Tensor], rope_axes: int = 0
 ) -> FamilyTrace:
-    """Traces `step`, a forward pass of `step.root`. `rows` has one row of each input past the usual three."""
-    model = step.root
+    """Traces `forward`, which calls the model `forward.root` on token ids, positions and `logits_at`.
+
+    `rows` has one example row of each further input that it takes.
+    """
+    model: PreTrainedModel = forward.root
     replace_forwards(model)
     length, limit_reason = _context_length(model)
     inputs = {
@@ -84,8 +88,8 @@ def trace_backbone(
     }
     inputs |= {name: torch.stack([row] * 7) for name, row in rows.items()}
     example = tuple(inputs.values())
-    surveys = survey_layers(lambda: _run_without_weights(step, example), length)
-    exported = export(step, example, [[0]] * len(example))
+    surveys = survey_layers(lambda: _run_without_weights(forward, example), length)
+    exported = export(forward, example, [[0]] * len(example))
     graph = convert(exported.program, tuple(inputs), torch.device("cpu"), prefix="root.")
     as_traced = graph.copy()
     name_sources(model, [graph])
@@ -93,7 +97,7 @@ def trace_backbone(
     drop_templates(graph)
     surveyed = match_surveys(graph, surveys)
     _as_flat_batch(graph)
-    check_size_one(as_traced, step, [tensor[:1] for tensor in example], "one token")
+    check_size_one(as_traced, forward, [tensor[:1] for tensor in example], "one token")
 
     vocab_size = model.get_input_embeddings().weight.shape[0]
     ranks, notes = transform(graph, surveyed, vocab_size, recipe)
@@ -111,7 +115,7 @@ def _program(rank: RankGraph, spec: BackboneSpec) -> TracedProgram:
     return TracedProgram([rank.graph], spec)
 
 
-def _context_length(model: Any) -> tuple[int, str | None]:
+def _context_length(model: PreTrainedModel) -> tuple[int, str | None]:
     """The longest sequence that is served. RoPE that changes past some length is fixed at its first form.
 
     It would otherwise read the greatest position in the batch, so that one request changed another.
@@ -131,10 +135,10 @@ def _context_length(model: Any) -> tuple[int, str | None]:
     return length, reason
 
 
-def _run_without_weights(step: torch.nn.Module, example: tuple[torch.Tensor, ...]) -> None:
+def _run_without_weights(forward: torch.nn.Module, example: tuple[torch.Tensor, ...]) -> None:
     try:
         with torch.no_grad(), quietly():
-            step(*example)
+            forward(*example)
     except BuildError:
         raise
     except Exception as error:

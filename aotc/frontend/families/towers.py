@@ -83,6 +83,9 @@ def _cut(
 
 def _as_flat_batch(graph: Graph) -> None:
     """Checks that the trace holds for any number of patches, and says that the runtime checks its indices."""
+    # Any other attention would let the patches of one image see those of the next.
+    if not any(op.op == SEGMENT_ATTENTION for op in graph.ops()):
+        raise BuildError("its vision tower's attention does not go through transformers' attention interface")
     for index, step in enumerate(graph.steps):
         if isinstance(step, Op) and step.op == SEGMENT_ATTENTION:
             graph.steps[index] = replace(step, cut=ATTENDS)

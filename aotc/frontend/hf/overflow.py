@@ -35,7 +35,7 @@ def _clamp(tensor: torch.Tensor, min: float, max: float) -> torch.Tensor:
 
 
 def unbranch_overflow(model: torch.nn.Module) -> None:
-    """Gives each such layer of `model` its own `forward` again, with other functions for that branch."""
+    """Gives each such layer of `model` a copy of its `forward`, with other functions for that branch."""
     stand_in = ModuleType("torch")
     vars(stand_in).update(vars(torch), isfinite=_Overflowed, isinf=_Overflowed, clamp=_clamp)
     classes = {type(module) for module in model.modules()}

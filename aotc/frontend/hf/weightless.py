@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from aotc.compiler.trace.dynamo import fake_parameters
 from aotc.errors import BadConfig, BuildError
@@ -24,11 +25,13 @@ from aotc.ops.dispatch import find_dtype
 _KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 
 
-def read_config(files: ModelFiles, own_class: Any = None) -> tuple[Any, dict[str, Any]]:
-    """The model's config as transformers, or its `own_class`, reads it, and as it would be saved again."""
+def read_config(
+    files: ModelFiles, remote_class: type[PreTrainedConfig] | None = None
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    """The model's config as transformers, or its `remote_class`, reads it, and as it would be saved again."""
     given = files.config
     kind = given.get("model_type")
-    if own_class is None and not (isinstance(kind, str) and kind in transformers.CONFIG_MAPPING):
+    if remote_class is None and not (isinstance(kind, str) and kind in transformers.CONFIG_MAPPING):
         if offers_code(files) and not files.trusted:
             raise BuildError(
                 f"{files.spec} needs its own code to be run (trust_remote_code)",
@@ -50,10 +53,10 @@ def read_config(files: ModelFiles, own_class: Any = None) -> tuple[Any, dict[str
     # than model_type names.
     with tempfile.TemporaryDirectory() as folder, naming_lines(files), _refusing("this config is not valid"):
         Path(folder, "config.json").write_text(json.dumps(_without_kernels(given)))
-        if own_class is None:
+        if remote_class is None:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         else:
-            config = own_class.from_pretrained(folder)
+            config = remote_class.from_pretrained(folder)
     check_names(files, config.to_dict())
     config.name_or_path = ""
     saved = json.loads(config.to_json_string())
@@ -62,12 +65,12 @@ def read_config(files: ModelFiles, own_class: Any = None) -> tuple[Any, dict[str
     return config, saved
 
 
-def instantiate(cls: Any, config: Any, dtype: str, **options: Any) -> Any:
+def instantiate(cls: Any, config: PreTrainedConfig, dtype: str, **options: object) -> PreTrainedModel:
     """The model that an auto class or a model's class would load for `config`, with fake weights."""
     make = getattr(cls, "from_config", None) or cls._from_config
     register = torch.nn.Module.register_parameter
 
-    def register_on_meta(module: torch.nn.Module, name: str, parameter: Any) -> None:
+    def register_on_meta(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> None:
         if parameter is not None and not parameter.is_meta:
             parameter = torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
         register(module, name, parameter)
@@ -82,14 +85,14 @@ def instantiate(cls: Any, config: Any, dtype: str, **options: Any) -> Any:
     return model.eval()
 
 
-def _untie(model: transformers.PreTrainedModel) -> None:
+def _untie(model: PreTrainedModel) -> None:
     """Gives each tied parameter a tensor of its own, since only a checkpoint can say whether they differ."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name in parameters.keys() & declared_ties(model):
         _replace(model, name, torch.nn.Parameter(parameters[name].detach(), requires_grad=False))
 
 
-def _keep_in_float32(model: transformers.PreTrainedModel, dtype: str) -> None:
+def _keep_in_float32(model: PreTrainedModel, dtype: str) -> None:
     """Widens the tensors that `from_pretrained` would load in float32, though 16 bits were asked for."""
     patterns = [*(model._keep_in_fp32_modules_strict or ())]
     if dtype == "float16":
@@ -106,7 +109,7 @@ def _replace(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
     setattr(model.get_submodule(path), attribute, tensor)
 
 
-def _without_kernels(config: Any) -> Any:
+def _without_kernels(config: object) -> object:
     """`config` less any choice of kernels but torch's. It could name a repository, whose code would run."""
     if not isinstance(config, dict):
         return config

@@ -26,7 +26,7 @@ class Standalone(Closable):
         spec = rank.program("forward").spec_as(ModuleSpec)
         defaults = {key: bind_arg(value, rank.device)({}) for key, value in spec.defaults.items()}
         self._signature = Signature(spec.positional, defaults)
-        facts = rank.manifest.identity.given["parts"]["forward"]["facts"]
+        facts = rank.manifest.identity.parts["forward"].facts
         _check_environment(facts)
         # A plan states its dtypes, so with no module to agree with it needs no default.
         self._answers = Answers({fact: built for fact, built in facts.items() if fact != DEFAULT_DTYPE})

@@ -12,6 +12,7 @@ import aotc
 from aotc.cache.manifest import read_program
 from aotc.ir.plan import Call
 from aotc.runtime.device import Cpu
+from aotc.vision.idefics3 import Idefics3
 from cache_store import Store
 from tests.support.processes import aotc_command, run_ranks, run_without_compiler
 from tests.support.vision_language import (
@@ -98,7 +99,7 @@ def test_any_number_and_size_of_images_match_transformers(built, rows, side):
     )
 
 
-def test_images_split_between_steps_on_reused_seats_match_transformers(built, monkeypatch):
+def test_images_split_between_steps_on_reused_slots_match_transformers(built, monkeypatch):
     for name, value in {"step_tokens": 4, "max_sequences": 2, "step_patches": 40}.items():
         monkeypatch.setattr(Cpu, name, value)
     model = built.load()
@@ -155,6 +156,20 @@ def test_tensors_that_do_not_fit_are_refused(built, change, says):
             call(**tensors | change(tensors))
 
 
+@only("qwen2_5_vl")
+def test_grids_that_do_not_fit_are_refused(built):
+    tensors = batch(built.kind, [[(2, 2)]])
+    for grid, says in [
+        (None, "without image_grid_thw"),
+        (tensors["image_grid_thw"].float(), "not a row of integers"),
+        (tensors["image_grid_thw"][0], "not a row of integers"),
+        ([[1, 4, 4], [1]], "not a row of integers"),
+        ([[2, 4, 2]], "not .1, height, width."),
+    ]:
+        with pytest.raises(aotc.InputMismatch, match=says):
+            built.model(**tensors | {"image_grid_thw": grid})
+
+
 @only("idefics3")
 def test_images_that_do_not_fit_are_refused(built, tmp_path):
     (tmp_path / "notes.png").write_text("not an image")
@@ -193,6 +208,16 @@ def test_compiled_code_serves_every_size_without_a_compiler_or_transformers(buil
     built.build(tmp_path, level=1)
     given, expected = built.job(tmp_path)
     assert run_without_compiler(GENERATE, given) == expected
+
+
+def test_a_tower_whose_attention_would_span_images_is_refused(tmp_path, monkeypatch):
+    def tower(model, patches, places, groups):
+        return torch.nn.functional.scaled_dot_product_attention(*[patches[None]] * 3)[0][groups].flatten(1)
+
+    monkeypatch.setattr(Idefics3, "tower", staticmethod(tower))
+    save_tiny(tmp_path / "model", "idefics3", num_hidden_layers=1)
+    with pytest.raises(aotc.BuildError, match="vision tower's attention"):
+        aotc.build(tmp_path / "model", level=0, target="cpu")
 
 
 def test_another_layout_of_images_is_refused(tmp_path):
