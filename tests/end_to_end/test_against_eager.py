@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 import aotc
 from aotc.checker import bundle as checker
@@ -121,11 +122,17 @@ def test_a_classifier_is_compared_on_text(tmp_path, monkeypatch):
     assert "the result of classify(" in verify("--model", tmp_path)[0].stderr
 
 
-def test_a_sharded_bundle_is_compared_on_its_ranks(tmp_path):
+@pytest.mark.parametrize("ranks", ["tp", "pp"])
+def test_the_function_starts_the_ranks_of_a_bundle_and_prints_nothing(ranks, tmp_path, capfd):
     decoders.save_tiny(tmp_path / "model", "llama")
-    aotc.build(tmp_path / "model", level=0, tp=2)
-    result, (verdict,) = verify()
-    assert (result.exit_code, verdict["result"]) == (0, "agrees"), verdict
+    aotc.build(tmp_path / "model", level=0, **{ranks: 2})
+    capfd.readouterr()
+    state = torch.get_rng_state()
+    result = aotc.verify(against_eager=True)
+    assert result.ok, result.error
+    (bundle,) = result.bundles
+    assert bundle.eager.result == "agrees" and bundle.eager.distance < 1e-4
+    assert capfd.readouterr() == ("", "") and torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_fault_in_a_cut_is_not_blamed_on_a_piece(tmp_path, monkeypatch):
