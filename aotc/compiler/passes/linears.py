@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Any
 
 from aotc.compiler.analysis.operators import named_arguments
 from aotc.compiler.graph import Graph, resized
@@ -32,6 +31,14 @@ class Linear:
     module: str
     routing: tuple[str, ...] = ()
 
+    @property
+    def _output_dim(self) -> int:
+        return (1 if self.routing else 0) + (1 if self.transposed else 0)
+
+    @property
+    def _input_dim(self) -> int:
+        return (1 if self.routing else 0) + (0 if self.transposed else 1)
+
     def op(self) -> Op:
         """The step that computes it."""
         x, weight, bias = Ref(self.x), Ref(self.weight), Ref(self.bias) if self.bias else None
@@ -47,14 +54,14 @@ class Linear:
 
     def columns(self, graph: Graph, start: int, stop: int) -> "Linear":
         """This layer with only some of its outputs."""
-        weight = graph.slice_weight(self.weight, bool(self.routing) + self.transposed, start, stop).name
+        weight = graph.slice_weight(self.weight, self._output_dim, start, stop).name
         return replace(
             self, weight=weight, bias=self.bias and graph.slice_weight(self.bias, 0, start, stop).name
         )
 
     def rows(self, graph: Graph, start: int, stop: int) -> "Linear":
         """This layer with only some of its inputs, and no bias."""
-        weight = graph.slice_weight(self.weight, bool(self.routing) + 1 - self.transposed, start, stop).name
+        weight = graph.slice_weight(self.weight, self._input_dim, start, stop).name
         return replace(self, weight=weight, bias=None)
 
 
@@ -73,21 +80,21 @@ def as_linear(graph: Graph, step: Step) -> Linear | None:
         return _as_experts(graph, step)
     if not isinstance(step, Op) or step.op not in (LINEAR, _ADDMM, "aten.mm.default") or step.kwargs:
         return None
-    refs: list[Any] = [*step.args, None]
-    bias, x, weight = refs[:3] if step.op == _ADDMM else (refs[2], *refs[:2])
-    if weight.name not in graph.weights or len(graph.shape(weight)) != 2:
+    names = [arg.name for arg in step.args if isinstance(arg, Ref)]
+    x, weight, *others = (*names[1:], names[0]) if step.op == _ADDMM else names
+    bias = others[0] if others else None
+    if weight not in graph.weights or len(graph.shape(weight)) != 2:
         return None
     out = writes(step)[0]
-    if bias and (bias.name not in graph.weights or graph.shape(bias) != graph.shape(out)[-1:]):
+    if bias and (bias not in graph.weights or graph.shape(bias) != graph.shape(out)[-1:]):
         return None
-    return Linear(x.name, weight.name, bias and bias.name, out, step.op != LINEAR, step.module)
+    return Linear(x, weight, bias, out, step.op != LINEAR, step.module)
 
 
-def _as_experts(graph: Graph, op: Any) -> Linear | None:
-    x, (weight,), _, ids, shares, transposed = op.args
-    routing = (ids.name, shares.name) if shares else (ids.name,)
-    linear = Linear(x.name, weight.name, None, op.out[0], transposed, op.module, routing)
-    return linear if weight.name in graph.weights else None
+def _as_experts(graph: Graph, op: Op) -> Linear | None:
+    x, weight, *routing = [leaf.name for leaf in leaves(op.args) if isinstance(leaf, Ref)]
+    linear = Linear(x, weight, None, writes(op)[0], bool(op.args[-1]), op.module, tuple(routing))
+    return linear if weight in graph.weights else None
 
 
 def split_fused(graph: Graph) -> None:
@@ -156,9 +163,9 @@ def unjoin_linears(graph: Graph) -> None:
         ends = list(itertools.accumulate((graph.shape(part[0])[0] for part in parts), initial=0))
         by_span = dict(zip(itertools.pairwise(ends), parts, strict=True))
         readers = users[writes(op)[0]]
-        own = [by_span.get(_last_dim_span(graph, reader) or (0, 0)) for reader in readers]
-        if all(own):
-            for reader, part in zip(readers, filter(None, own), strict=True):
+        parts_read = [by_span.get(_last_dim_span(graph, reader) or (0, 0)) for reader in readers]
+        if all(parts_read):
+            for reader, part in zip(readers, filter(None, parts_read), strict=True):
                 name = writes(reader)[0]
                 changes[name] = [
                     Op(LINEAR, (op.args[0], *part), (name,), module=getattr(reader, "module", ""))
@@ -191,8 +198,8 @@ def _is(step: Step, op: str) -> bool:
     return isinstance(step, Op) and step.op == op
 
 
-def _last_dim_span(graph: Graph, step: Any) -> tuple[int, int] | None:
-    if not _is(step, SLICE):
+def _last_dim_span(graph: Graph, step: Step) -> tuple[int, int] | None:
+    if not isinstance(step, Op) or step.op != SLICE:
         return None
     given, shape = named_arguments(step), graph.shape(tensors_read(step)[0])
     plain = all(given[bound] is None or isinstance(given[bound], int) for bound in ("start", "end"))

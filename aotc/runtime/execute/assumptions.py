@@ -19,7 +19,7 @@ def objection(assumption: Assumption, tensors: Values, paths: Mapping[str, str])
             else None
         )
     if kind == "inherited":
-        return _own_attribute(assumption.tensor.split("/"), other, tensors)
+        return _instance_attribute(assumption.tensor.split("/"), other, tensors)
     tensor, path = tensors[assumption.tensor], paths[assumption.tensor]
     if kind == "layout" and tensor.stride() != dense_strides(tensor.shape, assumption.order):
         return f"what the forward does depends on the strides of {path}, which are not those that were traced"
@@ -34,10 +34,10 @@ def objection(assumption: Assumption, tensors: Values, paths: Mapping[str, str])
     return None
 
 
-def _own_attribute(place: list[str], name: str, values: Values) -> str | None:
+def _instance_attribute(place: list[str], name: str, values: Values) -> str | None:
     container = argument_at(place, values)
-    own, fields = vars(container), getattr(container, "__dataclass_fields__", ())
-    read = [each for each in (own if name == "__dict__" else [name]) if each in own and each not in fields]
+    held, fields = vars(container), getattr(container, "__dataclass_fields__", ())
+    read = [each for each in (held if name == "__dict__" else [name]) if each in held and each not in fields]
     return (
         f"the forward reads {read[0]} in {place[0]}, which is set there and is not a field" if read else None
     )

@@ -16,7 +16,7 @@ from aotc.runtime.execute.assumptions import objection
 from aotc.runtime.execute.steps import Values
 
 # Adds what it finds to the table, and returns what is wrong, if anything is.
-Matcher: TypeAlias = Callable[[Any, Values], str | None]
+Matcher: TypeAlias = Callable[[object, Values], str | None]
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -52,7 +52,7 @@ class Contract:
         problems = [objection(each, weights, names) for each in variant.assumptions if each.tensor in weights]
         self._weight_problem = next(filter(None, problems), None)
 
-    def match(self, arguments: Mapping[str, Any], values: Values) -> str | None:
+    def match(self, arguments: Mapping[str, object], values: Values) -> str | None:
         """Adds the call's tensors and sizes to `values`, or says why this variant cannot serve it."""
         if arguments.keys() != self._matchers.keys():
             return (
@@ -87,7 +87,7 @@ class Contract:
         if isinstance(pattern, Const) and pattern.kind == "digest":
             return _text_matcher(pattern, path)
 
-        def match(value: Any, values: Values) -> str | None:
+        def match(value: object, values: Values) -> str | None:
             if type(value) is type(pattern) and value == pattern:
                 return None
             try:
@@ -106,7 +106,7 @@ class Contract:
         # A script's classes are in `__main__` when it runs and in its own module when it is imported.
         kind = tree.kind.rpartition(":")[2]
 
-        def match(value: Any, values: Values) -> str | None:
+        def match(value: object, values: Values) -> str | None:
             opened = open_container(value)
             if opened is None or opened[0].rpartition(":")[2] != kind:
                 return f"{path} is {_show(value)}, and was built as a {kind}"
@@ -162,12 +162,12 @@ class Contract:
 
 
 def _text_matcher(pattern: Const, path: str) -> Matcher:
-    known: object = pattern  # The string, once a call has passed it.
+    matched: object = pattern  # The string, once a call has passed it.
 
-    def match(value: Any, values: Values) -> str | None:
-        nonlocal known
-        if type(value) is str and (value == known or text_digest(value) == pattern.name):
-            values[pattern.name] = known = value
+    def match(value: object, values: Values) -> str | None:
+        nonlocal matched
+        if type(value) is str and (value == matched or text_digest(value) == pattern.name):
+            values[pattern.name] = matched = value
         # A load from a state dict has the digest itself for a default.
         elif type(value) is not Const or value != pattern:
             built = "another string" if type(value) is str else "a string"
@@ -184,13 +184,13 @@ def with_texts(message: str, values: Values) -> str:
     )
 
 
-def _show_keys(tree: Tree, given: tuple[Any, ...]) -> str:
+def _show_keys(tree: Tree, given: tuple[object, ...]) -> str:
     texts = {Const("digest", text_digest(key)): key for key in given if type(key) is str}
     keys = [texts.get(key, key) if isinstance(key, Const) else key for key in tree.keys]
     return f"[{', '.join('another string' if isinstance(key, Const) else repr(key) for key in keys)}]"
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     if isinstance(value, torch.Tensor):
         plain = type(value) in _PLAIN and value.layout == torch.strided and not value.is_nested
         return "a tensor" if plain else f"a special tensor ({type(value).__name__}, {value.layout})"

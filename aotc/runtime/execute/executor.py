@@ -36,7 +36,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _BoundVariant:
     contract: Contract
     leading: Expr
     run: Bound
@@ -49,8 +49,8 @@ class Executor:
     def __init__(
         self,
         program: Program,
-        weights: Values,
-        ops: Mapping[str, Callable[..., Any]],
+        weights: dict[str, torch.Tensor],
+        ops: Mapping[str, Callable[..., object]],
         setting: Setting,
         replayer: Replayer | None = None,
     ) -> None:
@@ -62,8 +62,8 @@ class Executor:
         scope = Scope(device, ops, pieces)
         replaying = replayer and replace(scope, replay=partial(replayer.bind, weights.keys()))
         ready = [name for name, tensor in weights.items() if conform(tensor) is tensor]
-        self._choices = [
-            _Choice(
+        self._variants = [
+            _BoundVariant(
                 Contract(variant, device, weights),
                 next((type.shape[0] for type in variant.inputs.values() if type.shape), 1),
                 bind_steps(variant.steps, scope, ready),
@@ -74,25 +74,25 @@ class Executor:
         self.returns_weights = any(_may_return(variant.steps, weights) for variant in program.variants)
         self._parameters = tuple(program.variants[0].arguments)
 
-    def run(self, *args: Any) -> Any:
+    def run(self, *args: object) -> Any:
         """The program's result for arguments in the order of its parameters."""
         return self.call(dict(zip(self._parameters, args, strict=True)))
 
-    def call(self, arguments: Mapping[str, Any], texts: Mapping[str, str] | None = None) -> Any:
+    def call(self, arguments: Mapping[str, object], texts: Mapping[str, str] | None = None) -> Any:
         """The program's result for arguments by name. `texts` are a live module's strings, by digest."""
         refusals = []
-        for choice in self._choices:
+        for variant in self._variants:
             values: Values = {MODULE_TEXTS: texts, ARGUMENTS: arguments}
-            problem = choice.contract.match(arguments, values)
+            problem = variant.contract.match(arguments, values)
             if problem is None:
-                size = evaluate(choice.leading, values)
+                size = evaluate(variant.leading, values)
                 listed = size in self._setting.sizes
                 self._setting.stats.served(str(size) if listed else "dynamic")
                 values.update(self.weights)
-                run = choice.run
+                run = variant.run
                 # A graph's buffers are shared, so only one stream may use them.
-                if listed and choice.replay and self._replayer and self._replayer.gpu.on_default_stream():
-                    run = choice.replay
+                if listed and variant.replay and self._replayer and self._replayer.gpu.on_default_stream():
+                    run = variant.replay
                 if not torch.is_grad_enabled():
                     return run(values)
                 with torch.no_grad():

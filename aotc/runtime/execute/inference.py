@@ -1,7 +1,7 @@
 """Keeps compiled code to inference: refuses autocast, gradients and transforms, with the reason."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
 
 import torch
 
@@ -30,21 +30,21 @@ def refuse_transforms() -> None:
         )
 
 
-def needing_gradient(value: Any) -> list[torch.Tensor]:
+def needing_gradient(value: object) -> list[torch.Tensor]:
     """The tensors in `value` that autograd follows."""
     found: list[torch.Tensor] = []
     map_tensors(value, found.append)
     return [tensor for tensor in found if tensor.requires_grad]
 
 
-def refuse_gradient(arguments: dict[str, Any]) -> None:
+def refuse_gradient(arguments: Mapping[str, object]) -> None:
     """Raises if the caller wants a gradient for an argument."""
     for name, value in arguments.items() if torch.is_grad_enabled() else ():
         if needing_gradient(value):
             raise InputMismatch(f"{name} requires grad, and compiled code computes no gradient", _DETACH)
 
 
-def refuse_backward(result: Any, arguments: Any, weights: Iterable[torch.Tensor]) -> Any:
+def refuse_backward(result: object, arguments: object, weights: Iterable[torch.Tensor]) -> Any:
     """`result`, made to raise in a backward pass if eager's would have reached an argument or a weight there.
 
     Parameters require grad by default, so that alone is no sign that a gradient is wanted.
@@ -69,10 +69,10 @@ def refuse_backward(result: Any, arguments: Any, weights: Iterable[torch.Tensor]
 
 class _NoBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: torch.Tensor, hidden: list[torch.Tensor]) -> torch.Tensor:
+    def forward(ctx: object, source: torch.Tensor, hidden: list[torch.Tensor]) -> torch.Tensor:
         # Passed in a list, or autograd would make the result a view that cannot be changed in place.
         return hidden[0].detach()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
+    def backward(ctx: object, *gradients: torch.Tensor) -> NoReturn:
         raise InputMismatch("a gradient is wanted through compiled code, which computes none", _DETACH)

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -30,22 +29,20 @@ class Replayer:
     def __init__(self, gpu: Gpu, stats: Stats) -> None:
         self.gpu, self._stats = gpu, stats
         self._lock = new_lock(Depth.REPLAY)
-        self._tables: list[Any] = []
+        self._tables: list[weakref.ref[_GraphsBySize]] = []
 
     def bind(self, weights: Collection[str], steps: Sequence[Step], bind: Binder) -> Bound:
         """One step for `steps`, which end in a return. A graph reads copies of all but the `weights`."""
-        fills: list[Any] = [
-            step for step in steps if isinstance(step, Op) and step.op == SCALAR_TENSOR and step.cut
-        ]
+        fills = [step for step in steps if isinstance(step, Op) and step.op == SCALAR_TENSOR and step.cut]
         body = [step for step in steps if step not in fills]
         made = {name for step in steps for name in writes(step)}
         read = dict.fromkeys(name for step in body for name in tensors_read(step))
         copied = [name for name in read if name not in made and name not in weights]
-        inputs = [*copied, *[step.out[0] for step in fills]]
+        inputs = [*copied, *[writes(step)[0] for step in fills]]
         sizes = list(dict.fromkeys(name for step in body for name in symbols_read(step)))
         outputs, scalars = tensors_read(steps[-1]), [bind_arg(step.args[0], self.gpu.torch) for step in fills]
         make_inputs, direct = bind((*fills, Return(tuple(map(Ref, inputs))))), bind(body)
-        graphs = _Table()
+        graphs = _GraphsBySize()
         self._tables.append(weakref.ref(graphs))
 
         def replay(values: Values) -> None:
@@ -53,7 +50,7 @@ class Replayer:
             key = (*[tensor.shape for tensor in tensors], *[values[name] for name in sizes])
             with self._lock:
                 graph = graphs.get(key)
-                if graph is None and self._has_room():
+                if graph is None and self._is_under_cap():
                     graph = graphs[key] = self._capture(direct, values, inputs, make_inputs)
                 if graph is None:
                     self._stats.count("steps_past_graph_cap")
@@ -71,7 +68,7 @@ class Replayer:
 
         return replay
 
-    def _has_room(self) -> bool:
+    def _is_under_cap(self) -> bool:
         self._tables = [table for table in self._tables if table() is not None]
         return sum(len(table() or ()) for table in self._tables) < MAX_GRAPHS
 
@@ -89,5 +86,5 @@ class Replayer:
         return _Graph(replay, inputs, results)
 
 
-class _Table(dict[Any, _Graph]):
+class _GraphsBySize(dict[tuple[object, ...], _Graph]):
     """The graphs of one run by their sizes. It dies with its executor, when weights are replaced."""

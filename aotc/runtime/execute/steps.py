@@ -21,7 +21,7 @@ from aotc.runtime.execute.outputs import Output
 Values: TypeAlias = dict[str, Any]
 Bound: TypeAlias = Callable[[Values], Any]
 Binder: TypeAlias = Callable[[Sequence[Step]], Bound]
-# Where a table holds the live module's strings, by digest. A call's own are in the table itself.
+# Where a table holds the live module's strings, by digest. Those that a call passes are in the table itself.
 MODULE_TEXTS = "module texts"
 # Where a table holds the call's arguments, by name.
 ARGUMENTS = "call arguments"
@@ -29,13 +29,13 @@ ARGUMENTS = "call arguments"
 
 @dataclass(frozen=True)
 class Scope:
-    """What a plan's names stand for. `ops` takes precedence over torch's own operators.
+    """What a plan's names stand for. `ops` takes precedence over torch's operators.
 
     `replay`, if given, turns a stretch of replayable steps into one step, given a way to bind them.
     """
 
     device: torch.device
-    ops: Mapping[str, Callable[..., Any]]
+    ops: Mapping[str, Callable[..., object]]
     pieces: Mapping[str, ArtifactCall]
     replay: Callable[[Sequence[Step], Binder], Bound] | None = None
 
@@ -118,7 +118,7 @@ def bind_arg(arg: Arg, device: torch.device) -> Bound:
     return lambda values: value
 
 
-def argument_at(place: list[str], values: Values) -> Any:
+def argument_at(place: list[str], values: Values) -> object:
     """The container that an argument's name, and then a position at each depth, lead to."""
     value = values[ARGUMENTS][place[0]]
     for position in place[1:]:
@@ -155,11 +155,11 @@ def _expect(tensor: torch.Tensor, shape: Sequence[int], dtype: str, maker: str) 
 
 
 # The work of a scalar step is in its argument.
-_OWN_OPS: Mapping[str, Callable[..., Any]] = {EXPECT: _expect, SCALAR: lambda number: number}
+_BUILT_IN_OPS: Mapping[str, Callable[..., Any]] = {EXPECT: _expect, SCALAR: lambda number: number}
 
 
 def _bind_op(op: Op, scope: Scope) -> Bound:
-    function: Any = _OWN_OPS.get(op.op) or scope.ops.get(op.op) or find_op(op.op)
+    function: Callable[..., Any] = _BUILT_IN_OPS.get(op.op) or scope.ops.get(op.op) or find_op(op.op)
     args = [bind_arg(arg, scope.device) for arg in op.args]
     kwargs = [(name, bind_arg(arg, scope.device)) for name, arg in op.kwargs.items()]
     out = op.out

@@ -17,7 +17,7 @@ _LFS_POINTER = b"version https://git-lfs"
 class Checkpoint:
     """Named tensors. Those in files are mapped, so only the parts that are used are ever read.
 
-    `borrowed` ones are the caller's own.
+    `borrowed` ones belong to the caller.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Checkpoint:
         return cls(dict.fromkeys(tensors, read), origin, borrowed=True)
 
     def find(self, weight: Weight) -> torch.Tensor | None:
-        """The slice that `weight` names, in the checkpoint's own dtype, or `None` if it is not here."""
+        """The slice that `weight` names, in the checkpoint's dtype, or `None` if it is not here."""
         present = [source for source in weight.sources if self._has(source)]
         if not present:
             self._refuse_part(weight)
@@ -100,8 +100,8 @@ class Checkpoint:
         if source.how == "stack":
             shapes = [[*shape[:dim], 1, *shape[dim:]] for shape in shapes]
         others = [shape[:dim] + shape[dim + 1 :] for shape in shapes]
-        for part, own in zip(source.parts, others, strict=True):
-            if own != others[0]:
+        for part, other in zip(source.parts, others, strict=True):
+            if other != others[0]:
                 raise Error(
                     f"{_keys(part)[0]} and {_keys(source)[0]} in {self.origin} differ in shape",
                     "check that these weights belong to this model",
@@ -118,8 +118,8 @@ class Checkpoint:
         parts, start = [], 0
         for part in source.parts:
             size = self._shape(part)[source.dim]
-            if own := range(max(wanted.start - start, 0), min(wanted.stop - start, size)):
-                parts.append(self._read(part, [*before, own, *after]))
+            if inside := range(max(wanted.start - start, 0), min(wanted.stop - start, size)):
+                parts.append(self._read(part, [*before, inside, *after]))
             start += size
         return torch.cat(parts, source.dim) if len(parts) > 1 else parts[0]
 

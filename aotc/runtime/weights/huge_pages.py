@@ -39,7 +39,7 @@ class HugePages:
             if weights[name].numel():
                 names_of.setdefault(weights[name], []).append(name)
         self._waiting = list(names_of.values())
-        self._left = sum(map(_room, names_of))
+        self._left = sum(map(_aligned_bytes, names_of))
         if self._waiting and self._left > _spare_bytes():
             self._waiting = []
         self._share = self._left // _SHARES
@@ -57,18 +57,19 @@ class HugePages:
                 self._weights.update(dict.fromkeys(names, self._copy(self._weights[names[0]])))
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        room = _room(tensor)
-        if room > len(self._free):
-            size = -(-max(room, min(self._left, _CHUNK)) // _PAGE) * _PAGE
+        needed = _aligned_bytes(tensor)
+        if needed > len(self._free):
+            size = -(-max(needed, min(self._left, _CHUNK)) // _PAGE) * _PAGE
             chunk = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError):
                 chunk.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(chunk, dtype=torch.uint8)
-        memory, self._free, self._left = self._free[: tensor.nbytes], self._free[room:], self._left - room
+        memory, self._free = self._free[: tensor.nbytes], self._free[needed:]
+        self._left -= needed
         return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-def _room(tensor: torch.Tensor) -> int:
+def _aligned_bytes(tensor: torch.Tensor) -> int:
     return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
 
 

@@ -1,4 +1,4 @@
-"""Copies a LoRA adapter into the room that a bundle keeps for one. Nothing moves, so graphs stay valid."""
+"""Copies a LoRA adapter into a bundle's LoRA slots. No tensor moves, so CUDA graphs stay valid."""
 
 import os
 from dataclasses import replace
@@ -66,15 +66,15 @@ def _copies(
 
 
 def _check_base_weights(rank: "Rank", adapter: Adapter, modules: dict[str, Adaptable]) -> None:
-    """peft saves the embedding or head beside its factors, and loads it back. It must be the model's own."""
+    """peft saves the embedding or head beside its factors, and loads it back. It must equal the model's."""
     for module, saved in adapter.base_weights.items():
         weights = rank.program(_PROGRAM).weights.values()
         weight = next((weight for weight in weights if weight.name == modules[module].weight), None)
         if weight is None:
             continue
-        own = rank.reader(_PROGRAM)(replace(weight, slices=())).cpu()
-        coarser = min(own.dtype, saved.dtype, key=lambda dtype: dtype.itemsize)
-        if not torch.equal(own.to(coarser), saved.to(coarser)):
+        current = rank.reader(_PROGRAM)(replace(weight, slices=())).cpu()
+        coarser = min(current.dtype, saved.dtype, key=lambda dtype: dtype.itemsize)
+        if not torch.equal(current.to(coarser), saved.to(coarser)):
             raise Error(
                 f"the adapter in {adapter.folder} replaces the weight of {module}, which aotc cannot do",
                 "merge it into the model with peft's merge_and_unload, and load that",

@@ -7,14 +7,16 @@ would avoid that, at the cost of a slow start and of memory that processes could
 import bisect
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from aotc.errors import Error
-from aotc.runtime.execute.executor import Executor
+from aotc.ir.plan import Program
+from aotc.runtime.execute.executor import Executor, Setting
+from aotc.runtime.execute.replay import Replayer
 
 
 class MappedWeights:
@@ -48,11 +50,18 @@ class MappedWeights:
 class MappedExecutor(Executor):
     """An executor that gives no result from weights whose file has changed, before a call or during it."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(
+        self,
+        program: Program,
+        weights: dict[str, torch.Tensor],
+        ops: Mapping[str, Callable[..., object]],
+        setting: Setting,
+        replayer: Replayer | None = None,
+    ) -> None:
+        super().__init__(program, weights, ops, setting, replayer)
         self.mapped = MappedWeights(self.weights)
 
-    def call(self, arguments: Mapping[str, Any], texts: Mapping[str, str] | None = None) -> Any:
+    def call(self, arguments: Mapping[str, object], texts: Mapping[str, str] | None = None) -> Any:
         self.mapped.check()
         result = super().call(arguments, texts)
         self.mapped.check()

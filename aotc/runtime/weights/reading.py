@@ -1,17 +1,17 @@
-# mypy: ignore-errors
 """Reads a rank's slices of the weights and runs the setup steps on them."""
 
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from aotc.errors import Error
+from aotc.ir.expr import evaluate
 from aotc.ir.plan import Call, Program, Weight, reads, tensors_read, walk, writes
 from aotc.ops.dispatch import find_dtype
-from aotc.runtime.execute.steps import Scope, Values, bind_step, conform
+from aotc.runtime.execute.steps import Scope, bind_step, conform
 from aotc.runtime.weights.checkpoint import Checkpoint, are_equal
 from aotc.runtime.weights.uploads import Uploads
 
@@ -43,7 +43,8 @@ def random_reader(device: torch.device, constants: Mapping[str, torch.Tensor]) -
     def read(weight: Weight) -> torch.Tensor:
         if weight.stored:
             return _sliced(constants[weight.name], weight)
-        tensor = torch.zeros(weight.type.shape, dtype=find_dtype(weight.type.dtype), device=device)
+        shape = [evaluate(size, {}) for size in weight.type.shape]
+        tensor = torch.zeros(shape, dtype=find_dtype(weight.type.dtype), device=device)
         if not tensor.is_floating_point():
             return _sliced(tensor, weight)
         seed = zlib.crc32(min(map(str, weight.tied), default=weight.name).encode())
@@ -55,13 +56,13 @@ def random_reader(device: torch.device, constants: Mapping[str, torch.Tensor]) -
 
 
 def load_weights(
-    program: Program, read: Reader, device: torch.device, ops: Mapping[str, Callable[..., Any]]
-) -> Values:
+    program: Program, read: Reader, device: torch.device, ops: Mapping[str, Callable[..., object]]
+) -> dict[str, torch.Tensor]:
     """Every tensor that the program's steps read. A setup step's sources are freed as soon as it has run."""
     needed = {name for variant in program.variants for step in variant.steps for name in reads(step)}
     last_use = {name: step for step in program.setup for name in tensors_read(step)}
     narrow = narrow_values(program)
-    values: Values = {}
+    values: dict[str, torch.Tensor] = {}
     uploads = Uploads()
     # Each tied weight as it was read and as it was placed. An equal one shares its memory.
     tied: dict[Hashable, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
