@@ -7,6 +7,9 @@ from torch import Tensor
 
 from aotc.quant.format import PackedTensor, WeightFormat
 
+_CPU_KERNEL = "aotc.compiler.backend.cpu.weights:scaled_linear"
+_GPU_KERNELS = "aotc.compiler.backend.gpu.linears:GpuLinears"
+
 
 def _tensors(dtype: torch.dtype, outputs: int, inputs: int) -> list[PackedTensor]:
     return [PackedTensor((outputs, inputs), dtype), PackedTensor((outputs,), torch.float32)]
@@ -23,19 +26,16 @@ def _dequantize(values: Tensor, scale: Tensor) -> Tensor:
     return values.float().mul_(scale.unsqueeze(1))
 
 
-def _per_channel(dtype: torch.dtype) -> WeightFormat:
+def _per_channel(dtype: torch.dtype, kernels: dict[str, str]) -> WeightFormat:
     return WeightFormat(
         tensors=partial(_tensors, dtype),
         pack=partial(_pack, dtype),
         dequantize=_dequantize,
         tolerance=0.15,
         column_step=1,
-        kernels={
-            "cpu": "aotc.compiler.backend.cpu.weights:scaled_linear",
-            "cuda": "aotc.compiler.backend.gpu.linears:GpuLinears",
-        },
+        kernels=kernels,
     )
 
 
-INT8 = _per_channel(torch.int8)
-FP8 = _per_channel(torch.float8_e4m3fn)
+INT8 = _per_channel(torch.int8, {"cpu": _CPU_KERNEL, "cuda": _GPU_KERNELS})
+FP8 = _per_channel(torch.float8_e4m3fn, {"cuda": _GPU_KERNELS})

@@ -3,7 +3,6 @@
 import ctypes
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -88,17 +87,20 @@ class Rank:
 
     def artifact(self, file: str) -> ArtifactCall:
         """The code in one of the bundle's files, opened on first use."""
-        return self._artifacts[file].open()
+        return self._artifacts[file].function()
 
     def library(self, file: str) -> ctypes.CDLL:
         """The C functions in one of the bundle's files."""
-        return self._artifacts[file].open(is_library=True)
+        return self._artifacts[file].library()
 
     def open_all(self) -> None:
         """Opens every artifact now."""
         libraries = {k.file for p in self._programs.values() for k in p.kernels.values() if k.is_library}
         for file, artifact in self._artifacts.items():
-            artifact.open(is_library=file in libraries)
+            if file in libraries:
+                artifact.library()
+            else:
+                artifact.function()
 
     def reader(self, name: str) -> Reader:
         """Reads a program's weights as the checkpoint holds them."""
@@ -109,14 +111,14 @@ class Rank:
             checkpoint_reader(checkpoint, constants) if checkpoint else random_reader(self.device, constants)
         )
 
-    def executor(self, name: str, ops: Mapping[str, Callable[..., Any]], replay: bool = False) -> Executor:
+    def executor(self, name: str, ops: Mapping[str, Callable[..., object]], replay: bool = False) -> Executor:
         """Reads a program's weights and resolves its steps. `ops` implements its cuts, by operator name.
 
-        With `replay`, the executor makes its own CUDA graphs.
+        With `replay`, the executor captures CUDA graphs itself.
         """
         program, group = self._programs[name], self.group
 
-        def load() -> dict[str, Any]:
+        def load() -> dict[str, torch.Tensor]:
             with torch.no_grad():
                 return load_weights(program, self.reader(name), self.device, ops)
 
@@ -124,7 +126,11 @@ class Rank:
         return self.bind(name, weights, ops, replay)
 
     def bind(
-        self, name: str, weights: dict[str, Any], ops: Mapping[str, Callable[..., Any]], replay: bool
+        self,
+        name: str,
+        weights: dict[str, torch.Tensor],
+        ops: Mapping[str, Callable[..., object]],
+        replay: bool,
     ) -> Executor:
         """Resolves a program's steps, on weights that are ready."""
         recipe = self.manifest.recipe
@@ -136,7 +142,7 @@ class Rank:
         return kind(self._programs[name], weights, {**self._collectives, **ops}, setting, replayer)
 
     def huge_pages(self, executor: Executor) -> HugePages:
-        """What moves the executor's weights. A caller's own stay, or they would be held twice."""
+        """What moves the executor's weights. Those of a state dict stay, or they would be held twice."""
         movable = self.device.type == "cpu" and not self._borrows_weights
         check = executor.mapped.check if isinstance(executor, MappedExecutor) else None
         return HugePages(executor.weights, executor.weights if movable else (), check)
@@ -149,7 +155,7 @@ class Rank:
                     find_op(step.op)
 
     @cached_property
-    def _collectives(self) -> dict[str, Callable[..., Any]]:
+    def _collectives(self) -> dict[str, Callable[..., object]]:
         group = self.group
         if group is None:
             return {}

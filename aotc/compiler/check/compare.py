@@ -5,7 +5,7 @@ from torch import Tensor
 
 from aotc.ops.dispatch import dtype_name
 
-# How far an element may be from the steps' own, as a share of its size plus that of a typical element.
+# How far an element may be from the steps' result, as a share of its size plus that of a typical element.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _SAMPLE = 4096
 _SPREADS_ALLOWED = 4

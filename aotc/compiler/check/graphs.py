@@ -25,7 +25,7 @@ from aotc.quant.operators import define_quantized
 
 _CPU = torch.device("cpu")
 _TERMS = 32
-_WIDENING_STEPS = 8
+_WIDENING_STEPS = 8  # about how many elements a `dequantize` makes for each that it reads
 _MOST_WORK = 2e8  # about half a second
 # For each product: where its left operand is, and the dimension of the next that it sums over.
 _PRODUCTS = {

@@ -105,6 +105,7 @@ class Inputs:
         return tensors
 
     def _scale_weight(self, step: Op) -> None:
+        # Experts take their weight in a list.
         weight = next(leaves(step.args[1:2]), None) if is_ours(step) else (*step.args, None, None)[1]
         for name in self._origins[weight.name] if isinstance(weight, Ref) else ():
             kind = self._types[name]

@@ -1,4 +1,4 @@
-"""Makes up packed weights for a check. Only a format's own `pack` knows which values its tensors may hold."""
+"""Makes up packed weights for a check. Only a format's `pack` knows which values its tensors may hold."""
 
 import math
 from collections.abc import Mapping, Sequence

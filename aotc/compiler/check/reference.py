@@ -1,10 +1,9 @@
-"""Runs a piece with torch's own kernels: as it is, or with its inexact steps rounded in another way."""
+"""Runs a piece with torch's kernels: as it is, or with its inexact steps rounded in another way."""
 
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,7 +58,9 @@ class Reference:
             on_result=self._note,
         )
 
-    def _call(self, step: Op, disturb: Callable[..., None] | None, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self, step: Op, disturb: Callable[..., None] | None, /, *args: object, **kwargs: object
+    ) -> object:
         operator = find_op(step.op)
         try:
             if self._device.type == "cuda" and INDEXING.fullmatch(base_name(step)) and not is_ours(step):

@@ -1,7 +1,6 @@
 """Arranges a graph so that torch's attention, which is a cut, costs no copies on its way in and out."""
 
 from dataclasses import replace
-from typing import Any
 
 from aotc.compiler.analysis.operators import base_name, mutated, named_arguments
 from aotc.compiler.graph import Graph
@@ -16,7 +15,7 @@ def share_masks(graph: Graph) -> None:
     """Makes each boolean mask additive once, and unexpanded. Attention would do it again in every layer."""
     makers = {name: op for op in graph.ops() for name in writes(op)}
     additive: dict[tuple[str, str], Ref] = {}
-    steps: list[Any] = []
+    steps: list[Step] = []
     for step in graph.steps:
         if isinstance(step, Op) and step.op == SDPA and len(step.args) > 3 and isinstance(step.args[3], Ref):
             mask, dtype = step.args[3].name, graph.types[tensors_read(step)[0]].dtype
@@ -45,8 +44,8 @@ def cut_views(graph: Graph) -> None:
         return [*before(tensors_read(op)[0]), op] if _is_view(op) or op.op.startswith("aotc.") else []
 
     def after(name: str) -> list[Op]:
-        op: Any = users[name][0]
-        return [op, *after(writes(op)[0])] if len(users[name]) == 1 and _is_view(op) else []
+        op, *others = users[name]
+        return [op, *after(writes(op)[0])] if not others and isinstance(op, Op) and _is_view(op) else []
 
     gaps = {}
     for op in graph.ops():
@@ -55,7 +54,8 @@ def cut_views(graph: Graph) -> None:
             views = [view for name in dict.fromkeys(operands) for view in before(name)]
             gaps[op.out] = [*views, op, *after(writes(op)[0])]
     steps: list[Step] = []
-    moved, done = {op.out for gap in gaps.values() for op in gap}, set[Any]()
+    moved = {op.out for gap in gaps.values() for op in gap}
+    done: set[tuple[str | None, ...]] = set()
     for step in graph.steps:
         if not isinstance(step, Op) or step.out not in moved:
             steps.append(step)
@@ -77,7 +77,7 @@ def _only_repeats_queries(graph: Graph, op: Op) -> bool:
     return len(before) == 4 and (before[0], before[3]) == (after[0], after[3])
 
 
-def _additive(graph: Graph, steps: list[Any], mask: str, dtype: str) -> Ref:
+def _additive(graph: Graph, steps: list[Step], mask: str, dtype: str) -> Ref:
     type = replace(graph.types[mask], dtype=dtype)
     lowest, options = Const("float", "-inf"), {"dtype": Const("dtype", dtype)}
     closed = graph.emit(steps, "aten.full_like.default", (Ref(mask), lowest), type, kwargs=options)

@@ -1,7 +1,7 @@
 """Rewrites a graph into fewer kinds of op, so that passes have fewer cases and equal pieces look equal."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -56,7 +56,7 @@ def shape_arg(type: TensorType) -> tuple[Arg, ...]:
     return tuple(size if isinstance(size, int) else Sym(size) for size in type.shape)
 
 
-def _out_of_place(graph: Graph, steps: Any) -> list[Step]:
+def _out_of_place(graph: Graph, steps: Sequence[Step]) -> list[Step]:
     result: list[Step] = []
     for index, step in enumerate(steps):
         if isinstance(step, Branch):
@@ -90,7 +90,7 @@ def _functional_twin(graph: Graph, op: Op) -> str | None:
     return str(twin) if dtypes <= {dtype} else None
 
 
-def _normalise(graph: Graph, steps: Any, same: dict[str, str]) -> list[Step]:
+def _normalise(graph: Graph, steps: Sequence[Step], same: dict[str, str]) -> list[Step]:
     result: list[Step] = []
     for step in steps:
         if isinstance(step, Branch):

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import torch
 
@@ -13,6 +13,7 @@ from aotc.platform.executable import in_memory
 from aotc.runtime.locks import Depth, new_lock
 
 ArtifactCall: TypeAlias = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+_Opened = TypeVar("_Opened")
 _REBUILD = "install the library that is named, or build the bundle again on a system like this one"
 
 
@@ -47,20 +48,29 @@ class HeldArtifact:
 
     def __init__(self, path: Path, code: bytes, device: torch.device) -> None:
         self._path, self._code, self._device = path, code, device
-        self._runner: Any = None
+        self._function: ArtifactCall | None = None
+        self._library: ctypes.CDLL | None = None
         self._lock = new_lock(Depth.OPENING)
 
-    def open(self, is_library: bool = False) -> Any:
-        """Loads the code, if this is its first use: a `ArtifactCall`, or a library of C functions."""
+    def function(self) -> ArtifactCall:
+        """The code as a function of tensors. It is loaded on its first use."""
         with self._lock:
-            if self._runner is None:
-                self._runner = self._load(open_library if is_library else open_artifact)
-                self._code = b""
-            return self._runner
+            if self._function is None:
+                self._function = self._load(open_artifact)
+            return self._function
 
-    def _load(self, opener: Callable[[str, torch.device], Any]) -> Any:
+    def library(self) -> ctypes.CDLL:
+        """The code as a library of C functions. It is loaded on its first use."""
+        with self._lock:
+            if self._library is None:
+                self._library = self._load(open_library)
+            return self._library
+
+    def _load(self, opener: Callable[[str, torch.device], _Opened]) -> _Opened:
         with in_memory(self._code) as path:
             try:
-                return opener(path, self._device)
+                opened = opener(path, self._device)
             except Error as error:
                 raise Error(error.message.replace(path, str(self._path)), error.hint) from error
+        self._code = b""
+        return opened

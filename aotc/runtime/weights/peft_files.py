@@ -91,8 +91,8 @@ def read_adapter(
     if not parts:
         raise Error(f"the adapter in {folder} holds no tensors", "save it again with save_pretrained")
     parts = _targeted(folder, config, find_targets(config, folder / _CONFIG, modules, has_experts), parts)
-    base_weights = {name: own.pop("base_layer") for name, own in parts.items() if "base_layer" in own}
-    factors = {name: _factors(folder, config, modules[name], own, most) for name, own in parts.items()}
+    base_weights = {name: held.pop("base_layer") for name, held in parts.items() if "base_layer" in held}
+    factors = {name: _factors(folder, config, modules[name], held, most) for name, held in parts.items()}
     return Adapter(folder, factors, base_weights)
 
 
@@ -119,7 +119,7 @@ def _targeted(
             "and its init_lora_weights would fill at random",
             "check that the adapter is complete",
         )
-    return {name: own for name, own in parts.items() if name in targets.chosen}
+    return {name: held for name, held in parts.items() if name in targets.chosen}
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -176,8 +176,8 @@ def _factors(
     return parts["A"].float(), parts["B"].float() * scale
 
 
-def _setting(folder: Path, config: dict[str, Any], name: str, patterns_name: str, module: str) -> Any:
-    """The value of the first pattern that matches the end of `module`, else the adapter's own."""
+def _setting(folder: Path, config: dict[str, Any], name: str, patterns_name: str, module: str) -> float:
+    """The value of the first pattern that matches the end of `module`, else the one for the whole adapter."""
     try:
         patterns = (config.get(patterns_name) or {}).items()
         matching = [value for pattern, value in patterns if re.match(rf"(.*\.)?({pattern})$", module)]
