@@ -87,9 +87,9 @@ class Graph:
                 users[name].append(step)
         return users
 
-    def new_name(self, type: TensorType, stem: str = "n") -> str:
+    def new_name(self, type: TensorType) -> str:
         """Declares a tensor of this type."""
-        name = next(n for i in itertools.count(len(self.types)) if (n := f"{stem}{i}") not in self.types)
+        name = next(n for i in itertools.count(len(self.types)) if (n := f"n{i}") not in self.types)
         self.types[name] = type
         return name
 
