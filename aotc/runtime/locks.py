@@ -4,20 +4,25 @@ import ctypes
 import os
 import sys
 import threading
+import time
 import weakref
+from collections.abc import Callable
 from enum import IntEnum
 from functools import cache, cached_property
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from aotc.compat.private_torch import extension_path
 
 _OMP_PAUSE_SOFT = 1
 
 
+T = TypeVar("T")
+
+
 class Depth(IntEnum):
     """The order in which locks nest. A thread that holds one may take only deeper ones."""
 
-    MODEL = 0  # a decoder's step
+    MODEL = 0  # an engine's step
     BINDING = 1  # an attached module's weights
     REPLAY = 2
     CAPTURE = 3
@@ -34,6 +39,40 @@ class Lockable(Protocol):
 
 
 _LOCKS: "weakref.WeakKeyDictionary[Lockable, Depth]" = weakref.WeakKeyDictionary()
+
+
+class FairLock:
+    """Lets waiting threads in between one thread's steps. A plain lock goes back to its last holder."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._waiting: set[int] = set()
+        self._pid = os.getpid()
+        hold_across_forks(self, Depth.MODEL)
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Calls `work` alone. Ctrl-C cannot leave the lock held, as it could in a context manager of ours."""
+        me = threading.get_ident()
+        if self._waiting:
+            time.sleep(1e-4)
+        try:
+            self._waiting.add(me)
+            with self._lock:
+                self._waiting.discard(me)
+                return work()
+        finally:
+            self._waiting.discard(me)
+
+    def acquire(self) -> None:
+        """Takes the lock for a fork, in its turn."""
+        self.run(self._lock.acquire)
+
+    def release(self) -> None:
+        """Gives it back after the fork. The child has none of the threads that were waiting."""
+        if os.getpid() != self._pid:
+            self._pid = os.getpid()
+            self._waiting.clear()
+        self._lock.release()
 
 
 def new_lock(depth: Depth = Depth.INNERMOST) -> "threading.RLock":

@@ -12,9 +12,9 @@ import torch
 from aotc.errors import Error
 from aotc.runtime.closing import closed_error
 from aotc.runtime.engine.engine import Engine
-from aotc.runtime.engine.fair_lock import FairLock
 from aotc.runtime.engine.request import FinishReason, Inputs, Request, Update
 from aotc.runtime.execute.inference import refuse_autocast
+from aotc.runtime.locks import FairLock
 
 if TYPE_CHECKING:
     from aotc.runtime.group import Group

@@ -65,7 +65,7 @@ def test_requests_in_a_batch_get_the_tokens_that_transformers_gives_each_alone(b
 
 
 @pytest.mark.parametrize("step_tokens", [2, 5, 70])
-def test_prompts_in_chunks_on_reused_seats_get_the_same_tokens(built, step_tokens, monkeypatch):
+def test_prompts_in_chunks_on_reused_slots_get_the_same_tokens(built, step_tokens, monkeypatch):
     monkeypatch.setattr(Cpu, "step_tokens", step_tokens)
     monkeypatch.setattr(Cpu, "max_sequences", 2)
     model = built.load()

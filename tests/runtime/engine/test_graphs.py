@@ -143,7 +143,7 @@ def test_nan_inside_a_graph_ends_its_own_sequence_and_no_other(load, toy, monkey
     assert [*other] == expected[1:] and model.generate([good] * 2, 3, **options) == [expected] * 2
 
 
-def test_a_step_in_flight_for_a_dropped_stream_does_not_reach_the_next_in_its_seat(toy, load):
+def test_a_step_in_flight_for_a_dropped_stream_does_not_reach_the_next_in_its_slot(toy, load):
     model, _ = load(pages=1)
     stream = model.stream(prompt(4), 20)
     assert [next(stream), next(stream)] == toy.greedy(prompt(4), 2)

@@ -9,10 +9,10 @@ from aotc.runtime.engine.backbone import Backbone
 from aotc.runtime.engine.capacity import Limit, store_pages
 from aotc.runtime.engine.client import Client
 from aotc.runtime.engine.engine import Engine
-from aotc.runtime.engine.fair_lock import FairLock
 from aotc.runtime.engine.image_embeddings import PromptImages
 from aotc.runtime.engine.paged import PagedBatcher
 from aotc.runtime.engine.request import Request
+from aotc.runtime.locks import FairLock
 from aotc.runtime.sampling.params import SamplingParams
 from aotc.runtime.sampling.sampler import NO_NOISE, fresh_seed, noise_key
 

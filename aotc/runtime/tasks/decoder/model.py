@@ -16,11 +16,11 @@ from aotc.platform.paths import PathLike
 from aotc.runtime.closing import Closable
 from aotc.runtime.engine.backbone import Backbone
 from aotc.runtime.engine.capacity import Limit, check_positive, context_limit
-from aotc.runtime.engine.fair_lock import FairLock
 from aotc.runtime.engine.image_embeddings import PromptImages
 from aotc.runtime.execute.inference import refuse_autocast
 from aotc.runtime.execute.outputs import Output
 from aotc.runtime.io.text import Tokenizer
+from aotc.runtime.locks import FairLock
 from aotc.runtime.sampling.config import GenerationConfig
 from aotc.runtime.sampling.params import SamplingParams, is_integer
 from aotc.runtime.tasks.decoder import inputs

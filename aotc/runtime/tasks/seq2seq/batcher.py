@@ -8,8 +8,8 @@ import numpy as np
 
 from aotc.runtime.engine.client import Client
 from aotc.runtime.engine.engine import Accept, Engine
-from aotc.runtime.engine.fair_lock import FairLock
 from aotc.runtime.engine.request import Request
+from aotc.runtime.locks import FairLock
 from aotc.runtime.sampling.params import SamplingParams
 from aotc.runtime.sampling.sampler import NO_NOISE, fresh_seed, noise_key
 from aotc.runtime.tasks.seq2seq.search import BeamSearch, Constraint, EncodedRow, State, TokenSearch
