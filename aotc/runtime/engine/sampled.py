@@ -1,5 +1,6 @@
 """Keeps what a step sampled on the device, for the next step and for the host."""
 
+from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from aotc.runtime.device import Device
 
 
 class Sampled(NamedTuple):
-    """Each slot's latest token, and the greatest score in each row of the step, which any NaN is."""
+    """Each slot's latest token, and the best score in each row of the step, which is NaN if any is."""
 
     tokens: list[int]
     best: list[float]
@@ -36,7 +37,8 @@ class SampledBuffer:
 
         def finish() -> Sampled:
             values = wait()
-            best = torch.tensor(values[slots:], device="cpu").view(dtype)
+            # Not `torch.tensor`, which takes several times as long, just when a token is awaited.
+            best = torch.frombuffer(array("q", values[slots:]), dtype=dtype, count=rows)
             return Sampled(values[:slots], best.tolist())
 
         return finish

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from aotc.errors import UsageError
@@ -15,6 +15,8 @@ _FILE = "generation_config.json"
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 _FILTERS = ("top_k", "top_p", "min_p")
 _OPTIONS_ONLY = ("seed", "ignore_eos")
+_SCALARS = {int, float, bool, type(None)}
+_MOST_REMEMBERED = 64
 
 # What would change transformers' result and is not implemented, with the value besides None that is off.
 _REFUSED = {
@@ -36,6 +38,7 @@ class GenerationConfig:
 
     stated: Mapping[str, Any] = field(default_factory=dict)
     source: str = _FILE
+    _recent: dict[object, SamplingParams] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
     def read(cls, files: "ModelFiles | None") -> "GenerationConfig":
@@ -58,6 +61,19 @@ class GenerationConfig:
 
     def params(self, options: Mapping[str, Any], *, beams: bool = False) -> SamplingParams:
         """The settings of a call with these options. `beams` says that the caller can search with beams."""
+        # Joining them adds about 0.1 ms to a first token, and most programs repeat their options.
+        kinds = tuple(map(type, options.values()))
+        if not _SCALARS.issuperset(kinds):
+            return self._joined(options, beams)
+        # The types count because 1, 1.0 and True are equal, but not equally valid.
+        key = (beams, kinds, *options.items())
+        if (params := self._recent.get(key)) is None:
+            if len(self._recent) >= _MOST_REMEMBERED:
+                self._recent.clear()
+            params = self._recent[key] = self._joined(options, beams)
+        return params
+
+    def _joined(self, options: Mapping[str, Any], beams: bool) -> SamplingParams:
         check_names(options)
         given = {
             name: value
@@ -76,13 +92,13 @@ class GenerationConfig:
         values.pop("do_sample", None)
         if values.pop("ignore_eos", False):
             values |= {"eos_token_id": (), "forced_eos_token_id": ()}
-        params = SamplingParams(**values)
         temperature = 0.0 if unused else values.get("temperature", 1.0)
         if temperature:
-            # Past these bounds the choice no longer changes, but float32 would overflow.
-            params = replace(params, temperature=min(max(temperature, 1e-20), 1e20))
+            # Past these bounds the token no longer changes, but float32 would overflow.
+            values["temperature"] = min(max(temperature, 1e-20), 1e20)
         else:
-            params = replace(params, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
+            values |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+        params = SamplingParams(**values)
         self._refuse_unimplemented(merged, given, params, beams)
         return params
 

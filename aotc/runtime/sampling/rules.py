@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -29,10 +30,6 @@ class Rules:
         self._shortest = params.min_length if newest is None else prefix + newest
         # A forced first token moves the beginning on by one.
         self._beginning = 2 if prefix == 1 and params.forced_bos_token_id else prefix
-        # transformers lets a word that is only an end token through.
-        ends = {(token,) for token in params.eos_token_id}
-        self._bad_words = _Words((word, 0.0) for word in params.bad_words_ids if word not in ends)
-        self._biased_words = _Words(params.sequence_bias)
 
     def __bool__(self) -> bool:
         """Whether any rule can change a score."""
@@ -89,6 +86,16 @@ class Rules:
         """The tokens that cannot follow `count` others, whatever else holds."""
         at_first = self.params.begin_suppress_tokens if count == self._beginning else ()
         return self.params.suppress_tokens + at_first
+
+    @cached_property
+    def _bad_words(self) -> "_Words":
+        # transformers lets a word that is only an end token through.
+        ends = {(token,) for token in self.params.eos_token_id}
+        return _Words((word, 0.0) for word in self.params.bad_words_ids if word not in ends)
+
+    @cached_property
+    def _biased_words(self) -> "_Words":
+        return _Words(self.params.sequence_bias)
 
 
 def apply_rules(scores: torch.Tensor, rules: Sequence[Rules], rows: Sequence[Ids]) -> torch.Tensor:

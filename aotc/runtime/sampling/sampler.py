@@ -21,7 +21,7 @@ NO_NOISE: NoiseKey = (0, 0)  # for a request that samples nothing
 
 
 class Mode(IntEnum):
-    """How much work a choice needs. Each mode also serves those before it.
+    """How much work choosing a token needs. Each mode also serves those before it.
 
     A `RULED` step only keeps its logits. Rules need the tokens before, so the host chooses once it has them.
     """

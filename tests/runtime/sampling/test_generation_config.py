@@ -142,3 +142,18 @@ def test_max_length_counts_the_prompt_and_gives_way_to_max_new_tokens():
 def test_a_bad_value_or_name_is_told_with_where_it_came_from(tmp_path, stated, options, says):
     with pytest.raises(UsageError, match=says):
         read(tmp_path, {}, stated).params(options)
+
+
+def test_options_that_equal_valid_ones_of_an_earlier_call_are_still_checked():
+    config = GenerationConfig()
+    assert config.params({"max_new_tokens": 1}).max_new_tokens == 1
+    assert config.params({"num_beams": 2}, beams=True).num_beams == 2
+    assert config.params({"eos_token_id": (1,)}).eos_token_id == (1,)
+    for options in (
+        {"max_new_tokens": True},
+        {"max_new_tokens": 1.0},
+        {"num_beams": 2},
+        {"eos_token_id": (True,)},
+    ):
+        with pytest.raises(UsageError, match=next(iter(options))):
+            config.params(options)
