@@ -114,17 +114,17 @@ class Client(Generic[Inputs]):
             self._abort_abandoned(engine)
         updates += engine.step()
         while updates:
-            id, tokens, finish_reason, error = updates[0]
-            reply = self._unfinished.get(id)
+            update = updates[0]
+            reply = self._unfinished.get(update.id)
             # Python handles Ctrl-C only at calls and loops, so each update is delivered exactly once.
             del updates[0]
             if reply is not None:
-                reply.tokens += tokens
-                if finish_reason is not None:
+                reply.tokens += update.tokens
+                if update.finish_reason is not None:
                     # Other threads read these without the lock, and take the reason as the last word.
-                    reply.error = error
-                    reply.finish_reason = finish_reason
-                    del self._unfinished[id]
+                    reply.error = update.error
+                    reply.finish_reason = update.finish_reason
+                    del self._unfinished[update.id]
 
     def _abandon(self, replies: Sequence[_Reply]) -> None:
         """Takes no lock and leaves the engine alone, because a dropped stream calls it from a finalizer."""

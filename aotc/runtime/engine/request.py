@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -40,7 +40,9 @@ class FinishReason(Enum):
     ERROR = "no token could be chosen"
 
 
-class Update(NamedTuple):
+# Not frozen, which would triple the time to make one for each token.
+@dataclass(slots=True)
+class Update:
     """The new tokens of the request `id`. Its last update has a `finish_reason`, and maybe an `error`."""
 
     id: int

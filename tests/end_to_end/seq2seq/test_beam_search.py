@@ -9,6 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 import aotc
+from aotc.runtime.engine.engine import Engine
+from aotc.runtime.tasks.seq2seq.batcher import LockstepBatcher
+from aotc.runtime.tasks.seq2seq.steps import Decoding
 from tests.support.beams import eager_beams
 from tests.support.encoders import SETTINGS, save_tiny, save_tokenizer, tiny_inputs
 
@@ -161,3 +164,20 @@ def test_closing_a_model_ends_its_open_stream(bart):
     for call in (lambda: next(stream), lambda: model.generate([5, 6])):
         with pytest.raises(aotc.Error, match="closed"):
             call()
+
+
+def test_one_engine_serves_several_calls_and_goes_on_after_a_step_that_failed(bart, monkeypatch):
+    *_, model, eager = bart
+    inputs = tiny_inputs(eager, 2)
+    calls = [{"num_beams": 3}, {"num_beams": 1}, {"num_beams": 1, "temperature": 2.0, "seed": 4}]
+    calls = [{**options, "max_new_tokens": 6} for options in calls]
+    expected = [answer for options in calls for answer in model.generate(**inputs, **options)]
+    engine = Engine(LockstepBatcher(None))
+    tokens = {engine.add(each): [] for options in calls for each in model._requests(inputs, options)}
+    updates = [update for _ in range(7) for update in engine.step()]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Decoding, "append", lambda *args: 1 / 0)
+        engine.step()
+    for update in updates + [update for _ in range(18) for update in engine.step()]:
+        tokens[update.id] += update.tokens
+    assert list(tokens.values()) == expected
