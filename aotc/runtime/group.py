@@ -8,7 +8,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,14 @@ from aotc.runtime.device import Device
 T = TypeVar("T")
 # A rank that dies closes its sockets, which the others see at once. This bounds the wait for one that hangs.
 _TIMEOUT = datetime.timedelta(minutes=10)
+
+
+class _Failure(NamedTuple):
+    """An exception as ranks exchange it. `kind` is the name of its class if that is one of aotc's."""
+
+    kind: str
+    message: str
+    hint: str | None
 
 
 class _World:
@@ -121,7 +129,7 @@ class Group:
         with self._reporting():
             self._groups["stage"], _ = dist.new_subgroups(size, timeout=_TIMEOUT, backend=backend)
 
-    def exchange(self, value: Any) -> list[Any]:
+    def exchange(self, value: T) -> list[T]:
         """Every rank's `value`, which must be JSON data."""
         data = torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8)
         sizes = self._gather(torch.tensor([len(data)]), self._groups["control"])
@@ -133,12 +141,15 @@ class Group:
         try:
             result = work()
         except Exception as error:
-            known = isinstance(error, Error)
-            message = error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+            if isinstance(error, Error):
+                ours = _Failure(type(error).__name__, error.message, error.hint)
+            else:
+                ours = _Failure("", f"{type(error).__name__}: {error}", getattr(error, "hint", None))
             with contextlib.suppress(Error):
-                self.exchange([type(error).__name__ if known else "", message, getattr(error, "hint", None)])
+                self.exchange(ours)
             raise
-        for rank, failure in enumerate(self.exchange(None)):
+        failures: list[_Failure | None] = self.exchange(None)
+        for rank, failure in enumerate(failures):
             if failure:
                 kind, message, hint = failure
                 raise getattr(errors, kind, Error)(f"rank {rank} failed: {message}", hint)
@@ -182,7 +193,7 @@ class Group:
         # gloo sends and receives only the host's memory.
         return device if self.capturable else torch.device("cpu")
 
-    def _gather(self, tensor: torch.Tensor, group: Any) -> list[torch.Tensor]:
+    def _gather(self, tensor: torch.Tensor, group: dist.ProcessGroup) -> list[torch.Tensor]:
         parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
         with self._reporting():
             dist.all_gather(parts, tensor, group=group)
@@ -205,7 +216,7 @@ class Group:
             ) from error
 
 
-def _release(groups: dict[str, Any], owner: int, backends: Sequence[str]) -> None:
+def _release(groups: dict[str, dist.ProcessGroup], owner: int, backends: Sequence[str]) -> None:
     """Ends gloo's threads, when the model is closed or dropped, or before the interpreter stops.
 
     One of them may still have to free a collective's tensors, and if it asks for the GIL while the

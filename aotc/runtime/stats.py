@@ -2,7 +2,6 @@
 
 import warnings
 from collections import Counter
-from typing import Any
 
 from aotc.errors import FallbackWarning
 from aotc.runtime.locks import new_lock
@@ -47,7 +46,7 @@ class Stats:
         if first:
             warnings.warn(f"aotc is running eagerly: {reason}", FallbackWarning, stacklevel=4)
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> dict[str, int | dict[str, int]]:
         """Every counter, as plain data."""
         with self._lock:
             return {"calls": dict(self._calls), **self._counts, "fallbacks": dict(self._fallbacks)}

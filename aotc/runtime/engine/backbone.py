@@ -13,7 +13,7 @@ from aotc.layers.layout import Layout, Span
 from aotc.layers.memory import Memory, pages_for
 from aotc.layers.table import LayerCuts, operator_of, read_layers
 from aotc.runtime.device import open_device
-from aotc.runtime.engine.image_embeddings import Overlay, Overlays
+from aotc.runtime.engine.image_embeddings import ImageEmbedder, ImageEmbeddings
 from aotc.runtime.engine.preload import preloading
 from aotc.runtime.execute.kernels import ProgramKernels
 
@@ -31,7 +31,7 @@ class Backbone:
 
     `has_states` holds on every rank of a model in which some layer keeps a state for each sequence.
     `gap_objection` names the layers, if there are any, that cannot skip a masked token inside a sequence.
-    Only a model that takes images has `overlays`.
+    Only a model that takes images has an `image_embedder`.
     """
 
     def __init__(self, rank: "Rank", attention: str | Callable[..., torch.Tensor]) -> None:
@@ -56,9 +56,9 @@ class Backbone:
         self.captures_decode = all(each.bind_decode for each in backends)
         self.captures_prefill = all(each.bind_prefill for each in backends)
 
-        self.overlays = None
+        self.image_embedder = None
         if spec.rope_axes:
-            self.overlays = Overlays(spec, rank.manifest.recipe.dtype, self.device)
+            self.image_embedder = ImageEmbedder(spec, rank.manifest.recipe.dtype, self.device)
         # The executor holds this dict and not the backbone, so that the two form no reference cycle.
         self._running: dict[str, RunCut] = {}
         ops = {operator_of(kind): partial(_run_cut, self._running, kind) for kind in layers}
@@ -128,12 +128,12 @@ class Backbone:
         positions: torch.Tensor,
         logits_at: torch.Tensor,
         cuts: BoundCuts,
-        overlay: Overlay | None,
+        images: ImageEmbeddings | None,
     ) -> torch.Tensor:
         """The logits of the rows `logits_at`. Nothing is checked."""
         self._running.update(cuts)
         try:
-            logits: torch.Tensor = self.executor.run(token_ids, positions, logits_at, *overlay or ())
+            logits: torch.Tensor = self.executor.run(token_ids, positions, logits_at, *images or ())
             return logits
         finally:
             self._running.clear()

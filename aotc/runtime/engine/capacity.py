@@ -1,7 +1,7 @@
 """Works out how long a sequence may be and how many pages and slots generation gets."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from aotc.errors import UsageError
 from aotc.ir.specs.programs import BackboneSpec
@@ -24,7 +24,7 @@ class Limit:
     hint: str
 
 
-def check_positive(name: str, value: Any) -> None:
+def check_positive(name: str, value: object) -> None:
     """Refuses a capacity option that is given and is not a count."""
     if value is not None and not (is_integer(value) and value > 0):
         raise UsageError(

@@ -46,7 +46,7 @@ class PagedBatcher:
                 self._runner.decode, device, graph_sizes(recipe.batch_sizes, slots), rank.stats
             )
             # The host places a prompt's images.
-            if backbone.captures_prefill and not backbone.overlays:
+            if backbone.captures_prefill and not backbone.image_embedder:
                 self._prompt_graphs = PromptGraphs(self._runner.prefill, device, rank.stats)
         self._launched: deque[tuple[dict[int, Running], Callable[[], Sampled]]] = deque()
         self.restart(())

@@ -27,7 +27,8 @@ class BatchRunner:
         self._sampled = SampledBuffer(backbone.device, memory.slots, max(memory.slots + 1, MOST_PROMPTS))
         self._latest = self._sampled.tokens
         self._kept_logits: torch.Tensor | None = None
-        self._images = RunningImages(backbone.overlays, memory.slots) if backbone.overlays else None
+        embedder = backbone.image_embedder
+        self._images = RunningImages(embedder, memory.slots) if embedder else None
 
     def launch(self, batch: Batch, graphs: Graphs | None, prompt_graphs: PromptGraphs | None) -> None:
         """Starts `batch`, which `finish` must follow before another is launched."""
@@ -53,8 +54,8 @@ class BatchRunner:
     def decode(self, slots: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, mode: Mode) -> None:
         """One token for each of `slots`, with no help from the host: the step that a graph captures."""
         cuts = self._backbone.bind_decode(self.memory, slots, positions)
-        overlay = self._images.decode(slots) if self._images else None
-        logits = self._backbone.run(self._latest.index_select(0, slots), positions, rows, cuts, overlay)
+        images = self._images.decode(slots) if self._images else None
+        logits = self._backbone.run(self._latest.index_select(0, slots), positions, rows, cuts, images)
         self._choose(logits, slots, positions, mode)
 
     def prefill(self, prompts: PaddedPrompts, mode: Mode) -> None:
@@ -107,7 +108,7 @@ class BatchRunner:
         if batch.chunks:
             token_ids = torch.cat([token_ids, upload(np.concatenate(batch.chunks))])
         cuts = self._backbone.bind(self.memory, positions, batch.spans, decode_slots)
-        overlay = self._images.step(batch.spans) if self._images else None
-        logits = self._backbone.run(token_ids, positions, last_rows, cuts, overlay)
+        images = self._images.for_spans(batch.spans) if self._images else None
+        logits = self._backbone.run(token_ids, positions, last_rows, cuts, images)
         # A chunk in the middle of a prompt gets a token too, which nothing reads.
         self._choose(logits, slots, positions.index_select(0, last_rows), batch.mode)

@@ -18,7 +18,10 @@ DecoderState: TypeAlias = RequestState[PromptImages | None]
 
 @dataclass(eq=False, slots=True)
 class Running:
-    """A running request. Steps have computed `computed` of its `total` tokens, which start with `prompt`."""
+    """A request that has a slot and pages. Steps have `computed` some of the `total` tokens that it needs.
+
+    After a restart, `prompt` also holds the output so far, which is computed again.
+    """
 
     state: DecoderState
     slot: int
@@ -65,7 +68,7 @@ class Scheduler:
         self._release()
         batch = Batch()
         row = 0
-        # Prompts are computed in order, so only the last of these can be part of the way through its own.
+        # Prompts are computed in order, so only the last of these can be partway through its prompt.
         for running in self._running:
             row += self._schedule(running, row, batch)
         while row < self._step_tokens and (admitted := self._admit()):

@@ -36,7 +36,7 @@ UNIMPLEMENTED = (
 class GenerationConfig:
     """What a model's files state about generation, unchecked, and the file that states it."""
 
-    stated: Mapping[str, Any] = field(default_factory=dict)
+    stated: Mapping[str, object] = field(default_factory=dict)
     source: str = _FILE
     _recent: dict[object, SamplingParams] = field(default_factory=dict, init=False, compare=False, repr=False)
 
@@ -59,7 +59,7 @@ class GenerationConfig:
             stated["forced_bos_token_id"] = stated["bos_token_id"]
         return cls(stated, f"the {'config.json' if found is None else _FILE} of {files.name}")
 
-    def params(self, options: Mapping[str, Any], *, beams: bool = False) -> SamplingParams:
+    def params(self, options: Mapping[str, object], *, beams: bool = False) -> SamplingParams:
         """The settings of a call with these options. `beams` says that the caller can search with beams."""
         # Joining them adds about 0.1 ms to a first token, and most programs repeat their options.
         kinds = tuple(map(type, options.values()))
@@ -73,7 +73,7 @@ class GenerationConfig:
             params = self._recent[key] = self._joined(options, beams)
         return params
 
-    def _joined(self, options: Mapping[str, Any], beams: bool) -> SamplingParams:
+    def _joined(self, options: Mapping[str, object], beams: bool) -> SamplingParams:
         check_names(options)
         given = {
             name: value
@@ -84,7 +84,7 @@ class GenerationConfig:
 
         unused = () if _asks_to_sample(merged, given) else ("temperature", *_FILTERS)
         # A file's sampling settings may be anything where they are not used. An option is always checked.
-        values = {
+        values: dict[str, Any] = {
             name: self._checked(name, value, name in given)
             for name, value in merged.items()
             if name in KINDS and (name in given or name not in unused)
@@ -102,7 +102,7 @@ class GenerationConfig:
         self._refuse_unimplemented(merged, given, params, beams)
         return params
 
-    def _left_by(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def _left_by(self, given: Mapping[str, object]) -> dict[str, object]:
         """The stated settings, less those that would win over an option under another name."""
         rivals = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
         dropped = {*_OPTIONS_ONLY, *(rivals[name] for name in given if name in rivals)}
@@ -112,7 +112,7 @@ class GenerationConfig:
             dropped.add("temperature")
         return {name: value for name, value in self.stated.items() if name not in dropped}
 
-    def _checked(self, name: str, value: Any, is_option: bool) -> Any:
+    def _checked(self, name: str, value: object, is_option: bool) -> object:
         kind = KINDS[name]
         if kind.accepts(value):
             return kind.held(value)
@@ -126,9 +126,9 @@ class GenerationConfig:
         )
 
     def _refuse_unimplemented(
-        self, merged: Mapping[str, Any], given: Mapping[str, Any], params: SamplingParams, beams: bool
+        self, merged: Mapping[str, object], given: Mapping[str, object], params: SamplingParams, beams: bool
     ) -> None:
-        def refusal(name: str, value: Any, off: int | None = None, where: str = "") -> UsageError:
+        def refusal(name: str, value: object, off: int | None = None, where: str = "") -> UsageError:
             return UsageError(
                 f"{'the call' if name in given else self.source} sets {name} to {value!r:.80}, "
                 f"which aotc does not implement{where}",
@@ -137,7 +137,7 @@ class GenerationConfig:
 
         if params.num_beams > 1 and not beams:
             raise refusal("num_beams", params.num_beams, 1, " for this kind of model or call")
-        refused: dict[str, Any] = dict(_REFUSED)
+        refused: dict[str, object] = dict(_REFUSED)
         if params.temperature:
             refused |= _REFUSED_WHEN_SAMPLING
         if params.num_beams > 1:
@@ -151,7 +151,7 @@ class GenerationConfig:
             raise refusal("cache_implementation", "quantized")
 
 
-def _asks_to_sample(merged: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+def _asks_to_sample(merged: Mapping[str, object], given: Mapping[str, object]) -> bool:
     """Whether tokens are sampled. A call says so by `do_sample`, or by any setting of sampling."""
     if given.get("temperature") == 0:
         return False
@@ -160,11 +160,11 @@ def _asks_to_sample(merged: Mapping[str, Any], given: Mapping[str, Any]) -> bool
     return bool(merged.get("do_sample"))
 
 
-def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _given(settings: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def _settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
+def _settings_in(config: Mapping[str, object]) -> dict[str, object]:
     """The settings of a model's config, over those of the part of it that makes text."""
     parts = (config.get(name) for name in ("decoder", "generator", "text_config"))
     inner = next((part for part in parts if part and isinstance(part, dict)), {})

@@ -1,10 +1,10 @@
 """The settings of one generation, and what each of them may be."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeGuard
 
 from aotc.errors import UsageError
 
@@ -64,16 +64,16 @@ class SamplingParams:
         return self.max_length - prompt_length
 
 
-def is_integer(value: object) -> bool:
+def is_integer(value: object) -> TypeGuard[int]:
     """Whether `value` is a whole number, and not a bool."""
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _is_token(value: Any) -> bool:
+def _is_token(value: object) -> bool:
     return is_integer(value) and abs(int(value)) < 1 << 31
 
 
-def _is_number(value: object) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     """Whether `value` is finite, or the -inf that bans a token."""
     try:
         return isinstance(value, Real) and not isinstance(value, bool) and float(value) < math.inf
@@ -81,28 +81,28 @@ def _is_number(value: object) -> bool:
         return False
 
 
-def _is_list(value: object, each: Callable[[Any], bool]) -> bool:
+def _is_list(value: object, each: Callable[[object], bool]) -> TypeGuard[Sequence[object]]:
     return isinstance(value, list | tuple) and all(map(each, value))
 
 
-def _is_word(value: Any) -> bool:
+def _is_word(value: object) -> bool:
     return _is_list(value, _is_token) and len(value) > 0
 
 
-def _is_pair(value: object, first: Callable[[Any], bool]) -> bool:
+def _is_pair(value: object, first: Callable[[object], bool]) -> bool:
     return isinstance(value, list | tuple) and len(value) == 2 and first(value[0]) and _is_number(value[1])
 
 
-def _tokens(value: Any) -> Tokens:
-    return (int(value),) if is_integer(value) else tuple(map(int, value))
+def _tokens(value: int | Sequence[int]) -> Tokens:
+    return tuple(map(int, value)) if isinstance(value, Sequence) else (int(value),)
 
 
 class Kind(NamedTuple):
     """The values that a setting takes: in words, as a test, and how one is held in `SamplingParams`."""
 
     wanted: str
-    accepts: Callable[[Any], bool]
-    held: Callable[[Any], Any]
+    accepts: Callable[[object], bool]
+    held: Callable[[Any], object]
 
 
 _COUNT = Kind("a whole number from 0 up", lambda v: is_integer(v) and v >= 0, int)

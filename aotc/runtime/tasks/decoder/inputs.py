@@ -1,8 +1,8 @@
 """Checks what callers pass to a decoder, because compiled code checks nothing."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -35,35 +35,34 @@ class Flattened:
     kept: np.ndarray
 
 
-def is_chat(prompt: Any) -> bool:
+def is_chat(prompt: object) -> TypeGuard[Sequence[Mapping[str, object]]]:
     """Whether `prompt` is a list of messages."""
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def is_text(prompt: Any) -> bool:
+def is_text(prompt: object) -> bool:
     """Whether `prompt` is a string or a list of messages."""
     return isinstance(prompt, str) or is_chat(prompt)
 
 
-def is_empty(value: Any) -> bool:
+def is_empty(value: object) -> bool:
     """Whether `value` is a list or a 1-D tensor with nothing in it."""
     return isinstance(value, Sized) and getattr(value, "ndim", 1) == 1 and not len(value)
 
 
-def split_prompts(prompts: Any) -> tuple[list[Any], bool]:
+def split_prompts(prompts: object) -> tuple[list[object], bool]:
     """The prompts in `prompts`, and whether it was a single one."""
     if isinstance(prompts, torch.Tensor | np.ndarray):
-        single = prompts.ndim != 2
-    elif isinstance(prompts, list | tuple):
-        # An empty list is an empty prompt, and is refused as one.
-        first = prompts[0] if prompts else None
-        single = not (isinstance(first, str | list | tuple | range) or getattr(first, "ndim", 0) > 0)
-    else:
-        single = True
-    return ([prompts], True) if single else (list(prompts), False)
+        return (list(prompts), False) if prompts.ndim == 2 else ([prompts], True)
+    # An empty list is an empty prompt, and is refused as one.
+    if isinstance(prompts, list | tuple) and prompts:
+        first = prompts[0]
+        if isinstance(first, str | list | tuple | range) or getattr(first, "ndim", 0) > 0:
+            return list(prompts), False
+    return [prompts], True
 
 
-def integers(value: Any, name: str, dims: int) -> np.ndarray:
+def integers(value: object, name: str, dims: int) -> np.ndarray:
     """A copy of `value` as an int64 array that has `dims` dimensions and is not empty."""
     hint = f"pass integers, as a {'list' if dims == 1 else 'list of equally long lists'} or a {dims}-D tensor"
     try:
@@ -109,7 +108,7 @@ def check_length(length: int, name: str, limit: Limit) -> None:
         )
 
 
-def check_other_arguments(arguments: Mapping[str, Any]) -> None:
+def check_other_arguments(arguments: Mapping[str, object]) -> None:
     """Refuses an argument of the eager model that would be ignored."""
     for name, value in arguments.items():
         if name not in _HARMLESS and not (name in _UNSERVED and (value is None or value is False)):
@@ -126,10 +125,12 @@ def whole_lengths(positions: np.ndarray) -> list[int] | None:
     return np.diff(np.flatnonzero(positions == 0), append=len(positions)).tolist()
 
 
-def flatten(input_ids: Any, attention_mask: Any, position_ids: Any, local: str | None) -> Flattened:
+def flatten(
+    input_ids: object, attention_mask: object, position_ids: object, gap_objection: str | None
+) -> Flattened:
     """The unmasked tokens of a call in transformers' form, with the positions that eager gives them.
 
-    `local` names the layers, if there are any, to which a masked token still counts as distance.
+    `gap_objection` names the layers, if there are any, to which a masked token still counts as distance.
     """
     if input_ids is None:
         raise InputMismatch(
@@ -137,7 +138,9 @@ def flatten(input_ids: Any, attention_mask: Any, position_ids: Any, local: str |
         )
     ids = integers(input_ids, "input_ids", 2)
     kept = (
-        np.ones(ids.shape, dtype=bool) if attention_mask is None else _mask(attention_mask, ids.shape, local)
+        np.ones(ids.shape, dtype=bool)
+        if attention_mask is None
+        else _mask(attention_mask, ids.shape, gap_objection)
     )
     positions = np.arange(ids.shape[1])
     if position_ids is not None:
@@ -157,7 +160,7 @@ def flatten(input_ids: Any, attention_mask: Any, position_ids: Any, local: str |
     return Flattened(ids[kept], np.broadcast_to(positions, ids.shape)[kept], lengths, kept)
 
 
-def _mask(attention_mask: Any, shape: tuple[int, ...], local: str | None) -> np.ndarray:
+def _mask(attention_mask: object, shape: tuple[int, ...], gap_objection: str | None) -> np.ndarray:
     hint = "pass 1 for each token and 0 for padding, in the shape of input_ids"
     try:
         mask = np.asarray(
@@ -175,9 +178,9 @@ def _mask(attention_mask: Any, shape: tuple[int, ...], local: str | None) -> np.
     if not kept.any():
         raise InputMismatch("attention_mask masks every token", hint)
     runs = kept[:, 0] + (kept[:, 1:] & ~kept[:, :-1]).sum(1)
-    if (runs > 1).any() and local:
+    if (runs > 1).any() and gap_objection:
         raise InputMismatch(
-            f"attention_mask has a gap inside a sequence, which this model's {local} cannot honour",
+            f"attention_mask has a gap inside a sequence, which this model's {gap_objection} cannot honour",
             "pad on the left or on the right",
         )
     return kept

@@ -29,7 +29,7 @@ from aotc.runtime.tasks.decoder.generation import DecoderRequest, Generation
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
 
-# Those of each sequence of a batch, if any has some.
+# The images of each sequence of a batch. It is empty if no sequence has any.
 _Images: TypeAlias = Sequence[PromptImages | None]
 
 
@@ -61,7 +61,7 @@ class Decoder(Closable):
         self.max_model_len = self._limit.tokens
 
     def generate(
-        self, prompts: Any, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
+        self, prompts: object, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
     ) -> Any:
         """What follows one prompt, or each of a list: new ids for ids, and text for text or messages.
 
@@ -73,7 +73,7 @@ class Decoder(Closable):
         return self._results(prompts, self._generation.client().complete(requests), single)
 
     def stream(
-        self, prompt: Any, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
+        self, prompt: object, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
     ) -> Iterator[Any]:
         """Yields what follows one prompt as it is made: ids for ids, and text for text or messages."""
         params = self._config.params({"max_new_tokens": max_new_tokens, **options})
@@ -86,19 +86,19 @@ class Decoder(Closable):
 
     def __call__(
         self,
-        input_ids: Any = None,
-        attention_mask: Any = None,
-        position_ids: Any = None,
+        input_ids: object = None,
+        attention_mask: object = None,
+        position_ids: object = None,
         *,
         logits_to_keep: int = 0,
-        **others: Any,
+        **others: object,
     ) -> Any:
         """The eager model's `logits`, `[batch, length, vocabulary]`, with zeros where the mask is 0."""
         inputs.check_other_arguments(others)
         flat = self._flatten(input_ids, attention_mask, position_ids)
         return self._output(flat, logits_to_keep, others.get("return_dict"))
 
-    def step(self, token_ids: Any, positions: Any, logits_at: Any) -> torch.Tensor:
+    def step(self, token_ids: object, positions: object, logits_at: object) -> torch.Tensor:
         """One forward pass on a flat batch: the logits of the rows `logits_at`.
 
         Nothing is kept between calls, so a sequence can only be continued by an attention backend that has a
@@ -154,13 +154,13 @@ class Decoder(Closable):
             self._lock.run(lambda: load_adapter(self._rank, self._backbone.executor, folder))
 
     def unload_lora(self) -> None:
-        """Goes back to the model's own weights."""
+        """Goes back to the base model's weights."""
         from aotc.runtime.weights.lora import unload_adapter
 
         with self._backbone.device.in_order():
             self._lock.run(lambda: unload_adapter(self._rank, self._backbone.executor))
 
-    def encode(self, text: Any, chat: bool = False) -> list[int]:
+    def encode(self, text: object, chat: bool = False) -> list[int]:
         """The token ids of a string or of messages. With `chat`, a string is one message from the user."""
         if inputs.is_chat(text):
             return self._tokenizer.encode_chat(text)
@@ -174,7 +174,7 @@ class Decoder(Closable):
             else self._tokenizer.encode(text)
         )
 
-    def decode(self, ids: Any) -> str:
+    def decode(self, ids: object) -> str:
         """The text of `ids`, without special tokens."""
         if inputs.is_empty(ids):
             return ""
@@ -193,7 +193,7 @@ class Decoder(Closable):
     def _stop(self) -> None:
         self._generation.close()
 
-    def _flatten(self, input_ids: Any, attention_mask: Any, position_ids: Any) -> inputs.Flattened:
+    def _flatten(self, input_ids: object, attention_mask: object, position_ids: object) -> inputs.Flattened:
         flat = inputs.flatten(input_ids, attention_mask, position_ids, self._backbone.gap_objection)
         inputs.check_token_ids(flat.token_ids, "input_ids", self.vocab_size)
         inputs.check_length(max(flat.lengths), "input_ids", self._limit)
@@ -201,8 +201,8 @@ class Decoder(Closable):
         return flat
 
     def _output(
-        self, flat: inputs.Flattened, logits_to_keep: int, return_dict: Any, images: _Images = ()
-    ) -> Any:
+        self, flat: inputs.Flattened, logits_to_keep: int, return_dict: object, images: _Images = ()
+    ) -> Output | tuple[torch.Tensor]:
         if not is_integer(logits_to_keep) or logits_to_keep < 0:
             raise InputMismatch(
                 f"logits_to_keep must be a whole number from 0 up, not {logits_to_keep!r}",
@@ -217,7 +217,7 @@ class Decoder(Closable):
         logits = logits.view(*wanted.shape, -1)
         return (logits,) if return_dict is False else Output(logits=logits)
 
-    def _results(self, prompts: list[Any], outputs: list[list[int]], single: bool) -> Any:
+    def _results(self, prompts: list[object], outputs: list[list[int]], single: bool) -> Any:
         """Each output in the form of its prompt: text or ids."""
         results = [
             self.decode(output) if inputs.is_text(prompt) else output
@@ -225,7 +225,7 @@ class Decoder(Closable):
         ]
         return results[0] if single else results
 
-    def _prepare(self, prompts: list[Any], params: SamplingParams, chat: bool) -> list[DecoderRequest]:
+    def _prepare(self, prompts: list[object], params: SamplingParams, chat: bool) -> list[DecoderRequest]:
         """Checks every prompt before any of them runs."""
         refuse_autocast(self.device)
         limit = self._generation.limit()
@@ -235,7 +235,7 @@ class Decoder(Closable):
         ]
         return self._generation.requests(ids, params)
 
-    def _prompt_ids(self, prompt: Any, name: str, limit: Limit, chat: bool) -> np.ndarray:
+    def _prompt_ids(self, prompt: object, name: str, limit: Limit, chat: bool) -> np.ndarray:
         if isinstance(prompt, str) and not prompt:
             raise InputMismatch(f"{name} is empty", "pass some text")
         ids = inputs.integers(self.encode(prompt, chat) if inputs.is_text(prompt) else prompt, name, 1)
@@ -263,12 +263,14 @@ class Decoder(Closable):
             memory, spans = (None, []) if lengths is None else backbone.lay_out_whole(lengths)
             # The program needs at least one row of logits.
             at = upload(rows if len(rows) else np.zeros(1, dtype=np.int64))
-            overlay = None
-            if backbone.overlays:
-                parts = [(own, s.row, s.length, 0) for own, s in zip(images, spans, strict=False) if own]
-                overlay = backbone.overlays.paint(backbone.overlays.blank(len(token_ids)), parts)
+            embeddings = None
+            if embedder := backbone.image_embedder:
+                embeddings = embedder.blank(len(token_ids))
+                embedder.place(
+                    embeddings, [(each, span) for each, span in zip(images, spans, strict=False) if each]
+                )
             cuts = backbone.bind(memory, where, spans)
-            return backbone.run(upload(token_ids), where, at, cuts, overlay)[: len(rows)]
+            return backbone.run(upload(token_ids), where, at, cuts, embeddings)[: len(rows)]
 
         # Not inference mode, whose results the caller could not change in place.
         with torch.no_grad(), backbone.device.selected():

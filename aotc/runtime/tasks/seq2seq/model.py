@@ -39,7 +39,7 @@ class Seq2Seq(Closable):
         self._main, self.vocab_size = self._stepper.main, self._stepper.vocab_size
         self.takes_audio = self._main == "input_features"
 
-    def generate(self, prompts: Any = None, max_new_tokens: int | None = None, **options: Any) -> Any:
+    def generate(self, prompts: object = None, max_new_tokens: int | None = None, **options: object) -> Any:
         """The answer to one prompt, or to each of a list: text for text, and ids for ids or features.
 
         The options override the model's generation config. In place of `prompts` it takes what the tokenizer
@@ -54,7 +54,9 @@ class Seq2Seq(Closable):
         results = [self.decode(answer) if row in texts else answer for row, answer in enumerate(answers)]
         return results[0] if single else results
 
-    def stream(self, prompt: Any = None, max_new_tokens: int | None = None, **options: Any) -> Iterator[Any]:
+    def stream(
+        self, prompt: object = None, max_new_tokens: int | None = None, **options: object
+    ) -> Iterator[Any]:
         """Yields the answer to one prompt as it becomes certain. It takes what `generate` takes."""
         inputs, texts, _ = self._inputs(prompt, options)
         options["max_new_tokens"] = max_new_tokens
@@ -68,7 +70,7 @@ class Seq2Seq(Closable):
             raise InputMismatch("stream takes one prompt", "use generate for several")
         return self.text_stream(tokens) if texts else tokens
 
-    def transcribe(self, path: str | os.PathLike[str], *, ids: bool = False, **options: Any) -> Any:
+    def transcribe(self, path: str | os.PathLike[str], *, ids: bool = False, **options: object) -> Any:
         """The text of a sound file or, with `ids`, an iterator of its tokens. It takes `generate`'s options.
 
         A long recording is taken one window at a time, and `max_new_tokens` holds for each.
@@ -81,7 +83,7 @@ class Seq2Seq(Closable):
         tokens = self._transcription({"input_features": features}, options, default_most=None).follow()
         return tokens if ids else self.decode(list(tokens))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         """The eager model's `logits` and `encoder_last_hidden_state`."""
         inputs = by_name((self._main, "attention_mask", "decoder_input_ids"), args, kwargs)
         given, mask = inputs.pop("decoder_input_ids", None), inputs.pop("decoder_attention_mask", None)
@@ -128,7 +130,7 @@ class Seq2Seq(Closable):
         messages = [{"role": "user", "content": text}]
         return self._tokenizer.encode_chat(messages) if chat else self._tokenizer.encode(text)
 
-    def decode(self, ids: Any) -> str:
+    def decode(self, ids: object) -> str:
         """The text of `ids`, without special tokens or timestamps."""
         array = np.zeros(0, np.int64) if is_empty(ids) else integers(ids, "ids", 1)
         check_token_ids(array, "ids", self.vocab_size)
@@ -141,7 +143,7 @@ class Seq2Seq(Closable):
     def _stop(self) -> None:
         self._stepper.close()
 
-    def _inputs(self, prompts: Any, options: dict[str, Any]) -> tuple[dict[str, Any], set[int], bool]:
+    def _inputs(self, prompts: Any, options: dict[str, object]) -> tuple[dict[str, object], set[int], bool]:
         """The encoder's arguments, the rows that came as text, and whether there was a single prompt."""
         main = self._main
         inputs = {name: options.pop(name) for name in (main, "attention_mask") if name in options}
@@ -159,16 +161,19 @@ class Seq2Seq(Closable):
         rows = [
             integers(self.encode(p) if isinstance(p, str) else p, "a prompt", 1).tolist() for p in prompts
         ]
-        return padded_ids(rows, max(map(len, rows), default=0), self._files.config), texts, single
+        return dict(padded_ids(rows, max(map(len, rows), default=0), self._files.config)), texts, single
 
-    def _requests(self, inputs: dict[str, Any], options: dict[str, Any]) -> list[Request[EncodedRow]]:
+    def _requests(self, inputs: dict[str, object], options: dict[str, object]) -> list[Request[EncodedRow]]:
         """Checks a call with text, and runs the encoder."""
         start, params = self._start_token(), self._config.params(options, beams=True)
         encoded = Encoded(self._stepper, inputs)
         return requests_for(encoded, {row: [start] for row in range(len(encoded))}, params)
 
     def _transcription(
-        self, inputs: dict[str, Any], options: dict[str, Any], default_most: int | None = DEFAULT_NEW_TOKENS
+        self,
+        inputs: dict[str, object],
+        options: dict[str, object],
+        default_most: int | None = DEFAULT_NEW_TOKENS,
     ) -> Transcription:
         """Checks a call with sound, and runs the encoder on its first window."""
         return Transcription(self._stepper, inputs, self._config, options, self._start_token(), default_most)

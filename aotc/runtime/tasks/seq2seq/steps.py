@@ -39,7 +39,7 @@ class Stepper:
             shape[:1] == tokens[:1] and tokens[0] not in symbols(*shape[1:]) for shape in encoded
         )
 
-    def encode(self, inputs: Mapping[str, Any]) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+    def encode(self, inputs: Mapping[str, object]) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
         """The encoder's last hidden state, and the tensors that the decoder takes from it."""
         if (encoder := self._encoder) is None:
             raise closed_error()

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -44,9 +44,9 @@ class Transcription:
     def __init__(
         self,
         stepper: Stepper,
-        inputs: Mapping[str, Any],
+        inputs: Mapping[str, object],
         config: GenerationConfig,
-        options: Mapping[str, Any],
+        options: Mapping[str, object],
         start_token: int,
         default_most: int | None,
     ) -> None:
@@ -57,16 +57,18 @@ class Transcription:
         self._window, self._context_length = window, stepper.context_length
         inputs = dict(inputs)
         mask = inputs.pop("attention_mask", None)
-        features: Any = inputs.get("input_features")
-        if features is not None:
-            features = as_tensor(features, "input_features", torch.float32, stepper.device)
+        given = inputs.get("input_features")
+        features = (
+            None if given is None else as_tensor(given, "input_features", torch.float32, stepper.device)
+        )
         is_long = features is not None and features.ndim == 3 and features.shape[2] > window
         self._settings = whisper_settings(config, options, stepper.vocab_size, is_long)
         self._max_length = self._settings.params.max_length
+        if features is not None and is_long:
+            inputs["input_features"] = features[..., :window]
         # The encoder refuses features that are missing or of another shape.
-        self._first = Encoded(
-            stepper, {**inputs, "input_features": features[..., :window]} if is_long else inputs
-        )
+        self._first = Encoded(stepper, inputs)
+        assert features is not None
         lengths = _lengths(features, mask, stepper.device) if is_long else [window] * len(features)
         self._recordings = [
             _Recording(row, features[row, :, :frames], start)

@@ -54,7 +54,7 @@ def first_timestamp(config: GenerationConfig, vocab_size: int) -> int:
 
 
 def whisper_settings(
-    config: GenerationConfig, options: Mapping[str, Any], vocab_size: int, is_long: bool
+    config: GenerationConfig, options: Mapping[str, object], vocab_size: int, is_long: bool
 ) -> WhisperSettings:
     """The settings of a call with these options. `is_long` says that the sound outlasts one window."""
     stated = _Stated(config, options, vocab_size)
@@ -89,11 +89,11 @@ def whisper_settings(
 class _Stated:
     """Gives a setting from the options, else from the config, once it is checked."""
 
-    def __init__(self, config: GenerationConfig, options: Mapping[str, Any], vocab_size: int) -> None:
+    def __init__(self, config: GenerationConfig, options: Mapping[str, object], vocab_size: int) -> None:
         self.config, self._vocab_size = config, vocab_size
         self._options = {name: options[name] for name in OPTIONS if options.get(name) is not None}
 
-    def get(self, name: str, wanted: str, accepts: Callable[[Any], bool]) -> Any:
+    def get(self, name: str, wanted: str, accepts: Callable[[object], bool]) -> Any:
         value = self._options.get(name, self.config.stated.get(name))
         if value is None or accepts(value):
             return value
@@ -126,7 +126,7 @@ class _Stated:
         return self.get(name, "a number", lambda value: isinstance(value, Real) and not math.isnan(value))
 
 
-def _params(config: GenerationConfig, options: Mapping[str, Any]) -> SamplingParams:
+def _params(config: GenerationConfig, options: Mapping[str, object]) -> SamplingParams:
     """transformers' Whisper samples only when the call asks, whatever the file says, and never with beams."""
     kept = {name: value for name, value in config.stated.items() if name not in ("do_sample", "temperature")}
     shared = {name: value for name, value in options.items() if name not in OPTIONS}
@@ -213,5 +213,5 @@ def _lacking(config: GenerationConfig, purpose: str) -> UsageError:
     )
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: object) -> bool:
     return is_integer(value) and value >= 0
