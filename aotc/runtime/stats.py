@@ -19,10 +19,10 @@ class Stats:
         self._fallbacks: Counter[str] = Counter()
         self._warned: set[str] = set()
 
-    def count(self, name: str, n: int = 1) -> None:
-        """Adds `n` to the counter called `name`."""
+    def count(self, name: str) -> None:
+        """Adds 1 to the counter called `name`."""
         with self._lock:
-            self._counts[name] += n
+            self._counts[name] += 1
 
     def served(self, size: str) -> None:
         """Counts a call that the code for this batch size, or the `dynamic` code, served."""

@@ -49,12 +49,12 @@ class SamplingParams:
     early_stopping: bool | Literal["never"] = False
     renormalize_logits: bool = False
 
-    def new_tokens(self, prompt_length: int, default: int = DEFAULT_NEW_TOKENS) -> int:
+    def new_tokens(self, prompt_length: int) -> int:
         """The most tokens that may follow a prompt of this length."""
         if self.max_new_tokens is not None:
             return self.max_new_tokens
         if self.max_length is None:
-            return default
+            return DEFAULT_NEW_TOKENS
         if prompt_length >= self.max_length:
             raise UsageError(
                 f"the prompt has {prompt_length} tokens, and max_length, which counts them too, "
