@@ -23,7 +23,7 @@ def plural(count: int, noun: str) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> str:
     """Aligned columns. No cell is cut or wrapped, so that a key or a name can be copied and searched for."""
-    # Not rich's tables: importing them would add a quarter to the time of a command that only looks.
+    # Not rich's tables: importing them takes 35 ms, and a command that only looks takes 250.
     cells = [[printable(str(cell)) for cell in row] for row in (header, *rows) if row]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells)

@@ -1,7 +1,7 @@
 """Finds a Hugging Face model's files: in the local hub cache, and only failing that on the hub.
 
 huggingface_hub gives the settings and makes every request. Its cache is read here, because importing
-`try_to_load_from_cache` takes 0.2 to 0.3 s: a tenth of a small model's start-up, and twice a lookup's.
+`try_to_load_from_cache` takes 0.2 to 0.3 s: a tenth of a small model's start-up, and as long as a lookup.
 """
 
 import contextlib

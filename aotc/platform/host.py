@@ -1,6 +1,6 @@
 """Finds this machine's CPU, memory, GPU and system libraries, with no torch and no subprocess.
 
-torch could tell most of this, but importing it takes over 2 s, and a lookup otherwise takes a tenth of one.
+torch could tell most of this, but importing it takes over 2 s, and a whole lookup takes 0.25 s.
 """
 
 import ctypes
