@@ -12,8 +12,10 @@ from typing import TypeAlias
 import torch
 
 import aotc
+from aotc.bench.compat import COMPILE_ON_ANY_DEVICE
 from aotc.bench.race import Job, KernelTime
 from aotc.bench.timing import seconds_per_call
+from aotc.compat.patches import install
 from aotc.errors import Error
 from aotc.platform.parent import end_with_parent
 
@@ -44,8 +46,8 @@ def _load_transformers(job: Job) -> Generate:
     model.eval().generation_config.eos_token_id = None
     options: dict[str, object] = {"do_sample": False, "num_beams": 1, "pad_token_id": 0}
     if job["kind"] == "compile":
+        install([COMPILE_ON_ANY_DEVICE])
         compiling = transformers.CompileConfig(mode=job["mode"])
-        compiling._compile_all_devices = True
         options |= {"cache_implementation": "static", "compile_config": compiling}
     return lambda prompts, count: model.generate(
         torch.tensor(prompts, device=device), max_new_tokens=count, **options

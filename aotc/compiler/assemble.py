@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from aotc.cache.checks import RUN
-from aotc.compiler.backend.cxx import has_own_kernels
+from aotc.compiler.backend.cxx import has_custom_kernels
 from aotc.compiler.backend.jobs import Built, Job, PieceJob, Rejected
 from aotc.ir.expr import evaluate, symbols
 from aotc.ir.plan import Artifact, Branch, Call, Program, Step, Variant, walk
@@ -63,7 +63,7 @@ def layer_kernels(program: Program, target: Target) -> list[TritonKernel | CppKe
     for layer, specs in layers.values():
         if target.device == "cuda":
             kernels += layer.gpu_kernels(specs)
-        elif has_own_kernels(target):
+        elif has_custom_kernels(target):
             kernels += layer.cpu_kernels(specs)
     return kernels
 

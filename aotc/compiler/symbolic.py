@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import sympy
+import torch
 
 from aotc.errors import BuildError
 from aotc.ir.expr import Expr
@@ -25,7 +25,7 @@ _ASSOCIATIVE = {"add", "mul", "max", "min", "and", "or"}
 _UNKNOWN_SIZE = 64
 
 
-def from_sympy(expr: Any, names: Mapping[Any, str]) -> Expr:
+def from_sympy(expr: sympy.Basic | float, names: Mapping[sympy.Basic, Expr]) -> Expr:
     """`expr` with each sympy symbol called by its name in `names`."""
     if expr is sympy.true or expr is sympy.false:
         return bool(expr)
@@ -61,10 +61,12 @@ def number_expr(number: Arg) -> Expr:
     return number.expr if isinstance(number, Sym) else number
 
 
-def example_value(size: Any) -> int:
+def example_value(size: int | torch.SymInt) -> int:
     """A size or stride in the trace's example. A size that data decides is taken to be large."""
-    if isinstance(size, int) or size.node.has_hint():
-        return size if isinstance(size, int) else int(size.node.hint)
+    if isinstance(size, int):
+        return size
+    if size.node.has_hint():
+        return int(size.node.hint)
     return int(
         size.node.expr.xreplace(dict.fromkeys(size.node.expr.free_symbols, sympy.Integer(_UNKNOWN_SIZE)))
     )

@@ -1,1 +1,1 @@
-"""Cut ops: their schemas, and their implementations in plain torch."""
+"""Defines aotc's operators, and finds the operators and constants that a plan names."""

@@ -6,7 +6,6 @@ Most have a shape function and no implementation: the runtime binds each by name
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -30,7 +29,7 @@ def _library() -> torch.library.Library:
     return torch.library.Library("aotc", "FRAGMENT")
 
 
-def define(schema: str, shape_function: Callable[..., Any]) -> None:
+def define(schema: str, shape_function: Callable[..., object]) -> None:
     """Defines `aotc::<schema>`, unless it is defined already."""
     name = schema.partition("(")[0]
     if not hasattr(torch.ops.aotc, name):
@@ -38,7 +37,7 @@ def define(schema: str, shape_function: Callable[..., Any]) -> None:
         torch.library.register_fake(f"aotc::{name}", shape_function, lib=_library())
 
 
-def implement(schema: str, function: Callable[..., Any]) -> None:
+def implement(schema: str, function: Callable[..., object]) -> None:
     """Defines `aotc::<schema>` as `function` on every device, unless it is defined already."""
     name = schema.partition("(")[0]
     if not hasattr(torch.ops.aotc, name):
@@ -47,6 +46,6 @@ def implement(schema: str, function: Callable[..., Any]) -> None:
 
 
 @functools.cache
-def make_traceable(name: str, shape_function: Callable[..., Any]) -> None:
+def make_traceable(name: str, shape_function: Callable[..., object]) -> None:
     """Gives an implemented operator the shape function that a trace needs."""
     torch.library.register_fake(f"aotc::{name}", shape_function, lib=_library())

@@ -23,14 +23,29 @@ from tests.support.sources import (
     sources,
 )
 
-# The class or function whose source has each private attribute that is read from an object.
+# The class or module whose source has each private attribute that is read from an object.
 OWNERS = {
+    "_apply_gate": "transformers.integrations.moe",
+    "_apply_post_expert_norm": "transformers.integrations.moe",
+    "_attn_implementation": "transformers.PreTrainedConfig",
+    "_from_config": "transformers.PreTrainedModel",
+    "_keep_in_fp32_modules": "transformers.PreTrainedModel",
+    "_keep_in_fp32_modules_strict": "transformers.PreTrainedModel",
+    "_keys_to_ignore_on_load_missing": "transformers.PreTrainedModel",
+    "_keys_to_ignore_on_save": "transformers.PreTrainedModel",
     "_expr": "torch.fx.experimental.sym_node.SymNode",
     "_get_modified_vars": "torch._dynamo.side_effects.SideEffects",
     "_run": "triton.compiler.CompiledKernel",
     "_schema": "torch._ops.OpOverload",
     "_version": "torch.Tensor",
 }
+# Methods that aotc knows by a string, to see if a class overrides them or to override them itself.
+METHODS = (
+    "torch.nn.Module._replicate_for_data_parallel",
+    "transformers.TokenizersBackend._convert_encoding",
+    "transformers.TokenizersBackend._decode",
+    "transformers.TokenizersBackend._encode_plus",
+)
 ONLY_WITH_CUDA = ("torch._C._cuda_getCurrentRawStream", "torch._C._aoti.AOTIModelContainerRunnerCuda")
 
 
@@ -65,6 +80,9 @@ def missing_names(module):
     for node, name in private_attributes(tree):
         if dotted(node, names) is None and not (name in OWNERS and has(OWNERS[name], name)):
             missing.append(f"{name} of {OWNERS.get(name, 'a class that OWNERS does not name')}")
+    # A release that does not know of this norm has no module that asks for it.
+    if not has("transformers.integrations.moe", "has_post_expert_norm"):
+        missing = [each for each in missing if not each.startswith("_apply_post_expert_norm")]
     return sorted(missing)
 
 
@@ -85,7 +103,7 @@ def has(owner, name):
 
 
 def test_every_patch_has_its_target_and_a_reason(patches):
-    assert {re.split("[.:]", patch.target)[0] for patch in patches} >= {"torch", "triton"}
+    assert {re.split("[.:]", patch.target)[0] for patch in patches} == set(LIBRARIES)
     assert missing_targets(patches) == []
     assert [patch.target for patch in patches if len(patch.reason.split()) < 4] == []
 
@@ -112,7 +130,8 @@ def test_a_private_name_that_has_gone_is_reported(monkeypatch):
     assert gone == ["_schema of torch.nn.Identity", "torch._C._len_torch_dispatch_stack"]
 
 
-def test_a_module_has_the_tables_that_facts_name():
+def test_the_private_names_that_are_spelt_as_strings_exist():
+    assert [name for name in METHODS if not exists(name)] == []
     assert {*HOOKS, *MEMBERS} <= vars(torch.nn.Module()).keys()
     assert all(hasattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS)
 

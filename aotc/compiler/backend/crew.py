@@ -2,7 +2,7 @@
 
 import collections
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -19,7 +19,7 @@ class Crew(Generic[Task]):
     def __init__(self, start: Callable[[], WorkerProcess], size: int) -> None:
         self._start, self._size = start, size
         self._idle: list[WorkerProcess] = []
-        self._waiting: collections.deque[tuple[Task, dict[str, Any]]] = collections.deque()
+        self._waiting: collections.deque[tuple[Task, Mapping[str, object]]] = collections.deque()
         self.busy: dict[WorkerProcess, Task] = {}
 
     def has_room(self) -> bool:
@@ -31,7 +31,7 @@ class Crew(Generic[Task]):
         while len(self._idle) < min(self._size, most):
             self._idle.append(self._start())
 
-    def submit(self, task: Task, request: dict[str, Any]) -> None:
+    def submit(self, task: Task, request: Mapping[str, object]) -> None:
         """Has a worker take `request`, now or when one is free."""
         self._waiting.append((task, request))
         self._dispatch()

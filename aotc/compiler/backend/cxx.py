@@ -25,7 +25,7 @@ FENCE = "fence.so"
 _FLAGS = (
     "-O2", "-fPIC", "-fopenmp", "-w", "-DNDEBUG",
     "-DTORCH_INDUCTOR_CPP_WRAPPER", "-DSTANDALONE_TORCH_HEADER", "-DC10_USING_CUSTOM_GENERATED_MACROS",
-    # Inductor's own choices: arithmetic is neither reordered nor fused, and it vectorises loops itself.
+    # As Inductor compiles: arithmetic is neither reordered nor fused, and it vectorises loops itself.
     "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=off", "-fno-tree-vectorize",
     "-fwrapv",  # integers wrap around, as they do in torch's own kernels
     "-ffunction-sections", "-fdata-sections",
@@ -57,7 +57,7 @@ class Compiler:
     path: str
     flags: tuple[str, ...]
     device: str
-    own_kernels: bool
+    custom_kernels: bool
 
     def run(self, arguments: list[str], folder: Path) -> None:
         """Runs the compiler in `folder`. Headers there, and in any `-I` argument, win over torch's."""
@@ -70,12 +70,12 @@ class Compiler:
             raise BuildError(message, "--dump DIR writes the generated code; -O0 builds without a compiler")
 
 
-def has_own_kernels(target: Target) -> bool:
+def has_custom_kernels(target: Target) -> bool:
     """Whether the C++ in `cpu/` is written for this instruction set."""
     return target.name in ("x86-64-v3", "x86-64-v4")
 
 
-def own_sources() -> dict[str, str]:
+def custom_sources() -> dict[str, str]:
     """The text of each C++ file in `cpu/`."""
     paths = sorted(Path(__file__).with_name("cpu").iterdir())
     return {path.name: path.read_text() for path in paths if path.suffix in (".cpp", ".h")}
@@ -92,7 +92,7 @@ def compiler_for(target: Target, cuda_includes: list[str]) -> Compiler:
         flags += _INSTRUCTION_SETS[target.name]
     for number, folder in enumerate([str(torch / "include"), *cuda_includes]):
         flags += [f"-I{folder}", f"-ffile-prefix-map={folder}=include{number or ''}"]
-    return Compiler(toolchain.compiler() or "g++", tuple(flags), target.device, has_own_kernels(target))
+    return Compiler(toolchain.compiler() or "g++", tuple(flags), target.device, has_custom_kernels(target))
 
 
 def link(compiler: Compiler, sources: Sources, shared: Path, folder: Path) -> Path:
@@ -112,7 +112,8 @@ def link(compiler: Compiler, sources: Sources, shared: Path, folder: Path) -> Pa
     else:
         libraries += ["-Wl,-z,defs"]
     objects = ["model.o", "blobs.s", str(shared / INTERFACE)]
-    objects += [str(shared / WEIGHTS)] * compiler.own_kernels
+    if compiler.custom_kernels:
+        objects.append(str(shared / WEIGHTS))
     options = ["-shared", "-s", "-Wl,--gc-sections", "-Wl,--version-script=exports.map"]
     compiler.run([*options, *objects, *libraries, "-Wl,--as-needed", "-o", "model.so"], folder)
     return folder / "model.so"
@@ -120,7 +121,7 @@ def link(compiler: Compiler, sources: Sources, shared: Path, folder: Path) -> Pa
 
 def link_library(compiler: Compiler, source: str, folder: Path) -> Path:
     """Builds one file of `cpu/` in `folder`, as a library that needs nothing of torch."""
-    for name, text in own_sources().items():
+    for name, text in custom_sources().items():
         (folder / name).write_text(text)
     compiler.run(["-shared", "-s", "-Wl,-z,defs", source, "-o", "library.so"], folder)
     return folder / "library.so"

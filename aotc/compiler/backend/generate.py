@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from aotc.compiler.backend import widened
-from aotc.compiler.backend.compat import codegen, graph, overlap
+from aotc.compiler.backend.compat import codegen, graph, overlap, settings
 from aotc.compiler.backend.cpu import weights
-from aotc.compiler.backend.cxx import Sources, has_own_kernels
+from aotc.compiler.backend.cxx import Sources, has_custom_kernels
 from aotc.compiler.backend.gpu.kernels import Launcher
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR, fuse_rows
 from aotc.compiler.backend.jobs import Launches, kernel_spec, read_piece
@@ -44,7 +44,9 @@ class Generator:
     def __init__(self, target: Target, timing_lock: Path | None) -> None:
         self._target, self._timing_lock = target, timing_lock
         self._device = torch.device("cuda", 0) if target.device == "cuda" else torch.device("cpu")
-        codegen.configure(target)
+        settings.configure(target)
+        if has_custom_kernels(target):
+            weights.install()
         if target.device == "cuda" and timing_lock is None:
             from aotc.compiler.backend.compat import offline
 
@@ -53,7 +55,7 @@ class Generator:
     def generate(self, job: dict[str, Any], known: Launches | None, safer: bool) -> Generated:
         """The code for a job in the form that `jobs.describe` gives. `safer` code fuses nothing.
 
-        `known` is given if the build is tuned, and holds the choices of earlier builds.
+        `known` is given if the build is tuned, and holds the launches that earlier builds timed.
         """
         # A layer's kernels are never timed: Inductor would run them on made-up page tables.
         with self._choosing_launches(known if "piece" in job else None) as chosen:
@@ -101,7 +103,7 @@ class Generator:
     def _lowerings(self, tuned: bool) -> dict[str, Callable[..., Any]]:
         if self._target.device == "cuda":
             return gpu_lowerings(overlap.is_possible(self._target), tuned)
-        if not has_own_kernels(self._target):
+        if not has_custom_kernels(self._target):
             return cpu_lowerings(has_kernels=False)
         return {
             **cpu_lowerings(has_kernels=True),

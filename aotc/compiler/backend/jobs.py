@@ -4,7 +4,7 @@ import hashlib
 import json
 import pkgutil
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 from aotc.cache.checks import Check
 from aotc.cache.compiler_digest import compiler_digest
@@ -36,6 +36,29 @@ Job: TypeAlias = PieceJob | TritonKernel | CppKernel
 # What timing chose for each GPU kernel, by its hash: block sizes, `num_warps` and `num_stages`.
 Launches: TypeAlias = dict[str, dict[str, int]]
 LAUNCHES = "launches"  # where an action's record keeps them
+
+
+class WorkerSettings(TypedDict):
+    """What a compile worker is started with. It uses the GPU only if kernels are `timed`."""
+
+    target: str
+    timed: bool
+    cuda_includes: list[str]
+    temp: str
+
+
+class CompileRequest(TypedDict):
+    """One job for a worker, as `describe` gives it. Without `link`, only its code is wanted, for `dump`.
+
+    `launches` are given if the build is tuned. Code that is not `runnable` here has its graph checked.
+    """
+
+    job: dict[str, Any]
+    dump: str | None
+    link: bool
+    launches: Launches | None
+    safer: bool
+    runnable: bool
 
 
 @dataclass(frozen=True)

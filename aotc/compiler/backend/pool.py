@@ -15,9 +15,11 @@ from aotc.compiler.backend import toolchain
 from aotc.compiler.backend.crew import Crew, start_checker, verdict_of
 from aotc.compiler.backend.jobs import (
     Built,
+    CompileRequest,
     Job,
     PieceJob,
     Rejected,
+    WorkerSettings,
     action_key,
     as_expr,
     describe,
@@ -114,7 +116,7 @@ class Pool:
         for problem, fix in toolchain.problems(self._target):
             raise BuildError(problem, fix)
         is_gpu, timed = self._target.device == "cuda", self._tuned and self._is_runnable
-        settings = {
+        settings: WorkerSettings = {
             "target": self._target.name,
             "timed": timed,
             "cuda_includes": [str(folder) for folder in toolchain.cuda_includes()] if is_gpu else [],
@@ -142,9 +144,9 @@ class Pool:
 
     def _submit(self, task: _Task) -> None:
         dump = self._settings.dump
-        request = {
+        request: CompileRequest = {
             "job": describe(task.job),
-            "dump": dump and str(_dump_file(dump, task.job.label)),
+            "dump": str(_dump_file(dump, task.job.label)) if dump else None,
             "link": task.found is None,
             "launches": self._launches,
             "safer": bool(task.found.check.safer if task.found else task.first_fault),

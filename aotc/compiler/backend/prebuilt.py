@@ -16,7 +16,7 @@ from pathlib import Path
 
 from aotc.compiler.backend import toolchain
 from aotc.compiler.backend.compat.rewrites import MODEL_BASE, interface_code, without_regex
-from aotc.compiler.backend.cxx import FENCE, HEADER, INTERFACE, WEIGHTS, Compiler, own_sources
+from aotc.compiler.backend.cxx import FENCE, HEADER, INTERFACE, WEIGHTS, Compiler, custom_sources
 from aotc.platform.packages import torch_build
 
 _KEEP_SECONDS = 7 * 24 * 3600
@@ -48,7 +48,7 @@ def prepare(compiler: Compiler, folder: Path, wait: bool) -> None:
                 (folder / "source.part").write_text(text)
                 _commit(folder / "source.part", folder / name)
     products = {f"{HEADER}.gch": ["-xc++-header", HEADER], INTERFACE: ["-c", "interface.cpp"]}
-    if compiler.own_kernels:
+    if compiler.custom_kernels:
         products[WEIGHTS] = ["-c", "weights.cpp"]
     if compiler.device == "cpu":
         products[FENCE] = ["-shared", "fence.cpp", f"-L{toolchain.torch_folder() / 'lib'}", "-lc10"]
@@ -79,7 +79,7 @@ def _source_files(compiler: Compiler) -> dict[str, str]:
         HEADER: f"{wrapper}{kernels}#include <iostream>\n#include <sstream>\n",
         "interface.cpp": wrapper + interface_code(),
         MODEL_BASE: without_regex(model_base),  # this copy comes first on the include path
-        **(own_sources() if compiler.device == "cpu" else {}),
+        **(custom_sources() if compiler.device == "cpu" else {}),
     }
 
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ _INHERITED = (
 class WorkerProcess:
     """Runs `module`, which takes one JSON request a line and answers each with one line."""
 
-    def __init__(self, module: str, settings: dict[str, Any], sees_gpu: bool, scratch: Path) -> None:
+    def __init__(self, module: str, settings: Mapping[str, object], sees_gpu: bool, scratch: Path) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="worker-", dir=scratch)).absolute()
         with open(self.folder / "log", "wb") as log:
             # In a session of its own, so that one signal stops the worker and the compilers that it runs.
@@ -42,7 +43,7 @@ class WorkerProcess:
         """What to wait on for the next reply."""
         return self._replies.fileno()
 
-    def send(self, request: dict[str, Any]) -> None:
+    def send(self, request: Mapping[str, object]) -> None:
         """Starts a job. If the worker has died, `receive` says so."""
         with contextlib.suppress(BrokenPipeError):
             self._requests.write(json.dumps(request).encode() + b"\n")

@@ -6,7 +6,7 @@ import queue
 import signal
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from aotc.errors import Error
@@ -23,7 +23,7 @@ class Server:
         self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def serve(self, answer: Callable[[dict[str, Any]], dict[str, Any]], hint: str) -> None:
+    def serve(self, answer: Callable[[Any], Mapping[str, object]], hint: str) -> None:
         """Answers requests until the parent closes the pipe or dies. `hint` is for errors that have none."""
         while True:
             request = json.loads(self._requests.get())
@@ -42,8 +42,8 @@ class Server:
         os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _failure(error: Exception, hint: str) -> dict[str, Any]:
-    """The reply for a failed job. torch wraps errors in its own, so one of ours may lie deeper."""
+def _failure(error: Exception, hint: str) -> dict[str, str | None]:
+    """The reply for a failed job. torch wraps errors in others, so an aotc.Error may lie deeper."""
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, Error):

@@ -6,12 +6,14 @@ import json
 import sys
 import threading
 import uuid
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from aotc.cache.checks import GRAPH, NOT_CHECKED
 from aotc.compiler.backend import cxx, prebuilt
-from aotc.compiler.backend.jobs import LAUNCHES, read_piece
+from aotc.compiler.backend.jobs import LAUNCHES, CompileRequest, WorkerSettings, read_piece
 from aotc.compiler.backend.server import Server
 from aotc.errors import Error
 from aotc.platform.collector import SELDOM
@@ -25,8 +27,16 @@ _NO_GRAPH = "it is a hand-written kernel, which has no graph"
 
 def main() -> None:
     """Answers requests until the parent closes the pipe or dies."""
-    settings = json.loads(sys.argv[1])
     server = Server()
+    try:
+        answer = _start(json.loads(sys.argv[1]))
+    except Error as error:
+        answer = partial(_refuse, error)
+    server.serve(answer, "-O0 builds without Inductor")
+
+
+def _start(settings: WorkerSettings) -> Callable[[CompileRequest], dict[str, object]]:
+    """Sets this process up, and gives the function that answers a request."""
     target = Target(settings["target"])
     compiler = cxx.compiler_for(target, settings["cuda_includes"])
     shared = prebuilt.folder_for(compiler, Path(settings["temp"]))
@@ -38,12 +48,17 @@ def main() -> None:
 
     gc.freeze()
     generator = Generator(target, shared.parent / "tuning.lock" if settings["timed"] else None)
-    server.serve(lambda request: _answer(request, generator, compiler, shared), "-O0 builds without Inductor")
+    return lambda request: _answer(request, generator, compiler, shared)
+
+
+def _refuse(error: Error, request: CompileRequest) -> NoReturn:
+    """Answers for a worker that could not be set up, such as one whose torch lacks what aotc patches."""
+    raise error
 
 
 def _answer(
-    request: dict[str, Any], generator: "Generator", compiler: cxx.Compiler, shared: Path
-) -> dict[str, Any]:
+    request: CompileRequest, generator: "Generator", compiler: cxx.Compiler, shared: Path
+) -> dict[str, object]:
     job = request["job"]
     if "library" in job:
         reply = _reply(cxx.link_library(compiler, job["library"], Path.cwd()))
@@ -95,7 +110,7 @@ def _check_graph(job: dict[str, Any], generated: "Generated") -> dict[str, str]:
     return {"how": GRAPH}
 
 
-def _reply(file: Path, **info: Any) -> dict[str, Any]:
+def _reply(file: Path, **info: object) -> dict[str, object]:
     # The check reads it while the next job links, to the same name.
     kept = file.rename(file.with_name(f"{uuid.uuid4().hex}.so"))
     return {"file": str(kept), "info": {**info, "requires": cxx.requirements(kept)}}

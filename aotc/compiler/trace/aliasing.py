@@ -12,7 +12,7 @@ from aotc.compiler.analysis.operators import base_name, mutated
 from aotc.compiler.graph import Graph
 from aotc.compiler.partition.cuts import DATA_SIZE
 from aotc.compiler.passes.simplify import out_of_place
-from aotc.compiler.trace.dynamo import TraceError
+from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.views import BY_STRIDES, VIEW_OR_COPY, is_view_or_copy, remake_views, shared_roots
 from aotc.ir.plan import Arg, Branch, Const, Op, Ref, Return, Step, tensors_read, walk, writes
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from aotc.compat.patches import patched
 from aotc.compiler.graph import Graph
+from aotc.compiler.symbolic import number_expr
 from aotc.compiler.trace.compat.jumps import TAKE_SIDES, Sides
-from aotc.compiler.trace.dynamo import TraceError
-from aotc.ir.plan import Branch, Op, Step, Sym
+from aotc.compiler.trace.errors import TraceError
+from aotc.ir.plan import Arg, Branch, Op, Step
 from aotc.ops.library import BRANCH, define
 
 T = TypeVar("T")
@@ -59,14 +60,15 @@ def _tree(paths: list[list[Step]]) -> tuple[Step, ...]:
     heads = [path[:mark] for path, mark in zip(paths, marks, strict=True)]
     # What one side assumes of a value is asserted where the value is read. It belongs on that side alone.
     shared = [s for s in heads[0] if not _is_assertion(s) or all(s in head for head in heads)]
-    sides: dict[Any, list[list[Step]]] = {True: [], False: []}
+    sides: dict[Arg, list[list[Step]]] = {True: [], False: []}
     for path, head in zip(paths, heads, strict=True):
         local = [step for step in head if _is_assertion(step) and step not in shared]
         if [s for s in head if not _is_assertion(s)] != [s for s in shared if not _is_assertion(s)]:
             raise TraceError("the two sides of a branch on data assume different things of what precedes it")
-        marker: Any = path[len(head)]
+        marker = path[len(head)]
+        assert isinstance(marker, Op)
         sides[marker.args[1]].append([*local, *path[len(head) + 1 :]])
-    condition = marker.args[0].expr if isinstance(marker.args[0], Sym) else marker.args[0]
+        condition = number_expr(marker.args[0])
     return (*shared, Branch(condition, _tree(sides[True]), _tree(sides[False])))
 
 

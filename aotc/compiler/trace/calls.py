@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -18,7 +17,8 @@ from aotc.compiler.trace.compat.container_questions import ContainerQuestions
 from aotc.compiler.trace.compat.questions import Questions, listening
 from aotc.compiler.trace.compat.scalars import python_arithmetic
 from aotc.compiler.trace.convert import convert
-from aotc.compiler.trace.dynamo import Export, TraceError
+from aotc.compiler.trace.dynamo import Export
+from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.flat_call import EqualSizes, FlatCall, container_places, with_results
 from aotc.compiler.trace.reads.export import export_watched
 from aotc.ir.expr import Expr
@@ -77,7 +77,7 @@ class Example:
         return replace(self, arguments=arguments, tensors=tensors)
 
 
-def make_example(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Example:
+def make_example(signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]) -> Example:
     """A call, with the first dimension of each tensor dynamic."""
     tensors: dict[str, torch.Tensor] = {}
     paths: dict[str, str] = {}

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import sympy
 import torch
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, InputSpec
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from aotc.compat.private_torch import OpOverload, is_fake, schema_of
@@ -15,7 +17,7 @@ from aotc.compiler.analysis.operators import mutated, named_arguments
 from aotc.compiler.graph import Graph
 from aotc.compiler.partition.cuts import DATA_SIZE
 from aotc.compiler.symbolic import example_value, from_sympy, number_expr
-from aotc.compiler.trace.dynamo import TraceError
+from aotc.compiler.trace.errors import TraceError
 from aotc.errors import BuildError
 from aotc.ir.expr import FUNCTIONS, Expr, symbols
 from aotc.ir.plan import (
@@ -65,10 +67,10 @@ class _Converter:
     def __init__(self, device: torch.device, prefix: str) -> None:
         self._device, self._prefix = device, prefix
         self._graph = Graph({}, {}, [], {}, {})
-        self._symbols: dict[Any, str] = {}
+        self._symbols: dict[sympy.Basic, str] = {}
         self._sizes: set[str] = set()
         self._memory: dict[str, StorageWeakRef] = {}
-        self._shape_env: Any = None
+        self._shape_env: ShapeEnv | None = None
         self._scalars = 0
         self._sides = ""
         self._either_type: set[str] = set()
@@ -98,7 +100,8 @@ class _Converter:
         self._graph.inputs[name] = self._declare(name, value)
         return Ref(name)
 
-    def _weight(self, spec: Any, fake: Any, value: Any) -> Ref:
+    def _weight(self, spec: InputSpec, fake: torch.Tensor, value: object) -> Ref:
+        assert spec.target is not None
         if not isinstance(value, torch.Tensor):
             raise TraceError(f"{spec.target} is a {type(value).__name__}, which a plan cannot hold")
         name = spec.target.removeprefix(self._prefix)
@@ -132,7 +135,9 @@ class _Converter:
         return tuple(guard for guard in dict.fromkeys(guards) if guard is not True)
 
     def _inline(self, module: torch.fx.GraphModule, operands: Sequence[Any]) -> Any:
-        values: dict[Any, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+        values: dict[torch.fx.Node, Any] = dict(
+            zip(module.graph.find_nodes(op="placeholder"), operands, strict=True)
+        )
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 values[node] = getattr(module, node.target)
@@ -143,7 +148,7 @@ class _Converter:
                 values[node] = self._call(node, args, kwargs)
         raise AssertionError("an fx graph ends with its output")
 
-    def _arg(self, value: Any, values: dict[Any, Any]) -> Any:
+    def _arg(self, value: object, values: dict[torch.fx.Node, Any]) -> Any:
         if isinstance(value, torch.fx.Node):
             return values[value]
         if isinstance(value, tuple | list):
@@ -278,13 +283,13 @@ class _Converter:
                 steps.append(Op(_SIZE, (Ref(name), dim), (self._new_scalar(size),), module=module))
         return steps
 
-    def _new_scalar(self, value: Any) -> str:
+    def _new_scalar(self, value: object) -> str:
         name = f"u{self._scalars}"
         self._scalars += 1
         self._name_scalar(value, name)
         return name
 
-    def _name_scalar(self, value: Any, name: str) -> None:
+    def _name_scalar(self, value: object, name: str) -> None:
         if hasattr(value, "node") and value.node.expr.free_symbols - self._symbols.keys():
             self._symbols[value.node.expr] = name
 

@@ -15,20 +15,9 @@ import torch
 
 from aotc.compat.private_torch import FakeTensorMode
 from aotc.compiler.trace.compat.exporting import exporting, fails_eagerly
-from aotc.errors import BuildError
+from aotc.compiler.trace.errors import TraceError
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/")
-
-
-class TraceError(BuildError):
-    """Code that could not be traced. `where` is the file and line, if they are known.
-
-    `is_model_error` says that the code would have raised if it had been run, so the tracer is not the cause.
-    """
-
-    def __init__(self, reason: str, where: str = "", is_model_error: bool = False) -> None:
-        super().__init__(f"{where}: {reason}" if where else reason)
-        self.reason, self.where, self.is_model_error = reason, where, is_model_error
 
 
 @dataclass

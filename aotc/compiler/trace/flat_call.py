@@ -13,7 +13,7 @@ from aotc.compiler.trace.compat.container_questions import (
     same_object,
     set_attributes,
 )
-from aotc.compiler.trace.dynamo import TraceError
+from aotc.compiler.trace.errors import TraceError
 from aotc.ir.plan import Arg, Branch, Const, Ref, Return, Step, Tree
 from aotc.modules.containers import class_kind, container_maker, find_class
 from aotc.ops.dispatch import constant
@@ -45,10 +45,10 @@ class FlatCall(torch.nn.Module):
             dict(builders[positional:]),
         )
 
-    def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+    def forward(self, *tensors: torch.Tensor) -> tuple[object, ...]:
         for one, one_dim, other, other_dim in self.equal:
             torch._check(tensors[one].shape[one_dim] == tensors[other].shape[other_dim])
-        given: list[Any] = []
+        given: list[object] = []
         args = [build(tensors, given) for build in self.positional]
         kwargs = {name: build(tensors, given) for name, build in self.keywords.items()}
         before = _flatten((args, kwargs), [])
@@ -61,13 +61,13 @@ class FlatCall(torch.nn.Module):
         return tuple(_flatten(result, given))
 
 
-def _same(one: Any, other: Any) -> bool:
+def _same(one: object, other: object) -> bool:
     if isinstance(one, torch.Tensor) or isinstance(other, torch.Tensor):
         return one is other
     return bool(one == other or (one != one and other != other))
 
 
-def _builder(pattern: Arg, names: list[str]) -> Callable[[Sequence[torch.Tensor], list[Any]], Any]:
+def _builder(pattern: Arg, names: list[str]) -> Callable[[Sequence[torch.Tensor], list[object]], object]:
     """A function that makes an argument of the tensors, and adds each container to a list as it is made."""
     if isinstance(pattern, Ref):
         index = names.index(pattern.name)
@@ -80,7 +80,7 @@ def _builder(pattern: Arg, names: list[str]) -> Callable[[Sequence[torch.Tensor]
         raise TraceError(f"its argument's class {pattern.kind} cannot be found by name")
     make = container_maker(cls, pattern.keys)
 
-    def build(tensors: Sequence[torch.Tensor], given: list[Any]) -> Any:
+    def build(tensors: Sequence[torch.Tensor], given: list[object]) -> object:
         container = make([item(tensors, given) for item in items])
         note_given(container, len(given))
         given.append(container)
@@ -105,7 +105,7 @@ def _class_facts(cls: type) -> tuple[str, ...]:
     return (class_kind(cls), *getattr(cls, "_fields", fields))
 
 
-def _flatten(value: Any, given: list[Any]) -> list[Any]:
+def _flatten(value: Any, given: list[object]) -> list[object]:
     """`value` as tensors and constants. A container is `(` and its kind, two counts, its keys and its items.
 
     The first count is negative if it holds more than a plan can make.

@@ -18,7 +18,7 @@ from aotc.compiler.trace.compat.exporting import AS_IF_TRACING
 from aotc.compiler.trace.dynamo import quietly
 from aotc.errors import BuildError
 from aotc.ir.expr import evaluate
-from aotc.ir.plan import Const, Op, Ref, Sym, map_leaves
+from aotc.ir.plan import Arg, Const, Op, Ref, Return, Sym, map_leaves
 from aotc.modules.values import tensor_digest
 from aotc.ops.dispatch import constant, find_op
 
@@ -38,14 +38,14 @@ def check_size_one(graph: Graph, call: Any, inputs: Sequence[torch.Tensor], case
         raise BuildError(f"it computes in another way for {case}, which a trace does not show")
 
 
-def _origins(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> list[Any]:
+def _origins(function: Callable[..., object], inputs: Sequence[torch.Tensor]) -> list[object]:
     tensors = [tensor.clone() for tensor in inputs]
     with torch.no_grad(), quietly(), patched(AS_IF_TRACING), _Origins(tensors) as origins:
         results = function(*tensors)
     return [origins.of(result) for result in tree_leaves(results)]
 
 
-def _run(graph: Graph, root: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> Any:
+def _run(graph: Graph, root: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> object:
     values: dict[Any, Any] = dict(zip(graph.inputs, inputs, strict=True))
     for name, type in graph.inputs.items():
         values |= {
@@ -54,7 +54,7 @@ def _run(graph: Graph, root: torch.nn.Module, inputs: Sequence[torch.Tensor]) ->
     for name, weight in graph.weights.items():
         values[name] = graph.constants[weight.name] if weight.stored else root.get_parameter(weight.name)
 
-    def value(arg: Any) -> Any:
+    def value(arg: Arg) -> object:
         if isinstance(arg, Ref | Sym):
             return evaluate(arg.name if isinstance(arg, Ref) else arg.expr, values)
         return constant(arg, torch.device("cpu")) if isinstance(arg, Const) else arg
@@ -64,7 +64,8 @@ def _run(graph: Graph, root: torch.nn.Module, inputs: Sequence[torch.Tensor]) ->
         result = find_op(op.op)(*map_leaves(op.args, value), **kwargs)
         values.update(zip(op.out, result if op.unpack else [result], strict=False))
         _check_shapes(graph, op, values)
-    end: Any = graph.steps[-1]
+    end = graph.steps[-1]
+    assert isinstance(end, Return)
     return map_leaves(end.value, value)
 
 
@@ -90,7 +91,7 @@ class _Origins(TorchDispatchMode):
         super().__init__()
         self._filled = {_memory(tensor): f"input {index}" for index, tensor in enumerate(inputs)}
 
-    def of(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+    def of(self, tensor: torch.Tensor) -> tuple[object, ...]:
         if not self._varies(tensor):
             return tensor.dtype, tensor.shape, tensor_digest(tensor) if tensor.numel() else ""
         strides = [stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
@@ -107,8 +108,12 @@ class _Origins(TorchDispatchMode):
         return is_fake(tensor) or _memory(tensor) in self._filled
 
     def __torch_dispatch__(
-        self, op: OpOverload, types: object, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        op: OpOverload,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if op.is_view or not any(map(self._varies, _tensors((args, kwargs)))):
             return op(*args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from aotc.compiler.analysis.operators import base_name
-from aotc.compiler.trace.dynamo import TraceError
+from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.variants import Variants
 from aotc.ir.plan import Arg, Branch, Const, Op, Return, Step, Tree, map_args
 from aotc.ir.text_digest import text_digest
@@ -20,7 +20,7 @@ from aotc.modules.signature import Signature, forward_of
 _WORD = re.compile(r"[^\W\d_]+|\d{4,}")
 
 
-def hide_texts(variants: Variants, target: Any, module_texts: Mapping[str, str]) -> None:
+def hide_texts(variants: Variants, target: object, module_texts: Mapping[str, str]) -> None:
     """Replaces the strings that the graphs take, return or give to a custom op.
 
     `module_texts` are the strings that facts read, by digest. A string of the source's words stays.

@@ -10,7 +10,8 @@ import torch
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.calls import Example, check_keyword_order, trace_call
 from aotc.compiler.trace.compat.residue import without_residue
-from aotc.compiler.trace.dynamo import Export, TraceError
+from aotc.compiler.trace.dynamo import Export
+from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.ways import trace_each_way
 from aotc.ir.expr import Expr, evaluate
 

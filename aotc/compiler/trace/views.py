@@ -8,7 +8,7 @@ import torch
 from aotc.compiler.analysis.operators import base_name, mutated, named_arguments
 from aotc.compiler.graph import Graph
 from aotc.compiler.partition.cuts import SHARED
-from aotc.compiler.trace.dynamo import TraceError
+from aotc.compiler.trace.errors import TraceError
 from aotc.ir.plan import Branch, Const, Op, Ref, Return, Step, map_args, map_leaves, tensors_read, writes
 from aotc.ops.dispatch import find_op
 

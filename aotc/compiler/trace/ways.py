@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.calls import Example
-from aotc.compiler.trace.dynamo import TraceError
+from aotc.compiler.trace.errors import TraceError
 
 Explore: TypeAlias = Callable[[list[Example]], list[Graph]]
 MAX_REPEAT_PATTERNS = 5  # every way in which three tensors can be the same or not

@@ -20,6 +20,7 @@ from aotc.compiler.trace.convert import convert
 from aotc.compiler.trace.dynamo import export, quietly
 from aotc.compiler.trace.size_one import check_size_one
 from aotc.errors import BuildError
+from aotc.frontend.hf.compat import constructor_of, unsaved_keys
 from aotc.frontend.hf.overflow import unbranch_overflow
 from aotc.frontend.hf.spellings import name_sources
 from aotc.frontend.hf.weightless import instantiate
@@ -104,12 +105,12 @@ class PaddedTrace(NamedTuple):
 
 def make_model(name: str, config: PreTrainedConfig, recipe: Recipe) -> PreTrainedModel:
     """The transformers class of this name, without weights."""
-    maker = SimpleNamespace(from_config=getattr(transformers, name)._from_config)
+    maker = SimpleNamespace(from_config=constructor_of(getattr(transformers, name)))
     model = instantiate(maker, config, recipe.dtype)
     if recipe.dtype == "float16":
         unbranch_overflow(model)
     # Marian's sinusoidal positions are parameters that its checkpoints leave out, so the bundle holds them.
-    for key in model._keys_to_ignore_on_save or ():
+    for key in unsaved_keys(model):
         table = model.get_submodule(key.rpartition(".")[0]) if key in model.state_dict() else None
         if table is not None and hasattr(table, "create_weight"):
             values = table.create_weight().to(table.weight.dtype)

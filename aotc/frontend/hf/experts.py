@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from transformers.integrations.moe import ExpertsInterface
 
+from aotc.frontend.hf.compat import apply_gate, apply_post_expert_norm
 from aotc.layers.experts import add_up, define_experts
 from aotc.ops.library import make_traceable
 
 _IMPLEMENTATION = "aotc"
 
 
-def implementation_options() -> dict[str, Any]:
+def implementation_options() -> dict[str, str]:
     """What to pass to a model's constructor so that its experts, if it has any, can be traced."""
     define_experts()
     make_traceable("expert_linear", _result)
@@ -31,11 +32,13 @@ def _result(
     return x.new_empty(*rows, weight[0].shape[2 if transposed else 1])
 
 
-def _forward(experts: Any, x: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+def _forward(
+    experts: Any, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
     """Two operators, with the model's own activation between them."""
     ids, shares = top_k_index, top_k_weights
 
-    def linear(rows: Any, name: str, shares: Any) -> Any:
+    def linear(rows: torch.Tensor, name: str, shares: torch.Tensor | None) -> torch.Tensor:
         weight = getattr(experts, name)
         out = torch.ops.aotc.expert_linear(rows, [weight], None, ids, shares, experts.is_transposed)
         if not experts.has_bias:
@@ -43,11 +46,11 @@ def _forward(experts: Any, x: Any, top_k_index: Any, top_k_weights: Any) -> Any:
         return out + add_up(torch.nn.functional.embedding(ids, getattr(experts, f"{name}_bias")), shares)
 
     if experts.has_gate:
-        hidden = experts._apply_gate(linear(x, "gate_up_proj", None))
+        hidden = apply_gate(experts, linear(x, "gate_up_proj", None))
     else:
         hidden = experts.act_fn(linear(x, "up_proj", None))
     if not getattr(experts, "has_post_expert_norm", False):
         return linear(hidden, "down_proj", shares)
     results = linear(hidden, "down_proj", None)
-    normalised = experts._apply_post_expert_norm(results.flatten(0, 1), ids.flatten())
+    normalised = apply_post_expert_norm(experts, results.flatten(0, 1), ids.flatten())
     return add_up(normalised.view_as(results), shares)

@@ -5,12 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from aotc.compiler.graph import Graph
+from aotc.frontend.hf.compat import optional_key_patterns, unsaved_keys
 from aotc.ir.plan import Merge, Source
 
 _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
@@ -18,7 +19,7 @@ _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNor
 _PROBE = (12, 5)
 
 
-def name_sources(model: Any, graphs: list[Graph]) -> None:
+def name_sources(model: PreTrainedModel, graphs: list[Graph]) -> None:
     """Says where a load finds each weight of the graphs. A tensor with several names becomes one weight."""
     state = model.state_dict(keep_vars=True)
     spellings, ties = _spellings(model, state), declared_ties(model)
@@ -71,13 +72,12 @@ def _tied_with(name: str, ties: Mapping[str, str]) -> list[str]:
     return [*own, *others] if others else []
 
 
-def _may_be_absent(model: Any, name: str) -> bool:
+def _may_be_absent(model: PreTrainedModel, name: str) -> bool:
     """Whether the model says that a checkpoint may lack this buffer, as BART does of its logits' bias."""
-    patterns = model._keys_to_ignore_on_load_missing or ()
-    return name in (model._keys_to_ignore_on_save or ()) or any(re.search(each, name) for each in patterns)
+    return name in unsaved_keys(model) or any(re.search(each, name) for each in optional_key_patterns(model))
 
 
-def _spellings(model: Any, state: dict[str, torch.Tensor]) -> dict[str, list[Source]]:
+def _spellings(model: PreTrainedModel, state: dict[str, torch.Tensor]) -> dict[str, list[Source]]:
     blanks = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in state.items()}
     saved = revert_weight_conversion(model, dict(blanks))
     renamed = {id(tensor): key for key, tensor in saved.items()}
@@ -95,7 +95,9 @@ def _spellings(model: Any, state: dict[str, torch.Tensor]) -> dict[str, list[Sou
     return result
 
 
-def _merges(model: Any, stacks: dict[str, torch.Tensor], saved: dict[str, torch.Tensor]) -> dict[str, Merge]:
+def _merges(
+    model: PreTrainedModel, stacks: dict[str, torch.Tensor], saved: dict[str, torch.Tensor]
+) -> dict[str, Merge]:
     """How to put together the weights that transformers saves one expert at a time.
 
     Small stand-ins, in which every element differs, are saved in their place. A merge is kept only if it

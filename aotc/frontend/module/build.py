@@ -12,7 +12,7 @@ from aotc.cache.source_digests import digest_sources
 from aotc.compiler.build import TracedModel, TracedProgram, build_bundle
 from aotc.compiler.passes.simplify import simplify
 from aotc.compiler.trace.calls import Example, make_example
-from aotc.compiler.trace.dynamo import TraceError
+from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.texts import as_digests
 from aotc.errors import BuildError, UsageError
 from aotc.events import SILENT, BuildSettings, Outcome

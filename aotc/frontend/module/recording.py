@@ -9,7 +9,7 @@ import torch
 
 from aotc.compat.private_torch import active_transform
 from aotc.compiler.trace.calls import Example, make_example
-from aotc.compiler.trace.dynamo import TraceError
+from aotc.compiler.trace.errors import TraceError
 from aotc.errors import BuildError
 from aotc.frontend.module.snapshot import restoring
 from aotc.modules.marks import COMPILABLE, STAND_INS, marked_functions

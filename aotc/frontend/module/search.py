@@ -11,7 +11,7 @@ import torch
 
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.calls import Example
-from aotc.compiler.trace.dynamo import TraceError
+from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.texts import hide_texts
 from aotc.compiler.trace.variants import Variants, trace_variants
 from aotc.events import Progress

@@ -128,6 +128,21 @@ def test_a_dead_worker_is_an_error_that_names_the_job(monkeypatch, tmp_path):
             assert free
 
 
+def test_a_torch_that_aotc_cannot_rewrite_is_named_with_the_fix(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import re\nfrom aotc.compiler.backend.compat import rewrites\n"
+        "rewrites._DEVICE_PARSER = re.compile('(no such text)')\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with (
+        open_writer(Store(tmp_path / "cache")) as writer,
+        Pool(TARGET, 2, writer, BuildSettings()) as pool,
+        pytest.raises(BuildError, match=r"size 1 did not compile: torch \S+ .* parse_device_str") as caught,
+    ):
+        pool.compile(JOBS)
+    assert caught.value.hint.startswith("install a tested torch")
+
+
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_workers_end_with_their_parent(tmp_path, how):
     command, root = [sys.executable, "-c", PARENT, tmp_path], Path(__file__).parents[3]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import aotc
-from aotc.compiler.backend.cxx import has_own_kernels
+from aotc.compiler.backend.cxx import has_custom_kernels
 from aotc.ir.plan import Artifact, Call, Op, Piece, Program, Ref, Return, Variant
 from aotc.platform import host
 from aotc.runtime.weights import huge_pages
@@ -37,7 +37,7 @@ def test_a_weight_is_narrow_only_if_every_reader_widens_it():
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    if not has_own_kernels(host.cpu()):
+    if not has_custom_kernels(host.cpu()):
         pytest.skip("needs an x86 CPU with AVX2")
     folder = tmp_path_factory.mktemp("narrow")
     sizes = dict(hidden_size=192, intermediate_size=210, num_hidden_layers=1, dtype="float32")

@@ -13,13 +13,11 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import ALIGN_BYTES
 
 from aotc.compat.patches import Patch, given, patched, value
-from aotc.compiler.backend.compat import numerics, openmp, settings, shims, strides
+from aotc.compiler.backend.compat import numerics, openmp, shims, strides
 from aotc.compiler.backend.compat.graph import Traced, guards_of
 from aotc.compiler.backend.compat.rewrites import not_found, replace_interface
-from aotc.compiler.backend.cpu import weights
-from aotc.compiler.backend.cxx import Sources, has_own_kernels
+from aotc.compiler.backend.cxx import Sources
 from aotc.errors import BuildError
-from aotc.platform.target import Target
 
 _COMPILE = Patch(
     "torch._inductor.codecache:AotCodeCompiler.compile",
@@ -38,13 +36,6 @@ _COMBINING = (
         value(True),
     ),
 )
-
-
-def configure(target: Target) -> None:
-    """Sets this process up for `target`."""
-    settings.configure(target)
-    if has_own_kernels(target):
-        weights.install()
 
 
 def generate(traced: Traced, safer: bool) -> tuple[Sources, torch.fx.GraphModule]:

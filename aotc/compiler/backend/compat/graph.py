@@ -44,8 +44,8 @@ class Traced:
     module: torch.fx.GraphModule
     inputs: list[torch.Tensor]
     shape_env: ShapeEnv
-    names: dict[sympy.Symbol, Any]
-    tensors: dict[str, Any] = field(default_factory=dict)
+    names: dict[sympy.Symbol, Expr]
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     is_one_row: bool = False
 
 
@@ -58,8 +58,8 @@ def trace_piece(
 ) -> Traced:
     """Traces `piece` with `sizes` fixed and other symbols free. `replacements` stand in for operators."""
     shape_env = ShapeEnv(duck_shape=False, specialize_zero_one=False)
-    values: dict[str, Any] = dict(sizes)
-    names: dict[sympy.Symbol, Any] = {}
+    values: dict[str, int | torch.SymInt] = dict(sizes)
+    names: dict[sympy.Symbol, Expr] = {}
     for name, example in examples.items():
         source = ConstantSource(f"size_{len(names)}")
         symbol = shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
@@ -67,7 +67,7 @@ def trace_piece(
         values[name] = shape_env.create_symintnode(symbol, hint=example, source=source)
         names[symbol] = name
 
-    made: dict[str, Any] = {}
+    made: dict[str, torch.Tensor] = {}
 
     def operators(step: Op) -> Callable[..., Any]:
         return replacements.get(step.op) or find_op(step.op)
@@ -135,7 +135,7 @@ def guards_of(traced: Traced) -> tuple[Expr, ...]:
 
 
 def _empty_inputs(
-    types: Mapping[str, TensorType], values: Mapping[str, Any], device: torch.device
+    types: Mapping[str, TensorType], values: Mapping[str, int | torch.SymInt], device: torch.device
 ) -> list[torch.Tensor]:
     return [
         torch.empty(

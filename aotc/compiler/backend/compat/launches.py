@@ -88,7 +88,7 @@ class _Timer:
 @contextlib.contextmanager
 def _compiling(candidates: _Candidates, calls: bool) -> Iterator[None]:
     """Compiles a kernel's `candidates` and keeps the first. With `calls`, Inductor then calls each kernel."""
-    # Each job makes its own choices, so it takes no kernel from the one before.
+    # Each job chooses its launches afresh, so it takes no kernel from the one before.
     PyCodeCache.cache_clear()
     with patched(_COMPILING, candidates), patched([] if calls else [_NO_CALLS]):
         yield

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, g
 
 from aotc.compiler.trace.compat.instructions import instruction_patches
 from aotc.compiler.trace.compat.scalars import spelling
-from aotc.compiler.trace.dynamo import TraceError
+from aotc.compiler.trace.errors import TraceError
 
 
 @dataclass

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch._guards import Source
+
 
 @dataclass(frozen=True)
 class Read:
@@ -19,7 +21,7 @@ class Read:
         PRINTED    it made a string of it
     """
 
-    source: Any
+    source: Source
     kind: str
     detail: Any = None
 
@@ -33,7 +35,7 @@ class Reads:
     """
 
     reads: list[Read] = field(default_factory=list)
-    scope: dict[str, Any] = field(default_factory=dict)
+    scope: dict[str, object] = field(default_factory=dict)
     inherited: list[tuple[type, str]] = field(default_factory=list)
     tensor_attributes: set[str] = field(default_factory=set)
     questions: set[str] = field(default_factory=set)

@@ -10,7 +10,8 @@ from torch.export.graph_signature import InputKind
 from aotc.compat.private_torch import is_fake
 from aotc.compiler.trace.compat.records import Read, Reads
 from aotc.compiler.trace.compat.watching import watching
-from aotc.compiler.trace.dynamo import Export, TraceError, export
+from aotc.compiler.trace.dynamo import Export, export
+from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.reads.fact_finder import FactFinder
 from aotc.ir.text_digest import text_digest
 from aotc.modules.values import CONTAINERS

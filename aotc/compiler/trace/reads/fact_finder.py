@@ -11,7 +11,7 @@ import torch
 
 from aotc.compiler.trace.compat.records import Read, Reads
 from aotc.compiler.trace.compat.watching import is_unguarded
-from aotc.compiler.trace.dynamo import TraceError
+from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.reads.source_paths import SourcePaths, Unreachable, is_in_library, is_internal
 from aotc.modules.facts import path_name
 from aotc.modules.paths import HOOKS, MEMBERS, stored_attribute

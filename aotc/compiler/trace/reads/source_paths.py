@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from aotc.compiler.trace.compat.records import Reads
+from aotc.compiler.trace.compat.records import Reads, Source
 from aotc.modules.paths import HOOKS, MEMBERS, follow
 from aotc.modules.values import is_constant, is_library, is_users, key_digest
 from aotc.modules.watch import ABSENT, Watch, proxied
@@ -42,7 +42,7 @@ class SourcePaths:
             self._values[path] = follow(path, self._root, self._watch)
         return self._values[path]
 
-    def path(self, source: Any) -> str | None:
+    def path(self, source: Source) -> str | None:
         """Where a source is, or `None` if it is the tracer's own, or a part of what has a fact as a whole."""
         path = self._source(source)
         return None if path == _FRAME else path
@@ -107,13 +107,13 @@ class SourcePaths:
         tables = [table for table in MEMBERS if name in getattr(value, "__dict__", {}).get(table, ())]
         return f"{owner}.{tables[0] if tables else '__dict__'}[{name!r}]"
 
-    def _source(self, source: Any) -> str | None:
+    def _source(self, source: Source) -> str | None:
         if source.name not in self._paths:
             base = getattr(source, "base", None)
             self._paths[source.name] = self._from_base(source, base) if base else self._start(source.name)
         return self._paths[source.name]
 
-    def _from_base(self, source: Any, base: Any) -> str | None:
+    def _from_base(self, source: Source, base: Source) -> str | None:
         owner, step = self._source(base), source.name.replace(base.name, "_")
         if owner != _FRAME:
             return owner and self._step(step, owner, source)
@@ -169,7 +169,7 @@ class SourcePaths:
             return None
         raise Unreachable(owner)
 
-    def _was_computed(self, path: str, source: Any) -> bool:
+    def _was_computed(self, path: str, source: Source) -> bool:
         """Whether Dynamo ran a property or a `__getattr__` for real, as torch 2.11 does for some classes."""
         stored, taken = self.value(path), self._taken.get(source.name, ABSENT)
         if taken is ABSENT or stored is taken or path.endswith("]"):
@@ -211,5 +211,5 @@ def _is_name(key: object) -> bool:
     return isinstance(key, str) and key.isidentifier() and not keyword.iskeyword(key)
 
 
-def _is_slice(source: Any) -> bool:
+def _is_slice(source: Source) -> bool:
     return getattr(source, "index_is_slice", False)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from aotc.compiler.backend.cxx import has_own_kernels
+from aotc.compiler.backend.cxx import has_custom_kernels
 from aotc.compiler.backend.jobs import PieceJob
 from aotc.compiler.backend.pool import Pool
 from aotc.events import BuildSettings
@@ -118,7 +118,7 @@ def test_a_weight_with_any_other_reader_is_right_from_a_16_bit_checkpoint(tmp_pa
         (*steps, *[step for reads in other_reads.values() for step in reads]),
         (*[step.out[0] for step in steps], "product", "tops", "square", "marked"),
     )
-    if not has_own_kernels(host.cpu()):
+    if not has_custom_kernels(host.cpu()):
         pytest.skip("needs an x86 CPU with AVX2")
     store = Store(tmp_path)
     with open_writer(store) as writer, Pool(host.cpu(), 1, writer, BuildSettings(jobs=1)) as pool:
