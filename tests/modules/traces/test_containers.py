@@ -56,6 +56,10 @@ def marks_a_tensor(self, x):
     return result
 
 
+def each_of(items):
+    yield from items
+
+
 LEFT = {
     "set on a tensor": (marks_a_tensor, (X,), "returns a tensor with attributes"),
     "is": (lambda self, x, y: x[0] * (2 if x is y else 3), ([X], [X]), "which object its argument x is"),
@@ -65,6 +69,7 @@ LEFT = {
     "set on an argument": (marks_its_argument, (Batch(X),), "changes a list, dict or dataclass"),
     "set on a result": (marks_its_result, (X,), "holds more than tensors and constants"),
     "loop over a set": (lambda self, x: torch.cat([x * n for n in set(self.sizes)]), (X,), "order of a set"),
+    "yield from a set": (lambda self, x: x * next(each_of(set(self.sizes))), (X,), "order of a set"),
     "list of a set": (lambda self, x: x * len(list(self.names)[0]), (X,), "order of a set"),  # noqa: RUF015
     "unpacked set": (lambda self, x: x * [*set(self.sizes)][1:][1], (X,), "order of a set"),
     "hash": (lambda self, x: x * (hash(NAMES[0]) % 7), (X,), "hash that differs"),

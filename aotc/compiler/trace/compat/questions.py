@@ -234,7 +234,9 @@ _PATCHES = (
     *instruction_patches("LOAD_ATTR|LOAD_METHOD", _FROM_THE_EXAMPLE, _load),
     *instruction_patches("IS_OP", _FROM_THE_EXAMPLE, _compare),
     *instruction_patches(
-        "GET_ITER|UNPACK_SEQUENCE|UNPACK_EX|LIST_EXTEND", "Dynamo walks a set in an order of its own", _walk
+        "GET_ITER|GET_YIELD_FROM_ITER|UNPACK_SEQUENCE|UNPACK_EX|LIST_EXTEND",
+        "Dynamo walks a set in an order of its own",
+        _walk,
     ),
 )
 
