@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from aotc.compat.private_torch import FakeTensorMode
 from aotc.compiler.trace.compat.exporting import exporting, fails_eagerly
 from aotc.compiler.trace.errors import TraceError
 
@@ -45,17 +44,6 @@ def export(
     if notes.effects:
         raise TraceError(notes.effects[0])
     return Export(program, notes.code)
-
-
-def fake_parameters(module: torch.nn.Module) -> None:
-    """Replaces each parameter by a fake CPU tensor, which has a shape and no memory. Ties are kept."""
-    fakes: dict[torch.Tensor, torch.nn.Parameter] = {}
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        for child in module.modules():
-            for name, old in list(child.named_parameters(recurse=False, remove_duplicate=False)):
-                if old not in fakes:
-                    fakes[old] = torch.nn.Parameter(torch.empty(old.shape, dtype=old.dtype), False)
-                child.register_parameter(name, fakes[old])
 
 
 @contextlib.contextmanager

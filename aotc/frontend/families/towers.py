@@ -19,6 +19,7 @@ from aotc.compiler.passes.simplify import simplify
 from aotc.compiler.trace.convert import convert
 from aotc.compiler.trace.dynamo import export
 from aotc.errors import BuildError
+from aotc.frontend.hf.compat import set_attention
 from aotc.frontend.hf.spellings import name_sources
 from aotc.ir.expr import evaluate, render, symbols
 from aotc.ir.plan import Op, Ref, Return, Step
@@ -48,7 +49,7 @@ def trace_tower(
     """The program of the model's tower, and the code objects that Dynamo ran."""
     define_segment_attention()
     AttentionInterface.register(_IMPLEMENTATION, _cut)
-    model.config.vision_config._attn_implementation = _IMPLEMENTATION
+    set_attention(model.config.vision_config, _IMPLEMENTATION)
     inputs = {
         "patches": torch.zeros(11, architecture.patch_values, dtype=find_dtype(recipe.dtype)),
         "places": torch.zeros(11, *architecture.place_shape, dtype=torch.long),

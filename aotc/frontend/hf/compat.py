@@ -30,7 +30,7 @@ def constructor_of(cls: type[PreTrainedModel]) -> Callable[..., PreTrainedModel]
 
 
 def set_attention(config: PreTrainedConfig, name: str) -> None:
-    """Chooses the attention of one part of a model. The public method asks each part if it supports it."""
+    """Chooses the attention of one part of a model. The public method may decline, with a warning."""
     config._attn_implementation = name
 
 

@@ -54,7 +54,7 @@ def name_sources(model: PreTrainedModel, graphs: list[Graph]) -> None:
 
 def declared_ties(model: torch.nn.Module) -> Mapping[str, str]:
     """For each weight that transformers ties, the weight that it is tied to."""
-    # A model's own code has this only if it calls `post_init`.
+    # Remote code has this only if it calls `post_init`.
     return getattr(model, "all_tied_weights_keys", {})
 
 
@@ -67,9 +67,9 @@ def _tied_with(name: str, ties: Mapping[str, str]) -> list[str]:
             names.append(ties[names[-1]])
         return names
 
-    own = chain(name)
-    others = [other for other in ties if chain(other)[-1] == own[-1]]
-    return [*own, *others] if others else []
+    direct = chain(name)
+    others = [other for other in ties if chain(other)[-1] == direct[-1]]
+    return [*direct, *others] if others else []
 
 
 def _may_be_absent(model: PreTrainedModel, name: str) -> bool:

@@ -8,14 +8,15 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from aotc.compiler.trace.dynamo import fake_parameters
+from aotc.compat.patches import patched
+from aotc.compat.private_torch import FakeTensorMode
 from aotc.errors import BadConfig, BuildError
+from aotc.frontend.hf.compat import PARAMETERS_ON_META, constructor_of, float32_patterns
 from aotc.frontend.hf.config_faults import check_names, check_numbers, naming_lines
 from aotc.frontend.hf.spellings import declared_ties
 from aotc.hf.files import ModelFiles
@@ -67,21 +68,13 @@ def read_config(
 
 def instantiate(cls: Any, config: PreTrainedConfig, dtype: str, **options: object) -> PreTrainedModel:
     """The model that an auto class or a model's class would load for `config`, with fake weights."""
-    make = getattr(cls, "from_config", None) or cls._from_config
-    register = torch.nn.Module.register_parameter
-
-    def register_on_meta(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> None:
-        if parameter is not None and not parameter.is_meta:
-            parameter = torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
-        register(module, name, parameter)
-
-    # Buffers such as `inv_freq` are in no checkpoint, so only the parameters may go without values.
-    on_meta = mock.patch.object(torch.nn.Module, "register_parameter", register_on_meta)
-    with on_meta, _refusing(f"transformers cannot make a {config.model_type} model for aotc"):
+    make = getattr(cls, "from_config", None) or constructor_of(cls)
+    failure = f"transformers cannot make a {config.model_type} model for aotc"
+    with patched([PARAMETERS_ON_META]), _refusing(failure):
         model = make(copy.deepcopy(config), dtype=find_dtype(dtype), **options)
     _untie(model)
     _keep_in_float32(model, dtype)
-    fake_parameters(model)
+    _fake_parameters(model)
     return model.eval()
 
 
@@ -94,14 +87,23 @@ def _untie(model: PreTrainedModel) -> None:
 
 def _keep_in_float32(model: PreTrainedModel, dtype: str) -> None:
     """Widens the tensors that `from_pretrained` would load in float32, though 16 bits were asked for."""
-    patterns = [*(model._keep_in_fp32_modules_strict or ())]
-    if dtype == "float16":
-        patterns += model._keep_in_fp32_modules or ()
+    patterns = float32_patterns(model, dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and any(re.search(each.replace("*", ".*"), name) for each in patterns):
             wide = tensor.detach().float()
             is_parameter = isinstance(tensor, torch.nn.Parameter)
             _replace(model, name, torch.nn.Parameter(wide, requires_grad=False) if is_parameter else wide)
+
+
+def _fake_parameters(module: torch.nn.Module) -> None:
+    """Replaces each parameter by a fake CPU tensor, which has a shape and no memory. Ties are kept."""
+    fakes: dict[torch.Tensor, torch.nn.Parameter] = {}
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for child in module.modules():
+            for name, old in list(child.named_parameters(recurse=False, remove_duplicate=False)):
+                if old not in fakes:
+                    fakes[old] = torch.nn.Parameter(torch.empty(old.shape, dtype=old.dtype), False)
+                child.register_parameter(name, fakes[old])
 
 
 def _replace(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
