@@ -1,10 +1,12 @@
-"""A bundle's kernel that was built to be called in another way is never called."""
+"""A layer's kernels reach the workers whole, and one that was built for another convention is not called."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
 from aotc.checker import bundle
+from aotc.compiler.backend.jobs import describe, kernel_spec
 from aotc.errors import FallbackWarning
 from aotc.ir.specs.kernels import StoredKernel
 from aotc.layers.attention import cpu_backend, triton_backend
@@ -59,3 +61,7 @@ def test_the_check_of_a_bundle_leaves_it_out(kernels, change):
 
     names = [each.name for each in kernels]
     assert (checked({}), checked(change)) == (names, names[:-1])
+
+
+def test_a_worker_gets_the_spec_of_a_kernel_from_its_job_alone():
+    assert [kernel_spec(json.loads(json.dumps(describe(each)))) for each in GPU] == [PLAIN, ODD] * 3
