@@ -108,6 +108,12 @@ def test_pipeline_stages_keep_the_states_of_their_own_layers(tmp_path):
     assert run_ranks(2, GENERATE, given) == [[[greedy(eager, p, NEW) for p in PROMPTS], {}]] * 2
 
 
+@pytest.mark.parametrize("built", ["lfm2"], indirect=True)
+def test_a_pipeline_stage_of_mixers_alone_is_refused(built, tmp_path):
+    with pytest.raises(aotc.BuildError, match="one of 2 pipeline stages would have no attention layer"):
+        built.build(tmp_path, level=0, pp=2)
+
+
 @pytest.mark.compiled
 @pytest.mark.parametrize("built", ["bamba"], indirect=True)
 def test_compiled_code_matches_transformers_with_no_compiler(built, tmp_path):
