@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from aotc.compiler.analysis.operators import has_effect
+from aotc.compiler.operators import has_effect
 from aotc.ir.expr import Expr
 from aotc.ir.plan import (
     Arg,

@@ -14,9 +14,9 @@ import torch
 from aotc import CorruptArtifact
 from aotc.cache import format_1
 from aotc.cache.manifest import parse_manifest
-from aotc.compiler.partition import cuts
+from aotc.compiler import cut_kinds
 from aotc.ir import codec
-from aotc.ir.plan import Op, Program, walk
+from aotc.ir.plan import Cut, Op, Program, walk
 from aotc.ir.specs.kernels import StoredKernel, kernel_key
 from aotc.modules.facts import changed_facts
 from aotc.modules.watch import Watch
@@ -57,7 +57,7 @@ def damaged(document, draw):
 
 
 def test_each_cut_gets_the_kind_that_the_compiler_gives_it_today(documents):
-    kinds = {cut.text: cut for cut in vars(cuts).values() if isinstance(cut, cuts.Cut)}
+    kinds = {cut.text: cut for cut in vars(cut_kinds).values() if isinstance(cut, Cut)}
     steps = [step for each in documents for variant in read(each).variants for step in walk(variant.steps)]
     known = {step.cut for step in steps if isinstance(step, Op) and step.cut.text in kinds}
     assert len(known) > 3 and known <= set(kinds.values())

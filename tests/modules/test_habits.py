@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import aotc
-from aotc.compiler.partition.cuts import NO_CODE
+from aotc.compiler.cut_kinds import NO_CODE
 from aotc.ir.plan import Op
 from tests.support import habits, plans
 from tests.support.forwards import module_of

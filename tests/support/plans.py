@@ -4,7 +4,7 @@ import itertools
 
 import aotc
 from aotc.cache.manifest import read_program
-from aotc.compiler.partition.cuts import SIZE, VIEW
+from aotc.compiler.cut_kinds import SIZE, VIEW
 from aotc.ir.plan import Branch, Call, Op
 from cache_store import Store
 

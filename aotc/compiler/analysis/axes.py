@@ -7,8 +7,8 @@ decoder asks it to learn whether tokens affect each other. An op that is not kno
 import math
 from typing import Any
 
-from aotc.compiler.analysis.operators import base_name, is_pointwise, named_arguments
 from aotc.compiler.graph import Graph
+from aotc.compiler.operators import base_name, is_pointwise, named_arguments
 from aotc.ir.expr import Expr, evaluate, symbols
 from aotc.ir.plan import Op, Ref, leaves, tensors_read
 

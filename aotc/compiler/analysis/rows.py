@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from aotc.compiler.analysis.axes import operand_dims
-from aotc.compiler.analysis.operators import base_name, is_ours, mutated
 from aotc.compiler.graph import Graph
+from aotc.compiler.operators import base_name, is_ours, mutated
 from aotc.ir.expr import symbols
 from aotc.ir.plan import Op, Ref, symbols_read, tensors_read, writes
 

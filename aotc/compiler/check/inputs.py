@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from aotc.compiler.analysis.operators import base_name, is_ours
 from aotc.compiler.check.packed import packed_weight
 from aotc.compiler.check.repeated import BLOCK, repeated
+from aotc.compiler.operators import base_name, is_ours
 from aotc.ir.expr import evaluate, symbols
 from aotc.ir.plan import Op, Piece, Ref, TensorType, leaves, tensors_read, writes
 from aotc.ops.dispatch import find_dtype

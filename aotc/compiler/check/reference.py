@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from aotc.compat.private_torch import tree_leaves, tree_map_only
-from aotc.compiler.analysis.operators import base_name, is_ours, is_pointwise, mutated
 from aotc.compiler.check.compare import TOLERANCES, typical
 from aotc.compiler.check.inputs import INDEXING, PRODUCTS
 from aotc.compiler.interpret import run_steps
+from aotc.compiler.operators import base_name, is_ours, is_pointwise, mutated
 from aotc.ir.plan import Op, Piece, Ref, writes
 from aotc.ops.dispatch import find_op
 

@@ -4,8 +4,21 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from aotc.compiler.analysis.operators import base_name, is_random
+from aotc.compiler.cut_kinds import (
+    ATTENDS,
+    COLLECTIVE,
+    CUSTOM,
+    HOST_READ,
+    HOST_VALUE,
+    INDEX,
+    INEXACT,
+    NAMED,
+    NO_CODE,
+    ON_HOST,
+    RANDOM,
+)
 from aotc.compiler.graph import Graph
+from aotc.compiler.operators import base_name, is_random
 from aotc.compiler.partition.inexact import is_inexact
 from aotc.compiler.passes.simplify import shape_arg
 from aotc.ir.expr import symbols
@@ -24,23 +37,6 @@ from aotc.ir.plan import (
 )
 from aotc.ops.library import ALL_GATHER, ALL_REDUCE, EXPECT, LOWERED, SCALAR_TENSOR
 from aotc.recipes.recipe import Recipe
-
-HOST_READ = Cut("reads a value on the host", movable=True)
-HOST_VALUE = Cut("takes a value that was read on the host", movable=True)
-DATA_SIZE = Cut("its result's size depends on data", movable=True)
-ON_HOST = Cut("works on a CPU tensor", movable=True)
-IN_PLACE = Cut("changes or views a tensor that is changed in place", movable=True)
-INDEX = Cut("indexes or divides by data, which compiled code would not check", movable=True, replayable=True)
-NO_CODE = Cut("Inductor has no native code for it", movable=True)
-INEXACT = Cut("Inductor's code for it can give another result than torch's", movable=True, replayable=True)
-ATTENDS = Cut("attention", replayable=True)
-VIEW = Cut("only makes a view", replayable=True)
-SIZE = Cut("passes a size to a piece", replayable=True)
-SHARED = Cut("makes a view whose memory matters")
-CUSTOM = Cut("custom op")
-COLLECTIVE = Cut("collective")
-RANDOM = Cut("draws random numbers")
-NAMED = Cut("named in the recipe")
 
 _BY_OP = {
     ALL_REDUCE: COLLECTIVE,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from aotc.compiler.analysis.operators import base_name, named_arguments
+from aotc.compiler.operators import base_name, named_arguments
 from aotc.ir.plan import Op, TensorType, tensors_read, writes
 
 # Inductor rounds a quotient before its floor, so 1 // 0.1 is 10 and the remainder of a timestamp is noise.

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from aotc.compiler.analysis.operators import mutated
+from aotc.compiler.cut_kinds import HOST_VALUE, IN_PLACE, SHARED, SIZE, VIEW
 from aotc.compiler.graph import Graph
-from aotc.compiler.partition.cuts import HOST_VALUE, IN_PLACE, SHARED, SIZE, VIEW, mark_cuts
+from aotc.compiler.operators import mutated
+from aotc.compiler.partition.cuts import mark_cuts
 from aotc.compiler.partition.schedule import pin_mutations, runs
 from aotc.compiler.passes.simplify import RESHAPE
 from aotc.ir import codec

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from aotc.compiler.analysis.operators import mutated
+from aotc.compiler.cut_kinds import IN_PLACE
 from aotc.compiler.graph import Graph
-from aotc.compiler.partition.cuts import IN_PLACE
+from aotc.compiler.operators import mutated
 from aotc.ir.expr import symbols
 from aotc.ir.plan import Branch, Op, Step, reads, tensors_read, writes
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from aotc.compiler.analysis.operators import base_name, mutated, named_arguments
+from aotc.compiler.cut_kinds import VIEW
 from aotc.compiler.graph import Graph
-from aotc.compiler.partition.cuts import VIEW
+from aotc.compiler.operators import base_name, mutated, named_arguments
 from aotc.ir.plan import Const, Op, Ref, Step, tensors_read, writes
 
 SDPA = "aten.scaled_dot_product_attention.default"

@@ -1,7 +1,7 @@
 """Splits a graph into the work that is done once and the work that depends on an input that changes."""
 
-from aotc.compiler.analysis.operators import mutated
 from aotc.compiler.graph import Graph
+from aotc.compiler.operators import mutated
 from aotc.errors import BuildError
 from aotc.ir.expr import symbols
 from aotc.ir.plan import Op, Ref, Return, reads, tensors_read, writes

@@ -4,8 +4,8 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from aotc.compiler.analysis.operators import named_arguments
 from aotc.compiler.graph import Graph, resized
+from aotc.compiler.operators import named_arguments
 from aotc.compiler.passes.simplify import RESHAPE, SLICE, shape_arg
 from aotc.ir.plan import Op, Ref, Step, leaves, tensors_read, writes
 from aotc.ops.library import EXPERT_LINEAR

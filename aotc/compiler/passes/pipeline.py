@@ -7,8 +7,8 @@ result back to all the others.
 import re
 from collections.abc import Sequence
 
-from aotc.compiler.analysis.operators import has_effect, is_ours, mutated
 from aotc.compiler.graph import Graph
+from aotc.compiler.operators import has_effect, is_ours, mutated
 from aotc.compiler.passes.simplify import shape_arg
 from aotc.errors import BuildError
 from aotc.ir.plan import Cut, Op, Ref, Step, tensors_read, writes

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from aotc.compiler.analysis.operators import base_name, is_idle_dropout, mutated, named_arguments
 from aotc.compiler.graph import Graph
+from aotc.compiler.operators import base_name, is_idle_dropout, mutated, named_arguments
 from aotc.ir.plan import Arg, Branch, Op, Ref, Step, Sym, TensorType, reads, walk, writes
 
 RESHAPE = "aten.reshape.default"

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from aotc.compiler.analysis.axes import operand_dims
-from aotc.compiler.analysis.operators import base_name
 from aotc.compiler.graph import Graph, resized
+from aotc.compiler.operators import base_name
 from aotc.compiler.passes.linears import Linear, as_linear, replace_steps, routers, split_fused
 from aotc.compiler.passes.simplify import RESHAPE, shape_arg
 from aotc.compiler.passes.stateful import example_arguments, layer_of

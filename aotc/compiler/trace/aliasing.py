@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from aotc.compiler.analysis.operators import base_name, mutated
+from aotc.compiler.cut_kinds import DATA_SIZE
 from aotc.compiler.graph import Graph
-from aotc.compiler.partition.cuts import DATA_SIZE
+from aotc.compiler.operators import base_name, mutated
 from aotc.compiler.passes.simplify import out_of_place
 from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.views import BY_STRIDES, VIEW_OR_COPY, is_view_or_copy, remake_views, shared_roots

@@ -13,9 +13,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from aotc.compat.private_torch import OpOverload, is_fake, schema_of
-from aotc.compiler.analysis.operators import mutated, named_arguments
+from aotc.compiler.cut_kinds import DATA_SIZE
 from aotc.compiler.graph import Graph
-from aotc.compiler.partition.cuts import DATA_SIZE
+from aotc.compiler.operators import mutated, named_arguments
 from aotc.compiler.symbolic import example_value, from_sympy, number_expr
 from aotc.compiler.trace.errors import TraceError
 from aotc.errors import BuildError

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from aotc.compiler.analysis.operators import base_name
+from aotc.compiler.operators import base_name
 from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.variants import Variants
 from aotc.ir.plan import Arg, Branch, Const, Op, Return, Step, Tree, map_args

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from aotc.compiler.analysis.operators import base_name, mutated, named_arguments
+from aotc.compiler.cut_kinds import SHARED
 from aotc.compiler.graph import Graph
-from aotc.compiler.partition.cuts import SHARED
+from aotc.compiler.operators import base_name, mutated, named_arguments
 from aotc.compiler.trace.errors import TraceError
 from aotc.ir.plan import Branch, Const, Op, Ref, Return, Step, map_args, map_leaves, tensors_read, writes
 from aotc.ops.dispatch import find_op

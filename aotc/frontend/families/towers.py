@@ -12,8 +12,8 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from aotc.compat.patches import patched
 from aotc.compiler.build import TracedProgram
+from aotc.compiler.cut_kinds import ATTENDS
 from aotc.compiler.graph import Graph, resized
-from aotc.compiler.partition.cuts import ATTENDS
 from aotc.compiler.passes.linears import LINEAR, join_linears
 from aotc.compiler.passes.simplify import simplify
 from aotc.compiler.trace.convert import convert
