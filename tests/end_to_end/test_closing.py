@@ -34,7 +34,9 @@ def test_closing_frees_the_weights_and_the_store_though_the_model_and_a_stream_a
             stream, unread = model.stream(PROMPTS[0], 9, ignore_eos=True), model.stream(PROMPTS[0])
             assert [next(stream)] == greedy(eager, PROMPTS[0], 1)
             held = list(map(weakref.ref, model._backbone.executor.weights.values()))
-            held.append(weakref.ref(model._generation._started[0]._runner.store.layers[0][0]))
+            held.append(
+                weakref.ref(model._generation._started[0]._runner.memory.stores["attention"].layers[0][0])
+            )
         assert [reference() for reference in held] == [None] * len(held)
     finally:
         gc.enable()

@@ -1,1 +1,1 @@
-"""Serves a decoder: a paged KV store, continuous batching, sampling and CUDA graphs."""
+"""The generation loop and its client, and a decoder's batcher: pages, continuous batching and CUDA graphs."""

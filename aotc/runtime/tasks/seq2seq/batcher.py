@@ -13,7 +13,7 @@ from aotc.runtime.locks import FairLock
 from aotc.runtime.sampling.params import SamplingParams
 from aotc.runtime.sampling.sampler import NO_NOISE, fresh_seed, noise_key
 from aotc.runtime.tasks.seq2seq.search import BeamSearch, Constraint, EncodedRow, State, TokenSearch
-from aotc.runtime.tasks.seq2seq.steps import Encoded, Stepper
+from aotc.runtime.tasks.seq2seq.steps import EncodedBatch, Stepper
 
 
 class LockstepBatcher:
@@ -65,7 +65,7 @@ def new_client(stepper: Stepper) -> Client[EncodedRow]:
 
 
 def requests_for(
-    encoded: Encoded,
+    encoded: EncodedBatch,
     prompts: Mapping[int, list[int]],
     params: SamplingParams,
     constraint: Constraint | None = None,

@@ -23,7 +23,7 @@ from aotc.runtime.tasks.decoder.inputs import check_token_ids, integers, is_empt
 from aotc.runtime.tasks.padded import by_name, padded_ids
 from aotc.runtime.tasks.seq2seq.batcher import new_client, requests_for
 from aotc.runtime.tasks.seq2seq.search import EncodedRow
-from aotc.runtime.tasks.seq2seq.steps import Encoded, Stepper
+from aotc.runtime.tasks.seq2seq.steps import EncodedBatch, Stepper
 from aotc.runtime.tasks.seq2seq.transcription import Transcription
 from aotc.runtime.tasks.seq2seq.whisper import first_timestamp
 
@@ -166,7 +166,7 @@ class Seq2Seq(Closable):
     def _requests(self, inputs: dict[str, object], options: dict[str, object]) -> list[Request[EncodedRow]]:
         """Checks a call with text, and runs the encoder."""
         start, params = self._start_token(), self._config.params(options, beams=True)
-        encoded = Encoded(self._stepper, inputs)
+        encoded = EncodedBatch(self._stepper, inputs)
         return requests_for(encoded, {row: [start] for row in range(len(encoded))}, params)
 
     def _transcription(

@@ -13,7 +13,7 @@ from aotc.runtime.sampling.rules import apply_rules
 from aotc.runtime.sampling.sampler import Mode, Sampler
 from aotc.runtime.sampling.scores import narrow
 from aotc.runtime.tasks.seq2seq.beams import Beams, best_continuations
-from aotc.runtime.tasks.seq2seq.steps import Decoding, Encoded
+from aotc.runtime.tasks.seq2seq.steps import Decoding, EncodedBatch
 
 # A rule of the model itself. It is given the scores and each row's output so far, after all other rules.
 Constraint: TypeAlias = Callable[[torch.Tensor, Sequence[list[int]]], torch.Tensor]
@@ -22,7 +22,7 @@ Constraint: TypeAlias = Callable[[torch.Tensor, Sequence[list[int]]], torch.Tens
 class EncodedRow(NamedTuple):
     """The row of an encoded batch that a request answers, and any rule of the model that its answer obeys."""
 
-    encoded: Encoded
+    encoded: EncodedBatch
     row: int
     constraint: Constraint | None
 
@@ -35,7 +35,7 @@ class TokenSearch:
 
     def __init__(self, states: Sequence[State]) -> None:
         self.states = states
-        self._rows = _Rows(states)
+        self._rows = _DecoderRows(states)
         self._count = 0
         request = states[0].request
         self._mode, stepper = Mode.of(request.params), request.inputs.encoded.stepper
@@ -72,7 +72,7 @@ class BeamSearch:
         self.states = states
         request = states[0].request
         params = self._params = request.params
-        self._rows = _Rows([state for state in states for _ in range(params.num_beams)])
+        self._rows = _DecoderRows([state for state in states for _ in range(params.num_beams)])
         self._beams = [Beams(state) for state in states]
         self._generator = None
         if params.seed is not None:
@@ -115,7 +115,7 @@ class BeamSearch:
 def mean_logprob(request: Request[EncodedRow], output: list[int]) -> float:
     """The mean log-probability of the tokens that a request was given, among those that were allowed."""
     params, total = request.params, 0.0
-    rows = _Rows([RequestState(0, request, request.inputs.encoded.stepper.context_length)])
+    rows = _DecoderRows([RequestState(0, request, request.inputs.encoded.stepper.context_length)])
     for token in output:
         scores = rows.scores()
         if params.temperature:
@@ -125,7 +125,7 @@ def mean_logprob(request: Request[EncodedRow], output: list[int]) -> float:
     return total / max(len(output), 1)
 
 
-class _Rows:
+class _DecoderRows:
     """The decoder's batch, with a row for each of `states`. They must be alike, as a batch's are."""
 
     def __init__(self, states: Sequence[State]) -> None:

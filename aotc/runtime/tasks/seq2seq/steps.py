@@ -75,7 +75,7 @@ class Stepper:
         return kept
 
 
-class Encoded:
+class EncodedBatch:
     """A batch that the encoder has read."""
 
     def __init__(self, stepper: Stepper, inputs: Mapping[str, Any]) -> None:
@@ -107,7 +107,7 @@ class Decoding:
     `sources` gives the row of `encoded` that each one answers.
     """
 
-    def __init__(self, encoded: Encoded, sources: Sequence[int], rows: Sequence[list[int]]) -> None:
+    def __init__(self, encoded: EncodedBatch, sources: Sequence[int], rows: Sequence[list[int]]) -> None:
         self.rows = list(rows)
         self._stepper, self._encoded = encoded.stepper, encoded.pick(sources)
         self._history: dict[int, torch.Tensor] = {}

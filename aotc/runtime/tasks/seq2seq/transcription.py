@@ -13,7 +13,7 @@ from aotc.runtime.sampling.scores import check_scores
 from aotc.runtime.tasks.padded import as_tensor
 from aotc.runtime.tasks.seq2seq.batcher import new_client, requests_for
 from aotc.runtime.tasks.seq2seq.search import mean_logprob
-from aotc.runtime.tasks.seq2seq.steps import Decoding, Encoded, Stepper
+from aotc.runtime.tasks.seq2seq.steps import Decoding, EncodedBatch, Stepper
 from aotc.runtime.tasks.seq2seq.whisper import whisper_settings
 
 
@@ -67,7 +67,7 @@ class Transcription:
         if features is not None and is_long:
             inputs["input_features"] = features[..., :window]
         # The encoder refuses features that are missing or of another shape.
-        self._first = Encoded(stepper, inputs)
+        self._first = EncodedBatch(stepper, inputs)
         assert features is not None
         lengths = _lengths(features, mask, stepper.device) if is_long else [window] * len(features)
         self._recordings = [
@@ -105,7 +105,7 @@ class Transcription:
                 yield from self._hear(encoded, going, alike, self._most(length))
 
     def _hear(
-        self, encoded: Encoded, going: list[_Recording], prompts: dict[int, list[int]], most: int
+        self, encoded: EncodedBatch, going: list[_Recording], prompts: dict[int, list[int]], most: int
     ) -> Iterator[_Gain]:
         """Transcribes the present window of each recording that `prompts` names."""
         settings, timestamps = self._settings, self._settings.timestamps
@@ -157,13 +157,13 @@ class Transcription:
             detected = [languages[best] for best in logits.argmax(1).tolist()]
         return [[start_token, *(found if token is None else token for token in start)] for found in detected]
 
-    def _encode(self, going: list[_Recording]) -> Encoded:
+    def _encode(self, going: list[_Recording]) -> EncodedBatch:
         windows = [each.features[:, each.heard : each.heard + self._window] for each in going]
         is_first = len(going) == len(self._first) and not any(each.heard for each in going)
         if is_first and all(each.shape[1] == self._window for each in windows):
             return self._first
         padded = [torch.nn.functional.pad(each, (0, self._window - each.shape[1])) for each in windows]
-        return Encoded(self._stepper, {"input_features": torch.stack(padded)})
+        return EncodedBatch(self._stepper, {"input_features": torch.stack(padded)})
 
     def _prompt(self, recording: _Recording) -> list[int]:
         before, timestamps = self._settings.before_context, self._settings.timestamps
@@ -183,7 +183,7 @@ class Transcription:
         return answer[:-1] if answer and answer[-1] in self._settings.params.eos_token_id else answer
 
     def _seems_silent(
-        self, encoded: Encoded, source: int, prompt: list[int], going: list[_Recording]
+        self, encoded: EncodedBatch, source: int, prompt: list[int], going: list[_Recording]
     ) -> bool:
         """Whether the model expects <|nospeech|> after its start token."""
         if (silence := self._settings.silence) is None:
