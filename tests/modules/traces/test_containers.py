@@ -81,6 +81,8 @@ def test_a_forward_that_depends_on_more_than_a_plan_says_stays_in_python(name, t
     forward, example, reason = LEFT[name]
     if torch.__version__ < "2.13" and name in ("is", "id", "hash"):
         reason += "|know how to trace"  # Dynamo itself refuses these.
+    if torch.__version__ >= "2.14" and name == "yield from a set":
+        reason += "|know how to trace"  # And this, in torch 2.16.
     with pytest.raises(aotc.BuildError, match=reason):
         plans.build(module_of(forward, sizes=[5, 3, 1], names=set(NAMES)), example, tmp_path, **FIXED)
 
