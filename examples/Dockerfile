@@ -13,7 +13,6 @@ RUN python -m venv /opt/venv \
 COPY pyproject.toml README.md /src/
 COPY aotc /src/aotc
 COPY cache_store /src/cache_store
-COPY recipes /src/recipes
 RUN pip install --no-cache-dir /src
 
 ARG MODEL

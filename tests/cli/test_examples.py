@@ -34,3 +34,10 @@ def test_the_commands_in_an_example_parse(name, tmp_path, monkeypatch):
 def test_the_example_recipe_has_work_for_each_of_the_workflows_shards():
     shards = re.search(r"shard: \[(.*)\]", WORKFLOW.read_text())[1].split(",")
     assert len(list_builds({}, ROOT / "examples" / "prewarm.yaml")) == 6 >= len(shards)
+
+
+def test_all_that_the_dockerfile_copies_is_in_the_checkout():
+    lines = re.findall(r"^COPY (?!--from)(.+) \S+$", (ROOT / "examples" / "Dockerfile").read_text(), re.M)
+    sources = " ".join(lines).split()
+    assert "aotc" in sources
+    assert [name for name in sources if not (ROOT / name).exists()] == []
