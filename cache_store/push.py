@@ -7,7 +7,7 @@ from cache_store import disk, layout, transfer
 from cache_store.errors import Invalid, Missing, StoreError
 from cache_store.manifest import StoredBundle
 from cache_store.pull import read_offer
-from cache_store.remote import Bucket, Folder, Site, encode_index, open_remote, read_index
+from cache_store.remote import Bucket, Folder, Website, encode_index, open_remote, read_index
 from cache_store.store import Store
 from cache_store.transfer import Offer, OnProgress, Transfer, no_progress
 from cache_store.writer import open_writer
@@ -20,7 +20,7 @@ def push(
 ) -> Transfer:
     """Send these bundles, or all, and only the objects that the remote lacks."""
     remote = open_remote(url)
-    if isinstance(remote, Site):
+    if isinstance(remote, Website):
         raise StoreError(f"{remote.name} is read-only", "push to the folder or bucket that the server shows")
     offers = transfer.local_offers(store, prefixes)
     try:

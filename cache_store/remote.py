@@ -85,7 +85,7 @@ class Server:
             raise Unreachable(message, hint) from error
 
 
-class Site(Server):
+class Website(Server):
     """A pushed folder or bucket behind a web server, which cannot list or write."""
 
     def __init__(self, url: str, fs: "AbstractFileSystem") -> None:
@@ -153,7 +153,7 @@ class Bucket(Server):
         return _retry(attempt)
 
 
-Remote = Folder | Site | Bucket
+Remote = Folder | Website | Bucket
 
 
 def open_remote(url: str, protected: bool = False) -> Remote:
@@ -171,7 +171,7 @@ def open_remote(url: str, protected: bool = False) -> Remote:
         raise StoreError(f"aotc cannot use a URL that starts with {scheme}://", hint)
     url = f"{scheme}://{rest}"
     try:
-        return _open_site(url, protected) if scheme in ("http", "https") else _open_bucket(url, protected)
+        return _open_website(url, protected) if scheme in ("http", "https") else _open_bucket(url, protected)
     except ImportError as error:
         install = f"pip install {_PACKAGES[scheme]}"
         raise StoreError(f"{scheme}:// needs a package that is not installed", install) from error
@@ -216,7 +216,7 @@ def _open_bucket(url: str, protected: bool) -> Bucket:
     return bucket
 
 
-def _open_site(url: str, protected: bool) -> Site:
+def _open_website(url: str, protected: bool) -> Website:
     if protected:
         require_protected(url, "this pull would use")
     import aiohttp
@@ -239,7 +239,7 @@ def _open_site(url: str, protected: bool) -> Site:
     # aiohttp's default limits a whole download to five minutes, and ignores HTTPS_PROXY.
     timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
     settings = {"timeout": timeout, "trust_env": True, "trace_configs": [hooks]}
-    return Site(url, fsspec.filesystem("http", client_kwargs=settings, skip_instance_cache=True))
+    return Website(url, fsspec.filesystem("http", client_kwargs=settings, skip_instance_cache=True))
 
 
 def _is_final(error: Exception, status: object) -> bool:

@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import Any
 
-from aotc.compiler.backend.server import Server
+from aotc.compiler.backend.request_loop import RequestLoop
 from aotc.platform.collector import SELDOM
 
 _MOST_SECONDS = 1800  # for one artifact, after which it is taken to hang
@@ -18,7 +18,7 @@ _HINTS = {
 
 def main() -> None:
     """Answers requests until the parent closes the pipe or dies."""
-    server = Server()
+    loop = RequestLoop()
     gc.set_threshold(*SELDOM)
     from aotc.checker.artifacts import Checker
 
@@ -33,7 +33,7 @@ def main() -> None:
         finally:
             signal.alarm(0)
 
-    server.serve(answer, _HINTS[device])
+    loop.serve(answer, _HINTS[device])
 
 
 if __name__ == "__main__":

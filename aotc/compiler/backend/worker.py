@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from aotc.cache.checks import GRAPH, NOT_CHECKED
 from aotc.compiler.backend import cxx, prebuilt
 from aotc.compiler.backend.jobs import LAUNCHES, CompileRequest, WorkerSettings, read_piece
-from aotc.compiler.backend.server import Server
+from aotc.compiler.backend.request_loop import RequestLoop
 from aotc.errors import Error
 from aotc.platform.collector import SELDOM
 from aotc.platform.target import Target
@@ -27,12 +27,12 @@ _NO_GRAPH = "it is a hand-written kernel, which has no graph"
 
 def main() -> None:
     """Answers requests until the parent closes the pipe or dies."""
-    server = Server()
+    loop = RequestLoop()
     try:
         answer = _start(json.loads(sys.argv[1]))
     except Error as error:
         answer = partial(_refuse, error)
-    server.serve(answer, "-O0 builds without Inductor")
+    loop.serve(answer, "-O0 builds without Inductor")
 
 
 def _start(settings: WorkerSettings) -> Callable[[CompileRequest], dict[str, object]]:

@@ -12,7 +12,7 @@ import torch
 from aotc.compiler.trace.compat.records import Read, Reads
 from aotc.compiler.trace.compat.watching import is_unguarded
 from aotc.compiler.trace.errors import TraceError
-from aotc.compiler.trace.reads.source_paths import SourcePaths, Unreachable, is_in_library, is_internal
+from aotc.compiler.trace.reads.source_paths import SourcePaths, NoPath, is_in_library, is_internal
 from aotc.modules.facts import path_name
 from aotc.modules.paths import HOOKS, MEMBERS, stored_attribute
 from aotc.modules.values import CONTAINERS, describe_value, is_constant, is_library, is_users
@@ -44,7 +44,7 @@ class FactFinder:
         for read in reads.reads:
             try:
                 self._note(read)
-            except Unreachable as error:
+            except NoPath as error:
                 if not is_in_library(error.args[0]):
                     raise self._unchecked(error.args[0]) from None
         for cls, name in dict.fromkeys(reads.inherited):
@@ -140,7 +140,7 @@ class FactFinder:
         if is_constant(value) or isinstance(value, (torch.Tensor, types.MappingProxyType, *CONTAINERS)):
             self._add("value", path)
         elif not hasattr(value, "__dict__") and not hasattr(value, "__slots__"):
-            raise Unreachable(path)
+            raise NoPath(path)
         elif not isinstance(value, torch.nn.Module):
             # An autocast object keeps in `prev` the state that it will put back.
             for name in [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]:

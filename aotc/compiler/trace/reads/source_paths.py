@@ -20,7 +20,7 @@ _NAMESPACES = (*MEMBERS, "__dict__", "__globals__", "__kwdefaults__", "__datacla
 _LIBRARY_ROOT = re.compile(r"module\('([\w.]+)'\)\.?(\w*)")
 
 
-class Unreachable(Exception):
+class NoPath(Exception):
     """A source for which there is no path. Its argument is the path that leads nearest."""
 
 
@@ -137,7 +137,7 @@ class SourcePaths:
         if getattr(sys.modules.get(name or ""), "__dict__", None) is names:
             return f"module({name!r})"
         if must_be_found and not str(name).startswith("namedtuple_"):
-            raise Unreachable(f"the globals of {name}")
+            raise NoPath(f"the globals of {name}")
         return None
 
     def _step(self, step: str, owner: str, source: Any) -> str | None:
@@ -167,7 +167,7 @@ class SourcePaths:
             return None
         if is_constant(value) or (isinstance(value, set | list) and all(map(is_constant, value))):
             return None
-        raise Unreachable(owner)
+        raise NoPath(owner)
 
     def _was_computed(self, path: str, source: Source) -> bool:
         """Whether Dynamo ran a property or a `__getattr__` for real, as torch 2.11 does for some classes."""

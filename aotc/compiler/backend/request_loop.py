@@ -14,7 +14,7 @@ from aotc.errors import Error
 _MOST_MESSAGE_LINES = 8
 
 
-class Server:
+class RequestLoop:
     """Made first thing, so that a worker ends with its parent even while it is still importing torch."""
 
     def __init__(self) -> None:
