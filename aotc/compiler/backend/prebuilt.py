@@ -5,18 +5,17 @@ They are kept in a private folder under the system's temporary one, which can be
 """
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from aotc.compiler.backend import toolchain
 from aotc.compiler.backend.compat.rewrites import MODEL_BASE, interface_code, without_regex
 from aotc.compiler.backend.cxx import FENCE, HEADER, INTERFACE, WEIGHTS, Compiler, custom_sources
+from aotc.platform.file_lock import locked
 from aotc.platform.packages import torch_build
 
 _KEEP_SECONDS = 7 * 24 * 3600
@@ -57,18 +56,6 @@ def prepare(compiler: Compiler, folder: Path, wait: bool) -> None:
             if held and not (folder / name).exists():
                 compiler.run([*arguments, "-o", f"{name}.part"], folder)
                 _commit(folder / f"{name}.part", folder / name)
-
-
-@contextlib.contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[bool]:
-    """Holds a lock against other threads and processes. Yields whether it was taken."""
-    with open(path, "w") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            held = True
-        except BlockingIOError:
-            held = False
-        yield held
 
 
 def _source_files(compiler: Compiler) -> dict[str, str]:

@@ -17,8 +17,8 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from aotc.compat.patches import Patch, around, patched, value
 from aotc.compiler.backend.jobs import Launches
-from aotc.compiler.backend.prebuilt import locked
 from aotc.errors import BuildError
+from aotc.platform.file_lock import locked
 from aotc.platform.target import Target
 
 _Candidates: TypeAlias = Callable[[CachingAutotuner], list[triton.Config]]

@@ -12,7 +12,7 @@ import torch
 from aotc.compiler.trace.compat.records import Read, Reads
 from aotc.compiler.trace.compat.watching import is_unguarded
 from aotc.compiler.trace.errors import TraceError
-from aotc.compiler.trace.reads.source_paths import SourcePaths, NoPath, is_in_library, is_internal
+from aotc.compiler.trace.reads.source_paths import NoPath, SourcePaths, is_in_library, is_internal
 from aotc.modules.facts import path_name
 from aotc.modules.paths import HOOKS, MEMBERS, stored_attribute
 from aotc.modules.values import CONTAINERS, describe_value, is_constant, is_library, is_users
