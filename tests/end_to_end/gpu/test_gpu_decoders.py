@@ -10,6 +10,8 @@ import torch
 import transformers
 
 import aotc
+from aotc.compiler.passes.tensor_parallel import split_tensors
+from aotc.compiler.passes.transform import transform
 from tests.support.decoders import PROMPTS, greedy, save_tiny
 from tests.support.gpu import build_for_gpu, need_gpu
 from tests.support.processes import ROOT, run_ranks, run_without_compiler
@@ -44,8 +46,8 @@ def serve(bundle, eager, ranks=0, code=GENERATE):
 
 @pytest.fixture
 def build(tmp_path, gpu_cache):
-    def build(**choices):
-        key = build_for_gpu(tmp_path / "model", gpu_cache, batch_sizes=[1], **choices)
+    def build(**options):
+        key = build_for_gpu(tmp_path / "model", gpu_cache, batch_sizes=[1], **options)
         need_gpu()
         return {"model": tmp_path / "model", "cache_dir": gpu_cache, "key": key}
 
@@ -108,12 +110,12 @@ def test_rules_nan_and_closing_with_cuda_graphs(tmp_path, build):
         next(stream)
 
 
-def test_a_build_with_no_gpu_takes_the_choices_that_an_imported_bundle_timed(tmp_path, monkeypatch):
+def test_a_build_with_no_gpu_takes_the_launches_that_an_imported_bundle_timed(tmp_path, monkeypatch):
     eager = save_tiny(tmp_path / "model", "llama", num_hidden_layers=1)
 
-    def build(cache, **choices):
+    def build(cache, **options):
         built = aotc.build(
-            tmp_path / "model", cache_dir=cache, target="cuda", level=3, batch_sizes=[1], **choices
+            tmp_path / "model", cache_dir=cache, target="cuda", level=3, batch_sizes=[1], **options
         )
         return built, {"model": tmp_path / "model", "cache_dir": cache, "key": built.keys[0]}
 
@@ -157,8 +159,12 @@ def test_two_ranks_that_share_a_card_equal_transformers(tmp_path, build):
 
 
 def test_nccl_collectives_are_captured_in_the_graph(tmp_path, build, monkeypatch):
-    # One rank sharded among itself has every collective that two would have.
-    monkeypatch.setattr("aotc.compiler.passes.transform._has_collectives", lambda recipe: True)
+    def split_for_one_rank(graph, surveyed, vocab_size, recipe):
+        """That gives it every collective that two ranks would have."""
+        (local,), _ = split_tensors(graph, 1, vocab_size)
+        return transform(local, surveyed, vocab_size, recipe)
+
+    monkeypatch.setattr("aotc.frontend.families.decoder.transform", split_for_one_rank)
     eager = save_tiny(tmp_path / "model", "llama", num_hidden_layers=1)
     bundle = build(dtype="float32")
     code = """
