@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -31,6 +31,21 @@ class Tile(NamedTuple):
     slot: int
 
 
+class TwoWayRun(NamedTuple):
+    """The tokens of a sequence from `start` up to `stop`, which attend to each other in both directions.
+
+    If `windowed_only`, they do so only in the layers that have a sliding window.
+    """
+
+    start: int
+    stop: int
+    windowed_only: bool
+
+
+# Each run of one step, after the span that holds all of it.
+TwoWayRuns: TypeAlias = Sequence[tuple[Span, TwoWayRun]]
+
+
 @dataclass(frozen=True)
 class Layout:
     """One step's batch, as one kind of layer sees it.
@@ -44,6 +59,7 @@ class Layout:
     spans: Sequence[Span] = ()
     store: LayerStore | None = None
     decode_slots: torch.Tensor | None = None
+    two_way: TwoWayRuns = ()
 
     @property
     def decodes(self) -> int:

@@ -17,7 +17,9 @@ class BackboneSpec:
     `limit_reason` says why `max_model_len` is less than the config's, if it is. `layers` are this rank's
     stateful layers. The last argument of each one's cut is its number among
     those of its kind. `is_hybrid` says that some layer keeps a state for each sequence, on this rank or
-    another. `rope_axes` is 0 unless the program takes image embeddings.
+    another. `rope_axes` is 0 unless the program takes image embeddings. Those have
+    `features_per_token` vectors of the hidden size in each row. `omits_towers` says that the model also takes
+    images or sound, and that only its text model was built.
     """
 
     vocab_size: int
@@ -29,6 +31,8 @@ class BackboneSpec:
     rope_axes: int = 0
     lora_modules: tuple[Adaptable, ...] = ()
     lora_slots: tuple[LoraSlot, ...] = ()
+    features_per_token: int = 1
+    omits_towers: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from aotc.ir.plan import Cut
 from aotc.layers.attention import cpu_backend, triton_backend
 from aotc.layers.attention.spec import AttentionSpec
 from aotc.layers.attention.torch_backend import TorchAttention
+from aotc.layers.attention.two_way import bind_two_way
 from aotc.layers.attention.user_backend import bind_user_attention, find_attention
 from aotc.layers.interface import Backend, BackendOptions, StatefulLayer
 from aotc.layers.kernels import CppKernel, TritonKernel
@@ -78,11 +79,13 @@ class Attention(StatefulLayer[AttentionSpec]):
         if callable(choice):
             return Backend(partial(bind_user_attention, choice, specs), needs_store=False)
         if choice == "paged" and kernels.has(self.cpu_kernels(specs)):
-            return Backend(cpu_backend.CpuAttention(specs, kernels.library(cpu_backend.KERNEL.name)))
-        if choice == "paged" and kernels.has(self.gpu_kernels(specs)):
+            causal = Backend(cpu_backend.CpuAttention(specs, kernels.library(cpu_backend.KERNEL.name)))
+        elif choice == "paged" and kernels.has(self.gpu_kernels(specs)):
             triton = triton_backend.TritonAttention(specs, kernels.launch)
-            return Backend(triton, triton.decode, triton.prefill, triton_backend.PAGE_SIZE)
-        return Backend(partial(TorchAttention, specs))
+            causal = Backend(triton, triton.decode, triton.prefill, triton_backend.PAGE_SIZE)
+        else:
+            causal = Backend(partial(TorchAttention, specs))
+        return replace(causal, bind=partial(bind_two_way, causal.bind, specs))
 
 
 def _by_heads(heads: int, kv_heads: int, ranks: int) -> Parts:

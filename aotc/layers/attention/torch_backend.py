@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from aotc.layers.attention.spec import AttentionSpec
-from aotc.layers.layout import Layout, Span
+from aotc.layers.layout import Layout, Span, TwoWayRun
 from aotc.layers.memory import LayerStore
 
 _MASKED_QUERIES = 256  # bounds the masks and scores of a long prompt
@@ -17,7 +17,7 @@ _WORTH_A_CALL = 1 << 14  # elements of keys that take the CPU about as long to g
 
 
 @dataclass(frozen=True, slots=True)
-class _Queries:
+class Queries:
     """One call of attention: some queries of one sequence, or with `singles` one query each of many.
 
     Each sequence reads `length` keys. `slots` is the first of a run of token slots, or lists them all.
@@ -41,7 +41,7 @@ class TorchAttention:
         self._store = store = layout.store
         written = [store.token_slots(s.pages, np.arange(s.cached, s.cached + s.length)) for s in layout.spans]
         self._written = store.device.upload(np.concatenate(written))
-        self._blocks: dict[tuple[int, int, bool], list[_Queries]] = {}
+        self._blocks: dict[tuple[int, int, bool], list[Queries]] = {}
 
     def __call__(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
@@ -56,10 +56,10 @@ class TorchAttention:
         if blocks is None:
             blocks = self._blocks[kind] = list(_plan(self._spans, site, self._store))
         if len(blocks) == 1:
-            return _attend(q, keys, values, sinks, site, blocks[0]).contiguous()
+            return attend_block(q, keys, values, sinks, site, blocks[0]).contiguous()
         out = q.new_empty(q.shape[0], site.heads, site.value_dim)
         for block in blocks:
-            out[block.rows] = _attend(q[block.rows], keys, values, sinks, site, block)
+            out[block.rows] = attend_block(q[block.rows], keys, values, sinks, site, block)
         return out
 
 
@@ -73,7 +73,7 @@ def _is_run(pages: np.ndarray) -> bool:
     return pages[-1] - pages[0] == len(pages) - 1
 
 
-def _plan(spans: Sequence[Span], site: AttentionSpec, store: LayerStore) -> Iterator[_Queries]:
+def _plan(spans: Sequence[Span], site: AttentionSpec, store: LayerStore) -> Iterator[Queries]:
     """Blocks that cover every row. Single rows are batched, unless it is cheaper to read them in place."""
     on_cpu = store.device.torch.type == "cpu"
     batch: list[Span] = []
@@ -101,11 +101,11 @@ def _slots(span: Span, first: int, stop: int, store: LayerStore) -> int | torch.
     return store.device.upload(store.token_slots(span.pages, np.arange(first, stop)))
 
 
-def _singles_block(spans: list[Span], site: AttentionSpec, store: LayerStore) -> _Queries:
+def _singles_block(spans: list[Span], site: AttentionSpec, store: LayerStore) -> Queries:
     if len(spans) == 1:
         span = spans[0]
         first, stop = _first_seen(span.cached, site), span.cached + 1
-        return _Queries(
+        return Queries(
             slice(span.row, span.row + 1), _slots(span, first, stop, store), stop - first, singles=1
         )
     firsts = np.array([_first_seen(span.cached, site) for span in spans])[:, None]
@@ -118,28 +118,39 @@ def _singles_block(spans: list[Span], site: AttentionSpec, store: LayerStore) ->
     )
     upload = store.device.upload
     rows = upload(np.array([span.row for span in spans]))
-    return _Queries(
-        rows, upload(slots), indices.shape[1], len(spans), upload(indices <= lasts)[:, None, None]
-    )
+    return Queries(rows, upload(slots), indices.shape[1], len(spans), upload(indices <= lasts)[:, None, None])
 
 
-def _prompt_blocks(span: Span, site: AttentionSpec, store: LayerStore) -> Iterator[_Queries]:
+def _prompt_blocks(span: Span, site: AttentionSpec, store: LayerStore) -> Iterator[Queries]:
     end = span.cached + span.length
     shift = span.row - span.cached
     if span.cached == 0 and _first_seen(end - 1, site) == 0 and not (site.softcap or site.sinks):
-        yield _Queries(slice(shift, shift + end), _slots(span, 0, end, store), end, causal=True)
+        yield Queries(slice(shift, shift + end), _slots(span, 0, end, store), end, causal=True)
         return
     for start in range(span.cached, end, _MASKED_QUERIES):
         first, stop = _first_seen(start, site), min(start + _MASKED_QUERIES, end)
         firsts = np.array([_first_seen(index, site) for index in range(start, stop)])
         seen = np.arange(first, stop)
         mask = store.device.upload((seen >= firsts[:, None]) & (seen <= np.arange(start, stop)[:, None]))
-        yield _Queries(
+        yield Queries(
             slice(shift + start, shift + stop), _slots(span, first, stop, store), stop - first, 0, mask
         )
 
 
-def _read(kept: torch.Tensor, block: _Queries) -> torch.Tensor:
+def two_way_blocks(span: Span, run: TwoWayRun, site: AttentionSpec, store: LayerStore) -> Iterator[Queries]:
+    """Blocks for a run within `span`. Each of its tokens sees back as far as usual, and on to its end."""
+    shift = span.row - span.cached
+    for start in range(run.start, run.stop, _MASKED_QUERIES):
+        stop = min(start + _MASKED_QUERIES, run.stop)
+        firsts = np.array([_first_seen(index, site) for index in range(start, stop)])
+        first, mask = int(firsts[0]), None
+        if firsts[-1] > first:
+            mask = store.device.upload(np.arange(first, run.stop) >= firsts[:, None])
+        slots = _slots(span, first, run.stop, store)
+        yield Queries(slice(shift + start, shift + stop), slots, run.stop - first, 0, mask)
+
+
+def _read(kept: torch.Tensor, block: Queries) -> torch.Tensor:
     """The block's keys or values, as `[sequences, kv_heads, length, size]`."""
     _, heads, size = kept.shape
     slot = heads * size
@@ -149,14 +160,15 @@ def _read(kept: torch.Tensor, block: _Queries) -> torch.Tensor:
     return kept.index_select(0, block.slots).view(-1, block.length, heads, size).transpose(1, 2)
 
 
-def _attend(
+def attend_block(
     q: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
     sinks: torch.Tensor | None,
     site: AttentionSpec,
-    block: _Queries,
+    block: Queries,
 ) -> torch.Tensor:
+    """The results of the block's queries `q`, over the store's `keys` and `values`."""
     k, v = _read(keys, block), _read(values, block)
     # The heads that share a KV head pose as its queries, so that it is read once.
     q = q.view(block.singles, site.kv_heads, -1, site.head_dim) if block.singles else q.transpose(0, 1)[None]

@@ -9,7 +9,7 @@ import torch
 
 from aotc.ir.specs.programs import BackboneSpec
 from aotc.layers.interface import BackendOptions, RunCut
-from aotc.layers.layout import Layout, Span
+from aotc.layers.layout import Layout, Span, TwoWayRuns
 from aotc.layers.memory import Memory, pages_for
 from aotc.layers.table import LayerCuts, operator_of, read_layers
 from aotc.runtime.device import open_device
@@ -97,11 +97,12 @@ class Backbone:
         positions: torch.Tensor,
         spans: Sequence[Span],
         decode_slots: torch.Tensor | None = None,
+        two_way: TwoWayRuns = (),
     ) -> BoundCuts:
         """The cuts of any step. There may be no `memory` unless `needs_memory`."""
         return {
             kind: backend.bind(
-                Layout(positions, spans, memory.stores[kind] if memory else None, decode_slots)
+                Layout(positions, spans, memory.stores[kind] if memory else None, decode_slots, two_way)
             )
             for kind, backend in self._backends.items()
         }

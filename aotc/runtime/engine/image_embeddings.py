@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from aotc.ir.specs.programs import BackboneSpec
-from aotc.layers.layout import Span
+from aotc.layers.layout import Span, TwoWayRun, TwoWayRuns
 from aotc.runtime.device import Device
 
 
 class ImageEmbeddings(NamedTuple):
     """The further inputs of a vision-language backbone, with a row for each token.
 
-    Where `is_image` is set, `features` replaces the token's embedding. `offsets` is added to its position,
-    with a column for each axis that the model's RoPE has.
+    Where `is_image` is set, `features` replaces the token's embedding, and elsewhere it is zeros. `offsets`
+    is added to the token's position, with a column for each axis that the model's RoPE has.
     """
 
     features: torch.Tensor
@@ -34,6 +34,21 @@ class PromptImages:
     features: torch.Tensor
     indices: np.ndarray
     offsets: np.ndarray
+    two_way: Sequence[TwoWayRun] = ()
+
+    def chunk_end(self, wanted: int) -> int:
+        """The first place from `wanted` on where a step may end. A two-way run needs all its keys at once."""
+        return next((run.stop for run in self.two_way if run.start < wanted < run.stop), wanted)
+
+
+def two_way_runs(prompts: Iterable[tuple[PromptImages, Span]]) -> TwoWayRuns:
+    """The runs of each prompt that lie within its span."""
+    return [
+        (span, run)
+        for images, span in prompts
+        for run in images.two_way
+        if span.cached <= run.start < span.cached + span.length
+    ]
 
 
 class ImageEmbedder:
@@ -42,7 +57,7 @@ class ImageEmbedder:
     def __init__(self, spec: BackboneSpec, dtype: str, device: Device) -> None:
         self.device = device
         self.axes: int = spec.rope_axes
-        self._width: int = spec.hidden_size
+        self._width: int = spec.hidden_size * spec.features_per_token
         self._dtype = getattr(torch, dtype)
 
     def blank(self, rows: int) -> ImageEmbeddings:
@@ -89,8 +104,8 @@ class RunningImages:
         """The embeddings of one new token in each of `slots`."""
         return self._embedder.shifted(self._offsets.index_select(0, slots))
 
-    def for_spans(self, spans: Sequence[Span]) -> ImageEmbeddings:
-        """The embeddings of any batch."""
+    def for_spans(self, spans: Sequence[Span]) -> tuple[ImageEmbeddings, TwoWayRuns]:
+        """The embeddings of any batch, and its two-way runs."""
         slots = np.repeat([span.slot for span in spans], [span.length for span in spans])
         prompts = []
         for span in spans:
@@ -100,4 +115,4 @@ class RunningImages:
                     del self._in_prefill[span.slot]
         embeddings = self.decode(self._embedder.device.upload(slots))
         self._embedder.place(embeddings, prompts)
-        return embeddings
+        return embeddings, two_way_runs(prompts)

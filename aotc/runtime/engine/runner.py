@@ -107,8 +107,8 @@ class BatchRunner:
         token_ids = self._latest.index_select(0, decode_slots)
         if batch.chunks:
             token_ids = torch.cat([token_ids, upload(np.concatenate(batch.chunks))])
-        cuts = self._backbone.bind(self.memory, positions, batch.spans, decode_slots)
-        images = self._images.for_spans(batch.spans) if self._images else None
+        images, two_way = self._images.for_spans(batch.spans) if self._images else (None, ())
+        cuts = self._backbone.bind(self.memory, positions, batch.spans, decode_slots, two_way)
         logits = self._backbone.run(token_ids, positions, last_rows, cuts, images)
         # A chunk in the middle of a prompt gets a token too, which nothing reads.
         self._choose(logits, slots, positions.index_select(0, last_rows), batch.mode)

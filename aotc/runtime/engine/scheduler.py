@@ -80,6 +80,8 @@ class Scheduler:
         left = len(running.prompt) - running.computed
         if left > 0:
             length = min(left, self._step_tokens - row)
+            if images := running.state.request.inputs:
+                length = images.chunk_end(running.computed + length) - running.computed
             batch.chunks.append(running.prompt[running.computed : running.computed + length])
         else:
             length = 1

@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     import PIL.Image
     from transformers import BaseImageProcessor
 
+_AUTO_IMAGE_PROCESSOR = "auto.image_processing_auto.AutoImageProcessor"
+
 
 class ImageProcessor:
     """Turns files or PIL images into `pixel_values`."""
 
     def __init__(self, files: ModelFiles) -> None:
-        self._processor = _load("auto.image_processing_auto.AutoImageProcessor", files, "pixel_values")
+        self._processor = _load(_AUTO_IMAGE_PROCESSOR, files, "pixel_values")
 
     def __call__(self, images: Sequence[object]) -> torch.Tensor:
         opened = [open_image(image).convert("RGB") for image in images]
@@ -42,10 +44,11 @@ class AudioProcessor:
         return made["input_features"]
 
 
-def bare_image_processor(files: ModelFiles, path: str) -> "BaseImageProcessor":
+def bare_image_processor(files: ModelFiles, path: str | None) -> "BaseImageProcessor":
     """The image processor of the class at `path`, with the settings in a vision-language model's files.
 
-    The model's whole processor is not used, because some need torchvision for the sake of video.
+    With no `path`, the class is the one that those files name. The model's whole processor is not used,
+    because some need torchvision for the sake of video.
     """
     settings = image_processor_settings(files)
     if settings is None:
@@ -53,6 +56,8 @@ def bare_image_processor(files: ModelFiles, path: str) -> "BaseImageProcessor":
             f"{files.name} has no preprocessor_config.json to read images",
             "save the processor beside config.json, or pass the processor's tensors",
         )
+    if path is None:
+        return _load(_AUTO_IMAGE_PROCESSOR, files, "the processor's tensors")
     return processor_class(path).from_dict(settings)
 
 

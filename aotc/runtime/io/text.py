@@ -6,7 +6,7 @@ With the files that the build had, it works from the build's record and does not
 import copy
 import json
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -95,8 +95,13 @@ class Tokenizer:
         encoded = self._backends[limit].encode_batch(texts)
         return [Encoded(each.ids, each.type_ids if has_types else None) for each in encoded]
 
-    def encode_chat(self, messages: Sequence[Mapping[str, object]]) -> list[int]:
-        """The ids of `messages` in the chat template, up to where the assistant's answer starts."""
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, object]], rewrite: Callable[[str], str] | None = None
+    ) -> list[int]:
+        """The ids of `messages` in the chat template, up to where the assistant's answer starts.
+
+        `rewrite` changes the template's text before that is encoded, as a processor of images does.
+        """
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise InputMismatch(
                 "a chat message has no role", 'pass messages such as {"role": "user", "content": "Hello"}'
@@ -109,7 +114,7 @@ class Tokenizer:
             ]
             plain = json.loads(json.dumps(given, default=lambda value: f"<{type(value).__name__}>"))
             if self._settings.python_chat or any(_REASONING & message.keys() for message in plain):
-                return self._chat_in_python(plain)
+                return self._chat_in_python(plain, rewrite)
             special = self._settings.special_tokens
             text = template.render(
                 messages=plain, tools=None, documents=None, add_generation_prompt=True, **special
@@ -121,7 +126,7 @@ class Tokenizer:
                 f"the chat template of {self._files.name} refused these messages: {error}",
                 "check the roles, their order, and that each message has content",
             ) from None
-        return self.encode(text, add_special_tokens=False)
+        return self.encode(rewrite(text) if rewrite else text, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without special tokens."""
@@ -164,12 +169,13 @@ class Tokenizer:
                 "check that the tokenizer belongs to this model",
             ) from error
 
-    def _chat_in_python(self, messages: list[dict[str, object]]) -> list[int]:
+    def _chat_in_python(
+        self, messages: list[dict[str, object]], rewrite: Callable[[str], str] | None
+    ) -> list[int]:
+        options = {"add_generation_prompt": True, "return_dict": True, "tokenize": rewrite is None}
         with self._lock:
-            encoded = self._theirs.apply_chat_template(
-                messages, chat_template=self._template_source, add_generation_prompt=True, return_dict=True
-            )
-        return encoded["input_ids"]
+            made = self._theirs.apply_chat_template(messages, chat_template=self._template_source, **options)
+        return self.encode(rewrite(made), add_special_tokens=False) if rewrite else made["input_ids"]
 
     @property
     def _backend(self) -> "tokenizers.Tokenizer":

@@ -16,7 +16,7 @@ from aotc.platform.paths import PathLike
 from aotc.runtime.closing import Closable
 from aotc.runtime.engine.backbone import Backbone
 from aotc.runtime.engine.capacity import Limit, check_positive, context_limit
-from aotc.runtime.engine.image_embeddings import PromptImages
+from aotc.runtime.engine.image_embeddings import PromptImages, two_way_runs
 from aotc.runtime.execute.inference import refuse_autocast
 from aotc.runtime.execute.outputs import Output
 from aotc.runtime.io.text import Tokenizer
@@ -264,12 +264,11 @@ class Decoder(Closable):
             # The program needs at least one row of logits.
             at = upload(rows if len(rows) else np.zeros(1, dtype=np.int64))
             embeddings = None
+            prompts = [(each, span) for each, span in zip(images, spans, strict=False) if each]
             if embedder := backbone.image_embedder:
                 embeddings = embedder.blank(len(token_ids))
-                embedder.place(
-                    embeddings, [(each, span) for each, span in zip(images, spans, strict=False) if each]
-                )
-            cuts = backbone.bind(memory, where, spans)
+                embedder.place(embeddings, prompts)
+            cuts = backbone.bind(memory, where, spans, two_way=two_way_runs(prompts))
             return backbone.run(upload(token_ids), where, at, cuts, embeddings)[: len(rows)]
 
         # Not inference mode, whose results the caller could not change in place.
