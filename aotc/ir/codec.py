@@ -36,6 +36,7 @@ _RECORDS: dict[str, type] = {
     "Artifact": plan.Artifact,
     "Piece": plan.Piece,
     "Merge": plan.Merge,
+    "View": plan.View,
     "Weight": plan.Weight,
     "Assumption": plan.Assumption,
     "Variant": plan.Variant,

@@ -169,7 +169,21 @@ class Merge:
     parts: tuple["Source", ...]
 
 
-Source: TypeAlias = str | Merge
+@dataclass(frozen=True)
+class View:
+    """The elements of `part`, which must have this `shape`, as a checkpoint's conversion rearranges them.
+
+    `args` are a dimension, a start and a stop for `narrow`, the order of the dimensions for `permute`, and
+    the new shape for `reshape`.
+    """
+
+    how: Literal["narrow", "permute", "reshape"]
+    args: tuple[int, ...]
+    part: "Source"
+    shape: tuple[int, ...]
+
+
+Source: TypeAlias = str | Merge | View
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ OWNERS = {
     "_keep_in_fp32_modules_strict": "transformers.PreTrainedModel",
     "_keys_to_ignore_on_load_missing": "transformers.PreTrainedModel",
     "_keys_to_ignore_on_save": "transformers.PreTrainedModel",
+    "_weight_conversions": "transformers.core_model_loading",
     "_expr": "torch.fx.experimental.sym_node.SymNode",
     "_get_modified_vars": "torch._dynamo.side_effects.SideEffects",
     "_run": "triton.compiler.CompiledKernel",

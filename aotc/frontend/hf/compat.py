@@ -1,10 +1,12 @@
 """The private parts of transformers that the frontend uses, and its patch of torch for making a model."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import WeightTransform, revert_weight_conversion
 
 from aotc.compat.patches import Patch, around
 
@@ -48,6 +50,15 @@ def unsaved_keys(model: PreTrainedModel) -> Iterable[str]:
 def optional_key_patterns(model: PreTrainedModel) -> Iterable[str]:
     """Patterns of the tensors that `from_pretrained` does not miss if a checkpoint lacks them."""
     return model._keys_to_ignore_on_load_missing or ()
+
+
+def as_saved(
+    model: PreTrainedModel, state: dict[str, torch.Tensor], transforms: Iterable[WeightTransform]
+) -> dict[str, torch.Tensor]:
+    """What `save_pretrained` would write for `state`, had the model been loaded through `transforms`."""
+    loaded = copy.copy(model)
+    loaded._weight_conversions = list(transforms)
+    return revert_weight_conversion(loaded, dict(state))
 
 
 def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from aotc.errors import Error
-from aotc.ir.plan import Merge, Source, Weight
+from aotc.ir.plan import Merge, Source, View, Weight
 from aotc.ops.dispatch import dtype_name
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -17,13 +17,19 @@ _LFS_POINTER = b"version https://git-lfs"
 class Checkpoint:
     """Named tensors. Those in files are mapped, so only the parts that are used are ever read.
 
-    `borrowed` ones belong to the caller.
+    `borrowed` ones belong to the caller. Those `of_module` came from `Module.state_dict`, so they have been
+    through whatever conversions transformers makes as it loads.
     """
 
     def __init__(
-        self, readers: Mapping[str, Callable[[str], torch.Tensor]], origin: str, borrowed: bool
+        self,
+        readers: Mapping[str, Callable[[str], torch.Tensor]],
+        origin: str,
+        borrowed: bool,
+        of_module: bool = False,
     ) -> None:
         self._readers, self.origin, self.borrowed = readers, origin, borrowed
+        self._of_module = of_module
 
     @classmethod
     def from_files(cls, paths: Iterable[Path], origin: str) -> "Checkpoint":
@@ -49,22 +55,19 @@ class Checkpoint:
                 )
             return tensors[key].detach()
 
-        return cls(dict.fromkeys(tensors, read), origin, borrowed=True)
+        return cls(
+            dict.fromkeys(tensors, read), origin, borrowed=True, of_module=hasattr(tensors, "_metadata")
+        )
 
     def find(self, weight: Weight) -> torch.Tensor | None:
         """The slice that `weight` names, in the checkpoint's dtype, or `None` if it is not here."""
-        present = [source for source in weight.sources if self._has(source)]
+        present = self._as_held(weight) or self._present(weight.sources, weight)
         if not present:
             self._refuse_part(weight)
-            present = [source for source in weight.tied if self._has(source)][:1]
+            present = self._present(weight.tied, weight)[:1]
         if not present:
             return None
-        name, shape = _keys(present[0])[0], self._shape(present[0])
-        if tuple(shape) != weight.type.shape:
-            raise Error(
-                f"{name} in {self.origin} has shape {shape}, and the model needs {list(weight.type.shape)}",
-                "check that these weights belong to this model",
-            )
+        name, shape = _keys(present[0])[0], self._check_shape(present[0], weight.type.shape)
         tensor = self._read(present[0], _spans(weight, shape))
         if "float" in weight.type.dtype and not (tensor.is_floating_point() and tensor.itemsize > 1):
             raise Error(
@@ -80,6 +83,41 @@ class Checkpoint:
                 )
         return tensor
 
+    def _as_held(self, weight: Weight) -> list[Source]:
+        """The key, if any, of a state dict that has `weight` ready, though a file's would be converted."""
+        name, sources = weight.name, weight.sources
+        if not (self.borrowed and sources) or name in sources:
+            return []
+        # The name may have gained or lost the base model's prefix.
+        spellings = [key for source in sources for key in _keys(source) if _differ_by_prefix(key, name)]
+        key = next(
+            (key for key in (name, *spellings) if key not in sources and self._fits(key, weight)), None
+        )
+        if key is None:
+            return []
+        is_saved_name = any(_differ_by_prefix(saved, name) for saved in _keys(sources[0]))
+        if not self._of_module and is_saved_name and any(self._fits(each, weight) for each in sources):
+            raise Error(
+                f"transformers rearranges {key} as it loads it, and keeps its name and shape, "
+                f"so aotc cannot tell in which form {self.origin} has it",
+                "pass the checkpoint's folder, or the very dict that the model's state_dict() returns",
+            )
+        return [key]
+
+    def _present(self, sources: Iterable[Source], weight: Weight) -> list[Source]:
+        """The sources that are here. Where several read one tensor, its shape chooses among them."""
+        here = [source for source in sources if self._has(source)]
+        if len(here) < 2:
+            return here
+        fitting = [source for source in here if self._fits(source, weight)]
+        used = {key for source in fitting for key in _keys(source)}
+        return [source for source in here if source in fitting or used.isdisjoint(_keys(source))]
+
+    def _fits(self, source: Source, weight: Weight) -> bool:
+        with contextlib.suppress(Error):
+            return self._has(source) and tuple(self._shape(source)) == weight.type.shape
+        return False
+
     def _refuse_part(self, weight: Weight) -> None:
         """Raises if some of the parts of `weight` are here, naming one that is not."""
         for source in weight.sources:
@@ -93,9 +131,20 @@ class Checkpoint:
     def _has(self, source: Source) -> bool:
         return all(key in self._readers for key in _keys(source))
 
+    def _check_shape(self, source: Source, needed: tuple[object, ...]) -> list[int]:
+        if tuple(shape := self._shape(source)) != needed:
+            raise Error(
+                f"{_keys(source)[0]} in {self.origin} has shape {shape}, and the model needs {list(needed)}",
+                "check that these weights belong to this model",
+            )
+        return shape
+
     def _shape(self, source: Source) -> list[int]:
-        if not isinstance(source, Merge):
+        if isinstance(source, str):
             return list(self._readers[source](source).shape)
+        if isinstance(source, View):
+            self._check_shape(source.part, source.shape)
+            return _viewed_shape(source)
         shapes, dim = [self._shape(part) for part in source.parts], source.dim
         if source.how == "stack":
             shapes = [[*shape[:dim], 1, *shape[dim:]] for shape in shapes]
@@ -110,8 +159,10 @@ class Checkpoint:
 
     def _read(self, source: Source, spans: list[range]) -> torch.Tensor:
         """One range of each dimension. Parts are cut before they are merged, so no more than that is read."""
-        if not isinstance(source, Merge):
-            return self._readers[source](source)[tuple(slice(span.start, span.stop) for span in spans)]
+        if isinstance(source, str):
+            return _cut(self._readers[source](source), spans)
+        if isinstance(source, View):
+            return self._read_view(source, spans)
         before, (wanted, *after) = spans[: source.dim], spans[source.dim :]
         if source.how == "stack":
             return torch.stack([self._read(source.parts[i], before + after) for i in wanted], source.dim)
@@ -122,6 +173,19 @@ class Checkpoint:
                 parts.append(self._read(part, [*before, inside, *after]))
             start += size
         return torch.cat(parts, source.dim) if len(parts) > 1 else parts[0]
+
+    def _read_view(self, view: View, spans: list[range]) -> torch.Tensor:
+        if view.how == "narrow":
+            dim, start, _ = view.args
+            moved = range(start + spans[dim].start, start + spans[dim].stop)
+            return self._read(view.part, [*spans[:dim], moved, *spans[dim + 1 :]])
+        if view.how == "permute":
+            inner = [spans[view.args.index(dim)] for dim in range(len(spans))]
+            return self._read(view.part, inner).permute(view.args)
+        whole = self._read(view.part, [range(size) for size in view.shape]).reshape(view.args)
+        part = _cut(whole, spans)
+        # Reshaping may have made a copy, all of which a view of it would keep alive.
+        return part if part.shape == whole.shape else part.clone()
 
 
 def are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -151,4 +215,21 @@ def _spans(weight: Weight, shape: list[int]) -> list[range]:
 
 
 def _keys(source: Source) -> list[str]:
-    return [key for part in source.parts for key in _keys(part)] if isinstance(source, Merge) else [source]
+    if isinstance(source, Merge):
+        return [key for part in source.parts for key in _keys(part)]
+    return _keys(source.part) if isinstance(source, View) else [source]
+
+
+def _differ_by_prefix(one: str, other: str) -> bool:
+    return f".{one}".endswith(f".{other}") or f".{other}".endswith(f".{one}")
+
+
+def _cut(tensor: torch.Tensor, spans: list[range]) -> torch.Tensor:
+    return tensor[tuple(slice(span.start, span.stop) for span in spans)]
+
+
+def _viewed_shape(view: View) -> list[int]:
+    if view.how == "narrow":
+        dim, start, stop = view.args
+        return [*view.shape[:dim], stop - start, *view.shape[dim + 1 :]]
+    return [view.shape[dim] for dim in view.args] if view.how == "permute" else list(view.args)
