@@ -14,7 +14,7 @@ _POINTWISE = {
     "to", "_to_copy", "type_as", "contiguous", "clone", "alias", "detach", "gelu", "silu", "relu", "relu6",
     "mish", "softplus", "leaky_relu", "elu", "hardswish", "hardsigmoid", "hardtanh", "where", "masked_fill",
     "square", "rsub", "expm1", "log_sigmoid", "floor_divide", "__and__", "__or__", "zeros_like", "ones_like",
-    "full_like", "polar", "complex",
+    "full_like", "empty_like", "fill", "zero", "copy", "polar", "complex", "multiply", "divide", "subtract",
 }  # fmt: skip
 _DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 
@@ -45,6 +45,18 @@ def mutated(op: Op) -> list[str]:
     return [leaf.name for name in written for leaf in leaves(given[name]) if isinstance(leaf, Ref)]
 
 
+def functional_twin(op: Op) -> str | None:
+    """The operator that returns what `op` writes to its first argument, though maybe in another dtype."""
+    name = base_name(op)
+    if not name.endswith("_") or torch.Tag.inplace_view in find_op(op.op).tags:
+        return None
+    plain = name.replace("__i", "__", 1) if name.startswith("__i") else name[:-1]
+    overloads = getattr(torch.ops.aten, plain).overloads() if hasattr(torch.ops.aten, plain) else []
+    # Names do not pair overloads: `pow_.Scalar` raises a tensor to a power, and `pow.Scalar` a number.
+    twins = [f"aten.{plain}.{overload}" for overload in overloads]
+    return next((twin for twin in twins if _parameters(twin) == _parameters(op.op)), None)
+
+
 def is_idle_dropout(op: Op) -> bool:
     """Whether `op` is a dropout that returns its input."""
     if base_name(op).rstrip("_") not in _DROPOUTS:
@@ -69,6 +81,11 @@ def has_effect(op: Op) -> bool:
 def is_pointwise(op: Op) -> bool:
     """Whether each element of the result depends only on the same element of each input."""
     return not is_ours(op) and (base_name(op) in _POINTWISE or torch.Tag.pointwise in find_op(op.op).tags)
+
+
+@functools.cache
+def _parameters(name: str) -> list[tuple[str, str]]:
+    return [(parameter.name, str(parameter.type)) for parameter in _schema(name).arguments]
 
 
 @functools.cache

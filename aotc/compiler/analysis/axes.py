@@ -17,7 +17,8 @@ _ALONG = {
     "slice", "narrow", "cat", "concat", "softmax", "_softmax", "log_softmax", "cumsum", "flip", "roll",
     "sort", "argsort", "topk", "gather", "scatter", "scatter_add", "glu", "repeat_interleave", "mean", "sum",
     "amax", "amin", "max", "min", "argmax", "var", "std", "linalg_vector_norm", "logsumexp", "any", "all",
-    "select", "unbind", "slice_scatter",
+    "select", "unbind", "slice_scatter", "split", "split_with_sizes", "chunk", "tensor_split", "prod",
+    "cumprod", "argmin",
 }  # fmt: skip
 # A size that no model has, to stand for each symbol where shapes are compared.
 _UNLIKELY = 1_000_003
@@ -39,10 +40,19 @@ def operand_dims(graph: Graph, op: Op, out: str, dim: int) -> dict[str, int] | N
     if name == "transpose":
         one, other = given["dim0"] % len(shape), given["dim1"] % len(shape)
         return {first: {one: other, other: one}.get(dim, dim)}
+    if name == "t":
+        return {first: len(shape) - 1 - dim}
     if name == "permute":
         return {first: given["dims"][dim] % len(shape)}
     if name == "repeat":
-        return {first: dim} if given["repeats"][dim] == 1 and len(graph.shape(first)) == len(shape) else None
+        return _broadcast(graph, operands, len(shape) - dim) if given["repeats"][dim] == 1 else None
+    if name in ("view_as_complex", "view_as_real"):
+        return {first: dim} if dim < max(len(shape), len(graph.shape(first))) - 1 else None
+    if name == "select_scatter":
+        along = given["dim"] % len(shape)
+        return None if dim == along else {first: dim, given["src"].name: dim - (dim > along)}
+    if name in ("pad", "constant_pad_nd"):
+        return {first: dim} if dim < len(shape) - len(given["pad"]) // 2 else None
     if name in ("layer_norm", "rms_norm"):
         return {first: dim} if dim < len(shape) - len(given["normalized_shape"]) else None
     if name == "embedding" and dim == len(shape) - 1:
@@ -62,6 +72,11 @@ def operand_dims(graph: Graph, op: Op, out: str, dim: int) -> dict[str, int] | N
     return _along(graph, operands, given, len(shape), dim) if name in _ALONG else None
 
 
+def example_shape(shape: tuple[Expr, ...]) -> tuple[int, ...]:
+    """`shape` in numbers, so that sizes which are written in two ways compare equal."""
+    return tuple(evaluate(size, dict.fromkeys(symbols(size), _UNLIKELY)) for size in shape)
+
+
 def _takes_one_of_each(given: dict[str, Any], before: Expr, after: Expr) -> bool:
     """Whether a slice takes one element of every `step`, as `[1::2]` does."""
     return isinstance(after, int) and given["step"] != 1 and before == after * given["step"]
@@ -73,12 +88,9 @@ def _broadcast(graph: Graph, operands: list[str], from_end: int) -> dict[str, in
 
 
 def _through_reshape(graph: Graph, source: str, shape: tuple[Expr, ...], dim: int) -> dict[str, int] | None:
-    def product(sizes: tuple[Expr, ...]) -> int:
-        return math.prod(evaluate(size, dict.fromkeys(symbols(size), _UNLIKELY)) for size in sizes)
-
-    before = graph.shape(source)
+    before, after = example_shape(graph.shape(source)), example_shape(shape)
     for index, size in enumerate(before):
-        if size != 1 and product(before[:index]) == product(shape[:dim]):
+        if size != 1 and math.prod(before[:index]) == math.prod(after[:dim]):
             return {source: index}
     return None
 

@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
 from aotc.compiler.graph import Graph
-from aotc.compiler.operators import base_name, is_idle_dropout, mutated, named_arguments
+from aotc.compiler.operators import base_name, functional_twin, is_idle_dropout, mutated, named_arguments
 from aotc.ir.plan import Arg, Branch, Op, Ref, Step, Sym, TensorType, reads, walk, writes
 
 RESHAPE = "aten.reshape.default"
 SLICE = "aten.slice.Tensor"
-_RESHAPES = {
+RESHAPES = {
     "view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze",
     "unsqueeze",
 }  # fmt: skip
@@ -32,7 +30,7 @@ _PREDICATES = {
     "not_equal_", "logical_and_", "logical_or_", "logical_xor_", "logical_not_",
 }  # fmt: skip
 _SCANS = {"cumsum_", "cumprod_"}
-_SPLITS = {"split", "split_with_sizes", "chunk"}
+SPLITS = {"split", "split_with_sizes", "chunk"}
 
 
 def simplify(graph: Graph) -> None:
@@ -74,20 +72,20 @@ def _out_of_place(graph: Graph, steps: Sequence[Step]) -> list[Step]:
 
 
 def _functional_twin(graph: Graph, op: Op) -> str | None:
-    name, overload = base_name(op), op.op.rpartition(".")[2]
+    name = base_name(op)
     if not name.endswith("_") or len(writes(op)) != 1 or [Ref(n) for n in mutated(op)] != [op.args[0]]:
         return None
-    twin = getattr(getattr(torch.ops.aten, name[:-1], None), overload, None)
-    if twin is None or torch.Tag.inplace_view in getattr(getattr(torch.ops.aten, name), overload).tags:
+    twin = functional_twin(op)
+    if twin is None:
         return None
     if name == "scatter_":  # its index does not change the result's dtype
-        return str(twin)
+        return twin
     dtype = graph.types[mutated(op)[0]].dtype
     if (name in _PREDICATES and dtype != "bool") or (name in _SCANS and "float" not in dtype):
         return None
     # In place, the result keeps the first operand's dtype. Out of place, another operand could widen it.
     dtypes = {graph.types[name].dtype for name in reads(op) if name in graph.types} - {"bool"}
-    return str(twin) if dtypes <= {dtype} else None
+    return twin if dtypes <= {dtype} else None
 
 
 def _normalise(graph: Graph, steps: Sequence[Step], same: dict[str, str]) -> list[Step]:
@@ -105,16 +103,16 @@ def _normalise(graph: Graph, steps: Sequence[Step], same: dict[str, str]) -> lis
 
 def _normal_form(graph: Graph, op: Op, source: str, same: dict[str, str]) -> list[Op]:
     name, out = base_name(op), writes(op)
-    if name in _SPLITS:
+    if name in SPLITS:
         return _as_slices(graph, op, source)
     if len(out) != 1 or out[0] not in graph.types:
         return [op]
     before, after = graph.types[source], graph.types[out[0]]
     copies = out[0] not in graph.bases and name in ("clone", "to")
-    if before == after and not copies and (name in _IDENTITIES | _RESHAPES or is_idle_dropout(op)):
+    if before == after and not copies and (name in _IDENTITIES | RESHAPES or is_idle_dropout(op)):
         same[out[0]] = source
         return []
-    if name in _RESHAPES and before.dtype == after.dtype:
+    if name in RESHAPES and before.dtype == after.dtype:
         return [Op(RESHAPE, (Ref(source), shape_arg(after)), op.out, module=op.module)]
     return [op]
 
