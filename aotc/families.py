@@ -7,6 +7,8 @@ from aotc.errors import Error
 
 # The head of the only models that can be built from remote code, or timed by `aotc bench`.
 CAUSAL_LM = "FOR_CAUSAL_LM"
+# The head of a multimodal checkpoint, which generates from text alone where its tower is not compiled.
+IMAGE_TEXT_TO_TEXT = "FOR_IMAGE_TEXT_TO_TEXT"
 
 # The options of a build or a load that only some families take, each with its value when it is not set.
 _UNSET = {
@@ -47,7 +49,7 @@ class Family:
 # Where one class does the tasks of two rows, the earlier row has it.
 FAMILIES = (
     Family(
-        {"vision-language": ("FOR_IMAGE_TEXT_TO_TEXT",)},
+        {"vision-language": (IMAGE_TEXT_TO_TEXT,)},
         "aotc.frontend.families.vision_language",
         "aotc.runtime.tasks.vision_language.family",
         options=tuple(_UNSET),
@@ -55,7 +57,7 @@ FAMILIES = (
         padded=False,
     ),
     Family(
-        {"generate": (CAUSAL_LM,)},
+        {"generate": (IMAGE_TEXT_TO_TEXT, CAUSAL_LM)},
         "aotc.frontend.families.decoder",
         "aotc.runtime.tasks.decoder.family",
         options=tuple(_UNSET),

@@ -34,11 +34,13 @@ def _load_transformers(job: Job) -> Generate:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    auto, dtype, device = transformers.AutoModelForCausalLM, getattr(torch, job["dtype"]), job["device"]
+    dtype, device = getattr(torch, job["dtype"]), job["device"]
     name, _, revision = (job["model"], "", "") if Path(job["model"]).is_dir() else job["model"].partition("@")
     trust = {"trust_remote_code": job["trusted"]}
+    config = transformers.AutoConfig.from_pretrained(name, revision=revision or None, **trust)
+    is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
     if job["random"]:
-        config = transformers.AutoConfig.from_pretrained(name, revision=revision or None, **trust)
         with torch.device(device):
             model = auto.from_config(config, dtype=dtype, **trust)
     else:

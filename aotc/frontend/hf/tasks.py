@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
 from aotc.errors import BuildError
-from aotc.families import CAUSAL_LM, family_of, task_heads, task_of
+from aotc.families import CAUSAL_LM, IMAGE_TEXT_TO_TEXT, family_of, task_heads, task_of
 
 _BASE, _MASKED_LM = "", "FOR_MASKED_LM"
 # A checkpoint that was saved with one of these heads is used for the encoder under it.
@@ -17,6 +17,8 @@ _PRETRAINING = (_MASKED_LM, "FOR_PRETRAINING", "FOR_MASKED_IMAGE_MODELING")
 def detect_task(config: PreTrainedConfig) -> str:
     """The task of the class that the config names. With none named, what its model_type usually does."""
     named, is_encoder_decoder = _named(config), bool(config.is_encoder_decoder)
+    if generates_with_towers(config) and not is_encoder_decoder:
+        return task_of(IMAGE_TEXT_TO_TEXT)
     # With no class named, BERT and its kin are taken for their base model, though they have other heads too.
     is_bare_encoder = (
         named is None
@@ -27,7 +29,7 @@ def detect_task(config: PreTrainedConfig) -> str:
     for task, heads in task_heads().items():
         if family_of(task).encoder_decoder not in (None, is_encoder_decoder):
             continue
-        if is_bare_encoder and {_BASE, "FOR_IMAGE_TEXT_TO_TEXT"}.isdisjoint(heads):
+        if is_bare_encoder and _BASE not in heads:
             continue
         classes = _classes(config, heads)
         if named in classes or (named is None and classes):
@@ -42,6 +44,12 @@ def detect_task(config: PreTrainedConfig) -> str:
     ):
         return task_of(CAUSAL_LM)
     raise BuildError(f"{named or config.model_type} does none of the tasks {', '.join(task_heads())}")
+
+
+def generates_with_towers(config: PreTrainedConfig) -> bool:
+    """Whether the config is for its type's image-text-to-text class, and not for another of its classes."""
+    named, classes = _named(config), _classes(config, (IMAGE_TEXT_TO_TEXT,))
+    return bool(classes) and (named is None or named in classes or not hasattr(transformers, named))
 
 
 def class_name(config: PreTrainedConfig, task: str) -> str:

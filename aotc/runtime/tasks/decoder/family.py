@@ -1,19 +1,23 @@
 """The runtime's half of the decoder family."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from aotc.hf.file_groups import GENERATION
+from aotc.hf.file_groups import GENERATION, PROCESSOR, PROCESSOR_TEMPLATE
 from aotc.hf.files import ModelFiles
 from aotc.hf.tokenizer_record import hold_tokenizer
+from aotc.ir.specs.programs import BackboneSpec
 from aotc.runtime.rank import Rank
 from aotc.runtime.sampling.config import check_names
+from aotc.runtime.tasks.decoder.media import refuse_media
 from aotc.runtime.tasks.decoder.model import Decoder
+from aotc.runtime.tasks.decoder.text_only import TextOnly
 from aotc.runtime.tasks.family import SAMPLING_FLAGS, FamilyRuntime, Flags, check_flags, sampling_options
 
 
 def hold_files(rank: Rank, files: ModelFiles) -> None:
-    """Reads the generation config and the tokenizer."""
-    files.hold([GENERATION])
+    """Reads the generation config, the tokenizer and any processor's chat template."""
+    files.hold([GENERATION, *PROCESSOR, PROCESSOR_TEMPLATE] if _omits_towers(rank) else [GENERATION])
     hold_tokenizer(files)
 
 
@@ -31,4 +35,18 @@ def run(model: Decoder, flags: Flags) -> Iterator[int]:
     return model.stream(model.encode(flags["prompt"], chat="chat" in flags), **sampling_options(flags))
 
 
-RUNTIME = FamilyRuntime(Decoder, hold_files, run)
+def _omits_towers(rank: Rank) -> bool:
+    return rank.program("backbone").spec_as(BackboneSpec).omits_towers
+
+
+def _load(rank: Rank, **options: Any) -> Decoder:
+    return (TextOnly if _omits_towers(rank) else Decoder)(rank, **options)
+
+
+def _run_on_text(model: Decoder, flags: Flags) -> Iterator[int]:
+    if isinstance(model, TextOnly):
+        refuse_media(flags, omits_towers=True)
+    return run(model, flags)
+
+
+RUNTIME = FamilyRuntime(_load, hold_files, _run_on_text)

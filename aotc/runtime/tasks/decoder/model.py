@@ -25,6 +25,7 @@ from aotc.runtime.sampling.config import GenerationConfig
 from aotc.runtime.sampling.params import SamplingParams, is_integer
 from aotc.runtime.tasks.decoder import inputs
 from aotc.runtime.tasks.decoder.generation import DecoderRequest, Generation
+from aotc.runtime.tasks.decoder.media import names_in, refuse_media
 
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
@@ -45,7 +46,8 @@ class Decoder(Closable):
         attention: str | UserAttention | None = None,
     ) -> None:
         check_positive("kv_cache_bytes", kv_cache_bytes)
-        self._limit = context_limit(rank.program("backbone").spec_as(BackboneSpec), max_model_len)
+        spec = rank.program("backbone").spec_as(BackboneSpec)
+        self._limit, self._omits_towers = context_limit(spec, max_model_len), spec.omits_towers
         if attention is None:
             attention = rank.manifest.recipe.attention or "paged"
         self._rank = rank
@@ -61,21 +63,23 @@ class Decoder(Closable):
         self.max_model_len = self._limit.tokens
 
     def generate(
-        self, prompts: object, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
+        self, prompts: object = None, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
     ) -> Any:
         """What follows one prompt, or each of a list: new ids for ids, and text for text or messages.
 
         `options`, such as `temperature` and `repetition_penalty`, override the model's generation config.
         """
+        refuse_media(options, self._omits_towers)
         params = self._config.params({"max_new_tokens": max_new_tokens, **options})
         prompts, single = inputs.split_prompts(prompts)
         requests = self._prepare(prompts, params, chat)
         return self._results(prompts, self._generation.client().complete(requests), single)
 
     def stream(
-        self, prompt: object, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
+        self, prompt: object = None, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
     ) -> Iterator[Any]:
         """Yields what follows one prompt as it is made: ids for ids, and text for text or messages."""
+        refuse_media(options, self._omits_towers)
         params = self._config.params({"max_new_tokens": max_new_tokens, **options})
         prompts, _ = inputs.split_prompts(prompt)
         if len(prompts) != 1:
@@ -94,6 +98,7 @@ class Decoder(Closable):
         **others: object,
     ) -> Any:
         """The eager model's `logits`, `[batch, length, vocabulary]`, with zeros where the mask is 0."""
+        refuse_media(others, self._omits_towers)
         inputs.check_other_arguments(others)
         flat = self._flatten(input_ids, attention_mask, position_ids)
         return self._output(flat, logits_to_keep, others.get("return_dict"))
@@ -163,6 +168,8 @@ class Decoder(Closable):
     def encode(self, text: object, chat: bool = False) -> list[int]:
         """The token ids of a string or of messages. With `chat`, a string is one message from the user."""
         if inputs.is_chat(text):
+            if self._backbone.image_embedder is None:
+                refuse_media(names_in(text), self._omits_towers)
             return self._tokenizer.encode_chat(text)
         if not isinstance(text, str):
             raise InputMismatch(
