@@ -1,25 +1,34 @@
 """The short causal convolution of hybrid decoders."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.functional import conv1d
 
-from aotc.layers.interface import Forwards
+from aotc.errors import BuildError
+from aotc.layers.interface import Functions
+from aotc.layers.operands import only_sequence
 from aotc.layers.recurrent import RecurrentLayer
+from aotc.layers.splits import Parts, Split
 
 
-def convolve(conv: torch.nn.Conv1d, x: Tensor) -> Tensor:
-    """Calls the operator in place of `conv`, on `[tokens, channels]`."""
-    out: Tensor = torch.ops.aotc.causal_conv(x, conv.weight, conv.bias)
-    return out
+def _causal_conv1d(
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **options: object,
+) -> Tensor:
+    # Imported here because a load must not import transformers.
+    from transformers.activations import ACT2FN
 
-
-def _lfm2_forward(self: Any, hidden_states: Tensor, **unused: object) -> Tensor:
-    before, after, x = self.in_proj(hidden_states[0]).chunk(3, -1)
-    out: Tensor = self.out_proj(after * convolve(self.conv, before * x))
-    return out[None]
+    if dilation != 1:
+        raise BuildError("its causal convolution is dilated, and aotc's is not")
+    x = only_sequence(hidden_states, options).transpose(0, 1).to(weight.dtype)
+    out: Tensor = torch.ops.aotc.causal_conv(x, weight.unsqueeze(1), bias)
+    if activation is not None:
+        out = ACT2FN[activation](out)
+    return out.to(hidden_states.dtype).transpose(0, 1)[None]
 
 
 class Convolution(RecurrentLayer):
@@ -30,8 +39,11 @@ class Convolution(RecurrentLayer):
 
     arguments = "Tensor x, Tensor weight, Tensor? bias"
 
-    def forwards(self) -> Forwards:
-        return {"Lfm2ShortConv": _lfm2_forward}
+    def functions(self) -> Functions:
+        return {"causal_conv1d_fn": _causal_conv1d}
+
+    def split(self, dim: int, parts: Parts, *args: Tensor | None) -> list[Split] | None:
+        return [(1, parts), (0, parts), (0, parts)] if dim == 1 else None
 
     def initial_state(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return x.new_zeros(x.shape[1], weight.shape[2] - 1)

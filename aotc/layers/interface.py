@@ -17,7 +17,7 @@ Spec = TypeVar("Spec")
 # Runs every cut of one kind in one step. It takes the operator's arguments and then the cut's number, and
 # returns a contiguous tensor.
 RunCut: TypeAlias = Callable[..., torch.Tensor]
-Forwards: TypeAlias = Mapping[str, Callable[..., object]]
+Functions: TypeAlias = Mapping[str, Callable[..., object]]
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,15 @@ class StatefulLayer(ABC, Generic[Spec]):
         first: torch.Tensor = args[0]
         return first.new_empty(first.shape)
 
-    def forwards(self) -> Forwards:
-        """For each module class, by name, a `forward` that replaces its own and calls the operator."""
+    def functions(self) -> Functions:
+        """For each function of transformers' modelling files, by name, one that calls the operator."""
+        return {}
+
+    def forwards(self) -> Functions:
+        """For each module class, by name, a `forward` that replaces its own and calls the operator.
+
+        This is for a model that has no function to replace, such as one with remote code.
+        """
         return {}
 
     def register_functions(self) -> dict[str, str]:

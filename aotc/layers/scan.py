@@ -1,61 +1,77 @@
 """The selective scan of Mamba-2."""
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from aotc.layers.convolution import convolve
-from aotc.layers.interface import Forwards
-from aotc.layers.recurrent import RecurrentLayer, Sequences
+from aotc.layers.interface import Functions
+from aotc.layers.operands import for_each_head, only_sequence
+from aotc.layers.recurrent import RecurrentLayer
+from aotc.layers.splits import Parts, Split, by_heads, group_parts
 
 _BLOCK = 64  # tokens of a prompt that are scanned at once; the work for each grows with it
 
 
-def _bamba_forward(self: Any, hidden_states: Tensor, **unused: object) -> Tensor:
-    inner, heads, groups = self.intermediate_size, self.num_heads, self.n_groups
-    gate, mixed, step = self.in_proj(hidden_states[0]).split([inner, self.conv_dim, heads], -1)
-    mixed = self.act(convolve(self.conv1d, mixed)).float()
-    x, b, c = mixed.split([inner, groups * self.ssm_state_size, groups * self.ssm_state_size], -1)
-    x, b, c = x.unflatten(1, (heads, -1)), b.unflatten(1, (groups, -1)), c.unflatten(1, (groups, -1))
-    step = softplus(step + self.dt_bias).clamp(*self.time_step_limit).float()
-    scanned = torch.ops.aotc.selective_scan(x * step[:, :, None], -self.A_log.float().exp() * step, b, c)
-    normed = self.norm((scanned + self.D[:, None] * x).flatten(1), gate)
-    out: Tensor = self.out_proj(normed.to(hidden_states.dtype))
-    return out[None]
+def _chunk_scan(
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    **options: object,
+) -> Tensor:
+    x, step, b, c = (only_sequence(t, options) for t in (hidden_states, dt, B, C))
+    if dt_bias is not None:
+        step = step + dt_bias.to(step.dtype)
+    x, step = x.float(), (softplus(step) if dt_softplus else step).clamp(*dt_limit).float()
+    out: Tensor = torch.ops.aotc.selective_scan(x * step[:, :, None], A.float() * step, b, c)
+    return (out if D is None else out + D[:, None] * x)[None]
 
 
 class SelectiveScan(RecurrentLayer):
     """For each token and head, sets `state = exp(decay) * state + outer(x, b)` and gives `state @ c`.
 
     `x` is `[tokens, heads, size]`, `decay` is `[tokens, heads]`, and `b` and `c` are
-    `[tokens, groups, state size]`.
+    `[tokens, groups, state size]`. Only `b` and `c` may be narrower than float32.
     """
 
     arguments = "Tensor x, Tensor decay, Tensor b, Tensor c"
     token_inputs = 4
 
-    def forwards(self) -> Forwards:
-        return {"BambaMixer": _bamba_forward}
+    def functions(self) -> Functions:
+        return {"mamba2_chunk_scan": _chunk_scan}
+
+    def partitions(self, ranks: int, x: Tensor, decay: Tensor, b: Tensor, c: Tensor) -> list[Parts]:
+        return [by_heads(x.shape[1], b.shape[1], ranks)]
+
+    def split(
+        self, dim: int, parts: Parts, x: Tensor, decay: Tensor, b: Tensor, c: Tensor
+    ) -> list[Split] | None:
+        groups = group_parts(b.shape[1], parts)
+        if dim != 1 or groups is None:
+            return None
+        return [(1, parts), (1, parts), (1, groups), (1, groups)]
 
     def initial_state(self, x: Tensor, decay: Tensor, b: Tensor, c: Tensor) -> Tensor:
         return x.new_zeros(*x.shape[1:], b.shape[2])
 
-    def run(
-        self, sequences: Sequences, x: Tensor, decay: Tensor, b: Tensor, c: Tensor, number: int
-    ) -> Tensor:
-        # Each head gets its group's `b` and `c`, once for all the sequences.
-        heads = x.shape[1]
-        b, c = (t[:, :, None].expand(-1, -1, heads // t.shape[1], -1).flatten(1, 2) for t in (b, c))
-        return super().run(sequences, x, decay, b, c, number)
-
     def decode(self, states: Tensor, x: Tensor, decay: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-        states = torch.addcmul(states * decay.exp()[:, :, None, None], x[:, :, :, None], b[:, :, None])
+        b, c = for_each_head(b, x.shape[1]), for_each_head(c, x.shape[1])
+        states = (states * decay.exp()[:, :, None, None]).addcmul_(x[:, :, :, None], b[:, :, None])
         return (states @ c[:, :, :, None])[..., 0], states
 
-    def prefill(self, state: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def prefill(
+        self, state: Tensor | None, x: Tensor, decay: Tensor, b: Tensor, c: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Takes a block of tokens at a time. Within a block the scan is attention, weighted by the decay."""
+        inputs = x, decay, for_each_head(b, x.shape[1]), for_each_head(c, x.shape[1])
         parts = []
         for block in zip(*[t.split(_BLOCK) for t in inputs], strict=True):
             x, decay, b, c = (t.transpose(0, 1) for t in block)

@@ -16,6 +16,9 @@ LAYERS = {
     "attention": "aotc.layers.attention.layer:Attention",
     "causal_conv": "aotc.layers.convolution:Convolution",
     "selective_scan": "aotc.layers.scan:SelectiveScan",
+    "channel_scan": "aotc.layers.channel_scan:ChannelScan",
+    "gated_delta": "aotc.layers.delta:GatedDelta",
+    "channel_delta": "aotc.layers.delta:ChannelDelta",
 }
 
 

@@ -20,6 +20,24 @@ HYBRIDS = {
         block_auto_adjust_ff_dim=False,
         max_position_embeddings=256,
     ),
+    "qwen3_next": dict(
+        layer_types=["linear_attention", "full_attention"],
+        head_dim=16,
+        mlp_only_layers=[0, 1],
+        linear_num_key_heads=3,
+        linear_num_value_heads=6,
+        linear_key_head_dim=8,
+        linear_value_head_dim=12,
+        max_position_embeddings=256,
+    ),
+    "mamba": dict(state_size=5, time_step_rank=3, intermediate_size=None, tie_word_embeddings=False),
+    "kimi_linear": dict(
+        layer_types=["linear_attention"] * 2,
+        mlp_layer_types=["dense"] * 2,
+        linear_num_heads=3,
+        linear_head_dim=8,
+        max_position_embeddings=256,
+    ),
 }
 
 

@@ -75,7 +75,8 @@ def _check_rows(graph: Graph, op: Op, layer: StatefulLayer[Any]) -> None:
     for place, arg in enumerate(op.args):
         shape = graph.shape(arg) if isinstance(arg, Ref) else ()
         varying = [dim for dim, size in enumerate(shape) if not isinstance(size, int)]
-        if varying != ([0] if place < layer.token_inputs else []):
+        is_rows = varying == [0] and isinstance(shape[0], str)
+        if not (is_rows if place < layer.token_inputs else not varying):
             raise BuildError(
                 f"argument {place} of {op.op} in {op.module} has the shape {list(shape)}, "
                 f"and {type(layer).__name__}.token_inputs is {layer.token_inputs}",

@@ -9,10 +9,8 @@ from aotc.compiler.passes.pipeline import split_stages
 from aotc.compiler.passes.quantize import quantize
 from aotc.compiler.passes.stateful import Surveyed, number_cuts
 from aotc.compiler.passes.tensor_parallel import split_tensors
-from aotc.errors import BuildError
 from aotc.ir.specs.adapters import Adaptable, LoraSlot
 from aotc.ir.specs.stored import StoredSpec
-from aotc.layers.table import footprints_of
 from aotc.recipes.recipe import Recipe
 
 
@@ -40,18 +38,11 @@ def transform(
         numbers = range(part, recipe.ranks, recipe.tp)
         for number, stage in zip(numbers, split_stages(local, numbers), strict=True):
             stateful = number_cuts(stage, surveyed)
-            _check_pages(stateful, recipe.pp)
             ranks[number] = RankGraph(stage, stateful, tuple(modules), _held_slots(stage, slots))
     notes = [
         f"{len(whole)} linear layers are not split and run whole on each rank, such as {w}" for w in whole[:1]
     ]
     return [ranks[number] for number in sorted(ranks)], notes
-
-
-def _check_pages(layers: tuple[StoredSpec, ...], stages: int) -> None:
-    """Ranks must schedule alike, and one that keeps nothing in pages would not page as the others do."""
-    if not any(footprint.per_token for footprint in footprints_of(layers)):
-        raise BuildError(f"one of {stages} pipeline stages would have no attention layer", "use a lower --pp")
 
 
 def _held_slots(graph: Graph, slots: list[LoraSlot]) -> tuple[LoraSlot, ...]:

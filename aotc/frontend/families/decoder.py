@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from aotc.compiler.analysis.rows import mixing_op
 from aotc.compiler.build import TracedProgram
 from aotc.compiler.graph import Graph
-from aotc.compiler.passes.simplify import simplify
+from aotc.compiler.passes.idle import drop_idle
+from aotc.compiler.passes.normal_form import normalise
 from aotc.compiler.passes.stateful import match_surveys
-from aotc.compiler.passes.templates import drop_templates
 from aotc.compiler.passes.transform import RankGraph, transform
 from aotc.compiler.trace.convert import convert
 from aotc.compiler.trace.dynamo import export, quietly
@@ -28,8 +28,9 @@ from aotc.frontend.families.samples import (
     token_batches,
 )
 from aotc.frontend.hf.experts import implementation_options
+from aotc.frontend.hf.sparse_attention import refuse_indexers
 from aotc.frontend.hf.spellings import name_sources
-from aotc.frontend.hf.stateful_layers import layer_options, replace_forwards, survey_layers
+from aotc.frontend.hf.stateful_layers import cutting_mixers, layer_options, survey_layers
 from aotc.frontend.hf.weightless import instantiate
 from aotc.ir.expr import evaluate, render, symbols
 from aotc.ir.plan import Return
@@ -79,7 +80,7 @@ def trace_backbone(
     `rows` has one example row of each further input that it takes.
     """
     model: PreTrainedModel = forward.root
-    replace_forwards(model)
+    refuse_indexers(model)
     length, limit_reason = _context_length(model)
     inputs = {
         "token_ids": torch.zeros(7, dtype=torch.long),
@@ -88,16 +89,18 @@ def trace_backbone(
     }
     inputs |= {name: torch.stack([row] * 7) for name, row in rows.items()}
     example = tuple(inputs.values())
-    surveys = survey_layers(lambda: _run_without_weights(forward, example), length)
-    exported = export(forward, example, [[0]] * len(example))
+    with cutting_mixers(model) as has_mixers:
+        surveys = survey_layers(lambda: _run_without_weights(forward, example), length, has_mixers)
+        exported = export(forward, example, [[0]] * len(example))
     graph = convert(exported.program, tuple(inputs), torch.device("cpu"), prefix="root.")
     as_traced = graph.copy()
     name_sources(model, [graph])
-    simplify(graph)
-    drop_templates(graph)
+    normalise(graph)
+    drop_idle(graph)
     surveyed = match_surveys(graph, surveys)
     _as_flat_batch(graph)
-    check_size_one(as_traced, forward, [tensor[:1] for tensor in example], "one token")
+    with cutting_mixers(model):
+        check_size_one(as_traced, forward, [tensor[:1] for tensor in example], "one token")
 
     vocab_size = model.get_input_embeddings().weight.shape[0]
     ranks, notes = transform(graph, surveyed, vocab_size, recipe)

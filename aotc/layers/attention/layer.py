@@ -1,9 +1,7 @@
 """Causal attention as a `StatefulLayer`."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from functools import partial
 
 from torch import Tensor
@@ -17,7 +15,7 @@ from aotc.layers.attention.user_backend import bind_user_attention, find_attenti
 from aotc.layers.interface import Backend, BackendOptions, StatefulLayer
 from aotc.layers.kernels import CppKernel, TritonKernel
 from aotc.layers.memory import Footprint, Kept
-from aotc.layers.splits import Parts, Split, even_parts
+from aotc.layers.splits import Parts, Split, by_heads, group_parts
 
 
 class Attention(StatefulLayer[AttentionSpec]):
@@ -50,12 +48,12 @@ class Attention(StatefulLayer[AttentionSpec]):
         return replace(surveyed, heads=q.shape[1], kv_heads=k.shape[1])
 
     def partitions(self, ranks: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> list[Parts]:
-        return [_by_heads(q.shape[1], k.shape[1], ranks)]
+        return [by_heads(q.shape[1], k.shape[1], ranks)]
 
     def split(
         self, dim: int, parts: Parts, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
     ) -> list[Split] | None:
-        kv_parts = _kv_parts(k.shape[1], parts)
+        kv_parts = group_parts(k.shape[1], parts)
         if dim != 1 or kv_parts is None:
             return None
         return [(1, parts), (1, kv_parts), (1, kv_parts), (0, parts)]
@@ -86,27 +84,3 @@ class Attention(StatefulLayer[AttentionSpec]):
         else:
             causal = Backend(partial(TorchAttention, specs))
         return replace(causal, bind=partial(bind_two_way, causal.bind, specs))
-
-
-def _by_heads(heads: int, kv_heads: int, ranks: int) -> Parts:
-    """Each rank's query heads, divided so that it reads as few KV heads as it can."""
-    if kv_heads >= ranks:
-        return even_parts(kv_heads, ranks)
-    # Ranks share a KV head, each with some of the query heads that read it.
-    sharing = [ranks // kv_heads + (kv < ranks % kv_heads) for kv in range(kv_heads)]
-    return tuple(
-        ((kv + start) / kv_heads, (kv + stop) / kv_heads)
-        for kv, count in enumerate(sharing)
-        for start, stop in even_parts(heads // kv_heads, count)
-    )
-
-
-def _kv_parts(kv_heads: int, parts: Parts) -> Parts | None:
-    """The KV heads that each part of the query heads reads. A part is whole groups, or lies within one."""
-    result = []
-    for start, stop in parts:
-        first, end = math.floor(start * kv_heads), math.ceil(stop * kv_heads)
-        result.append((Fraction(first, kv_heads), Fraction(end, kv_heads)))
-        if end - first > 1 and result[-1] != (start, stop):
-            return None
-    return tuple(result)

@@ -37,8 +37,6 @@ def survey(run: Callable[[], None], context_length: int) -> list[AttentionSpec]:
         run()
     finally:
         use_cut()
-    if not recorder.sites:
-        raise BuildError("its attention does not go through transformers' attention interface")
     return recorder.sites
 
 

@@ -1,4 +1,4 @@
-"""Works out how long a sequence may be and how many pages and slots generation gets."""
+"""Works out how long a sequence may be, and divides one budget of memory into pages and slots."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from aotc.runtime.group import Group
 
 _USUAL_LENGTH = 1024  # by default, a full batch of sequences this long is enough
-_STATE_SHARE = 0.25  # the most that mixers' states take, beside the most that a KV store takes by default
+_LEAST_FOR_STATES = 0.25  # of the budget, however much of it a caller gives to pages
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,15 @@ def store_pages(
 ) -> int:
     """How many pages to allocate. Every rank gets the same answer, so that all schedule alike."""
     device, page_size = backbone.device, backbone.page_size
-    page_bytes = max(backbone.token_bytes, 1) * page_size
+    page_bytes = backbone.token_bytes * page_size
     useful = device.max_sequences * pages_for(max_length, page_size)
-    if kv_cache_bytes is None:
-        usual = pages_for(max(device.max_sequences * _USUAL_LENGTH, max_length), page_size)
-        pages = max(min(_spare_bytes(backbone, group) // page_bytes, usual, useful), 1)
+    usual = min(pages_for(max(device.max_sequences * _USUAL_LENGTH, max_length), page_size), useful)
+    if not backbone.token_bytes:
+        # Pages that hold nothing must not be what limits a batch, here or on another stage.
+        pages = usual if kv_cache_bytes is None else useful
+    elif kv_cache_bytes is None:
+        budget = _spare_bytes(backbone, group)
+        pages = max(min((budget - _state_bytes(backbone, budget, max_length)) // page_bytes, usual), 1)
     else:
         pages = min(int(kv_cache_bytes) // page_bytes, useful)
     if group is not None:
@@ -70,13 +74,25 @@ def store_pages(
 
 
 def slot_count(backbone: Backbone, group: "Group | None", pages: int) -> int:
-    """How many sequences may run at once. A hybrid model's states limit that, whatever their lengths."""
+    """How many sequences may run at once. Their states get what the pages leave of the budget."""
     slots = min(backbone.device.max_sequences, pages)
     if not backbone.has_states:
         return slots
-    fitting = int(_spare_bytes(backbone, group) * _STATE_SHARE) // max(backbone.sequence_bytes, 1)
-    slots = max(min(slots, fitting), 1)
+    budget = _spare_bytes(backbone, group)
+    left = max(budget - pages * backbone.page_size * backbone.token_bytes, int(budget * _LEAST_FOR_STATES))
+    slots = max(min(slots, left // max(backbone.sequence_bytes, 1)), 1)
     return slots if group is None else group.min_int(slots)
+
+
+def _state_bytes(backbone: Backbone, budget: int, max_length: int) -> int:
+    """What to set aside for the states of as many sequences of the usual length as `budget` holds.
+
+    It is less if the pages would then not hold one full context, for which they may take half the budget.
+    """
+    each = backbone.sequence_bytes + min(_USUAL_LENGTH, max_length) * backbone.token_bytes
+    sequences = min(backbone.device.max_sequences, budget // each)
+    context = pages_for(max_length, backbone.page_size) * backbone.page_size * backbone.token_bytes
+    return min(sequences * backbone.sequence_bytes, budget - min(context, budget // 2))
 
 
 def _spare_bytes(backbone: Backbone, group: "Group | None") -> int:

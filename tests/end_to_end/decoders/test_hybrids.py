@@ -1,23 +1,54 @@
-"""Tiny random decoders with Mamba or convolution layers, against transformers."""
+"""Tiny random decoders with each kind of mixer, against transformers."""
 
 import pytest
 import torch
+from transformers.models.lfm2 import modeling_lfm2
 
 import aotc
 from aotc.cache.manifest import read_program
 from aotc.ir.plan import Op
+from aotc.layers.table import LAYERS, footprints_of
 from aotc.runtime.device import Cpu
 from cache_store import Store
-from tests.support.decoders import PROMPTS, greedy, tiny_config
+from tests.support.decoders import PROMPTS, greedy
 from tests.support.hybrids import HYBRIDS, save_hybrid
+from tests.support.passes import build, programs
 from tests.support.processes import run_ranks, run_without_compiler
 
 NEW = 8
 LONG = [(7 * i) % 101 for i in range(150)]
-GENERATE = """
-    model = aotc.load(given["model"], cache_dir=given["cache"], device="cpu")
-    result = [model.generate(given["prompts"], given["new"], ignore_eos=True), aotc.stats(model)["fallbacks"]]
+_MAMBA_2 = ["causal_conv", "selective_scan"]
+CUTS = {
+    "bamba": [*_MAMBA_2, *_MAMBA_2, "attention", *_MAMBA_2],
+    "lfm2": ["causal_conv", "causal_conv", "attention", "causal_conv"],
+    "qwen3_next": ["causal_conv", "gated_delta", "attention"],
+    "mamba": ["causal_conv", "channel_scan"] * 2,
+    "kimi_linear": ["causal_conv", "channel_delta"] * 2,
+}
+# Changes that leave one layer, which is a mixer.
+ONE_MIXER = {
+    "bamba": dict(attn_layer_indices=[]),
+    "lfm2": dict(layer_types=["conv"]),
+    "qwen3_next": dict(layer_types=["linear_attention"]),
+    "mamba": {},
+    "kimi_linear": dict(layer_types=["linear_attention"], mlp_layer_types=["dense"]),
+}
+GENERATE = f"""
+    result = []
+    for folder in given:
+        model = aotc.load(folder, cache_dir=folder + "/cache", device="cpu")
+        tokens = model.generate({[*PROMPTS, LONG]}, {NEW}, ignore_eos=True)
+        result.append([tokens, aotc.stats(model)["fallbacks"]])
 """
+
+
+def expected_of(eager):
+    """What `GENERATE` gives for one model."""
+    return [[greedy(eager, prompt, NEW) for prompt in (*PROMPTS, LONG)], {}]
+
+
+def state_bytes(program):
+    return sum(each.sequence_bytes for each in footprints_of(program.spec.layers))
 
 
 class Built:
@@ -34,9 +65,6 @@ class Built:
     def load(self, **options):
         return aotc.load(self.folder, cache_dir=self.cache, device="cpu", **options)
 
-    def given(self, cache):
-        return {"model": self.folder, "cache": cache, "prompts": self.prompts, "new": NEW}
-
 
 @pytest.fixture(scope="module", params=HYBRIDS)
 def built(request, tmp_path_factory):
@@ -46,8 +74,7 @@ def built(request, tmp_path_factory):
 def test_only_the_cores_of_the_mixers_and_attention_are_cuts(built):
     program = read_program(Store(built.cache), built.outcome.manifest, 0, "backbone")
     cuts = [step.op.split(".")[1] for step in program.variants[0].steps if isinstance(step, Op)]
-    mixer = ["causal_conv", "selective_scan"] if built.kind == "bamba" else ["causal_conv"]
-    assert cuts == [*mixer, *mixer, "attention", *mixer]
+    assert cuts == CUTS[built.kind]
     assert built.outcome.pieces == len(cuts) + 1
 
 
@@ -95,35 +122,50 @@ def test_calls_that_the_mixers_cannot_honour_are_refused(built):
         built.load(attention=lambda q, *others: q).step([4], [3], [0])
 
 
-@pytest.mark.parametrize("built", ["bamba"], indirect=True)
-def test_two_ranks_match_transformers(built, tmp_path):
-    built.build(tmp_path, level=0, tp=2)
-    assert run_ranks(2, GENERATE, built.given(tmp_path)) == [[built.expected, {}]] * 2
+def test_two_ranks_each_run_their_own_heads_and_match_transformers(tmp_path):
+    # With one group, the ranks share `b` and `c`, and the norm spans both.
+    cases = [*ONE_MIXER.items(), ("bamba", ONE_MIXER["bamba"] | {"mamba_n_groups": 1})]
+    expected = {}
+    for number, (kind, changes) in enumerate(cases):
+        folder = tmp_path / str(number)
+        expected[folder] = expected_of(save_hybrid(folder, kind, num_hidden_layers=1, **changes))
+        build(folder, folder / "cache", tp=2)
+    assert run_ranks(2, GENERATE, list(expected)) == [list(expected.values())] * 2
 
 
-def test_pipeline_stages_keep_the_states_of_their_own_layers(tmp_path):
-    eager = save_hybrid(tmp_path / "model", "lfm2", layer_types=["conv", "full_attention"] * 2)
-    aotc.build(tmp_path / "model", cache_dir=tmp_path / "cache", level=0, target="cpu", pp=2)
-    given = {"model": tmp_path / "model", "cache": tmp_path / "cache", "prompts": PROMPTS, "new": NEW}
-    assert run_ranks(2, GENERATE, given) == [[[greedy(eager, p, NEW) for p in PROMPTS], {}]] * 2
-
-
-@pytest.mark.parametrize("built", ["lfm2"], indirect=True)
-def test_a_pipeline_stage_of_mixers_alone_is_refused(built, tmp_path):
-    with pytest.raises(aotc.BuildError, match="one of 2 pipeline stages would have no attention layer"):
-        built.build(tmp_path, level=0, pp=2)
+def test_pipeline_stages_keep_the_states_of_their_own_layers_and_need_no_attention(tmp_path):
+    eager = save_hybrid(tmp_path, "lfm2")
+    first, second = programs(tmp_path / "cache", build(tmp_path, tmp_path / "cache", pp=2).manifest)
+    assert state_bytes(first) == 2 * state_bytes(second) > 0
+    assert run_ranks(2, GENERATE, [tmp_path]) == [[expected_of(eager)]] * 2
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("built", ["bamba"], indirect=True)
-def test_compiled_code_matches_transformers_with_no_compiler(built, tmp_path):
-    built.build(tmp_path, level=1)
-    assert run_without_compiler(GENERATE, built.given(tmp_path)) == [built.expected, {}]
+def test_compiled_code_matches_transformers_with_no_compiler(tmp_path):
+    expected = {}
+    for kind in ONE_MIXER.keys() - {"lfm2"}:  # the others have its convolution too
+        folder = tmp_path / kind
+        expected[folder] = expected_of(save_hybrid(folder, kind, num_hidden_layers=1, **ONE_MIXER[kind]))
+        build(folder, folder / "cache", level=1)
+    assert run_without_compiler(GENERATE, list(expected)) == list(expected.values())
 
 
-@pytest.mark.parametrize("kind", ["jamba", "falcon_h1", "qwen3_next"])
-def test_another_mixer_is_refused_by_name(kind, tmp_path):
-    tiny_config(kind).save_pretrained(tmp_path / "model")
-    with pytest.raises(aotc.BuildError, match="is a mixer that aotc has no cut for") as refusal:
-        aotc.build(tmp_path / "model", cache_dir=tmp_path / "cache", level=0, target="cpu")
+def test_a_mixer_with_no_cut_is_refused_by_name(tmp_path, monkeypatch):
+    save_hybrid(tmp_path, "lfm2")
+    monkeypatch.delitem(LAYERS, "causal_conv")
+    with pytest.raises(aotc.BuildError, match="Lfm2ShortConv is a mixer that aotc has no cut for") as refusal:
+        build(tmp_path, tmp_path / "cache")
     assert "aotc.attach" in refusal.value.hint
+
+
+def test_a_mixer_whose_scan_has_no_cut_is_refused_though_its_convolution_has(tmp_path, monkeypatch):
+    save_hybrid(tmp_path, "mamba", num_hidden_layers=1)
+    monkeypatch.delitem(LAYERS, "channel_scan")
+    with pytest.raises(aotc.BuildError, match="cannot be served"):
+        build(tmp_path, tmp_path / "cache")
+
+
+@pytest.mark.parametrize("built", ["lfm2"], indirect=True)
+def test_a_build_gives_transformers_its_functions_back(built):
+    for function in (modeling_lfm2.causal_conv1d_fn, modeling_lfm2.apply_mask_to_padding_states):
+        assert not function.__module__.startswith("aotc")
