@@ -1,14 +1,14 @@
 """Runs a decoder's program, with each stateful layer's backend at its cuts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
 from aotc.ir.specs.programs import BackboneSpec
-from aotc.layers.interface import BackendOptions, RunCut
+from aotc.layers.interface import Backend, BackendOptions, RunCut
 from aotc.layers.layout import Layout, Span, TwoWayRuns
 from aotc.layers.memory import Memory, pages_for
 from aotc.layers.table import LayerCuts, operator_of, read_layers
@@ -24,6 +24,15 @@ if TYPE_CHECKING:
 BoundCuts: TypeAlias = Mapping[str, RunCut]
 
 _USUAL_PAGE = 16  # the tokens in a page, where no kernel was compiled for one size
+
+
+class _Terms(NamedTuple):
+    """What a rank's backends need, and which steps a CUDA graph can hold. A `page_size` of 0 is any."""
+
+    page_size: int
+    needs_memory: bool
+    captures_decode: bool
+    captures_prefill: bool
 
 
 class Backbone:
@@ -50,11 +59,6 @@ class Backbone:
 
         options = BackendOptions(ProgramKernels(program.kernels, rank), attention)
         self._backends = {kind: layer.backend(specs, options) for kind, (layer, specs) in layers.items()}
-        backends = self._backends.values()
-        self.page_size = max(each.page_size for each in backends) or _USUAL_PAGE
-        self.needs_memory = any(each.needs_store for each in backends)
-        self.captures_decode = all(each.bind_decode for each in backends)
-        self.captures_prefill = all(each.bind_prefill for each in backends)
 
         self.image_embedder = None
         if spec.rope_axes:
@@ -65,6 +69,9 @@ class Backbone:
         with preloading(self.device.torch, getattr(torch, rank.manifest.recipe.dtype)):
             self.executor = rank.executor("backbone", ops)
         self.huge_pages = rank.huge_pages(self.executor)
+        agreed = _agreed_terms(self._backends.values(), rank)
+        self.page_size, self.needs_memory = agreed.page_size or _USUAL_PAGE, agreed.needs_memory
+        self.captures_decode, self.captures_prefill = agreed.captures_decode, agreed.captures_prefill
         self.gap_objection = "mixers" if spec.is_hybrid else _gap_objection(layers, rank)
 
     def allocate(self, *, pages: int, slots: int, max_length: int, scratch: bool = False) -> Memory:
@@ -138,6 +145,25 @@ class Backbone:
             return logits
         finally:
             self._running.clear()
+
+
+def _agreed_terms(backends: Collection[Backend], rank: "Rank") -> _Terms:
+    """What holds for every rank, so that all schedule alike even if some code failed its check on only one.
+
+    The page size decides when a request is admitted, and graphs decide when its end token is seen.
+    """
+    # torch's kernels run a piece that has no artifact, and they may wait for the device.
+    compiled = all(piece.artifacts for piece in rank.program("backbone").pieces.values())
+    ours = _Terms(
+        max((each.page_size for each in backends), default=0),
+        any(each.needs_store for each in backends),
+        compiled and all(each.bind_decode for each in backends),
+        compiled and all(each.bind_prefill for each in backends),
+    )
+    if rank.group is None:
+        return ours
+    page_sizes, needs, decodes, prefills = zip(*rank.group.exchange(ours), strict=True)
+    return _Terms(max(page_sizes), any(needs), all(decodes), all(prefills))
 
 
 def _gap_objection(layers: Mapping[str, LayerCuts], rank: "Rank") -> str | None:

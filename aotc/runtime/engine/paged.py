@@ -36,10 +36,7 @@ class PagedBatcher:
         self.max_length_reason = f"{self.max_length} tokens is {cause}"
         self._graphs = self._prompt_graphs = None
         recipe = rank.manifest.recipe
-        # torch's kernels run a piece that has no artifact, and they may wait for the device.
-        compiled = all(piece.artifacts for piece in rank.program("backbone").pieces.values())
-        capturable = device.can_capture and rank.capturable and compiled
-        if capturable and backbone.captures_decode and recipe.level >= 2:
+        if device.can_capture and rank.capturable and backbone.captures_decode and recipe.level >= 2:
             if rank.group is not None:
                 rank.group.captured_on(device)
             self._graphs = Graphs(

@@ -3,18 +3,18 @@
 import pytest
 
 import aotc
-from tests.support.decoders import save_tiny
+from tests.support.decoders import PROMPTS, greedy, save_tiny
 from tests.support.processes import finish, run_ranks, start_ranks
 
 
 @pytest.fixture(scope="module")
 def given(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
-    save_tiny(root / "model", "llama", num_hidden_layers=2)
+    eager = save_tiny(root / "model", "llama", num_hidden_layers=2)
     caches = {"good": dict(tp=2), "other": dict(tp=2, dtype="bf16"), "stages": dict(pp=2), "single": {}}
-    for cache, choices in caches.items():
-        aotc.build(root / "model", cache_dir=root / cache, level=0, target="cpu", **choices)
-    return {"root": root}
+    for cache, options in caches.items():
+        aotc.build(root / "model", cache_dir=root / cache, level=0, target="cpu", **options)
+    return {"root": root, "prompts": PROMPTS, "tokens": [greedy(eager, prompt, 4) for prompt in PROMPTS]}
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +36,24 @@ def failures(given):
                 result[name] = f"{type(error).__name__}: {error}"
         model = aotc.load(f"{root}/model", cache_dir=f"{root}/good")
         result["after"] = len(model.generate([3], 2, ignore_eos=True))
+
+        from dataclasses import replace
+        from aotc.ir.plan import Artifact
+        from aotc.layers.attention.layer import Attention
+        from aotc.runtime.tasks.decoder.model import Decoder
+
+        # The ranks look compiled, and only the first has the kernels of attention.
+        rank, plain = model._rank, Attention.backend
+        program = rank.program("backbone")
+        pieces = {name: replace(piece, artifacts=(Artifact(name),)) for name, piece in program.pieces.items()}
+        rank.program = lambda name: replace(program, pieces=pieces)
+        if not second:
+            kernels = dict(page_size=64, bind_decode=print, bind_prefill=print)
+            Attention.backend = lambda *args: replace(plain(*args), **kernels)
+        uneven = Decoder(rank, kv_cache_bytes=2 * 64 * model._backbone.token_bytes)
+        backbone = uneven._backbone
+        result["agreed"] = [backbone.page_size, backbone.captures_decode, backbone.captures_prefill]
+        result["tokens"] = uneven.generate(given["prompts"], 4, ignore_eos=True)
     """
     return run_ranks(2, code, given)
 
@@ -60,6 +78,11 @@ def test_a_miss_on_another_rank_is_a_miss_that_names_it(failures):
 
 def test_the_group_still_loads_after_failures(failures):
     assert [rank["after"] for rank in failures] == [2, 2]
+
+
+def test_ranks_schedule_alike_if_only_one_has_its_kernels(failures, given):
+    assert [rank["agreed"] for rank in failures] == [[64, False, False]] * 2
+    assert [rank["tokens"] for rank in failures] == [given["tokens"]] * 2
 
 
 def test_one_process_cannot_load_two_ranks(given):

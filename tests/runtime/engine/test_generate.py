@@ -226,7 +226,13 @@ def test_dropping_the_model_frees_its_store_without_the_cycle_collector(toy):
 
 
 def test_a_rank_takes_its_capacity_and_its_seed_from_the_group(toy):
-    group = SimpleNamespace(size=2, capturable=False, min_int=lambda v: min(v, 2), broadcast_int=lambda v: 7)
+    group = SimpleNamespace(
+        size=2,
+        capturable=False,
+        exchange=lambda v: [v, v],
+        min_int=lambda v: min(v, 2),
+        broadcast_int=lambda v: 7,
+    )
     model = Decoder(ToyRank(toy, group=group))
     assert model.generate(prompt(4), 9, temperature=2) == model.generate(prompt(4), 9, temperature=2, seed=7)
     with pytest.raises(InputMismatch, match="length of 32"):
@@ -236,7 +242,10 @@ def test_a_rank_takes_its_capacity_and_its_seed_from_the_group(toy):
 @pytest.mark.parametrize(("others_dropped_it", "batches"), [(0, [10, 5, 2]), (1, [10, 4, 1])])
 def test_a_dropped_stream_is_cancelled_only_once_every_rank_has_dropped_it(toy, others_dropped_it, batches):
     group = SimpleNamespace(
-        size=2, capturable=False, min_int=lambda v: v if v > 1 else min(v, others_dropped_it)
+        size=2,
+        capturable=False,
+        exchange=lambda v: [v, v],
+        min_int=lambda v: v if v > 1 else min(v, others_dropped_it),
     )
     rank = ToyRank(toy, group=group)
     model = Decoder(rank)

@@ -177,7 +177,11 @@ def test_warmup_captures_every_graph_up_to_the_cap(toy, load, monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{"level": 1}, {"attention": "sdpa"}, {"group": SimpleNamespace(capturable=False, min_int=lambda v: v)}],
+    [
+        {"level": 1},
+        {"attention": "sdpa"},
+        {"group": SimpleNamespace(capturable=False, exchange=lambda v: [v], min_int=lambda v: v)},
+    ],
 )
 def test_some_setups_run_without_graphs(toy, load, options):
     model, rank = load(**options)
