@@ -49,6 +49,8 @@ class PaddedSpec:
 
     The ids in each input that `stops` names must be less than its value. `ignored` are inputs that a
     tokenizer may give and the model does not read. `pooler_weights` are needed by `pooler_output` alone.
+    `stride` is the number of samples of sound for each frame of the result. `reads_padding` says that the
+    result depends on how far a text is padded, even with a mask.
     """
 
     max_length: int | None = None
@@ -56,6 +58,9 @@ class PaddedSpec:
     ignored: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     pooler_weights: tuple[str, ...] = ()
+    min_length: int = 1
+    stride: int = 1
+    reads_padding: bool = False
 
 
 @dataclass(frozen=True)
