@@ -20,6 +20,11 @@ class BackboneSpec:
     another. `rope_axes` is 0 unless the program takes image embeddings. Those have
     `features_per_token` vectors of the hidden size in each row. `omits_towers` says that the model also takes
     images or sound, and that only its text model was built.
+
+    If `long_rope_from` is not 0, all of a sequence that reaches that position takes another form of RoPE,
+    and the program also takes the last position of each token's sequence. A generation that gets there keeps
+    its earlier keys, unless the model `recomputes` them. `counts_tokens` says that a layer of the eager model
+    numbers the tokens itself, where the program reads their positions.
     """
 
     vocab_size: int
@@ -31,6 +36,9 @@ class BackboneSpec:
     rope_axes: int = 0
     lora_modules: tuple[Adaptable, ...] = ()
     lora_slots: tuple[LoraSlot, ...] = ()
+    long_rope_from: int = 0
+    recomputes: bool = False
+    counts_tokens: bool = False
     features_per_token: int = 1
     omits_towers: bool = False
 
