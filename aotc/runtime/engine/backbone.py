@@ -47,6 +47,7 @@ class Backbone:
         program = rank.program("backbone")
         spec = program.spec_as(BackboneSpec)
         self.vocab_size = spec.vocab_size
+        self.long_rope_from, self.recomputes = spec.long_rope_from, spec.recomputes
         self.device = open_device(rank.device)
 
         layers = read_layers(spec.layers)
@@ -137,11 +138,18 @@ class Backbone:
         logits_at: torch.Tensor,
         cuts: BoundCuts,
         images: ImageEmbeddings | None,
+        last_positions: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """The logits of the rows `logits_at`. Nothing is checked."""
+        """The logits of the rows `logits_at`. Nothing is checked.
+
+        `last_positions` says how far each row's sequence reaches, if that may be further than the row.
+        """
+        more: Sequence[torch.Tensor] = images or ()
+        if self.long_rope_from:
+            more = [positions if last_positions is None else last_positions]
         self._running.update(cuts)
         try:
-            logits: torch.Tensor = self.executor.run(token_ids, positions, logits_at, *images or ())
+            logits: torch.Tensor = self.executor.run(token_ids, positions, logits_at, *more)
             return logits
         finally:
             self._running.clear()

@@ -26,7 +26,7 @@ class PagedBatcher:
 
     def __init__(self, rank: "Rank", backbone: Backbone, pages: int, context_length: int) -> None:
         device = self._device = backbone.device
-        self._stats = rank.stats
+        self._backbone, self._stats = backbone, rank.stats
         slots = slot_count(backbone, rank.group, pages)
         with torch.inference_mode(), device.in_order():
             memory = backbone.allocate(pages=pages, slots=slots, max_length=context_length)
@@ -93,5 +93,7 @@ class PagedBatcher:
             page_size=memory.page_size,
             slots=memory.slots,
             step_tokens=self._device.step_tokens,
+            long_rope_from=self._backbone.long_rope_from,
+            recomputes=self._backbone.recomputes,
         )
         self._scheduler.waiting.extend(states)

@@ -39,7 +39,7 @@ class BatchRunner:
             if self._images:
                 self._images.assign(running.slot, request.inputs)
         if batch.chunks:
-            done = prompt_graphs is not None and prompt_graphs.run(batch)
+            done = prompt_graphs is not None and not batch.long_spans and prompt_graphs.run(batch)
         else:
             done = graphs is not None and graphs.replay(batch.spans, batch.mode)
         if not done:
@@ -96,6 +96,13 @@ class BatchRunner:
         faults = best.masked_fill_(best.isfinite(), 0).to(self._kept_logits.dtype)
         self._sampled.best(self._kept_logits).index_copy_(0, rows, faults)
 
+    def _last_positions(self, batch: Batch) -> np.ndarray:
+        # It only matters whether they reach the limit.
+        positions = row_indices(batch.spans)
+        for span in batch.long_spans:
+            positions[span.row : span.row + span.length] = self._backbone.long_rope_from
+        return positions
+
     def _run(self, batch: Batch) -> None:
         if batch.decodes:
             self._backbone.huge_pages.move()
@@ -109,6 +116,7 @@ class BatchRunner:
             token_ids = torch.cat([token_ids, upload(np.concatenate(batch.chunks))])
         images, two_way = self._images.for_spans(batch.spans) if self._images else (None, ())
         cuts = self._backbone.bind(self.memory, positions, batch.spans, decode_slots, two_way)
-        logits = self._backbone.run(token_ids, positions, last_rows, cuts, images)
+        last_positions = upload(self._last_positions(batch)) if batch.long_spans else None
+        logits = self._backbone.run(token_ids, positions, last_rows, cuts, images, last_positions)
         # A chunk in the middle of a prompt gets a token too, which nothing reads.
         self._choose(logits, slots, positions.index_select(0, last_rows), batch.mode)

@@ -27,12 +27,16 @@ _UNSERVED = (
 
 @dataclass(frozen=True)
 class Flattened:
-    """A padded batch without its padding. `kept` marks, in the padded shape, where the tokens came from."""
+    """A padded batch without its padding. `kept` marks, in the padded shape, where the tokens came from.
+
+    `last_position` is the greatest of all, with those of the padding.
+    """
 
     token_ids: np.ndarray
     positions: np.ndarray
     lengths: list[int]
     kept: np.ndarray
+    last_position: int
 
 
 def is_chat(prompt: object) -> TypeGuard[Sequence[Mapping[str, object]]]:
@@ -125,6 +129,24 @@ def whole_lengths(positions: np.ndarray) -> list[int] | None:
     return np.diff(np.flatnonzero(positions == 0), append=len(positions)).tolist()
 
 
+def last_positions(positions: np.ndarray, lengths: list[int] | None, long_rope_from: int) -> np.ndarray:
+    """The last position of each token's sequence, in a flat batch of a model with `longrope`."""
+    if lengths is not None:
+        return np.repeat(np.array(lengths) - 1, lengths)
+    hint = "past those, longrope changes the encoding of every earlier token: use generate"
+    check_below(positions, long_rope_from, "positions", "those that can continue a sequence", hint)
+    return positions
+
+
+def check_counted(flat: Flattened) -> None:
+    """Refuses positions that are not the tokens' columns, for a model with a layer that reads the columns."""
+    if not np.array_equal(flat.positions, flat.kept.nonzero()[1]):
+        raise InputMismatch(
+            "position_ids do not count up from 0 in each row, and a layer of this model would ignore them",
+            "leave position_ids out",
+        )
+
+
 def flatten(
     input_ids: object, attention_mask: object, position_ids: object, gap_objection: str | None
 ) -> Flattened:
@@ -157,7 +179,9 @@ def flatten(
                 "pass an attention_mask to treat each row as one sequence, or use step for packed sequences",
             )
     lengths = [length for length in kept.sum(1).tolist() if length]
-    return Flattened(ids[kept], np.broadcast_to(positions, ids.shape)[kept], lengths, kept)
+    return Flattened(
+        ids[kept], np.broadcast_to(positions, ids.shape)[kept], lengths, kept, int(positions.max())
+    )
 
 
 def _mask(attention_mask: object, shape: tuple[int, ...], gap_objection: str | None) -> np.ndarray:

@@ -46,8 +46,8 @@ class Decoder(Closable):
         attention: str | UserAttention | None = None,
     ) -> None:
         check_positive("kv_cache_bytes", kv_cache_bytes)
-        spec = rank.program("backbone").spec_as(BackboneSpec)
-        self._limit, self._omits_towers = context_limit(spec, max_model_len), spec.omits_towers
+        self._spec = rank.program("backbone").spec_as(BackboneSpec)
+        self._limit = context_limit(self._spec, max_model_len)
         if attention is None:
             attention = rank.manifest.recipe.attention or "paged"
         self._rank = rank
@@ -69,7 +69,7 @@ class Decoder(Closable):
 
         `options`, such as `temperature` and `repetition_penalty`, override the model's generation config.
         """
-        refuse_media(options, self._omits_towers)
+        refuse_media(options, self._spec.omits_towers)
         params = self._config.params({"max_new_tokens": max_new_tokens, **options})
         prompts, single = inputs.split_prompts(prompts)
         requests = self._prepare(prompts, params, chat)
@@ -79,7 +79,7 @@ class Decoder(Closable):
         self, prompt: object = None, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
     ) -> Iterator[Any]:
         """Yields what follows one prompt as it is made: ids for ids, and text for text or messages."""
-        refuse_media(options, self._omits_towers)
+        refuse_media(options, self._spec.omits_towers)
         params = self._config.params({"max_new_tokens": max_new_tokens, **options})
         prompts, _ = inputs.split_prompts(prompt)
         if len(prompts) != 1:
@@ -98,7 +98,7 @@ class Decoder(Closable):
         **others: object,
     ) -> Any:
         """The eager model's `logits`, `[batch, length, vocabulary]`, with zeros where the mask is 0."""
-        refuse_media(others, self._omits_towers)
+        refuse_media(others, self._spec.omits_towers)
         inputs.check_other_arguments(others)
         flat = self._flatten(input_ids, attention_mask, position_ids)
         return self._output(flat, logits_to_keep, others.get("return_dict"))
@@ -137,7 +137,9 @@ class Decoder(Closable):
                 "positions must count up from 0 for each sequence, because step keeps no keys or values",
                 "use generate, or load with attention= a backend that has its own KV cache",
             )
-        return self._forward(ids, where, rows, lengths)
+        start = self._spec.long_rope_from
+        last = inputs.last_positions(where, lengths, start) if start else None
+        return self._forward(ids, where, rows, lengths, last)
 
     def warmup(self) -> None:
         """Does what the first calls would: opens artifacts, settles weights, and captures every graph."""
@@ -169,7 +171,7 @@ class Decoder(Closable):
         """The token ids of a string or of messages. With `chat`, a string is one message from the user."""
         if inputs.is_chat(text):
             if self._backbone.image_embedder is None:
-                refuse_media(names_in(text), self._omits_towers)
+                refuse_media(names_in(text), self._spec.omits_towers)
             return self._tokenizer.encode_chat(text)
         if not isinstance(text, str):
             raise InputMismatch(
@@ -205,6 +207,8 @@ class Decoder(Closable):
         inputs.check_token_ids(flat.token_ids, "input_ids", self.vocab_size)
         inputs.check_length(max(flat.lengths), "input_ids", self._limit)
         inputs.check_positions(flat.positions, "position_ids", self._limit)
+        if self._spec.counts_tokens:
+            inputs.check_counted(flat)
         return flat
 
     def _output(
@@ -217,7 +221,9 @@ class Decoder(Closable):
             )
         wanted = flat.kept[:, -logits_to_keep:]
         rows = (flat.kept.cumsum().reshape(flat.kept.shape) - 1)[:, -logits_to_keep:][wanted]
-        logits = self._forward(flat.token_ids, flat.positions, rows, flat.lengths, images)
+        # Eager picks one form of RoPE for a whole call.
+        last = np.full_like(flat.positions, flat.last_position) if self._spec.long_rope_from else None
+        logits = self._forward(flat.token_ids, flat.positions, rows, flat.lengths, last, images)
         if not wanted.all():
             padded = logits.new_zeros(wanted.size, logits.shape[1])
             logits = padded.index_copy_(0, self._backbone.device.upload(np.flatnonzero(wanted)), logits)
@@ -258,6 +264,7 @@ class Decoder(Closable):
         positions: np.ndarray,
         rows: np.ndarray,
         lengths: list[int] | None,
+        last_positions: np.ndarray | None,
         images: _Images = (),
     ) -> torch.Tensor:
         """One pass on the caller's stream, apart from any generation."""
@@ -276,7 +283,8 @@ class Decoder(Closable):
                 embeddings = embedder.blank(len(token_ids))
                 embedder.place(embeddings, prompts)
             cuts = backbone.bind(memory, where, spans, two_way=two_way_runs(prompts))
-            return backbone.run(upload(token_ids), where, at, cuts, embeddings)[: len(rows)]
+            last = None if last_positions is None else upload(last_positions)
+            return backbone.run(upload(token_ids), where, at, cuts, embeddings, last)[: len(rows)]
 
         # Not inference mode, whose results the caller could not change in place.
         with torch.no_grad(), backbone.device.selected():
