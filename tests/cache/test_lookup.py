@@ -37,9 +37,9 @@ def machine(monkeypatch):
 
 @pytest.fixture
 def find(store, tmp_path):
-    def find(config=CONFIG, *, folder="tiny", device=None, world=1, key=None, digest=None, **choices):
+    def find(config=CONFIG, *, folder="tiny", device=None, world=1, key=None, digest=None, **options):
         model = Pretrained.open(model_folder(tmp_path / folder, config))
-        wanted = one_build({"model": model.spec, **choices}, None)
+        wanted = one_build({"model": model.spec, **options}, None)
         return find_bundle(store, model.query(wanted, device, world, key, digest), model.spec)
 
     return find

@@ -125,15 +125,15 @@ class Attends(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("choices", "reasons"),
+    ("options", "reasons"),
     [
         ({}, ["attention"]),
         ({"cuts": ["aten::relu"]}, ["attention", "named in the recipe"]),
         ({"no_cuts": ["scaled_dot_product_attention"]}, []),
     ],
 )
-def test_a_recipe_adds_and_removes_cuts(choices, reasons, tmp_path):
-    outcome = plans.build(Attends().eval(), (rand(4, 6),), tmp_path, **choices)
+def test_a_recipe_adds_and_removes_cuts(options, reasons, tmp_path):
+    outcome = plans.build(Attends().eval(), (rand(4, 6),), tmp_path, **options)
     steps = plans.program(tmp_path, outcome).variants[0].steps
     assert [step.cut.text for step in steps if isinstance(step, Op)] == reasons
 

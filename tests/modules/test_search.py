@@ -164,12 +164,12 @@ def test_register_and_unregister_and_a_recipe_mark_other_peoples_classes(tmp_pat
     assert plans.places(plans.build(module, examples, tmp_path, recipe=tmp_path / "marks.yaml")) == BLOCKS
 
 
-@pytest.mark.parametrize(("cls", "choices"), [(Untouched, {}), (Marked, {"eager": ["Marked"]})])
-def test_an_eager_class_and_its_children_stay_in_python(cls, choices, tmp_path):
+@pytest.mark.parametrize(("cls", "options"), [(Untouched, {}), (Marked, {"eager": ["Marked"]})])
+def test_an_eager_class_and_its_children_stay_in_python(cls, options, tmp_path):
     def make():
         return nn.Sequential(Block(), cls(), Block())
 
-    outcome = plans.build(make().eval(), (rand(4, 6),), tmp_path, **choices)
+    outcome = plans.build(make().eval(), (rand(4, 6),), tmp_path, **options)
     assert plans.places(outcome) == [["0", "2"]]
     assert any(note.startswith("1 left in Python") and "marked eager" in note for note in outcome.notes)
     assert_attached_equals_eager(make, tmp_path)

@@ -53,10 +53,10 @@ def layered_program(file, layers):
     return Program((variant,), pieces={"c0ffee" * 8: piece})
 
 
-def publish(store, *, identity=None, target=None, requires=None, code=b"code", layers=2, notes=(), **choices):
+def publish(store, *, identity=None, target=None, requires=None, code=b"code", layers=2, notes=(), **options):
     """A bundle for CONFIG and this CPU, unless the arguments say otherwise."""
     identity = identity or Identity("transformers", "tiny", CONFIG, SAVED, {})
-    recipe = Recipe(**{"dtype": "float32", **choices})
+    recipe = Recipe(**{"dtype": "float32", **options})
     with open_writer(store) as writer:
         ranks = [{"backbone": layered_program(writer.add_object(code, ".so"), layers)}] * recipe.ranks
         where = Target(target) if target else host.cpu()

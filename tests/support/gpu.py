@@ -14,10 +14,10 @@ from aotc.platform import host
 SHARED_CACHE = os.environ.get("AOTC_GPU_TEST_CACHE")
 
 
-def build_for_gpu(model, cache, *examples, **choices):
+def build_for_gpu(model, cache, *examples, **options):
     """Builds into the `gpu_cache` fixture's folder, from CPU tensors, and returns the bundle's key."""
     target = "cuda" if host.gpu() else "sm_90"
-    (key,) = aotc.build(model, *examples, cache_dir=cache, target=target, **choices).keys
+    (key,) = aotc.build(model, *examples, cache_dir=cache, target=target, **options).keys
     return key
 
 

@@ -55,16 +55,18 @@ def check_backend(site, bind, device, steps=STEPS, pages=PAGES):
     for number, own in enumerate(pages):
         memory.assign(number + 1, own)
 
-    fed = [0] * len(pages)
+    cached = [0] * len(pages)
     for decodes, parts in steps:
         spans, pieces = [], []
         for number, length in parts:
-            spans.append(Span(sum(s.length for s in spans), length, fed[number], number + 1, pages[number]))
-            pieces.append([x[fed[number] :][:length] for x in (*sequences[number], expected[number])])
-            fed[number] += length
+            spans.append(
+                Span(sum(s.length for s in spans), length, cached[number], number + 1, pages[number])
+            )
+            pieces.append([x[cached[number] :][:length] for x in (*sequences[number], expected[number])])
+            cached[number] += length
         q, k, v, wanted = map(torch.cat, zip(*pieces, strict=True))
         slots = store.device.upload(np.array([span.slot for span in spans]))[:decodes]
         layout = Layout(store.device.upload(row_indices(spans)), spans, store, slots)
         tolerance = TOLERANCE[site.dtype]
         torch.testing.assert_close(bind(layout)(q, k, v, sinks, 0), wanted, atol=tolerance, rtol=tolerance)
-    assert int(store.layers[0][0][:, :, -1].isfinite().all(-1).sum()) == sum(fed)
+    assert int(store.layers[0][0][:, :, -1].isfinite().all(-1).sum()) == sum(cached)

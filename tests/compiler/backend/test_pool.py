@@ -74,10 +74,10 @@ def compiled(monkeypatch):
 def test_a_tuned_build_hands_its_workers_the_choices_of_the_bundles_in_the_cache(
     tmp_path, compiled, monkeypatch
 ):
-    store, choices, sent = Store(tmp_path), {"kernel": {"XBLOCK": 64, "num_warps": 2, "num_stages": 1}}, []
+    store, launches, sent = Store(tmp_path), {"kernel": {"XBLOCK": 64, "num_warps": 2, "num_stages": 1}}, []
     with open_writer(store) as writer:
         file = writer.add_object(b"code", ".so")
-        writer.record_action("a" * 64, file, {"launches": choices})
+        writer.record_action("a" * 64, file, {"launches": launches})
         writer.publish("b" * 64, {}, {}, [file])
     worker, send = pool_module.WorkerProcess, pool_module.WorkerProcess.send
     monkeypatch.setattr(worker, "send", lambda self, request: sent.append(request) or send(self, request))
@@ -85,7 +85,7 @@ def test_a_tuned_build_hands_its_workers_the_choices_of_the_bundles_in_the_cache
     for level in (2, 3):
         with open_writer(store) as writer, Pool(Target("sm_90"), level, writer, BuildSettings()) as pool:
             pool.compile(JOBS[:1])
-    assert [request["launches"] for request in sent] == [None, choices]
+    assert [request["launches"] for request in sent] == [None, launches]
 
 
 def start_build(store, results):

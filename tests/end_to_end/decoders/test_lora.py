@@ -91,11 +91,11 @@ def test_unloading_gives_the_base_model_back(root, served, bases, adapted):
 
 
 @pytest.mark.parametrize(
-    ("choices", "kinds"), [({"tp": 2}, ["llama", "gpt2", "phi3"]), ({"pp": 2}, ["llama"])]
+    ("options", "kinds"), [({"tp": 2}, ["llama", "gpt2", "phi3"]), ({"pp": 2}, ["llama"])]
 )
-def test_ranks_swap_adapters_together_with_no_compiler(choices, kinds, root, bases, adapted, tmp_path):
+def test_ranks_swap_adapters_together_with_no_compiler(options, kinds, root, bases, adapted, tmp_path):
     for kind in kinds:
-        build(root / kind, tmp_path, lora_rank=RANK, **choices)
+        build(root / kind, tmp_path, lora_rank=RANK, **options)
     code = """
     import os
     root, result = given["root"], {}

@@ -25,8 +25,8 @@ pytestmark = pytest.mark.filterwarnings("error::aotc.FallbackWarning")
 TEXTS = ["w5 w9", "w7 w8 w9 w10 w11 w12", "w3"]
 
 
-def build_and_load(folder, **choices):
-    aotc.build(folder, level=0, **choices)
+def build_and_load(folder, **options):
+    aotc.build(folder, level=0, **options)
     return aotc.load(folder)
 
 
@@ -223,17 +223,17 @@ def test_a_config_that_names_no_class_is_hit_by_the_model_saved_from_it(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("choices", "cause"),
+    ("options", "cause"),
     [
         ({"tp": 2}, "tp is for decoders"),
         ({"task": "seq2seq"}, "no class"),
         ({"task": "embd"}, "no task 'embd'"),
     ],
 )
-def test_what_an_encoder_cannot_do_is_refused_at_build(tmp_path, choices, cause):
+def test_what_an_encoder_cannot_do_is_refused_at_build(tmp_path, options, cause):
     save_tiny(tmp_path / "model", "BertModel")
     with pytest.raises(aotc.Error, match=cause):
-        aotc.build(tmp_path / "model", level=0, **choices)
+        aotc.build(tmp_path / "model", level=0, **options)
 
 
 def test_a_windowed_model_with_a_million_positions_builds_with_no_mask_of_that_size(tmp_path):

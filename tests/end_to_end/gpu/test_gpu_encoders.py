@@ -17,9 +17,9 @@ pytestmark = [
 
 @pytest.fixture
 def load(tmp_path, gpu_cache):
-    def load(name, **choices):
+    def load(name, **options):
         eager = save_tiny(tmp_path / "model", name)
-        key = build_for_gpu(tmp_path / "model", gpu_cache, dtype="float32", **choices)
+        key = build_for_gpu(tmp_path / "model", gpu_cache, dtype="float32", **options)
         need_gpu()
         return aotc.load(tmp_path / "model", cache_dir=gpu_cache, key=key), eager
 

@@ -23,8 +23,8 @@ LONG = [(7 * i) % 101 for i in range(100)]
 
 @pytest.fixture
 def build(tmp_path, gpu_cache):
-    def build(**choices):
-        key = build_for_gpu(tmp_path / "model", gpu_cache, **{"batch_sizes": [1]} | choices)
+    def build(**options):
+        key = build_for_gpu(tmp_path / "model", gpu_cache, **{"batch_sizes": [1]} | options)
         need_gpu()
         return {"model": tmp_path / "model", "cache_dir": gpu_cache, "key": key, "kv_cache_bytes": 1 << 26}
 
