@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from aotc.compiler.analysis.rows import mixing_op
 from aotc.compiler.build import TracedProgram
@@ -20,6 +20,7 @@ from aotc.compiler.trace.size_one import check_size_one
 from aotc.errors import BuildError
 from aotc.frontend.families.family import FamilyFrontend, FamilyTrace, ModelSource
 from aotc.frontend.families.samples import (
+    TEXT,
     ModelPair,
     Sample,
     SampleInputs,
@@ -31,7 +32,9 @@ from aotc.frontend.hf.experts import implementation_options
 from aotc.frontend.hf.sparse_attention import refuse_indexers
 from aotc.frontend.hf.spellings import name_sources
 from aotc.frontend.hf.stateful_layers import cutting_mixers, layer_options, survey_layers
+from aotc.frontend.hf.tasks import generates_with_towers, has_compiled_tower
 from aotc.frontend.hf.weightless import instantiate
+from aotc.hf.processor_files import processor_template
 from aotc.ir.expr import evaluate, render, symbols
 from aotc.ir.plan import Return
 from aotc.ir.specs.programs import BackboneSpec
@@ -68,12 +71,21 @@ def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
     if config.is_encoder_decoder and not source.remote_class:
         raise BuildError("it is an encoder-decoder, and generate is for decoders", "leave out --task")
     options = layer_options() | implementation_options()
-    model = instantiate(cls, config, recipe.dtype, **options)
-    return trace_backbone(_FlatForward(model), recipe, {})
+    if source.remote_class or not generates_with_towers(config):
+        return trace_backbone(_FlatForward(instantiate(cls, config, recipe.dtype, **options)), recipe, {})
+    # The whole class, so that the weights have the checkpoint's names. Ids alone never reach its towers.
+    model = instantiate(AutoModelForImageTextToText, config, recipe.dtype, **options)
+    traced = trace_backbone(_FlatForward(model), recipe, {}, omits_towers=True)
+    cause = "--task generate leaves out" if has_compiled_tower(config) else "aotc cannot compile"
+    return replace(traced, notes=[*traced.notes, f"it takes only text: {cause} this model's vision tower"])
 
 
 def trace_backbone(
-    forward: torch.nn.Module, recipe: Recipe, rows: Mapping[str, torch.Tensor], rope_axes: int = 0
+    forward: torch.nn.Module,
+    recipe: Recipe,
+    rows: Mapping[str, torch.Tensor],
+    rope_axes: int = 0,
+    omits_towers: bool = False,
 ) -> FamilyTrace:
     """Traces `forward`, which calls the model `forward.root` on token ids, positions and `logits_at`.
 
@@ -108,7 +120,13 @@ def trace_backbone(
     hidden_size = model.get_input_embeddings().weight.shape[1]
     is_hybrid = any(each.per_sequence for rank in ranks for each in footprints_of(rank.layers))
     spec = BackboneSpec(
-        vocab_size, hidden_size, length, limit_reason, is_hybrid=is_hybrid, rope_axes=rope_axes
+        vocab_size,
+        hidden_size,
+        length,
+        limit_reason,
+        is_hybrid=is_hybrid,
+        rope_axes=rope_axes,
+        omits_towers=omits_towers,
     )
     return FamilyTrace([{"backbone": _program(rank, spec)} for rank in ranks], exported.code, notes)
 
@@ -179,7 +197,10 @@ def _samples(pair: ModelPair) -> Iterator[Sample]:
         if ids.shape[1] > 1:
             # This tries the KV store too.
             yield SamplePrompt(ids[0].tolist())
-    yield from text_prompts(pair)
+    if template := generates_with_towers(pair.eager.config) and processor_template(pair.files):
+        yield from text_prompts(pair, [{"type": "text", "text": TEXT}], template)
+    else:
+        yield from text_prompts(pair)
 
 
 FRONTEND = FamilyFrontend(_trace, _samples)

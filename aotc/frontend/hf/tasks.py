@@ -8,6 +8,7 @@ from transformers.models.auto import modeling_auto
 
 from aotc.errors import BuildError
 from aotc.families import CAUSAL_LM, IMAGE_TEXT_TO_TEXT, family_of, task_heads, task_of
+from aotc.vision.table import architectures
 
 _BASE, _MASKED_LM = "", "FOR_MASKED_LM"
 # A checkpoint that was saved with one of these heads is used for the encoder under it.
@@ -18,7 +19,7 @@ def detect_task(config: PreTrainedConfig) -> str:
     """The task of the class that the config names. With none named, what its model_type usually does."""
     named, is_encoder_decoder = _named(config), bool(config.is_encoder_decoder)
     if generates_with_towers(config) and not is_encoder_decoder:
-        return task_of(IMAGE_TEXT_TO_TEXT)
+        return task_of(IMAGE_TEXT_TO_TEXT if has_compiled_tower(config) else CAUSAL_LM)
     # With no class named, BERT and its kin are taken for their base model, though they have other heads too.
     is_bare_encoder = (
         named is None
@@ -50,6 +51,11 @@ def generates_with_towers(config: PreTrainedConfig) -> bool:
     """Whether the config is for its type's image-text-to-text class, and not for another of its classes."""
     named, classes = _named(config), _classes(config, (IMAGE_TEXT_TO_TEXT,))
     return bool(classes) and (named is None or named in classes or not hasattr(transformers, named))
+
+
+def has_compiled_tower(config: PreTrainedConfig) -> bool:
+    """Whether aotc can compile this model's vision tower."""
+    return any(config.model_type in cls.processors for cls in architectures().values())
 
 
 def class_name(config: PreTrainedConfig, task: str) -> str:

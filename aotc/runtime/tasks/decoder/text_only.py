@@ -41,11 +41,10 @@ class TextOnly(Decoder):
     @cached_property
     def _template_reads_strings(self) -> bool:
         """Some templates look only for parts in a message, and silently drop content that is a string."""
+        tokenizer, word = self._tokenizer, "zebra"
         with suppress(InputMismatch):
-            short, long = (
-                self._tokenizer.encode_chat([{"role": "user", "content": text}]) for text in ("a", "a b c")
-            )
-            return short != long
+            chat = tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": word}]))
+            return tokenizer.decode(tokenizer.encode(word, add_special_tokens=False)).strip() in chat
         return False
 
 
