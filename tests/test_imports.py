@@ -1,6 +1,8 @@
 """No import circles. The contracts in pyproject.toml cover folders, and this covers modules."""
 
-import grimp
+import pytest
+
+grimp = pytest.importorskip("grimp")
 
 
 def test_no_module_imports_itself_through_others():

@@ -41,7 +41,7 @@ def upgrade_manifest(meta: _Json) -> _Json:
     if identity["kind"] != "module":
         return meta
     parts = {
-        name: {**part, "facts": {_fact(fact): value for fact, value in part["facts"].items()}}
+        name: {**part, "facts": {_fact(fact, part["facts"]): value for fact, value in part["facts"].items()}}
         for name, part in identity["given"]["parts"].items()
     }
     return {**meta, "identity": {**identity, "given": {**identity["given"], "parts": parts}}}
@@ -55,10 +55,12 @@ def upgrade_program(data: bytes, origin: str) -> bytes:
         raise CorruptArtifact(f"{origin} cannot be read: {error}", "run aotc build again") from error
 
 
-def _fact(fact: str) -> str:
+def _fact(fact: str, facts: _Json) -> str:
     """A bare path, or `type(path)`, was described as an outline is. It knew too little for `value(path)`."""
     if fact.startswith("type("):
-        return f"outline({fact[len('type(') : -1]}.__class__)"
+        path = fact[len("type(") : -1]
+        is_described = any(path + part in facts for part in ("", ".value", ".name", "._value_", "._name_"))
+        return f"outline({path}.__class__)" if is_described else f"class_alone({path})"
     return fact if fact.startswith("content(") or _is_comparison(fact) else f"outline({fact})"
 
 

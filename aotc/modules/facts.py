@@ -7,6 +7,7 @@ A fact is one of these, where a path is as in `aotc.modules.paths`:
     place_of(self.table)              whether an attribute is the instance's, a class's, or not set
     outline(self.act)                 a value as Python's own lookup gives it, loosely described
     content(self.tables[0])           the same, and a tensor's elements
+    class_alone(self.mode)            the outline of a value's class, where no other fact describes the value
     self.head.weight is self.embed.weight
     torch.is_grad_enabled()           torch's answer to one of the questions in `aotc.modules.modes`
 """
@@ -20,19 +21,20 @@ from collections.abc import Iterator, Mapping
 from aotc.cache.lookup import Difference
 from aotc.errors import CorruptArtifact
 from aotc.modules.modes import asker, is_call_mode, is_question
-from aotc.modules.outlines import content, outline
+from aotc.modules.outlines import class_alone, content, outline
 from aotc.modules.paths import attribute, follow_node, from_variable, is_path, parse, stored_attribute
 from aotc.modules.values import describe_class, describe_value
 from aotc.modules.watch import ABSENT, Watch
 
 _DIGEST = re.compile(r"(?:\.\.\., )?'?(text [0-9a-f]{16})'?")
-_FORM = re.compile(r"(value|class_of|place_of|outline|content)\((.*)\)")
+_FORM = re.compile(r"(value|class_of|place_of|outline|content|class_alone)\((.*)\)")
 _FORM_NAMES = {
     "value": "{}",
     "class_of": "type({})",
     "place_of": "where {} is set",
     "outline": "{}",
     "content": "content({})",
+    "class_alone": "{}",
 }
 # How a message shortens a path.
 _PLAINER = (
@@ -61,6 +63,8 @@ def read_fact(fact: str, root: object, watch: Watch) -> object:
             return outline(follow_node(path, root, watch, runs_code=True), watch)
         case "content", [path]:
             return content(follow_node(path, root, watch, runs_code=True), watch)
+        case "class_alone", [path]:
+            return class_alone(follow_node(path, root, watch, runs_code=True), watch)
     raise CorruptArtifact(f"a bundle holds {fact!r:.80}, which is not a fact", "remove it, and build again")
 
 

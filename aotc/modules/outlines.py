@@ -48,3 +48,13 @@ def content(value: object, watch: Watch) -> object:
     # Each write to a tensor changes its version, which an inference tensor lacks.
     watch.attribute(value, "dtype" if value.is_inference() else "_version")
     return f"{outline(value, watch)} with content {tensor_digest(value)}"
+
+
+def class_alone(value: object, watch: Watch) -> object:
+    """The outline of the class of `value`. An enum's member is itself, because its class hides which it is.
+
+    So a bundle that recorded only the enum, and may hold the branch of another member, serves none of them.
+    """
+    if value is ABSENT or isinstance(value, enum.Enum):
+        return outline(value, watch)
+    return outline(watch.class_of(value), watch)

@@ -13,6 +13,7 @@ import torch
 
 from aotc import CorruptArtifact
 from aotc.cache import format_1
+from aotc.cache.lookup import Difference
 from aotc.cache.manifest import parse_manifest
 from aotc.compiler import cut_kinds
 from aotc.ir import codec
@@ -162,6 +163,14 @@ def test_a_fact_holds_until_the_module_changes_and_a_watch_sees_that(fact):
     change(module)
     assert not unchanged()
     assert len(list(changed_facts(module, "", facts, Watch()))) == 1
+
+
+def test_an_enum_whose_member_was_not_recorded_is_a_miss():
+    facts = {"type(self.mode)": "Mode"}
+    (difference,) = changed_facts(Holder(), "", upgraded(facts), Watch())
+    assert difference == Difference("self.mode", "Mode", "Mode.FAST")
+    for member in ({"self.mode": "Mode.FAST"}, {"self.mode.value": 1}):
+        assert not list(changed_facts(Holder(), "", upgraded(facts | member), Watch()))
 
 
 @pytest.mark.parametrize(
