@@ -6,13 +6,12 @@ import pkgutil
 import resource
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from aotc.cache.checks import NOT_CHECKED, RUN
-from aotc.compiler.backend.jobs import as_expr, kernel_spec, read_piece
+from aotc.compiler.backend.jobs import CheckRequest, as_expr, kernel_spec, read_piece
 from aotc.compiler.check.repeated import BLOCK
 from aotc.compiler.check.trials import Candidate, NoValidInputs, Wrong, check_piece
 from aotc.layers.experts import define_experts
@@ -36,20 +35,21 @@ class Checker:
         define_quantized()
         define_experts()
 
-    def verdict(self, request: dict[str, Any]) -> dict[str, str]:
+    def verdict(self, request: CheckRequest) -> dict[str, str]:
         """`wrong` says how the artifact in `request` failed. Otherwise `how` says how it was checked."""
-        if request.get("fence") and self._fence is None:
-            with in_memory(Path(request["fence"]).read_bytes()) as path:
+        if (fence := request.get("fence")) and self._fence is None:
+            with in_memory(Path(fence).read_bytes()) as path:
                 self._fence = open_library(path, self._device)
         try:
-            self._check(request["job"], request)
+            self._check(request)
         except (Wrong, NoValidInputs) as error:
             return {"wrong": str(error)}
         except torch.OutOfMemoryError:
             return {"how": NOT_CHECKED, "why": "the GPU had too little free memory"}
         return {"how": RUN}
 
-    def _check(self, job: dict[str, Any], request: dict[str, Any]) -> None:
+    def _check(self, request: CheckRequest) -> None:
+        job = request["job"]
         with in_memory(Path(request["file"]).read_bytes()) as path:
             if "library" in job:
                 pkgutil.resolve_name(job["check"])(open_library(path, self._device))

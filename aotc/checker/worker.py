@@ -4,10 +4,13 @@ import gc
 import json
 import signal
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from aotc.compiler.backend.request_loop import RequestLoop
 from aotc.platform.collector import SELDOM
+
+if TYPE_CHECKING:
+    from aotc.compiler.backend.jobs import CheckRequest
 
 _MOST_SECONDS = 1800  # for one artifact, after which it is taken to hang
 _HINTS = {
@@ -26,7 +29,7 @@ def main() -> None:
     checker = Checker(device)
     gc.freeze()
 
-    def answer(request: dict[str, Any]) -> dict[str, str]:
+    def answer(request: "CheckRequest") -> dict[str, str]:
         signal.alarm(_MOST_SECONDS)
         try:
             return checker.verdict(request)

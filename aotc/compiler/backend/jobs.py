@@ -4,7 +4,7 @@ import hashlib
 import json
 import pkgutil
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 from aotc.cache.checks import Check
 from aotc.cache.compiler_digest import compiler_digest
@@ -59,6 +59,19 @@ class CompileRequest(TypedDict):
     launches: Launches | None
     safer: bool
     runnable: bool
+
+
+class CheckRequest(TypedDict):
+    """One artifact for the checker: its job, as `describe` gives it, and the file that holds its code.
+
+    `fence` is the allocator to run it under. Only a piece needs `guards` and `widens`, as in `Built`.
+    """
+
+    job: dict[str, Any]
+    file: str
+    fence: NotRequired[str | None]
+    guards: NotRequired[list[object]]
+    widens: NotRequired[list[int]]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +15,9 @@ _VARIANCES = ("var", "std", "var_mean", "std_mean")
 _EXACT_NUMBERS = {"cpu": ("mul", "div"), "cuda": ("mul", "div", "add", "sub")}
 
 
-def lowerings(device: str) -> dict[str, Callable[..., Any]]:
+def lowerings(device: str) -> dict[str, Callable[..., Tensor | list[Tensor]]]:
     """What stands in for each such operator on this kind of device."""
-    found: dict[str, Callable[..., Any]] = {}
+    found: dict[str, Callable[..., Tensor | list[Tensor]]] = {}
     for name, suffix, form in itertools.product(_EXACT_NUMBERS[device], ("", "_"), ("Tensor", "Scalar")):
         full = f"aten.{name}{suffix}.{form}"
         found[full] = partial(_with_exact_number, find_op(full))
@@ -28,14 +27,20 @@ def lowerings(device: str) -> dict[str, Callable[..., Any]]:
     return found
 
 
-def _with_exact_number(operator: OpOverload, x: Any, other: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if isinstance(other, Tensor) or getattr(x, "dtype", None) not in (torch.float16, torch.bfloat16):
+def _with_exact_number(
+    operator: OpOverload, x: Tensor | float, other: Tensor | float, *args: object, **kwargs: object
+) -> Tensor:
+    if (
+        isinstance(other, Tensor)
+        or not isinstance(x, Tensor)
+        or x.dtype not in (torch.float16, torch.bfloat16)
+    ):
         return operator(x, other, *args, **kwargs)
     result = operator(x.float(), other, *args, **kwargs).to(x.dtype)
     return x.copy_(result) if schema_of(operator).is_mutable else result
 
 
-def _in_float64(operator: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _in_float64(operator: OpOverload, x: Tensor, *args: object, **kwargs: object) -> Tensor | list[Tensor]:
     """Squares in float32 overflow, or vanish."""
     if not x.is_floating_point():
         return operator(x, *args, **kwargs)
