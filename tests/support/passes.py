@@ -9,12 +9,30 @@ from tests.support.decoders import PROMPTS, greedy, save_tiny
 
 NEW = 6
 _ROUTED = dict(num_experts_per_tok=2, moe_intermediate_size=22, num_experts=5)
+_LATENT = dict(
+    num_key_value_heads=6,
+    q_lora_rank=20,
+    kv_lora_rank=12,
+    qk_nope_head_dim=12,
+    qk_rope_head_dim=4,
+    v_head_dim=10,
+)
 EXPERTS = {
     "mixtral": dict(num_experts_per_tok=2, num_local_experts=5),
     "qwen3_moe": dict(_ROUTED, head_dim=16, norm_topk_prob=True),
     "qwen2_moe": dict(_ROUTED, shared_expert_intermediate_size=30),
     "olmoe": dict(num_experts_per_tok=3, num_experts=5),
     "gpt_oss": dict(num_experts_per_tok=2, num_local_experts=5, head_dim=16, sliding_window=5),
+    "glm4_moe_lite": dict(_LATENT, num_experts_per_tok=2, moe_intermediate_size=22, n_routed_experts=6),
+    "llama4_text": dict(
+        num_experts_per_tok=2,
+        num_local_experts=5,
+        head_dim=16,
+        no_rope_layers=[1, 0],
+        attention_chunk_size=5,
+        floor_scale=3,
+        attn_scale=0.5,
+    ),
 }
 # Code for `run_ranks`, which gives what `answers` does.
 ANSWERS = f"""

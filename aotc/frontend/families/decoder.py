@@ -12,6 +12,7 @@ from aotc.compiler.build import TracedProgram
 from aotc.compiler.graph import Graph
 from aotc.compiler.passes.idle import drop_idle
 from aotc.compiler.passes.normal_form import normalise
+from aotc.compiler.passes.positions import add_last_positions, index_by_positions
 from aotc.compiler.passes.stateful import match_surveys
 from aotc.compiler.passes.transform import RankGraph, transform
 from aotc.compiler.trace.convert import convert
@@ -29,6 +30,7 @@ from aotc.frontend.families.samples import (
     token_batches,
 )
 from aotc.frontend.hf.experts import implementation_options
+from aotc.frontend.hf.long_rope import fix_rope, named_length
 from aotc.frontend.hf.sparse_attention import refuse_indexers
 from aotc.frontend.hf.spellings import name_sources
 from aotc.frontend.hf.stateful_layers import cutting_mixers, layer_options, survey_layers
@@ -41,7 +43,7 @@ from aotc.ir.specs.programs import BackboneSpec
 from aotc.layers.table import footprints_of
 from aotc.recipes.recipe import Recipe
 
-_DEFAULT_LENGTH = 2048
+_LENGTH_WITHOUT_ATTENTION = 1 << 17  # mixers set no limit of their own
 
 
 class _FlatForward(torch.nn.Module):
@@ -93,7 +95,8 @@ def trace_backbone(
     """
     model: PreTrainedModel = forward.root
     refuse_indexers(model)
-    length, limit_reason = _context_length(model)
+    context = fix_rope(model, plain_text=not rows)
+    length, limit_reason = context.length, context.limit_reason
     inputs = {
         "token_ids": torch.zeros(7, dtype=torch.long),
         "positions": torch.arange(7),
@@ -104,10 +107,15 @@ def trace_backbone(
     with cutting_mixers(model) as has_mixers:
         surveys = survey_layers(lambda: _run_without_weights(forward, example), length, has_mixers)
         exported = export(forward, example, [[0]] * len(example))
+    if not any(surveys.values()) and not named_length(model):
+        length = _LENGTH_WITHOUT_ATTENTION
     graph = convert(exported.program, tuple(inputs), torch.device("cpu"), prefix="root.")
     as_traced = graph.copy()
     name_sources(model, [graph])
     normalise(graph)
+    counts_tokens = index_by_positions(graph)
+    if context.switches:
+        add_last_positions(graph, context.switches)
     drop_idle(graph)
     surveyed = match_surveys(graph, surveys)
     _as_flat_batch(graph)
@@ -127,6 +135,9 @@ def trace_backbone(
         is_hybrid=is_hybrid,
         rope_axes=rope_axes,
         omits_towers=omits_towers,
+        long_rope_from=context.long_rope_from,
+        recomputes=context.recomputes,
+        counts_tokens=counts_tokens,
     )
     return FamilyTrace([{"backbone": _program(rank, spec)} for rank in ranks], exported.code, notes)
 
@@ -134,26 +145,6 @@ def trace_backbone(
 def _program(rank: RankGraph, spec: BackboneSpec) -> TracedProgram:
     spec = replace(spec, layers=rank.layers, lora_modules=rank.lora_modules, lora_slots=rank.lora_slots)
     return TracedProgram([rank.graph], spec)
-
-
-def _context_length(model: PreTrainedModel) -> tuple[int, str | None]:
-    """The longest sequence that is served. RoPE that changes past some length is fixed at its first form.
-
-    It would otherwise read the greatest position in the batch, so that one request changed another.
-    """
-    config = model.config.get_text_config()
-    length, reason = getattr(config, "max_position_embeddings", None) or _DEFAULT_LENGTH, None
-    for module in model.modules():
-        kinds = getattr(module, "rope_type", {})
-        for layer, kind in (kinds if isinstance(kinds, dict) else {None: kinds}).items():
-            if kind == "longrope":
-                parameters = module.config.rope_parameters
-                limit = (parameters[layer] if layer else parameters)["original_max_position_embeddings"]
-                if limit < length:
-                    length, reason = limit, "past that, longrope changes the encoding of every earlier token"
-            if kind == "longrope" or "dynamic" in kind:
-                module.rope_type = module.rope_type | {layer: "default"} if layer else "default"
-    return length, reason
 
 
 def _run_without_weights(forward: torch.nn.Module, example: tuple[torch.Tensor, ...]) -> None:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import aotc
 from aotc.cache.manifest import read_program
@@ -144,16 +145,11 @@ def test_a_decoder_that_mixes_tokens_outside_attention_is_refused(mix, tmp_path,
         build(tmp_path / "model", tmp_path / "cache")
 
 
-def test_longrope_is_served_up_to_where_it_changes_and_refused_past_it(tmp_path):
-    rope = dict(
-        rope_type="longrope", short_factor=[1.0, 1.5, 2.0, 3.0], long_factor=[9.0] * 4, rope_theta=1e4
-    )
-    eager = save_tiny(tmp_path / "model", "phi3", rope_parameters=rope, original_max_position_embeddings=24)
-    assert "limited to 24 tokens" in build(tmp_path / "model", tmp_path / "cache").notes[0]
-    model = aotc.load(tmp_path / "model", cache_dir=tmp_path / "cache")
-    assert model.generate(PROMPTS, NEW, ignore_eos=True) == [greedy(eager, p, NEW) for p in PROMPTS]
-    with pytest.raises(aotc.InputMismatch, match="longrope"):
-        model.generate([3] * 25)
+def test_sparse_attention_with_a_learned_indexer_is_refused_by_that_cause(tmp_path):
+    config = transformers.AutoConfig.for_model("glm_moe_dsa", num_hidden_layers=1, vocab_size=VOCAB)
+    config.save_pretrained(tmp_path / "model")
+    with pytest.raises(aotc.BuildError, match="sparse attention with a learned indexer"):
+        build(tmp_path / "model", tmp_path / "cache")
 
 
 def test_dynamic_rope_is_served_up_to_where_it_changes_and_refused_past_it(tmp_path):

@@ -87,6 +87,13 @@ def test_a_router_that_first_chooses_a_group_of_experts_matches_transformers(tmp
     assert_as_eager(answers(load(tmp_path, "model")), eager)
 
 
+def test_positions_that_a_layer_of_the_eager_model_would_ignore_are_refused(root, models):
+    model, ids = load(root, "llama4_text"), torch.tensor([[5, 9, 77]])
+    assert torch.equal(model(ids, position_ids=[[0, 1, 2]]).logits, model(ids).logits)
+    with pytest.raises(aotc.InputMismatch, match="position_ids do not count up from 0"):
+        model(ids, position_ids=[[4, 5, 6]])
+
+
 def test_a_model_with_its_own_loop_over_experts_is_refused(tmp_path):
     tiny_config("jetmoe", num_attention_heads=None, kv_channels=8).save_pretrained(tmp_path / "model")
     with pytest.raises(aotc.BuildError, match=r"\(jetmoe\) cannot be served"):
