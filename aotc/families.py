@@ -70,6 +70,12 @@ FAMILIES = (
         "aotc.runtime.tasks.seq2seq.family",
         encoder_decoder=True,
     ),
+    Family({"ctc": ("FOR_CTC",)}, "aotc.frontend.families.ctc", "aotc.runtime.tasks.ctc"),
+    Family(
+        {"dual-encoder": ("FOR_ZERO_SHOT_IMAGE_CLASSIFICATION",)},
+        "aotc.frontend.families.dual_encoder",
+        "aotc.runtime.tasks.dual_encoder",
+    ),
     Family(
         {
             "classify": (

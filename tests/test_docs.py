@@ -40,7 +40,10 @@ CHAT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256
 ENCODERS = {
     "sentence-transformers/all-MiniLM-L6-v2": "BertModel",
     "cross-encoder/ms-marco-MiniLM-L6-v2": "BertForSequenceClassification",
+    "dslim/bert-base-NER": "BertForTokenClassification",
+    "distilbert/distilbert-base-cased-distilled-squad": "DistilBertForQuestionAnswering",
     "google/vit-base-patch16-224": "ViTForImageClassification",
+    "openai/clip-vit-base-patch32": "CLIPModel",
     "google-t5/t5-small": "T5ForConditionalGeneration",
     "openai/whisper-tiny": "WhisperForConditionalGeneration",
 }
@@ -91,8 +94,10 @@ def files(tmp_path_factory):
         shutil.copytree(root / CHAT, root / name)
     vision_language.save_tiny(root / VISION, "idefics3")
     vision_language.save_processor(root / VISION, "idefics3")
-    image = {"image_processor_type": "ViTImageProcessor", "size": {"height": 24, "width": 24}}
-    (root / "google/vit-base-patch16-224/preprocessor_config.json").write_text(json.dumps(image))
+    for name in ("google/vit-base-patch16-224", "openai/clip-vit-base-patch32"):
+        encoders.save_image_processor(root / name)
+    encoders.save_tiny(root / "facebook/wav2vec2-base-960h", "Wav2Vec2ForCTC")
+    encoders.save_ctc_processor(root / "facebook/wav2vec2-base-960h")
     sound = transformers.WhisperFeatureExtractor(8, sampling_rate=16000, hop_length=800, chunk_length=1)
     sound.save_pretrained(root / "openai/whisper-tiny")
     adapted = peft.get_peft_model(chat, peft.LoraConfig(r=2, target_modules=["q_proj"]))

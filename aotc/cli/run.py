@@ -19,14 +19,15 @@ from aotc.platform.world import world_rank, world_size
 from aotc.runtime.tasks.family import SAMPLING_FLAGS, Flags, RunResult, runtime_of
 from cache_store import Store
 
-_GIVEN = ("prompt", "pair", "images", "audio", "language", "lora", *SAMPLING_FLAGS)
+_GIVEN = ("prompt", "pair", "context", "images", "audio", "language", "lora", *SAMPLING_FLAGS)
 _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
 
 
 @click.command()
 @model_option
-@click.option("--prompt", metavar="TEXT", help="The text to continue, answer, embed or classify.")
+@click.option("--prompt", metavar="TEXT", help="The text to continue, answer, embed, classify or label.")
 @click.option("--pair", metavar="TEXT", help="A second text, for a reranker or a classifier of pairs.")
+@click.option("--context", metavar="TEXT", help="The text in which to find the answer to --prompt.")
 @click.option(
     "--image",
     "images",

@@ -88,6 +88,8 @@ def describe(tokenizer: "PreTrainedTokenizerBase") -> TokenizerSettings:
         python_chat=backend is None
         or _overrides(tokenizer, _CHATTING)
         or bool(getattr(tokenizer, "sanitize_control_tokens", False)),
+        gives_mask="attention_mask" in tokenizer.model_input_names,
+        padding_side=tokenizer.padding_side,
     )
 
 

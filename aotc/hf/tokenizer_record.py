@@ -40,6 +40,8 @@ class TokenizerSettings:
     python_encode: bool
     python_decode: bool
     python_chat: bool
+    gives_mask: bool = True
+    padding_side: str = "right"
 
 
 def hold_tokenizer(files: ModelFiles) -> list[str]:

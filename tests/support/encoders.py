@@ -18,6 +18,8 @@ ENCODERS = {
         "ResNetForImageClassification", "ConvNextForImageClassification", "SwinForImageClassification",
     ],
 }  # fmt: skip
+CTC = ["Wav2Vec2ForCTC"]
+DUAL_ENCODERS = ["CLIPModel", "SiglipModel"]
 SEQ2SEQ = [
     "T5ForConditionalGeneration", "BartForConditionalGeneration", "MarianMTModel",
     "M2M100ForConditionalGeneration", "WhisperForConditionalGeneration",
@@ -38,6 +40,20 @@ _VIT = dict(
     num_attention_heads=4,
     image_size=24,
     patch_size=8,
+)
+_SOUND = dict(
+    _BERT,
+    vocab_size=8,
+    num_hidden_layers=1,
+    conv_dim=(8, 8, 8),
+    conv_kernel=(10, 8, 8),
+    conv_stride=(5, 8, 8),
+    num_conv_pos_embeddings=8,
+    num_conv_pos_embedding_groups=2,
+)
+_DUAL = dict(
+    text_config=dict(_BERT, **_TOKENS, num_hidden_layers=1) | dict(eos_token_id=VOCAB - 1),
+    vision_config=dict(_VIT, num_hidden_layers=1),
 )
 _T5 = dict(vocab_size=VOCAB, d_model=32, d_kv=8, d_ff=40, num_layers=2, num_heads=4, decoder_start_token_id=0)
 _BART = dict(
@@ -68,6 +84,9 @@ SETTINGS = {
     "resnet": dict(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1]),
     "convnext": dict(hidden_sizes=[8, 16], depths=[1, 1], num_stages=2, image_size=24),
     "swin": dict(embed_dim=8, depths=[2, 1], num_heads=[2, 2], window_size=3, image_size=24, patch_size=2),
+    "wav2vec2": _SOUND,
+    "clip": dict(_DUAL, projection_dim=16),
+    "siglip": _DUAL,
     "t5": _T5,
     "whisper": dict(
         _BART, num_mel_bins=8, max_source_positions=10, max_target_positions=40, begin_suppress_tokens=None
@@ -102,6 +121,23 @@ def save_tokenizer(folder):
     special = {"pad_token": "w0", "cls_token": "w1", "sep_token": "w2"}
     settings = {"tokenizer_class": "TokenizersBackend", "model_input_names": inputs, **special}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def save_ctc_processor(folder):
+    """Saves what a tiny CTC model needs to turn sound into text, and returns it."""
+    letters = ["<pad>", "<s>", "</s>", "<unk>", "|", "A", "B", "É"]
+    (folder / "vocab.json").write_text(json.dumps({letter: i for i, letter in enumerate(letters)}))
+    tokenizer = transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json")
+    processor = transformers.Wav2Vec2Processor(transformers.Wav2Vec2FeatureExtractor(), tokenizer)
+    processor.save_pretrained(folder)
+    return processor
+
+
+def save_image_processor(folder):
+    """Saves a processor that gives images of the size that the tiny models take, and returns it."""
+    processor = transformers.ViTImageProcessorPil(size={"height": 24, "width": 24})
+    processor.save_pretrained(folder)
+    return processor
 
 
 def tiny_inputs(model, batch, length=9):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from aotc.compiler.build import TracedProgram
@@ -23,11 +23,14 @@ from aotc.frontend.families.samples import (
     padded_inputs,
 )
 from aotc.frontend.hf.tasks import class_name, masked_lm_name
+from aotc.hf.auto_tokenizer import describe
 from aotc.hf.files import ModelFiles
 from aotc.hf.image_size import image_size
 from aotc.ir.plan import Arg, Return
 from aotc.ir.specs.programs import PaddedSpec
 from aotc.recipes.recipe import Recipe
+
+_STORY = "Ana Müller left Siemens for Paris in May."
 
 
 def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
@@ -37,7 +40,7 @@ def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
     model.config.use_cache = False
     limits: dict[str, int | None] = {"batch size": None}
     inputs = _inputs(model, source.files)
-    forward = PaddedForward(model, inputs, _outputs)
+    forward = PaddedForward(model, inputs, tensor_outputs)
     if "input_ids" in inputs:
         limits["length"] = None
         forward.rehearse(dict.fromkeys(limits, 2))
@@ -54,7 +57,9 @@ def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
     )
     programs = {"forward": TracedProgram([finish(graph)], spec)}
     if source.task == "embed" and (name := masked_lm_name(config)):
-        programs["head"] = _trace_head(make_model(name, config, recipe), graph.shape(_results(graph)[0])[-1])
+        programs["head"] = _trace_head(
+            make_model(name, config, recipe), graph.shape(results_of(graph)[0])[-1]
+        )
     return FamilyTrace([programs], code, [])
 
 
@@ -65,8 +70,13 @@ def _inputs(model: PreTrainedModel, files: ModelFiles) -> dict[str, Input]:
         return {"pixel_values": Input(shape, model.dtype)}
     if model.main_input_name != "input_ids" or "pixel_values" in parameters:
         raise BuildError(f"{type(model).__name__} takes more than token ids, or than images, alone")
-    tokens = Input(("batch size", "length"))
-    inputs = {"input_ids": replace(tokens, stop=model.get_input_embeddings().weight.shape[0])}
+    return token_inputs(model, model.get_input_embeddings().weight.shape[0], config)
+
+
+def token_inputs(model: PreTrainedModel, vocabulary: int, config: PreTrainedConfig) -> dict[str, Input]:
+    """Those of a tokenizer's tensors that `model` takes. `config` is that of its part for text."""
+    parameters, tokens = inspect.signature(model.forward).parameters, Input(("batch size", "length"))
+    inputs = {"input_ids": replace(tokens, stop=vocabulary)}
     if "attention_mask" in parameters:
         inputs["attention_mask"] = tokens
     types = getattr(config, "type_vocab_size", 0)
@@ -86,12 +96,14 @@ def _ignored(model: PreTrainedModel, inputs: Mapping[str, Input]) -> list[str]:
     return unused
 
 
-def _outputs(model: PreTrainedModel, inputs: Tensors) -> Tensors:
+def tensor_outputs(model: PreTrainedModel, inputs: Tensors) -> Tensors:
+    """The outputs of `model` that are tensors."""
     output = model(**inputs, return_dict=True)
     return {name: value for name, value in output.items() if isinstance(value, torch.Tensor)}
 
 
-def _results(graph: Graph) -> tuple[Arg, ...]:
+def results_of(graph: Graph) -> tuple[Arg, ...]:
+    """What a graph from `trace` returns."""
     end = graph.steps[-1]
     assert isinstance(end, Return) and isinstance(end.value, tuple)
     return end.value
@@ -101,7 +113,7 @@ def _pooler_weights(graph: Graph, outputs: list[str]) -> list[str]:
     """The weights that only `pooler_output` needs. Many checkpoints leave them out."""
     rest = graph.copy()
     rest.steps[-1] = Return(
-        tuple(r for r, n in zip(_results(graph), outputs, strict=True) if n != "pooler_output")
+        tuple(r for r, n in zip(results_of(graph), outputs, strict=True) if n != "pooler_output")
     )
     rest.prune()
     return [weight.name for name, weight in graph.weights.items() if name not in rest.weights]
@@ -119,7 +131,7 @@ class _SkippedEncoder(torch.nn.Module):
 def _trace_head(model: PreTrainedModel, width: int) -> TracedProgram:
     model.base_model.forward = _SkippedEncoder().forward
     forward = PaddedForward(
-        model, {"inputs_embeds": Input(("batch size", "length", width), model.dtype)}, _outputs
+        model, {"inputs_embeds": Input(("batch size", "length", width), model.dtype)}, tensor_outputs
     )
     graph, outputs, _ = trace(forward, {"batch size": None, "length": None})
     # It is one large product, which code for each batch size would not speed up.
@@ -130,13 +142,50 @@ def _trace_head(model: PreTrainedModel, width: int) -> TracedProgram:
 def _samples(pair: ModelPair) -> Iterator[Sample]:
     for batch in batch_sizes(pair):
         yield SampleInputs(padded_inputs(pair, batch))
-    # A head for each token, or for spans, takes no text.
-    if pair.tokenizer is not None and type(pair.eager).__name__.endswith("ForSequenceClassification"):
+    if pair.tokenizer is None:
+        return
+    name = type(pair.eager).__name__
+    if name.endswith("ForSequenceClassification"):
         for texts in ((TEXT,), (TEXT, "The Nile.")):
             tensors = pair.tokenizer(*texts, return_tensors="pt").to(pair.eager.device)
             given = texts if len(texts) > 1 else texts[0]
             actual, expected = pair.loaded.classify(given), pair.eager(**tensors).logits[0]
             yield SampleResult(f"the result of classify({given!r})", actual, expected)
+    # A tokenizer that is all Python gives no offsets, so its model takes only ids.
+    elif name.endswith("ForTokenClassification") and not describe(pair.tokenizer).python_encode:
+        yield _entity_scores(pair)
+    elif name.endswith("ForQuestionAnswering") and not describe(pair.tokenizer).python_encode:
+        yield _answer_score(pair)
+
+
+def _entity_scores(pair: ModelPair) -> SampleResult:
+    """Rounding may choose the other of two labels that are nearly tied, so eager scores aotc's groups."""
+    assert pair.tokenizer is not None
+    tensors = pair.tokenizer(_STORY, return_offsets_mapping=True, return_tensors="pt").to(pair.eager.device)
+    starts, ends = tensors.pop("offset_mapping")[0].T
+    best = pair.eager(**tensors).logits[0].softmax(1).amax(1)
+    entities = pair.loaded.entities(_STORY, aggregation_strategy="simple", ignore_labels=())
+    expected = [best[(starts >= each["start"]) & (ends <= each["end"]) & (ends > 0)] for each in entities]
+    return SampleResult(
+        f"the result of entities({_STORY!r})",
+        torch.tensor([each["score"] for each in entities]),
+        torch.stack([scores.mean() for scores in expected]),
+    )
+
+
+def _answer_score(pair: ModelPair) -> SampleResult:
+    """The score of the best span, which moves little even if rounding chooses another."""
+    assert pair.tokenizer is not None
+    tensors = pair.tokenizer("Who?", _STORY, return_tensors="pt").to(pair.eager.device)
+    output, parts = pair.eager(**tensors), tensors.sequence_ids()
+    inside = [place for place, part in enumerate(parts) if part == 1]
+    lead = [0] if parts[0] is None else []
+    starts, ends = (
+        logits[0, lead + inside].softmax(0)[len(lead) :]
+        for logits in (output.start_logits, output.end_logits)
+    )
+    actual = pair.loaded.answer("Who?", _STORY, max_answer_len=len(inside))["score"]
+    return SampleResult("the score of an answer", torch.tensor(actual), starts.outer(ends).triu().max())
 
 
 FRONTEND = FamilyFrontend(_trace, _samples)

@@ -131,22 +131,26 @@ def longest(forward: PaddedForward, sizes: Iterable[str], size: str, positions: 
     raise BuildError(f"it does not run on the {positions} positions that its config promises")
 
 
-def trace(forward: PaddedForward, limits: Mapping[str, int | None]) -> PaddedTrace:
-    """The graph of `forward` for each size from 1 to its limit.
+def trace(
+    forward: PaddedForward, limits: Mapping[str, int | None], least: Mapping[str, int] | None = None
+) -> PaddedTrace:
+    """The graph of `forward` for each size from 1, or from its entry in `least`, to its limit.
 
     `limits` has an entry for each size that varies, the batch first.
     """
-    sizes = {name: min(size, limits[name] or size) for name, size in zip(limits, (3, 7, 5), strict=False)}
-    results = list(forward.rehearse(dict.fromkeys(limits, 1)))
+    least = dict.fromkeys(limits, 1) | dict(least or {})
+    usual = {name: least[name] * factor for name, factor in zip(limits, (3, 7, 5), strict=False)}
+    sizes = {name: min(size, limits[name] or size) for name, size in usual.items()}
+    results = list(forward.rehearse(least))
     dynamic = [
         [d for d, s in enumerate(each.shape) if isinstance(s, str)] for each in forward.inputs.values()
     ]
     with _masks(_lean_mask):
         exported = export(forward, forward.example(sizes), dynamic)
     graph = convert(exported.program, list(forward.inputs), torch.device("cpu"), prefix="root.")
-    _widen(graph, forward, limits)
-    for case in _cases_of_one(sizes, limits):
-        described = " and ".join(f"a {name} of 1" for name, size in case.items() if size == 1)
+    _widen(graph, forward, limits, least)
+    for case in _least_cases(forward, sizes, limits, least):
+        described = " and ".join(f"a {name} of {size}" for name, size in case.items() if size == least[name])
         with _masks(_lean_mask):
             check_size_one(graph, forward, forward.example(case), described)
     name_sources(forward.root, [graph])
@@ -163,8 +167,10 @@ def finish(graph: Graph) -> Graph:
     return graph
 
 
-def _widen(graph: Graph, forward: PaddedForward, limits: Mapping[str, int | None]) -> None:
-    """Admits every size from 1, which Dynamo rules out, up to its limit."""
+def _widen(
+    graph: Graph, forward: PaddedForward, limits: Mapping[str, int | None], least: Mapping[str, int]
+) -> None:
+    """Admits every size from its least up to its limit. Dynamo rules out 1."""
     named: dict[str, str] = {}
     for name, expected in forward.inputs.items():
         for size, traced in zip(expected.shape, graph.shape(name), strict=True):
@@ -172,18 +178,22 @@ def _widen(graph: Graph, forward: PaddedForward, limits: Mapping[str, int | None
                 continue
             if not isinstance(traced, str) or named.setdefault(traced, size) != size:
                 raise BuildError(f"its trace holds for only one {size}")
-    tried = {symbol: _some_sizes(limits[size]) for symbol, size in named.items()}
+    tried = {symbol: _some_sizes(least[size], limits[size]) for symbol, size in named.items()}
     for guard in graph.guards:
         names = symbols(guard)
         for values in itertools.product(*[tried[name] for name in names]):
             if not evaluate(guard, dict(zip(names, values, strict=True))):
                 legend = ", ".join(f"{name} is the {named[name]}" for name in names)
                 raise BuildError(f"its trace holds only where {render(guard)} ({legend})")
+    ones = {symbol for symbol, size in named.items() if least[size] == 1}
     others = [
-        _or_ones(guard) for guard in graph.guards if guard not in [("ge", symbol, 2) for symbol in named]
+        _or_ones(guard) if ones.issuperset(symbols(guard)) else guard
+        for guard in graph.guards
+        if guard not in [("ge", symbol, 2) for symbol in named]
     ]
+    floors = [("ge", symbol, least[size]) for symbol, size in named.items()]
     bounds = [("le", symbol, limit) for symbol, size in named.items() if (limit := limits[size])]
-    graph.guards = tuple(dict.fromkeys([*[("ge", symbol, 1) for symbol in named], *bounds, *others]))
+    graph.guards = tuple(dict.fromkeys([*floors, *bounds, *others]))
     graph.batch = tuple(named)[:1]
 
 
@@ -195,19 +205,27 @@ def _or_ones(guard: Expr) -> Expr:
     return ("or", guard, ("eq", ("max", 1, *names), 1))
 
 
-def _cases_of_one(usual: Mapping[str, int], limits: Mapping[str, int | None]) -> Iterator[dict[str, int]]:
-    """Each way for some sizes to be 1, and one long sequence alone."""
-    for sizes in itertools.product(*[(1, size) for size in usual.values()]):
-        if 1 in sizes:
-            yield dict(zip(usual, sizes, strict=True))
-    batch, *lengths = limits
-    if lengths:
-        yield {batch: 1} | {name: min(limits[name] or _LONG, _LONG) for name in lengths}
+def _least_cases(
+    forward: PaddedForward,
+    usual: Mapping[str, int],
+    limits: Mapping[str, int | None],
+    least: Mapping[str, int],
+) -> Iterator[dict[str, int]]:
+    """Each way for some sizes to be their least, and one long sequence alone."""
+    for sizes in itertools.product(*[(least[name], size) for name, size in usual.items()]):
+        case = dict(zip(usual, sizes, strict=True))
+        if case.items() & least.items():
+            yield case
+    batches = {each.shape[0] for each in forward.inputs.values()}
+    if lengths := [name for name in limits if name not in batches]:
+        long = {name: least[name] * _LONG for name in lengths}
+        yield dict(least) | {name: min(limits[name] or size, size) for name, size in long.items()}
 
 
-def _some_sizes(limit: int | None) -> list[int]:
-    largest = limit or 4099
-    return [size for size in (2, 3, 16, 61, 600, largest) if size <= largest]
+def _some_sizes(least: int, limit: int | None) -> list[int]:
+    largest = limit or 4099 * least
+    sizes = (max(least, 2), least + 2, 16 * least, 61 * least, 600 * least, largest)
+    return [size for size in sizes if size <= largest]
 
 
 class _IndexCheck(TorchFunctionMode):

@@ -33,15 +33,16 @@ class ImageProcessor:
 
 
 class AudioProcessor:
-    """Turns samples, `rate` a second, into `input_features` that fill at least one window."""
+    """Turns samples, `rate` a second, into the model's `argument`. Features fill at least one window."""
 
-    def __init__(self, files: ModelFiles) -> None:
-        self._processor = _load("auto.feature_extraction_auto.AutoFeatureExtractor", files, "input_features")
+    def __init__(self, files: ModelFiles, argument: str = "input_features") -> None:
+        self._argument = argument
+        self._processor = _load("auto.feature_extraction_auto.AutoFeatureExtractor", files, argument)
         self.rate: int = self._processor.sampling_rate
 
     def __call__(self, samples: np.ndarray) -> torch.Tensor:
         made = self._processor(samples, sampling_rate=self.rate, truncation=False, return_tensors="pt")
-        return made["input_features"]
+        return made[self._argument]
 
 
 def bare_image_processor(files: ModelFiles, path: str | None) -> "BaseImageProcessor":

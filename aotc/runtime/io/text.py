@@ -69,6 +69,8 @@ class Tokenizer:
                 _lower_first(backend)
             self._backends[None] = backend
         self._template_source = chat_template or self._settings.chat_template
+        self.gives_mask, self.padding_side = self._settings.gives_mask, self._settings.padding_side
+        self.gives_token_types = self._settings.gives_token_types
         self.max_length, self.special_ids = self._settings.max_length, self._settings.special_ids
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -94,6 +96,30 @@ class Tokenizer:
         has_types = self._settings.gives_token_types
         encoded = self._backends[limit].encode_batch(texts)
         return [Encoded(each.ids, each.type_ids if has_types else None) for each in encoded]
+
+    def encode_whole(self, text: str, pair: str | None = None) -> "tokenizers.Encoding":
+        """Every token of a text or of a pair of texts, with its characters and its word."""
+        _check_unicode(text + (pair or ""))
+        if self._settings.python_encode:
+            raise UsageError(
+                f"the tokenizer of {self._files.name} does not say where in a text each token lies",
+                "call the model on the tokenizer's output",
+            )
+        return self._backend.encode(text, pair)
+
+    def special_id(self, role: str) -> int | None:
+        """The id of the special token that has this role, such as `pad_token`, if there is one."""
+        if role not in self._settings.special_tokens:
+            return None
+        if self._settings.python_encode:
+            return getattr(self._theirs, f"{role}_id")
+        return self._backend.token_to_id(self._settings.special_tokens[role])
+
+    @cached_property
+    def marks_subwords(self) -> bool:
+        """Whether a token says that it continues a word, as WordPiece's `##` does."""
+        model = None if self._settings.python_encode else self._backend.model
+        return bool(getattr(model, "continuing_subword_prefix", None))
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, object]], rewrite: Callable[[str], str] | None = None

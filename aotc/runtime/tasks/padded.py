@@ -22,7 +22,7 @@ class PaddedProgram:
     """A program that takes what a tokenizer or a processor gives. `main` names the argument that it needs."""
 
     def __init__(self, program: Program, executor: Executor, device: torch.device) -> None:
-        self._executor, self._device = executor, device
+        self._executor, self.device = executor, device
         types = program.variants[0].inputs
         self._dtypes = {name: find_dtype(type.dtype) for name, type in types.items()}
         self.main = next(iter(types))
@@ -30,16 +30,18 @@ class PaddedProgram:
         spec = program.spec_as(PaddedSpec)
         self.stops: dict[str, int] = spec.stops
         self.max_length: int | None = spec.max_length
+        self._min_length = spec.min_length
+        self.takes_mask = "attention_mask" in types
         self._ignored = {*spec.ignored, *_HARMLESS}
 
     def __call__(self, arguments: Mapping[str, object]) -> Any:
         """The program's results. An optional argument may be missing or None."""
-        refuse_autocast(self._device)
+        refuse_autocast(self.device)
         given = self._given(arguments)
         # The code clamps ids, so those on a GPU are copied back first and checked while it runs.
         ids = {name: given[name].to("cpu", non_blocking=True) for name in self.stops if name in given}
         copied = self._record_event(given)
-        tensors = {name: tensor.to(self._device) for name, tensor in given.items()}
+        tensors = {name: tensor.to(self.device) for name, tensor in given.items()}
         for name in self._dtypes.keys() - tensors.keys():
             tensors[name] = _DEFAULTS[name](tensors[self.main])
         with torch.no_grad():
@@ -53,7 +55,7 @@ class PaddedProgram:
     def _record_event(self, given: Mapping[str, torch.Tensor]) -> torch.cuda.Event | None:
         if not self.stops or not any(tensor.is_cuda for tensor in given.values()):
             return None
-        return torch.cuda.current_stream(self._device).record_event()
+        return torch.cuda.current_stream(self.device).record_event()
 
     def _given(self, arguments: Mapping[str, object]) -> dict[str, torch.Tensor]:
         given = {}
@@ -61,7 +63,7 @@ class PaddedProgram:
             if value is None or name in self._ignored:
                 continue
             if name in self._dtypes:
-                given[name] = as_tensor(value, name, self._dtypes[name], self._device)
+                given[name] = as_tensor(value, name, self._dtypes[name], self.device)
             elif value is not False:
                 raise InputMismatch(
                     f"this compiled model cannot honour the argument {name!r}",
@@ -85,6 +87,11 @@ class PaddedProgram:
             raise InputMismatch(
                 f"{self.main} has shape {list(shape)}, and the model takes [{', '.join(sizes)}], not empty",
                 'pass what the model\'s tokenizer or processor gives with return_tensors="pt"',
+            )
+        if shape[1] < self._min_length:
+            raise InputMismatch(
+                f"{self.main} has a length of {shape[1]}, and the model needs {self._min_length}",
+                "pass a longer input",
             )
         if self.max_length and shape[1] > self.max_length:
             raise InputMismatch(

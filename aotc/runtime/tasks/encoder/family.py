@@ -4,6 +4,7 @@ from aotc.hf.file_groups import PROCESSOR
 from aotc.hf.files import ModelFiles
 from aotc.hf.tokenizer_record import hold_tokenizer
 from aotc.runtime.rank import Rank
+from aotc.runtime.tasks.batches import embedding_results
 from aotc.runtime.tasks.encoder.model import Encoder
 from aotc.runtime.tasks.family import FamilyRuntime, Flags, RunResult, check_flags
 
@@ -18,7 +19,33 @@ def _hold_files(rank: Rank, files: ModelFiles) -> None:
 
 
 def _run(model: Encoder, flags: Flags) -> list[RunResult]:
+    if model.finds_answers:
+        return _answer(model, flags)
+    if model.finds_entities:
+        return _entities(model, flags)
     return _classify(model, flags) if model.manifest.task == "classify" else _embed(model, flags)
+
+
+def _answer(model: Encoder, flags: Flags) -> list[RunResult]:
+    check_flags(flags, "context", ("prompt",))
+    check_flags(flags, "prompt", ("context",))
+    found = model.answer(flags["prompt"], flags["context"])
+    line = f"{found['score']:.4f}  {found['start']}:{found['end']}  {_on_one_line(found['answer'])}"
+    return [RunResult(flags["prompt"], dict(found), [line])]
+
+
+def _entities(model: Encoder, flags: Flags) -> list[RunResult]:
+    check_flags(flags, "prompt")
+    (found,) = model.entities([flags["prompt"]])
+    lines = [
+        f"{each['score']:.4f}  {each['label']}  {each['start']}:{each['end']}  {_on_one_line(each['word'])}"
+        for each in found
+    ]
+    return [RunResult(flags["prompt"], {"entities": found}, lines or ["no entities"])]
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())
 
 
 def _classify(model: Encoder, flags: Flags) -> list[RunResult]:
@@ -33,10 +60,7 @@ def _classify(model: Encoder, flags: Flags) -> list[RunResult]:
 
 def _embed(model: Encoder, flags: Flags) -> list[RunResult]:
     inputs = _inputs(model, flags, ())
-    return [
-        RunResult(str(each), {"embedding": vector}, [" ".join(f"{value:.6g}" for value in vector)])
-        for each, vector in zip(inputs, model.embed(inputs).tolist(), strict=True)
-    ]
+    return embedding_results(inputs, model.embed(inputs))
 
 
 def _inputs(model: Encoder, flags: Flags, text_flags: tuple[str, ...]) -> list[str | tuple[str, str]]:

@@ -1,9 +1,9 @@
 """The encoder that `aotc.load` returns."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,22 +18,15 @@ from aotc.runtime.execute.outputs import Output
 from aotc.runtime.io.processors import ImageProcessor
 from aotc.runtime.io.text import Encoded, Tokenizer
 from aotc.runtime.rank import Rank
+from aotc.runtime.tasks.batches import Rows, check_texts, image_batches, in_order, listed, text_batches
+from aotc.runtime.tasks.encoder.answers import WINDOW, Answer, best_answer
+from aotc.runtime.tasks.encoder.entities import find_entities, pick_strategy
 from aotc.runtime.tasks.encoder.sentence_modules import BY_HAND
 from aotc.runtime.tasks.encoder.sentences import Sentences, read_cross_encoder, read_embedder
-from aotc.runtime.tasks.padded import PaddedProgram, by_name, pad, padded_ids
+from aotc.runtime.tasks.encoder.windows import Window, split_windows
+from aotc.runtime.tasks.padded import PaddedProgram, by_name
 from aotc.runtime.weights.checkpoint import Checkpoint
 from aotc.runtime.weights.reading import load_weights
-
-_BATCH = 32
-# On a GPU each length has a CUDA graph of its own, so texts are padded to fewer lengths.
-_GPU_LENGTH_STEP = 16
-
-
-class _Rows(NamedTuple):
-    """The tensors of one call of the model, and the place of each of their rows among the caller's inputs."""
-
-    places: list[int]
-    tensors: dict[str, torch.Tensor]
 
 
 class Encoder(Closable):
@@ -65,6 +58,9 @@ class Encoder(Closable):
         self._read_head = rank.reader("head") if self._has_head else None
         self._classifies = rank.manifest.task == "classify"
         self.takes_images = self._forward.main == "pixel_values"
+        self.finds_answers = "start_logits" in self._names
+        built = rank.manifest.identity.saved["architectures"][0]
+        self.finds_entities = self._classifies and built.endswith("ForTokenClassification")
         self.max_length, self.input_shape = self._forward.max_length, self._forward.shape
         self._sentences_or_refusal = self._read_sentences()
 
@@ -94,8 +90,8 @@ class Encoder(Closable):
             return self._each(inputs, self._image_batches, lambda out, _: _image_vector(out, sentences))
         skipped = self._prompt_length(prompt) if prompt else 0
 
-        def batches(texts: list[Any]) -> Iterator[_Rows]:
-            _check_texts(texts, pairs=False)
+        def batches(texts: list[Any]) -> Iterator[Rows]:
+            check_texts(texts, pairs=False)
             return self._text_batches([prompt + text for text in texts])
 
         return self._each(
@@ -107,11 +103,11 @@ class Encoder(Closable):
         if "logits" not in self._names:
             raise UsageError(
                 f"{self._files.name} has no head that classifies a whole input",
-                "use embed, or call the model",
+                f"use {'answer' if self.finds_answers else 'embed'}, or call the model",
             )
 
-        def batches(texts: list[Any]) -> Iterator[_Rows]:
-            _check_texts(texts, pairs=True)
+        def batches(texts: list[Any]) -> Iterator[Rows]:
+            check_texts(texts, pairs=True)
             prompt = self._sentences.default_prompt
             return self._text_batches(
                 [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in texts]
@@ -134,6 +130,43 @@ class Encoder(Closable):
         ranked = sorted(enumerate(scores.tolist()), key=lambda pair: -pair[1])
         return [{"label": names.get(str(index), f"LABEL_{index}"), "score": score} for index, score in ranked]
 
+    def entities(
+        self,
+        texts: str | Sequence[str],
+        *,
+        aggregation_strategy: str | None = None,
+        ignore_labels: Collection[str] = ("O",),
+    ) -> Any:
+        """The entities that a token classifier finds in a text of any length, or in each of a list."""
+        if not self.finds_entities:
+            raise UsageError(f"{self._files.name} has no head that labels tokens", "use a token classifier")
+        items, many = listed(texts)
+        check_texts(items, pairs=False)
+        strategy = pick_strategy(aggregation_strategy, self._tokenizer)
+        ignored = [ignore_labels] if isinstance(ignore_labels, str) else ignore_labels
+        windows = [self._windows(text) for text in items]
+        outputs = iter(self._token_outputs([window for each in windows for window in each], ["logits"]))
+        names = self._files.config.get("id2label") or {}
+        found = [
+            find_entities(text, [(window, next(outputs)[0]) for window in each], names, strategy, ignored)
+            for text, each in zip(items, windows, strict=True)
+        ]
+        return found if many else found[0]
+
+    def answer(
+        self, question: str, context: str, *, max_answer_len: int = 15, handle_impossible_answer: bool = False
+    ) -> Answer:
+        """The span of `context`, which may have any length, that best answers `question`."""
+        if not self.finds_answers:
+            raise UsageError(
+                f"{self._files.name} has no head that finds answers", "use a question-answering model"
+            )
+        check_texts([question, context], pairs=False)
+        windows = self._windows(context, question, WINDOW)
+        outputs = self._token_outputs(windows, ["start_logits", "end_logits"])
+        scored = list(zip(windows, outputs, strict=True))
+        return best_answer(context, scored, max_answer_len, handle_impossible_answer)
+
     def warmup(self) -> None:
         """Opens every artifact and runs each batch size. Another length's CUDA graph comes on first use."""
         self._rank.open_all()
@@ -154,19 +187,12 @@ class Encoder(Closable):
     def _each(
         self,
         inputs: object,
-        batches: Callable[[list[Any]], Iterator[_Rows]],
+        batches: Callable[[list[Any]], Iterator[Rows]],
         result: Callable[[Output, torch.Tensor | None], torch.Tensor],
     ) -> torch.Tensor:
         # To a classifier, a tuple is one pair of texts.
-        many = isinstance(inputs, list) or (isinstance(inputs, tuple) and not self._classifies)
-        items = list(inputs) if many and isinstance(inputs, Sequence) else [inputs]
-        if not items:
-            raise InputMismatch("the list of inputs is empty", "pass at least one")
-        order, parts = [], []
-        for places, batch in batches(items):
-            order += places
-            parts.append(result(self._run(batch), batch.get("attention_mask")).float())
-        rows = torch.cat(parts)[torch.tensor(order).argsort().to(self.device)]
+        items, many = listed(inputs, list if self._classifies else (list, tuple))
+        rows = in_order(batches(items), lambda batch: result(self._run(batch), batch.get("attention_mask")))
         return rows if many else rows[0]
 
     def _read_sentences(self) -> Sentences | UsageError:
@@ -187,28 +213,27 @@ class Encoder(Closable):
         ids = self._encode([prompt])[0].ids
         return len(ids) - 1 if ids and ids[-1] in self._tokenizer.special_ids else len(ids)
 
-    def _text_batches(self, texts: list[Any]) -> Iterator[_Rows]:
-        encoded = self._encode(texts)
-        if not all(each.ids for each in encoded):
-            raise InputMismatch("a text has no tokens", "pass some text")
-        # Texts of like length share a batch, so that little of it is padding.
-        order = sorted(range(len(texts)), key=lambda place: -len(encoded[place].ids))
-        for start in range(0, len(order), _BATCH):
-            places = order[start : start + _BATCH]
-            length = len(encoded[places[0]].ids)
-            if self.device.type == "cuda":
-                length += -length % _GPU_LENGTH_STEP
-            length = min(length, self.max_length or length)
-            batch = padded_ids([encoded[place].ids for place in places], length, self._files.config)
-            types = [ids for place in places if (ids := encoded[place].type_ids)]
-            if types and self._forward.stops.get("token_type_ids", 0) > 1:
-                batch["token_type_ids"] = pad(types, length)
-            yield _Rows(places, batch)
+    def _text_batches(self, texts: list[Any]) -> Iterator[Rows]:
+        return text_batches(self._encode(texts), self._forward, self._files.config)
 
-    def _image_batches(self, images: list[object]) -> Iterator[_Rows]:
-        for start in range(0, len(images), _BATCH):
-            part = images[start : start + _BATCH]
-            yield _Rows(list(range(start, start + len(part))), {"pixel_values": self._processor(part)})
+    def _image_batches(self, images: list[object]) -> Iterator[Rows]:
+        return image_batches(images, self._processor)
+
+    def _windows(self, text: str, question: str | None = None, most: int | None = None) -> list[Window]:
+        limit = min(filter(None, (most, self._tokenizer.max_length, self.max_length)), default=None)
+        return split_windows(self._tokenizer, text, question, limit)
+
+    def _token_outputs(self, windows: Sequence[Window], names: Sequence[str]) -> list[torch.Tensor]:
+        """For each window, these outputs for each of its tokens, stacked in float32 on the host."""
+        found = {}
+        for places, batch in text_batches(
+            [each.encoded for each in windows], self._forward, self._files.config
+        ):
+            output = self._run(batch)
+            rows = torch.stack([output[name] for name in names], 1).float().cpu()
+            for place, row in zip(places, rows, strict=True):
+                found[place] = row[:, : len(windows[place].encoded.ids)]
+        return [found[place] for place in range(len(windows))]
 
     @cached_property
     def _head(self) -> Executor:
@@ -250,16 +275,6 @@ def _with_zeros(rank: Rank, program: Program, absent: Sequence[Weight]) -> Execu
         return rank.bind("forward", load_weights(program, read, rank.device, {}), {}, replay=True)
 
 
-def _check_texts(texts: Sequence[object], pairs: bool) -> None:
-    for text in texts:
-        parts = text if pairs and isinstance(text, tuple | list) and len(text) == 2 else [text]
-        if not all(isinstance(part, str) for part in parts):
-            wanted = "a string or a pair of strings" if pairs else "a string"
-            raise InputMismatch(
-                f"an input is a {type(text).__name__}, not {wanted}", "for ids, call the model"
-            )
-
-
 def _image_vector(output: Output, sentences: Sentences) -> torch.Tensor:
     if sentences.pooling:
         if output.last_hidden_state.dim() != 3:
@@ -274,6 +289,6 @@ def _image_vector(output: Output, sentences: Sentences) -> torch.Tensor:
 def _whole_logits(output: Output, _: object) -> torch.Tensor:
     if output.logits.dim() != 2:
         raise UsageError(
-            "this model classifies each token, not a whole text", "call it on the tokenizer's output"
+            "this model classifies each token, not a whole text", "use entities, or call the model"
         )
     return output.logits
