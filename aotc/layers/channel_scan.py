@@ -7,6 +7,7 @@ from torch.nn.functional import silu, softplus
 from aotc.layers.interface import Functions
 from aotc.layers.operands import only_sequence
 from aotc.layers.recurrent import RecurrentLayer
+from aotc.layers.recurrent_kernels import RecurrentKernels
 from aotc.layers.splits import Parts, Split
 
 _BLOCK = 64  # tokens of a prompt that are scanned at once; each has a whole state in memory meanwhile
@@ -43,6 +44,9 @@ class ChannelScan(RecurrentLayer):
 
     arguments = "Tensor x, Tensor step, Tensor b, Tensor c, Tensor rate"
     token_inputs = 4
+    kernels = RecurrentKernels(
+        "aotc.compiler.backend.gpu.kernels.channel_scan", {"step": (0, 0.2), "rate": (-1, 0)}
+    )
 
     def functions(self) -> Functions:
         return {"mamba_selective_scan": _selective_scan}

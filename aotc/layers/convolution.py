@@ -8,6 +8,7 @@ from aotc.errors import BuildError
 from aotc.layers.interface import Functions
 from aotc.layers.operands import only_sequence
 from aotc.layers.recurrent import RecurrentLayer
+from aotc.layers.recurrent_kernels import RecurrentKernels
 from aotc.layers.splits import Parts, Split
 
 
@@ -38,6 +39,7 @@ class Convolution(RecurrentLayer):
     """
 
     arguments = "Tensor x, Tensor weight, Tensor? bias"
+    kernels = RecurrentKernels("aotc.compiler.backend.gpu.kernels.convolution")
 
     def functions(self) -> Functions:
         return {"causal_conv1d_fn": _causal_conv1d}

@@ -9,6 +9,7 @@ from aotc.errors import BuildError
 from aotc.layers.interface import Functions
 from aotc.layers.operands import for_each_head, only_sequence
 from aotc.layers.recurrent import RecurrentLayer
+from aotc.layers.recurrent_kernels import RecurrentKernels
 from aotc.layers.splits import Parts, Split, by_heads, group_parts
 
 
@@ -39,6 +40,9 @@ class GatedDelta(RecurrentLayer):
 
     arguments = "Tensor q, Tensor k, Tensor v, Tensor decay, Tensor beta"
     token_inputs = 5
+    kernels = RecurrentKernels(
+        "aotc.compiler.backend.gpu.kernels.delta", {"decay": (-0.05, 0), "beta": (0, 1.5)}
+    )
     block: ClassVar[int] = 64  # tokens of a prompt that are solved at once; the work for each grows with it
 
     def result(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:

@@ -1,27 +1,38 @@
 """Defines `RecurrentLayer`, the stateful layer that keeps one tensor of a fixed size for each sequence."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
 from aotc.errors import BuildError
 from aotc.layers.interface import Backend, BackendOptions, RunCut, StatefulLayer
+from aotc.layers.kernels import TritonKernel
 from aotc.layers.layout import Layout, Span
 from aotc.layers.memory import Footprint, Kept, LayerStore
+from aotc.layers.recurrent_kernels import (
+    ROLES,
+    ROWS,
+    Operands,
+    RecurrentKernels,
+    RecurrentSite,
+    TritonRecurrence,
+)
 from aotc.ops.dispatch import dtype_name
 
 
 @dataclass(frozen=True)
 class StateSpec:
-    """The shape and dtype of one sequence's state at one cut."""
+    """The shape and dtype of one sequence's state at one cut, and its `operands` if it has kernels."""
 
     shape: tuple[int, ...]
     dtype: str
+    operands: Operands = ()
 
 
 class Sequences(NamedTuple):
@@ -36,6 +47,8 @@ class RecurrentLayer(StatefulLayer[StateSpec]):
     """A subclass says how a state starts and how a token advances it. This class does the batching."""
 
     spec_type = StateSpec
+    # What takes the place of `decode` and `prefill` on a GPU. The arguments must then be tensors or `None`.
+    kernels: ClassVar[RecurrentKernels | None] = None
 
     @abstractmethod
     def initial_state(self, *args: Any) -> torch.Tensor:
@@ -80,12 +93,25 @@ class RecurrentLayer(StatefulLayer[StateSpec]):
     def spec(self, surveyed: StateSpec | None, *args: Any) -> StateSpec:
         state = self.initial_state(*args)
         self._check_results(state, args)
-        return StateSpec(tuple(state.shape), dtype_name(state.dtype))
+        return StateSpec(tuple(state.shape), dtype_name(state.dtype), self._operands(args))
 
     def footprint(self, spec: StateSpec) -> Footprint:
         return Footprint(per_sequence=Kept(spec.shape, spec.dtype))
 
+    def sites(self, specs: Sequence[StateSpec]) -> list[RecurrentSite]:
+        """What kernels are compiled for, for each cut. There is nothing unless kernels serve every cut."""
+        if self.kernels is None or not all(spec.operands and math.prod(spec.shape) for spec in specs):
+            return []
+        layer, module = f"{type(self).__module__}:{type(self).__qualname__}", self.kernels.module
+        return [RecurrentSite(layer, module, spec.operands, spec.shape, spec.dtype) for spec in specs]
+
+    def gpu_kernels(self, specs: Sequence[StateSpec]) -> list[TritonKernel]:
+        return [site.kernel(role) for site in dict.fromkeys(self.sites(specs)) for role in ROLES]
+
     def backend(self, specs: Sequence[StateSpec], options: BackendOptions) -> Backend:
+        if options.kernels.has(self.gpu_kernels(specs)):
+            triton = TritonRecurrence(self.sites(specs), options.kernels.launch)
+            return Backend(triton, triton.decode, triton.prefill)
         return Backend(self._bind, self._bind_decode)
 
     def _bind(self, layout: Layout) -> RunCut:
@@ -99,6 +125,15 @@ class RecurrentLayer(StatefulLayer[StateSpec]):
     def _rows(self, args: Sequence[Any], first: int, count: int) -> list[Any]:
         per_token = [tensor[first : first + count] for tensor in args[: self.token_inputs]]
         return [*per_token, *args[self.token_inputs :]]
+
+    def _operands(self, args: Sequence[Any]) -> Operands:
+        def describe(place: int, tensor: torch.Tensor) -> tuple[tuple[int | str, ...], str]:
+            shape = (ROWS, *tensor.shape[1:]) if place < self.token_inputs else tuple(tensor.shape)
+            return shape, dtype_name(tensor.dtype)
+
+        if self.kernels is None:
+            return ()
+        return tuple(None if each is None else describe(place, each) for place, each in enumerate(args))
 
     def _check_results(self, state: torch.Tensor, args: Sequence[Any]) -> None:
         """Tries both methods once, because compiled code would misread a result of another shape or dtype."""

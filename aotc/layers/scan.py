@@ -9,6 +9,7 @@ from torch.nn.functional import softplus
 from aotc.layers.interface import Functions
 from aotc.layers.operands import for_each_head, only_sequence
 from aotc.layers.recurrent import RecurrentLayer
+from aotc.layers.recurrent_kernels import RecurrentKernels
 from aotc.layers.splits import Parts, Split, by_heads, group_parts
 
 _BLOCK = 64  # tokens of a prompt that are scanned at once; the work for each grows with it
@@ -44,6 +45,7 @@ class SelectiveScan(RecurrentLayer):
 
     arguments = "Tensor x, Tensor decay, Tensor b, Tensor c"
     token_inputs = 4
+    kernels = RecurrentKernels("aotc.compiler.backend.gpu.kernels.scan", {"decay": (-0.05, 0)})
 
     def functions(self) -> Functions:
         return {"mamba2_chunk_scan": _chunk_scan}

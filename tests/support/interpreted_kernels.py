@@ -25,6 +25,7 @@ def interpreting():
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     with (
+        mock.patch.multiple(interpreter.InterpreterBuilder, **_as_on_a_gpu(interpreter)),
         mock.patch.object(JITFunction, "run", lambda self, *a, **k: _interpreted(self.fn).run(*a, **k)),
         mock.patch.object(
             JITFunction, "__call__", lambda self, *a, **k: _interpreted(self.fn).rewrite()(*a, **k)
@@ -39,6 +40,35 @@ def interpreting():
             patched.restore()
 
 
+def _as_on_a_gpu(interpreter):
+    """The interpreter holds bfloat16 as integers, truncates to it, and mistypes a comparison."""
+    import triton.language as tl
+
+    builder = interpreter.InterpreterBuilder
+    cast, dot, binary = builder.cast_impl, builder.create_dot, builder.binary_op
+
+    def cast_impl(self, source, target):
+        kinds = (source.dtype.scalar.name, target.scalar.name)
+        if kinds == ("fp32", "bf16"):
+            data = torch.tensor(source.data).bfloat16().view(torch.uint16)
+        elif kinds == ("bf16", "fp32"):
+            data = torch.tensor(source.data).view(torch.bfloat16).float()
+        else:
+            return cast(self, source, target)
+        return interpreter.TensorHandle(data.numpy(), target.scalar)
+
+    def create_dot(self, a, b, *rest):
+        if a.dtype.scalar.is_bf16():
+            a, b = cast_impl(self, a, tl.float32), cast_impl(self, b, tl.float32)
+        return dot(self, a, b, *rest)
+
+    def binary_op(self, *args):
+        result = binary(self, *args)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    return {each.__name__: each for each in (cast_impl, create_dot, binary_op)}
+
+
 @functools.cache
 def _interpreted(function):
     from triton.runtime.interpreter import InterpretedFunction
@@ -48,7 +78,12 @@ def _interpreted(function):
 
 def interpreted_kernels(sites):
     """Stand-ins for the artifacts of `sites`, by kernel name. They check what compiled code trusts."""
-    return {each.name: _launcher(pkgutil.resolve_name(each.launcher)(each.spec)) for each in kernels(sites)}
+    return stand_ins(kernels(sites))
+
+
+def stand_ins(listed):
+    """The same for any layer's Triton kernels."""
+    return {each.name: _launcher(pkgutil.resolve_name(each.launcher)(each.spec)) for each in listed}
 
 
 def _launcher(launcher):

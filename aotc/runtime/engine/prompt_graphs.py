@@ -59,8 +59,7 @@ class PromptGraphs:
         """Captures every graph now, the largest of each mode first so that the rest fit in its memory."""
         for mode in Mode:
             for rows in reversed(self._sizes):
-                graph = self._fill(Batch(), rows, mode)
-                graph.replay = graph.replay or self._capture(graph, rows, mode)
+                self._captured(rows, mode)
 
     def run(self, batch: Batch) -> bool:
         """Runs `batch`, unless it has decodes, too many prompts or too many tokens."""
@@ -68,13 +67,12 @@ class PromptGraphs:
         rows = next((size for size in self._sizes if size >= tokens), None)
         if rows is None or batch.decodes or len(batch.spans) > MOST_PROMPTS:
             return False
-        is_new = (rows, mode) not in self._graphs
-        graph = self._fill(batch, rows, mode)
-        if is_new:
-            self._prefill(_unpack(graph.inputs, rows), mode)
+        if (rows, mode) not in self._graphs:
+            self._prefill(_unpack(self._fill(batch, rows, mode).inputs, rows), mode)
         else:
-            graph.replay = graph.replay or self._capture(graph, rows, mode)
-            graph.replay()
+            replay = self._captured(rows, mode)
+            self._fill(batch, rows, mode)
+            replay()
             self._stats.count("prompt_graph_replays")
         return True
 
@@ -86,12 +84,15 @@ class PromptGraphs:
             self._graphs[rows, mode] = _PromptGraph(self._device.upload(packed))
         return self._graphs[rows, mode]
 
-    def _capture(self, graph: _PromptGraph, rows: int, mode: Mode) -> Callable[[], None]:
-        # The run before the capture writes what the replay will write again.
-        prompts, prefill = _unpack(graph.inputs, rows), self._prefill
-        replay = self._device.capture(lambda: prefill(prompts, mode))
-        self._stats.count("prompt_graph_captures")
-        return replay
+    def _captured(self, rows: int, mode: Mode) -> Callable[[], None]:
+        graph = self._graphs.get((rows, mode))
+        if graph is None or graph.replay is None:
+            # A capture runs the step first. It gets only padding, or a prompt's state would advance twice.
+            graph = self._fill(Batch(), rows, mode)
+            prompts, prefill = _unpack(graph.inputs, rows), self._prefill
+            graph.replay = self._device.capture(lambda: prefill(prompts, mode))
+            self._stats.count("prompt_graph_captures")
+        return graph.replay
 
 
 def _pack(batch: Batch, rows: int) -> np.ndarray:

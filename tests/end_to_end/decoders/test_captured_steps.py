@@ -5,16 +5,17 @@ from dataclasses import replace
 import pytest
 
 import aotc
+from aotc.compiler.assemble import layer_kernels
 from aotc.ir.plan import Artifact
 from aotc.ir.specs.kernels import StoredKernel
 from aotc.layers.attention import triton_backend
-from aotc.layers.attention.triton_backend import CONVENTION, PAGE_SIZE
+from aotc.platform.target import Target
 from aotc.runtime.engine import backbone
 from aotc.runtime.execute.pieces import PieceRunner
 from tests.support import decoders, vision_language
 from tests.support.capture import Capturing, recordable
 from tests.support.hybrids import save_hybrid
-from tests.support.interpreted_kernels import interpreted_kernels
+from tests.support.interpreted_kernels import stand_ins
 
 pytest.importorskip("triton")
 NEW = 4
@@ -29,14 +30,16 @@ def load_capturing(monkeypatch):
         """An -O0 bundle, dressed up with the artifacts, the kernels and the level of one for a GPU."""
         aotc.build(folder, level=0, target="cpu", **choices)
         model = aotc.load(folder, device="cpu")
-        rank, kernels = model._rank, interpreted_kernels(model.sites)
+        rank = model._rank
+        listed = layer_kernels(rank.program("backbone"), Target("sm_90"))
+        kernels = stand_ins(listed)
         rank.manifest = replace(rank.manifest, recipe=replace(rank.manifest.recipe, level=2))
         plain = rank.program("backbone").pieces
         pieces = {name: replace(piece, artifacts=(Artifact(name),)) for name, piece in plain.items()}
         rank._programs["backbone"] = replace(
             rank.program("backbone"),
             pieces=pieces,
-            kernels={name: StoredKernel(name, CONVENTION, PAGE_SIZE) for name in kernels},
+            kernels={each.name: StoredKernel(each.name, each.convention, each.page_size) for each in listed},
         )
         rank.artifact = lambda name: (
             PieceRunner(plain[name], rank.device, None, rank.stats)
@@ -49,8 +52,13 @@ def load_capturing(monkeypatch):
 
 
 def test_replays_carry_each_sequences_states_past_padding_rows(tmp_path, load_capturing):
-    eager = save_hybrid(tmp_path, "bamba", num_hidden_layers=2, attn_layer_indices=[1])
+    sizes = {"mamba_n_heads": 2, "mamba_d_head": 48, "num_attention_heads": 1, "num_key_value_heads": 1}
+    eager = save_hybrid(tmp_path, "bamba", num_hidden_layers=2, attn_layer_indices=[1], **sizes)
     model = load_capturing(tmp_path)
+    # The second chunk of this prompt is the step that is captured, and it must advance the state only once.
+    long = decoders.PROMPTS[0] + decoders.PROMPTS[3]
+    assert model.generate(long, 1) == decoders.greedy(eager, long, 1)
+    assert aotc.stats(model)["prompt_graph_replays"] == 1
     for prompts in (decoders.PROMPTS[:3], decoders.PROMPTS[3:]):
         assert model.generate(prompts, NEW, ignore_eos=True) == [
             decoders.greedy(eager, p, NEW) for p in prompts
