@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -36,11 +37,25 @@ class Picture:
     seen: np.ndarray
 
 
+class Token(NamedTuple):
+    """A token of a placeholder that the config knows by its id."""
+
+    id: int
+
+
+class TwoWay(Enum):
+    """Where in the text model the tokens of an image attend to each other in both directions."""
+
+    NO_LAYER = auto()
+    WINDOWED_LAYERS = auto()
+    EVERY_LAYER = auto()
+
+
 class ProcessedImage(NamedTuple):
-    """One image's tensors, and what stands for it in a prompt: pieces of text, and counts of image tokens."""
+    """One image's tensors, and what stands for it in a prompt: text, tokens, and counts of image tokens."""
 
     tensors: dict[str, torch.Tensor]
-    placeholder: list[str | int]
+    placeholder: Sequence[str | Token | int]
 
 
 @dataclass(frozen=True)
@@ -48,8 +63,8 @@ class VisionArchitecture(ABC):
     """The tower of one model, with its preprocessing, its placeholder and its positions.
 
     A bundle stores the fields, to which a subclass adds its own. A patch is `patch_size` pixels each way and
-    has `patch_values` numbers, and `merge` patches each way make one image token. A build uses `of` and
-    `tower`. A loaded model uses the other methods, and has only the fields to go by.
+    has `patch_values` numbers, and `merge` patches each way make one image token. A build uses the class's
+    methods and the static ones. A loaded model uses the others, and has only the fields to go by.
     """
 
     patch_size: int
@@ -57,15 +72,24 @@ class VisionArchitecture(ABC):
     merge: int
 
     # Each `model_type` that this serves, with its image processor's class under `transformers.models`.
-    processors: ClassVar[Mapping[str, str]]
+    # None stands for whichever class the model's files name.
+    processors: ClassVar[Mapping[str, str | None]]
     # The tensors that the processor gives beside `pixel_values`.
-    companions: ClassVar[tuple[str, ...]]
+    companions: ClassVar[tuple[str, ...]] = ()
+    # The tensor in which the processor marks image tokens. Without it transformers treats them as text, so
+    # `position_offsets` and `two_way` apply only where it is given.
+    token_types: ClassVar[str | None] = None
     # The shape of one row of `Picture.places`.
     place_shape: ClassVar[tuple[int, ...]] = ()
     # How many positions the text model's RoPE takes for each token.
     rope_axes: ClassVar[int] = 1
-    # What is changed in transformers while the tower is traced.
+    # What is changed in transformers while the model is traced.
     trace_patches: ClassVar[tuple[Patch, ...]] = ()
+
+    @classmethod
+    def serves(cls, config: "PreTrainedConfig") -> bool:
+        """Whether the model with this config has this kind of tower."""
+        return config.model_type in cls.processors
 
     @classmethod
     @abstractmethod
@@ -77,17 +101,54 @@ class VisionArchitecture(ABC):
     def tower(
         model: "PreTrainedModel", patches: torch.Tensor, places: torch.Tensor, groups: torch.Tensor
     ) -> torch.Tensor:
-        """The embedding of each image token, from the rows of any number of pictures. This is traced."""
+        """The features of each image token, from the rows of any number of pictures. This is traced."""
+
+    @staticmethod
+    def features_per_token(model: "PreTrainedModel") -> int:
+        """How many vectors of the text model's width `tower` gives for a token. Its embedding is first."""
+        return 1
+
+    @staticmethod
+    def logits(
+        model: "PreTrainedModel",
+        token_ids: torch.Tensor,
+        features: torch.Tensor,
+        is_image: torch.Tensor,
+        **arguments: object,
+    ) -> torch.Tensor:
+        """Calls the model with these `arguments`, on a row for each token. This is traced.
+
+        `features` has what `tower` gave where `is_image` is set, and zeros elsewhere.
+        """
+        return model(inputs_embeds=with_features(model, token_ids, features, is_image), **arguments).logits
+
+    @property
+    def channels(self) -> int:
+        """How many numbers a pixel has."""
+        return self.patch_values // self.patch_size**2
+
+    def two_way(self) -> TwoWay:
+        """Where an image's tokens also attend to those of it that follow them."""
+        return TwoWay.NO_LAYER
+
+    def spell_out(self, text: str) -> str:
+        """A prompt's text with one image token for each image, where a chat template marks it otherwise."""
+        return text
 
     @abstractmethod
     def process(self, processor: "BaseImageProcessor", image: "Image") -> ProcessedImage:
         """Runs the model's image processor on one image."""
 
-    @abstractmethod
-    def join(
+    def join(self, images: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        """The tensors of one or more images of a prompt, as those of one call."""
+        return {name: torch.cat([image[name] for image in images]) for name in images[0]}
+
+    def call_tensors(
         self, is_image: torch.Tensor, images: Sequence[Mapping[str, torch.Tensor]]
     ) -> dict[str, torch.Tensor]:
         """What the model's whole processor gives for a prompt's images. `is_image` marks their tokens."""
+        tensors = self.join(images) if images else {}
+        return tensors | ({self.token_types: is_image.int()} if self.token_types else {})
 
     @abstractmethod
     def cut(self, tensors: Mapping[str, object]) -> list[Picture]:
@@ -116,3 +177,24 @@ def pixels_of(tensors: Mapping[str, object]) -> torch.Tensor:
             f"pixel_values is {came}, not a tensor of floats", f'{AS_GIVEN} with return_tensors="pt"'
         )
     return pixels.detach()
+
+
+def integers_of(tensors: Mapping[str, object], name: str, dims: int) -> np.ndarray:
+    """A companion that must be among a caller's tensors, and hold integers in `dims` dimensions."""
+    given = tensors.get(name)
+    if given is None:
+        raise InputMismatch(f"pixel_values is given without {name}", AS_GIVEN)
+    try:
+        array = np.asarray(given.tolist() if isinstance(given, torch.Tensor) else given)
+    except (ValueError, TypeError, RuntimeError):
+        array = None
+    if array is None or array.ndim != dims or array.dtype.kind not in "iu" or not array.size:
+        raise InputMismatch(f"{name} is not a row of integers for each image", AS_GIVEN)
+    return array.astype(np.int64)
+
+
+def with_features(
+    model: "PreTrainedModel", token_ids: torch.Tensor, features: torch.Tensor, is_image: torch.Tensor
+) -> torch.Tensor:
+    """The model's `inputs_embeds`: each token's embedding, or its features if it is an image's."""
+    return torch.where(is_image[:, None], features, model.get_input_embeddings()(token_ids))[None]

@@ -10,6 +10,7 @@ from torch.nn.functional import linear
 
 from aotc.errors import InputMismatch
 from aotc.vision.architecture import AS_GIVEN, Picture, ProcessedImage, VisionArchitecture, pixels_of
+from aotc.vision.grids import patches_of, square_groups
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -56,15 +57,12 @@ class Idefics3(VisionArchitecture):
         tokens = (tensors["pixel_values"].shape[-1] // self.patch_size // self.merge) ** 2
         return ProcessedImage(tensors, _placeholder(rows, columns, tokens))
 
-    def join(
-        self, is_image: torch.Tensor, images: Sequence[Mapping[str, torch.Tensor]]
-    ) -> dict[str, torch.Tensor]:
-        names = images[0] if images else ()
-        return {name: torch.cat([image[name] for image in images], 1) for name in names}
+    def join(self, images: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        return {name: torch.cat([image[name] for image in images], 1) for name in images[0]}
 
     def cut(self, tensors: Mapping[str, object]) -> list[Picture]:
         """A picture for each tile, less those of all zeros, which pad a batch."""
-        size, merge, channels = self.patch_size, self.merge, self._channels
+        size, merge, channels = self.patch_size, self.merge, self.channels
         pixels, unit = pixels_of(tensors), size * merge
         shape = list(pixels.shape)
         if len(shape) != 5 or shape[2] != channels or shape[3] != shape[4] or shape[3] % unit or not shape[3]:
@@ -76,16 +74,11 @@ class Idefics3(VisionArchitecture):
         side = shape[3] // size
         masks = _patch_masks(tensors.get("pixel_attention_mask"), [*shape[:2], *shape[3:]], size)
         tiles = pixels.flatten(0, 1)
-        tokens = side // merge
-        squares = np.arange(side**2).reshape(tokens, merge, tokens, merge)
-        groups = squares.swapaxes(1, 2).reshape(tokens**2, -1)
+        tokens, groups = side // merge, square_groups(side, side, merge)
         pictures = []
         for tile, mask, is_real in zip(tiles, masks, tiles.flatten(1).any(1).tolist(), strict=True):
             if is_real:
-                patches = (
-                    tile.reshape(channels, side, size, side, size).permute(1, 3, 0, 2, 4).reshape(side**2, -1)
-                )
-                places = _stretched_places(mask, self.side)
+                patches, places = patches_of(tile, size), _stretched_places(mask, self.side)
                 pictures.append(
                     Picture(patches, places, groups, (tokens, tokens), np.array([side**2]), mask.ravel())
                 )
@@ -93,11 +86,7 @@ class Idefics3(VisionArchitecture):
 
     def sample(self) -> dict[str, torch.Tensor]:
         side = self.side * self.patch_size
-        return {"pixel_values": torch.randn(1, 1, self._channels, side, side)}
-
-    @property
-    def _channels(self) -> int:
-        return self.patch_values // self.patch_size**2
+        return {"pixel_values": torch.randn(1, 1, self.channels, side, side)}
 
 
 def _placeholder(rows: int, columns: int, tokens: int) -> list[str | int]:

@@ -1,16 +1,25 @@
 """The table of vision architectures."""
 
 import pkgutil
+from typing import TYPE_CHECKING
 
-from aotc.errors import BuildError, Error
+from aotc.errors import Error
 from aotc.ir import codec
 from aotc.ir.specs.stored import StoredSpec
 from aotc.vision.architecture import VisionArchitecture
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 # Each architecture's class, under the name that bundles store. A name never changes.
 ARCHITECTURES = {
     "tiles": "aotc.vision.idefics3:Idefics3",
     "windows": "aotc.vision.qwen_vl:QwenVL",
+    "qwen3_vl": "aotc.vision.qwen3_vl:Qwen3VL",
+    "llava": "aotc.vision.squares:Llava",
+    "gemma3": "aotc.vision.squares:Gemma3",
+    "pixtral": "aotc.vision.pixtral:Pixtral",
+    "gemma4": "aotc.vision.gemma4:Gemma4",
 }
 
 
@@ -19,12 +28,9 @@ def architectures() -> dict[str, type[VisionArchitecture]]:
     return {kind: pkgutil.resolve_name(path) for kind, path in ARCHITECTURES.items()}
 
 
-def architecture_class(model_type: str) -> type[VisionArchitecture]:
-    """The architecture of the models whose config has this `model_type`."""
-    by_type = {name: cls for cls in architectures().values() for name in cls.processors}
-    if model_type not in by_type:
-        raise BuildError(f"aotc knows how {', '.join(by_type)} lay out their images, and no other model")
-    return by_type[model_type]
+def find_architecture(config: "PreTrainedConfig") -> VisionArchitecture | None:
+    """The architecture of the model with this config, if aotc can compile its tower."""
+    return next((cls.of(config) for cls in architectures().values() if cls.serves(config)), None)
 
 
 def store_architecture(architecture: VisionArchitecture) -> StoredSpec:

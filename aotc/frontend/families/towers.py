@@ -10,7 +10,6 @@ from types import CodeType
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
-from aotc.compat.patches import patched
 from aotc.compiler.build import TracedProgram
 from aotc.compiler.cut_kinds import ATTENDS
 from aotc.compiler.graph import Graph, resized
@@ -46,7 +45,7 @@ class _TowerForward(torch.nn.Module):
 def trace_tower(
     model: PreTrainedModel, architecture: VisionArchitecture, recipe: Recipe
 ) -> tuple[TracedProgram, list[CodeType]]:
-    """The program of the model's tower, and the code objects that Dynamo ran."""
+    """The program of the model's tower, and the code objects that Dynamo ran. It needs `trace_patches`."""
     define_segment_attention()
     AttentionInterface.register(_IMPLEMENTATION, _cut)
     set_attention(model.config.vision_config, _IMPLEMENTATION)
@@ -55,8 +54,7 @@ def trace_tower(
         "places": torch.zeros(11, *architecture.place_shape, dtype=torch.long),
         "groups": torch.zeros(3, architecture.merge**2, dtype=torch.long),
     }
-    with patched(architecture.trace_patches):
-        exported = export(_TowerForward(model, architecture), tuple(inputs.values()), [[0]] * 3)
+    exported = export(_TowerForward(model, architecture), tuple(inputs.values()), [[0]] * 3)
     graph = convert(exported.program, tuple(inputs), torch.device("cpu"), prefix="root.")
     name_sources(model, [graph])
     simplify(graph)
@@ -79,6 +77,8 @@ def _cut(
     **unused: object,
 ) -> tuple[torch.Tensor, None]:
     q, k, v = q[0].transpose(0, 1), k[0].transpose(0, 1), v[0].transpose(0, 1)
+    if (sharing := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
     return torch.ops.aotc.segment_attention(q, k, v, scaling, reach)[None], None
 
 

@@ -8,7 +8,7 @@ from transformers.models.auto import modeling_auto
 
 from aotc.errors import BuildError
 from aotc.families import CAUSAL_LM, IMAGE_TEXT_TO_TEXT, family_of, task_heads, task_of
-from aotc.vision.table import architectures
+from aotc.vision.table import find_architecture
 
 _BASE, _MASKED_LM = "", "FOR_MASKED_LM"
 # A checkpoint that was saved with one of these heads is used for the encoder under it.
@@ -55,7 +55,7 @@ def generates_with_towers(config: PreTrainedConfig) -> bool:
 
 def has_compiled_tower(config: PreTrainedConfig) -> bool:
     """Whether aotc can compile this model's vision tower."""
-    return any(config.model_type in cls.processors for cls in architectures().values())
+    return find_architecture(config) is not None
 
 
 def class_name(config: PreTrainedConfig, task: str) -> str:

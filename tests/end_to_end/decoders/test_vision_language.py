@@ -221,11 +221,11 @@ def test_a_tower_whose_attention_would_span_images_is_refused(tmp_path, monkeypa
 
 
 def test_another_layout_of_images_is_refused(tmp_path):
-    config = transformers.LlavaConfig(architectures=["LlavaForConditionalGeneration"])
+    config = transformers.LlavaConfig(vision_config={"model_type": "dinov2"})
     config.save_pretrained(tmp_path / "model")
-    with pytest.raises(aotc.BuildError, match="lay out their images") as refusal:
-        aotc.build(tmp_path / "model", cache_dir=tmp_path / "cache", level=0, target="cpu")
-    assert "aotc.attach" in refusal.value.hint
+    with pytest.raises(aotc.BuildError, match="cannot compile the vision tower") as refusal:
+        aotc.build(tmp_path / "model", task="vision-language", level=0, target="cpu")
+    assert "from text alone" in refusal.value.hint
 
 
 @pytest.mark.hub

@@ -11,6 +11,7 @@ import torch
 from aotc.errors import InputMismatch, UsageError
 from aotc.hf.processor_files import processor_template
 from aotc.ir.specs.programs import VisionSpec
+from aotc.recipes.options import ATTENTION_BACKENDS
 from aotc.runtime.engine.image_embeddings import PromptImages
 from aotc.runtime.execute.inference import refuse_autocast
 from aotc.runtime.io.processors import bare_image_processor, open_image
@@ -20,7 +21,7 @@ from aotc.runtime.tasks.decoder.generation import DecoderRequest
 from aotc.runtime.tasks.decoder.model import Decoder
 from aotc.runtime.tasks.vision_language import prompts as marks
 from aotc.runtime.tasks.vision_language.tower import Tower
-from aotc.vision.architecture import Picture, ProcessedImage
+from aotc.vision.architecture import AS_GIVEN, Picture, ProcessedImage, Token, TwoWay
 from aotc.vision.table import read_architecture
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ class VisionLanguage(Decoder):
         vision = rank.program("vision").spec_as(VisionSpec)
         self._architecture = read_architecture(vision.architecture)
         self._image_token = vision.image_token_id
+        attention = options.get("attention") or rank.manifest.recipe.attention
+        self._has_user_attention = attention is not None and attention not in ATTENTION_BACKENDS
 
     def generate(
         self,
@@ -49,8 +52,8 @@ class VisionLanguage(Decoder):
         **options: Any,
     ) -> Any:
         """As a decoder's, with `images` (files or PIL images) or with the processor's tensors."""
-        given, single = _prompts(prompts, options)
-        requests = self._requests(given, max_new_tokens, images, options)
+        given, single, padded = _prompts(prompts, options)
+        requests = self._requests(given, padded, max_new_tokens, images, options)
         return self._results(given, self._generation.client().complete(requests), single)
 
     def stream(
@@ -63,10 +66,10 @@ class VisionLanguage(Decoder):
         **options: Any,
     ) -> Iterator[Any]:
         """Yields what follows one prompt as it is made. With `ids`, it yields ids for text too."""
-        given, _ = _prompts(prompt, options)
+        given, _, padded = _prompts(prompt, options)
         if len(given) != 1:
             raise InputMismatch(f"stream takes one prompt, not {len(given)}", "use generate for several")
-        (request,) = self._requests(given, max_new_tokens, images, options)
+        (request,) = self._requests(given, padded, max_new_tokens, images, options)
         made = self._generation.client().follow(request)
         return self.text_stream(made) if inputs.is_text(given[0]) and not ids else made
 
@@ -80,11 +83,12 @@ class VisionLanguage(Decoder):
         **others: Any,
     ) -> Any:
         """The eager model's `logits` for what its processor gives, with zeros where the mask is 0."""
-        pictures, types = self._take_pictures(others), others.pop("mm_token_type_ids", None)
-        inputs.check_other_arguments(others)
+        pictures = self._take_pictures(others)
         flat = self._flatten(input_ids, attention_mask, position_ids)
+        marked = self._take_types(others, input_ids, pictures)
+        inputs.check_other_arguments(others)
         sequences = np.split(flat.token_ids, np.cumsum(flat.lengths)[:-1])
-        images = self._place(sequences, pictures, types is not None and position_ids is None)
+        images = self._place(sequences, pictures, marked, on_grid=marked and position_ids is None)
         return self._output(flat, logits_to_keep, others.get("return_dict"), images)
 
     def image_features(self, pixel_values: Any, **others: Any) -> torch.Tensor:
@@ -94,7 +98,7 @@ class VisionLanguage(Decoder):
         inputs.check_other_arguments(others)
         if not pictures:
             raise InputMismatch("pixel_values holds no image", "pass what the model's processor gives")
-        return self._run_tower(pictures)
+        return self._run_tower(pictures)[:, : self._spec.hidden_size]
 
     def prepare(self, prompt: Any, images: Any, chat: bool = False) -> dict[str, torch.Tensor]:
         """What the model's processor gives for one prompt and its images, which are files or PIL images."""
@@ -102,7 +106,7 @@ class VisionLanguage(Decoder):
         ids, processed = self._illustrate(prompt, listed, chat)
         input_ids = torch.from_numpy(ids)[None]
         tensors = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
-        return tensors | self._architecture.join(input_ids == self._image_token, processed)
+        return tensors | self._architecture.call_tensors(input_ids == self._image_token, processed)
 
     def encode(self, text: Any, chat: bool = False) -> list[int]:
         """The token ids of a string or of messages, with one image token for each image."""
@@ -122,23 +126,29 @@ class VisionLanguage(Decoder):
         return bare_image_processor(files, self._architecture.processors[files.config["model_type"]])
 
     def _requests(
-        self, prompts: list[Any], max_new_tokens: int | None, images: Any, options: dict[str, Any]
+        self,
+        prompts: list[Any],
+        padded: object,
+        max_new_tokens: int | None,
+        images: Any,
+        options: dict[str, Any],
     ) -> list[DecoderRequest]:
         """Checks every prompt, and then runs the tower on the images of all."""
         chat = options.pop("chat", False)
-        pictures, on_grid = self._take_pictures(options), options.pop("mm_token_type_ids", None) is not None
+        pictures = self._take_pictures(options)
+        marked = self._take_types(options, padded, pictures)
         params = self._config.params({"max_new_tokens": max_new_tokens, **options})
         if images is not None:
             if pictures is not None:
                 raise UsageError("both images and pixel_values are given", "pass one of them")
             pairs = zip(prompts, marks.images_by_prompt(images, len(prompts)), strict=True)
             made = [self._illustrate(prompt, shown, chat) for prompt, shown in pairs]
-            prompts, chat, on_grid = [ids for ids, _ in made], False, True
+            prompts, chat, marked = [ids for ids, _ in made], False, True
             pictures = [
                 p for _, shown in made for tensors in shown for p in self._take_pictures(tensors) or ()
             ]
         requests = self._prepare(prompts, params, chat)
-        placed = self._place([request.prompt for request in requests], pictures, on_grid)
+        placed = self._place([request.prompt for request in requests], pictures, marked, on_grid=marked)
         if not placed:
             return requests
         # The engine reads the embeddings on whichever stream it likes.
@@ -149,17 +159,27 @@ class VisionLanguage(Decoder):
         self, prompt: Any, images: Sequence[object], chat: bool
     ) -> tuple[np.ndarray, list[dict[str, torch.Tensor]]]:
         """The ids of `prompt` with its images' tokens in their places, and the tensors of each image."""
-        if images and isinstance(prompt, str) and self._image_token not in self.encode(prompt):
-            try:
-                prompt, chat = self.encode(marks.with_images(prompt, len(images))), False
-            except UsageError as error:
-                raise UsageError(error.message, "put an image token in the text for each image") from None
+        if images and inputs.is_text(prompt):
+            prompt, chat = self._encode_for_images(prompt, len(images), chat), False
         ids = self._prompt_ids(prompt, "the prompt", self._limit, chat)
         processed = [self._process(image) for image in images]
         placeholders = [
             [token for part in each.placeholder for token in self._part_ids(part)] for each in processed
         ]
         return marks.expand(ids, self._image_token, placeholders), [each.tensors for each in processed]
+
+    def _encode_for_images(self, prompt: Any, count: int, chat: bool) -> list[int]:
+        """The ids of a string or of messages. A string that marks no image gets all `count` before it."""
+        tokenizer, spell_out = self._tokenizer, self._architecture.spell_out
+        if not isinstance(prompt, str):
+            return tokenizer.encode_chat(marks.in_parts(prompt), spell_out)
+        ids = tokenizer.encode(spell_out(prompt))
+        if self._image_token in ids:
+            return tokenizer.encode_chat(marks.with_images(prompt, 0), spell_out) if chat else ids
+        try:
+            return tokenizer.encode_chat(marks.with_images(prompt, count), spell_out)
+        except UsageError as error:
+            raise UsageError(error.message, "put an image token in the text for each image") from None
 
     def _process(self, image: object) -> ProcessedImage:
         processor, opened = self._processor, open_image(image)
@@ -171,13 +191,16 @@ class VisionLanguage(Decoder):
                 "crop or resize it",
             ) from None
 
-    def _part_ids(self, part: str | int) -> list[int]:
+    def _part_ids(self, part: str | Token | int) -> list[int]:
+        if isinstance(part, Token):
+            return [part.id]
         if isinstance(part, int):
             return [self._image_token] * part
         return self._tokenizer.encode(part, add_special_tokens=False)
 
     def _take_pictures(self, arguments: dict[str, Any]) -> list[Picture] | None:
         """Takes the image tensors out of `arguments`."""
+        marks.refuse_other_media(name for name, value in arguments.items() if value is not None)
         names = ("pixel_values", *self._architecture.companions)
         tensors = {name: value for name in names if (value := arguments.pop(name, None)) is not None}
         if tensors and "pixel_values" not in tensors:
@@ -186,10 +209,29 @@ class VisionLanguage(Decoder):
             )
         return self._architecture.cut(tensors) if tensors else None
 
+    def _take_types(
+        self, arguments: dict[str, Any], input_ids: object, pictures: list[Picture] | None
+    ) -> bool:
+        """Takes the token types out of `arguments`, and says whether they mark the image tokens."""
+        name = self._architecture.token_types
+        types = arguments.pop(name, None) if name else None
+        # Any processor gives this one if it is asked to, and a model that has no use for it ignores it.
+        arguments.pop("mm_token_type_ids", None)
+        if name is None or types is None:
+            return False
+        if self._architecture.two_way() is TwoWay.NO_LAYER:
+            return True
+        is_image = inputs.integers(input_ids, "input_ids", 2) == self._image_token
+        if not np.array_equal(inputs.integers(types, name, 2), is_image):
+            raise InputMismatch(f"{name} is not 1 at each image token and 0 elsewhere", AS_GIVEN)
+        if is_image.any() and pictures is None:
+            raise InputMismatch(f"{name} marks image tokens, but is given without pixel_values", AS_GIVEN)
+        return True
+
     def _place(
-        self, sequences: Sequence[np.ndarray], pictures: list[Picture] | None, on_grid: bool
+        self, sequences: Sequence[np.ndarray], pictures: list[Picture] | None, marked: bool, on_grid: bool
     ) -> list[PromptImages | None]:
-        """Each sequence's images. As in transformers, their positions follow their grids only if asked."""
+        """Each sequence's images. Only if `marked` do they attend both ways, or lie `on_grid` for RoPE."""
         if pictures is None:
             return []
         indices = [np.flatnonzero(ids == self._image_token) for ids in sequences]
@@ -201,7 +243,14 @@ class VisionLanguage(Decoder):
         ]
         if not pictures:
             return []
-        parts = zip(self._run_tower(pictures).split(counts), indices, offsets, strict=True)
+        two_way = self._architecture.two_way() if marked else TwoWay.NO_LAYER
+        if two_way is not TwoWay.NO_LAYER and self._has_user_attention:
+            raise UsageError(
+                "this model's image tokens attend in both directions, and an attention backend is causal",
+                "load it with attention='paged' or 'sdpa' to use images",
+            )
+        runs = [marks.two_way_runs_at(at, two_way) for at in indices]
+        parts = zip(self._run_tower(pictures).split(counts), indices, offsets, runs, strict=True)
         return [PromptImages(*part) if len(part[1]) else None for part in parts]
 
     def _run_tower(self, pictures: list[Picture]) -> torch.Tensor:
@@ -210,13 +259,14 @@ class VisionLanguage(Decoder):
             return self._lock.run(lambda: self._tower.run(pictures))
 
 
-def _prompts(prompts: Any, options: dict[str, Any]) -> tuple[list[Any], bool]:
-    """The prompts of a call, without their padding, and whether there was a single one."""
+def _prompts(prompts: Any, options: dict[str, Any]) -> tuple[list[Any], bool, object]:
+    """The prompts of a call without their padding, whether there was just one, and the prompts as given."""
     input_ids, mask = options.pop("input_ids", None), options.pop("attention_mask", None)
     if (prompts is None) == (input_ids is None):
         raise UsageError("generation needs either prompts or input_ids", "pass one of them")
     prompts = input_ids if prompts is None else prompts
     if mask is None:
-        return inputs.split_prompts(prompts)
+        listed, single = inputs.split_prompts(prompts)
+        return listed, single, prompts
     flat = inputs.flatten(prompts, mask, None, None)
-    return np.split(flat.token_ids, flat.kept.sum(1).cumsum()[:-1]), False
+    return np.split(flat.token_ids, flat.kept.sum(1).cumsum()[:-1]), False, prompts

@@ -1,11 +1,34 @@
 """Says where a prompt's images are: in a call's arguments, in its messages and among its tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from aotc.errors import InputMismatch
-from aotc.vision.architecture import Picture
+from aotc.layers.layout import TwoWayRun
+from aotc.runtime.tasks.decoder.media import names_in
+from aotc.vision.architecture import Picture, TwoWay
+
+# What transformers' processors and chat templates call the other media, as a word within a name.
+_OTHER_MEDIA = {"video": "video", "audio": "audio", "input_features": "audio"}
+
+
+def refuse_other_media(names: Iterable[object]) -> None:
+    """Refuses an argument, or a field or a part of a message, that carries a video or sound."""
+    for name in names:
+        for word, medium in _OTHER_MEDIA.items():
+            if word in str(name):
+                raise InputMismatch(
+                    f"{name!r:.80} is given, but aotc does not serve {medium}", "pass only text and images"
+                )
+
+
+def two_way_runs_at(indices: np.ndarray, two_way: TwoWay) -> list[TwoWayRun]:
+    """The unbroken runs among the `indices` of a prompt's image tokens, if they attend both ways."""
+    if two_way is TwoWay.NO_LAYER or not len(indices):
+        return []
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
+    return [TwoWayRun(int(run[0]), int(run[-1]) + 1, two_way is TwoWay.WINDOWED_LAYERS) for run in runs]
 
 
 def with_images(text: str, count: int) -> list[Mapping[str, object]]:
@@ -14,8 +37,9 @@ def with_images(text: str, count: int) -> list[Mapping[str, object]]:
     return [{"role": "user", "content": [*images, {"type": "text", "text": text}]}]
 
 
-def in_parts(messages: Sequence[object]) -> list[object]:
+def in_parts(messages: Sequence[Mapping[str, object]]) -> list[Mapping[str, object]]:
     """`messages` with plain text as a list of one part, the one form that every template reads."""
+    refuse_other_media(names_in(messages))
     return [
         {**message, "content": [{"type": "text", "text": message["content"]}]}
         if isinstance(message, Mapping) and isinstance(message.get("content"), str)
