@@ -5,7 +5,7 @@ from pathlib import Path
 
 import transformers
 
-from tests.support import decoders, encoders, hybrids, passes, vision_language
+from tests.support import decoders, encoders, hybrids, passes, towers, vision_language
 
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"
 
@@ -22,7 +22,7 @@ def test_the_table_lists_exactly_the_tested_architectures():
         "decoder": set(decoders.SETTINGS),
         "mixture of experts": set(passes.EXPERTS),
         "hybrid": set(hybrids.HYBRIDS),
-        "vision-language": set(vision_language.SETTINGS),
+        "vision-language": {*vision_language.SETTINGS, *towers.SETTINGS},
         "text encoder": model_types(one_pass),
         "vision": model_types(one_pass, images=True),
         "encoder-decoder": model_types(encoders.SEQ2SEQ),
