@@ -8,11 +8,12 @@ import torch
 
 from aotc.checker import recurrent as checker
 from aotc.compiler.check.trials import Wrong
-from aotc.layers.layout import Span, Tile, prefill_tiles
+from aotc.layers.layout import Layout, Span, Tile, prefill_tiles
 from aotc.layers.memory import SPARE, LayerStore
 from aotc.layers.recurrent import Sequences, StateSpec
 from aotc.layers.recurrent_kernels import ROLES, TritonRecurrence
 from aotc.layers.table import find_layer
+from aotc.runtime.device import open_device
 from tests.support.interpreted_kernels import stand_ins
 from tests.support.recurrent_sites import channel_scan, check_steps, convolution, delta, scan
 
@@ -110,3 +111,13 @@ def test_cuts_that_no_kernel_can_serve_name_none():
     assert [each.spec for each in layer.gpu_kernels([spec, spec])] == [site, site]
     released, stateless = replace(spec, operands=()), replace(spec, shape=(3, 0))
     assert layer.gpu_kernels([released]) == layer.gpu_kernels([spec, stateless]) == []
+
+
+def test_whole_sequences_need_no_stored_state():
+    site = scan("bfloat16", 1, 4, 1, 4)
+    spans = [Span(0, 3, 0, 1, None), Span(3, 2, 0, 2, None)]
+    inputs = checker.random_inputs(site, 5, torch.Generator().manual_seed(0))
+    layout = Layout(None, spans, LayerStore([()], [None], None, 0, open_device(CPU)))
+    out = TritonRecurrence([site], kernels_of(site).__getitem__)(layout)(*inputs, 0)
+    expected = find_layer("selective_scan").run(Sequences([None], None, spans), *inputs, 0)
+    torch.testing.assert_close(out, expected, atol=0.05, rtol=0.03)
