@@ -81,7 +81,7 @@ def test_slots_past_32_bit_offsets_are_reached(kernels, name):
 
 
 def test_a_hybrids_prompts_and_tokens_equal_transformers_from_cuda_graphs(tmp_path, gpu_cache):
-    eager = save_hybrid(tmp_path, "qwen3_5_text")
+    eager = save_hybrid(tmp_path, "qwen3_next")
     key = build_for_gpu(tmp_path, gpu_cache, dtype="float32", batch_sizes=[1])
     need_gpu()
     model = aotc.load(tmp_path, cache_dir=gpu_cache, key=key, kv_cache_bytes=1 << 22)
