@@ -23,6 +23,11 @@ def schema_of(operator: OpOverload) -> torch.FunctionSchema:
     return operator._schema
 
 
+def is_from_state_dict(tensors: object) -> bool:
+    """Whether this is a dict that `Module.state_dict` returned."""
+    return hasattr(tensors, "_metadata")
+
+
 def active_transform() -> str | None:
     """The name of what is transforming or recording this thread's operators, if anything is."""
     if torch._C._are_functorch_transforms_active():

@@ -36,6 +36,7 @@ OWNERS = {
     "_weight_conversions": "transformers.core_model_loading",
     "_expr": "torch.fx.experimental.sym_node.SymNode",
     "_get_modified_vars": "torch._dynamo.side_effects.SideEffects",
+    "_metadata": "torch.nn.Module",
     "_run": "triton.compiler.CompiledKernel",
     "_schema": "torch._ops.OpOverload",
     "_version": "torch.Tensor",

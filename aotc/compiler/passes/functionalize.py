@@ -100,6 +100,9 @@ class _Rewriter:
             if self.new.shape(source) == type.shape:
                 return source
             return self._view("aten.expand.default", source, type, shape_arg(type))
+        if base_name(op) == "index_put_" and self._fills_by_mask(op, type):
+            target, (mask,), value = (named_arguments(op)[name] for name in ("self", "indices", "values"))
+            return self._emit("aten.where.self", type, mask, value, target)
         twin = functional_twin(op)
         if twin is None or is_random(op):
             raise _Stuck
@@ -107,6 +110,12 @@ class _Rewriter:
         wide = replace(type, dtype=self._result_dtype(replace(op, op=twin)))
         result = self.new.emit(self.steps, twin, op.args, wide, kwargs=op.kwargs, module=op.module)
         return self._cast(result, type.dtype)
+
+    def _fills_by_mask(self, op: Op, type: TensorType) -> bool:
+        """Whether `op` is `x[mask] = number`, with a mask of the shape of `x`."""
+        given = named_arguments(op)
+        types = [each and self.new.types[each.name] for each in (*given["indices"], given["values"])]
+        return not given["accumulate"] and types == [replace(type, dtype="bool"), replace(type, shape=())]
 
     def _result_dtype(self, op: Op) -> str:
         def size(expr: Expr) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
 from aotc.compiler.analysis.rows import mixing_op
 from aotc.compiler.build import TracedProgram
@@ -75,11 +75,22 @@ def _trace(source: ModelSource, recipe: Recipe) -> FamilyTrace:
     options = layer_options() | implementation_options()
     if source.remote_class or not generates_with_towers(config):
         return trace_backbone(_FlatForward(instantiate(cls, config, recipe.dtype, **options)), recipe, {})
-    # The whole class, so that the weights have the checkpoint's names. Ids alone never reach its towers.
-    model = instantiate(AutoModelForImageTextToText, config, recipe.dtype, **options)
-    traced = trace_backbone(_FlatForward(model), recipe, {}, omits_towers=True)
+    model = _whole_model(config, recipe, options)
+    # transformers lists a few models with no tower under that head.
+    traced = trace_backbone(_FlatForward(model), recipe, {}, omits_towers=bool(config.sub_configs))
+    if not config.sub_configs:
+        return traced
     cause = "--task generate leaves out" if has_compiled_tower(config) else "aotc cannot compile"
     return replace(traced, notes=[*traced.notes, f"it takes only text: {cause} this model's vision tower"])
+
+
+def _whole_model(config: PreTrainedConfig, recipe: Recipe, options: Mapping[str, str]) -> PreTrainedModel:
+    """A multimodal model, whose weights have the checkpoint's names. Ids alone never reach its towers."""
+    ours, text = options["attn_implementation"], config.get_text_config()
+    # Some towers cannot be made with any attention but transformers' own.
+    attention = {name: ours if getattr(config, name) is text else "eager" for name in config.sub_configs}
+    choices = {**options, "attn_implementation": {"": ours} | attention}
+    return instantiate(AutoModelForImageTextToText, config, recipe.dtype, **choices)
 
 
 def trace_backbone(
@@ -188,10 +199,10 @@ def _samples(pair: ModelPair) -> Iterator[Sample]:
         if ids.shape[1] > 1:
             # This tries the KV store too.
             yield SamplePrompt(ids[0].tolist())
-    if template := generates_with_towers(pair.eager.config) and processor_template(pair.files):
-        yield from text_prompts(pair, [{"type": "text", "text": TEXT}], template)
-    else:
-        yield from text_prompts(pair)
+    template = processor_template(pair.files) if generates_with_towers(pair.eager.config) else None
+    has_template = pair.tokenizer is not None and (template or pair.tokenizer.chat_template)
+    needs_parts = has_template and getattr(pair.loaded, "template_needs_parts", False)
+    yield from text_prompts(pair, [{"type": "text", "text": TEXT}] if needs_parts else TEXT, template)
 
 
 FRONTEND = FamilyFrontend(_trace, _samples)

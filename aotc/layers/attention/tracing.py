@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from aotc.compat.patches import Patch, around, patched
 from aotc.errors import BadConfig, BuildError
 from aotc.layers.attention.spec import AttentionSpec
 from aotc.ops.dispatch import dtype_name
@@ -22,6 +23,19 @@ _IDLE = {
 }  # fmt: skip
 
 
+def _overlay(original: Callable[[Tensor], _MaskFunction], blocks: Tensor) -> _MaskFunction:
+    if bool((blocks >= 0).any()):
+        return original(blocks)
+    return lambda sequence, head, query, key: torch.zeros_like(query, dtype=torch.bool)
+
+
+_EMPTY_OVERLAY = Patch(
+    "transformers.masking_utils:blockwise_overlay",
+    "a mask reads the table of a call's image blocks even if it has none, and fails past the table's end",
+    around(_overlay),
+)
+
+
 def use_cut() -> None:
     """Makes the attention of a model with this implementation one op, for the trace."""
     AttentionInterface.register(IMPLEMENTATION, _cut)
@@ -34,7 +48,8 @@ def survey(run: Callable[[], None], context_length: int) -> list[AttentionSpec]:
     AttentionInterface.register(IMPLEMENTATION, recorder.attention)
     AttentionMaskInterface.register(IMPLEMENTATION, recorder.mask)
     try:
-        run()
+        with patched([_EMPTY_OVERLAY]):
+            run()
     finally:
         use_cut()
     return recorder.sites

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
+from aotc.compat.private_torch import is_from_state_dict
 from aotc.errors import Error
 from aotc.ir.plan import Merge, Source, View, Weight
 from aotc.ops.dispatch import dtype_name
@@ -55,9 +56,7 @@ class Checkpoint:
                 )
             return tensors[key].detach()
 
-        return cls(
-            dict.fromkeys(tensors, read), origin, borrowed=True, of_module=hasattr(tensors, "_metadata")
-        )
+        return cls(dict.fromkeys(tensors, read), origin, borrowed=True, of_module=is_from_state_dict(tensors))
 
     def find(self, weight: Weight) -> torch.Tensor | None:
         """The slice that `weight` names, in the checkpoint's dtype, or `None` if it is not here."""

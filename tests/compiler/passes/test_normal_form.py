@@ -61,6 +61,12 @@ def keeps_the_dtype_and_the_copied_value(x):
     return copy + source * mask + narrow.gt_(1) + narrow
 
 
+def fills_by_a_mask(x):
+    y = x.clone()
+    y[x > 0] = torch.full((), 2.0)
+    return y
+
+
 def turns_pairs(x):
     turn = torch.polar(torch.ones_like(x[:, :3]), x[:, 3:]) * 1.5
     return torch.view_as_real(torch.view_as_complex(x.view(-1, 1, 3, 2)) * turn[:, None]).flatten(1)
@@ -68,7 +74,13 @@ def turns_pairs(x):
 
 @pytest.mark.parametrize(
     "function",
-    [fills_a_blank, reads_old_views_after_a_write, keeps_the_dtype_and_the_copied_value, turns_pairs],
+    [
+        fills_a_blank,
+        reads_old_views_after_a_write,
+        keeps_the_dtype_and_the_copied_value,
+        fills_by_a_mask,
+        turns_pairs,
+    ],
 )
 def test_writes_in_place_and_complex_numbers_are_removed_and_the_result_stays(function):
     graph, x = normal_form(function), torch.randn(5, 6, generator=torch.Generator().manual_seed(0))

@@ -5,8 +5,11 @@ import json
 import pytest
 import torch
 import transformers
+from transformers.masking_utils import create_causal_mask
 
 import aotc
+from aotc.api.verify.compare_outputs import compare
+from aotc.layers.attention import tracing
 from tests.support.decoders import PROMPTS, greedy
 from tests.support.processes import aotc_command
 from tests.support.vision_language import IMAGE, SETTINGS, save_processor
@@ -49,6 +52,12 @@ def test_chat_uses_the_processors_template_which_reads_only_parts(built):
     model, parts = built[2], [{"type": "text", "text": "w7 w8"}]
     assert model.encode("w7 w8", chat=True) == [7, 8, 5]
     assert model.encode([{"role": "user", "content": parts}]) == [7, 8, 5]
+
+
+def test_verify_compares_it_with_the_whole_eager_model_and_its_template(built):
+    folder, _, model = built
+    found = compare(str(folder / "cache"), model.manifest.key, str(folder), trusted=False)
+    assert found["on_text"] and found["distance"] < 1e-4
 
 
 def test_a_template_that_reads_strings_is_given_them(built, tmp_path):
@@ -99,3 +108,18 @@ def test_layers_may_differ_in_their_heads_and_share_keys(tmp_path):
     eager, model = save_and_build(tmp_path, "gemma4", text_config=text)
     assert [(site.kv_heads, site.head_dim) for site in model.sites] == [(3, 8), (1, 16)] * 2
     assert model.generate(PROMPTS, 5, ignore_eos=True) == [greedy(eager, prompt, 5) for prompt in PROMPTS]
+
+
+def test_a_mask_that_reads_an_empty_table_of_images_is_causal():
+    def mask_only():
+        config = transformers.LlamaConfig(attn_implementation=tracing.IMPLEMENTATION)
+        arguments = config, torch.zeros(1, 7, 4), torch.ones(1, 7), None
+        mask = create_causal_mask(*arguments, block_sequence_ids=blocks)
+        q = torch.zeros(1, 2, 7, 4)
+        transformers.AttentionInterface()[tracing.IMPLEMENTATION](torch.nn.Identity(), q, q, q, mask)
+
+    blocks = torch.full((1, 7), -1)
+    assert [site.window for site in tracing.survey(mask_only, 64)] == [0]
+    blocks[0, 2:4] = 0
+    with pytest.raises(aotc.BuildError, match="not causal"):
+        tracing.survey(mask_only, 64)

@@ -29,7 +29,7 @@ class TextOnly(Decoder):
         """The token ids of a string or of messages. With `chat`, a string is one message from the user."""
         if chat and isinstance(text, str):
             text = [{"role": "user", "content": text}]
-        if inputs.is_chat(text) and not self._template_reads_strings:
+        if inputs.is_chat(text) and self.template_needs_parts:
             text = [_in_parts(message) for message in text]
         return super().encode(text)
 
@@ -39,13 +39,13 @@ class TextOnly(Decoder):
         return Tokenizer(files, processor_template(files) if files else None)
 
     @cached_property
-    def _template_reads_strings(self) -> bool:
-        """Some templates look only for parts in a message, and silently drop content that is a string."""
+    def template_needs_parts(self) -> bool:
+        """Whether the chat template looks only for parts in a message, and so drops or refuses a string."""
         tokenizer, word = self._tokenizer, "zebra"
         with suppress(InputMismatch):
             chat = tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": word}]))
-            return tokenizer.decode(tokenizer.encode(word, add_special_tokens=False)).strip() in chat
-        return False
+            return tokenizer.decode(tokenizer.encode(word, add_special_tokens=False)).strip() not in chat
+        return True
 
 
 def _in_parts(message: object) -> object:
