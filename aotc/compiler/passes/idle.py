@@ -15,7 +15,7 @@ def drop_idle(graph: Graph) -> None:
     if any(mutated(op) for op in graph.ops()):
         return
     weights = {name: name for name in graph.weights}
-    same = {}
+    same: dict[str, str] = {}
     for op in graph.ops():
         read = tensors_read(op)
         if op.op == RESHAPE and read[0] in weights:

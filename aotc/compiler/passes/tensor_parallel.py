@@ -3,37 +3,48 @@
 A block is split when a linear layer's input can be followed back, one part of one dimension at a time, to
 the outputs of other linear layers. Each rank then computes its part, and an all-reduce adds the results.
 Nothing is assumed about a model: a block that cannot be proved to split runs whole on every rank.
+
+A block with a recurrent layer may also add up over that dimension on the way, in a norm or in another linear
+layer. Each such sum costs one more all-reduce, which buys a split of the layer's states.
 """
 
 import heapq
-from collections.abc import Sequence
+import itertools
 from dataclasses import dataclass, field, replace
 
-from aotc.compiler.analysis.axes import operand_dims
 from aotc.compiler.graph import Graph, resized
-from aotc.compiler.operators import base_name
+from aotc.compiler.operators import base_name, is_pointwise, named_arguments
 from aotc.compiler.passes.linears import Linear, as_linear, replace_steps, routers, split_fused
+from aotc.compiler.passes.separate import operand_splits, separate_slices, unfold_heads, with_operands
 from aotc.compiler.passes.simplify import RESHAPE, shape_arg
 from aotc.compiler.passes.stateful import example_arguments, layer_of
 from aotc.ir.expr import Expr
-from aotc.ir.plan import Arg, Op, Ref, TensorType, map_args, tensors_read, writes
+from aotc.ir.plan import Arg, Op, Ref, Step, TensorType, tensors_read, writes
+from aotc.layers.recurrent import RecurrentLayer
 from aotc.layers.splits import Parts, Split, even_parts
 from aotc.ops.library import ALL_GATHER, ALL_REDUCE
 
 
 @dataclass
 class _Block:
-    """A linear layer split by its inputs, and each op before it, by its result, with its operands' splits."""
+    """Linear layers split by their inputs, and each op before them, by its result, with its operands' splits.
 
-    last: Linear
+    `means` are taken over the split dimension.
+    """
+
+    lasts: list[Linear]
     splits: dict[str, Split]
     operands: dict[str, dict[str, Split]] = field(default_factory=dict)
+    means: list[Op] = field(default_factory=list)
 
 
 def split_tensors(graph: Graph, ranks: int, vocab_size: int) -> tuple[list[Graph], list[str]]:
     """Each rank's graph, and the modules whose linear layers stay whole."""
     graph = graph.copy()
     split_fused(graph)
+    if any(map(_is_recurrent, graph.ops())):
+        separate_slices(graph)
+        unfold_heads(graph)
     search = _Search(graph, ranks)
     blocks = search.blocks()
     plain = [linear for linear in search.linears if not linear.routing]
@@ -49,7 +60,7 @@ def split_tensors(graph: Graph, ranks: int, vocab_size: int) -> tuple[list[Graph
                     local, op, _span(_even(vocab_size, ranks), vocab_size, rank)
                 )
         for block in blocks:
-            changes |= _apply(graph, local, block, search.makers, rank)
+            changes |= _apply(graph, local, block, search, rank)
         if head:
             changes[head.out] = _head(local, head, _even(vocab_size, ranks), rank)
         replace_steps(local, changes)
@@ -62,7 +73,7 @@ class _Search:
     def __init__(self, graph: Graph, ranks: int) -> None:
         self._graph, self._ranks, self._users = graph, ranks, graph.users()
         self.makers = {name: op for op in graph.ops() for name in writes(op)}
-        self._order = {name: index for index, name in enumerate(self.makers)}
+        self.order = {name: index for index, name in enumerate(self.makers)}
         self.linears = [linear for step in graph.steps if (linear := as_linear(graph, step))]
         self.taken: set[str] = set()
 
@@ -74,24 +85,34 @@ class _Search:
             if (layer := layer_of(op))
             for parts in layer.partitions(self._ranks, *example_arguments(graph, op))
         )
-        for linear in self.linears:
+        recurrent = {writes(op)[0] for op in graph.ops() if _is_recurrent(op)}
+        # Mixers come first, since a gate's two small layers would make a block that kept its mixer whole.
+        for mixers, linear in itertools.product((True, False) if recurrent else (False,), self.linears):
             for parts in (_even(graph.shape(linear.x)[-1], self._ranks), *offered):
-                if block := self._follow(linear, parts):
+                block = self._follow(linear, parts, may_sum=mixers)
+                if block and (not mixers or recurrent.intersection(block.operands)):
                     blocks.append(block)
-                    self.taken |= {linear.out, *block.operands}
+                    self.taken |= {*[last.out for last in block.lasts], *block.operands}
                     break
         return blocks
 
-    def _follow(self, last: Linear, parts: Parts) -> _Block | None:
+    def _follow(self, last: Linear, parts: Parts, may_sum: bool) -> _Block | None:
         graph = self._graph
-        block = _Block(last, {last.x: (len(graph.shape(last.x)) - 1, parts)})
+        if last.out in self.taken:
+            return None
+        block = _Block([last], {last.x: (len(graph.shape(last.x)) - 1, parts)})
         # Latest first, so that every user of a tensor has been seen by the time it is reached.
-        waiting = [(-self._order.get(last.x, 0), last.x)]
+        waiting = [(-self.order.get(last.x, 0), last.x)]
         while waiting:
             _, name = heapq.heappop(waiting)
-            if name in self.taken or name not in self.makers or not self._used_inside(block, name):
+            if name in self.taken or name not in self.makers:
                 return None
-            operands = self._operand_splits(self.makers[name], name, block.splits[name])
+            if not all(may_sum and self._add_sum(block, user, name) for user in self._outside(block, name)):
+                return None
+            op, (dim, parts) = self.makers[name], block.splits[name]
+            if len(op.out) != 1 or not _divides(graph.shape(name)[dim], parts):
+                return None
+            operands = operand_splits(graph, op, (dim, parts))
             if operands is None:
                 return None
             block.operands[name] = operands
@@ -101,35 +122,45 @@ class _Search:
                 if operand in graph.weights:
                     continue
                 if operand not in block.splits:
-                    heapq.heappush(waiting, (-self._order.get(operand, 0), operand))
+                    heapq.heappush(waiting, (-self.order.get(operand, 0), operand))
                 if block.splits.setdefault(operand, split) != split:
                     return None
         return block
 
-    def _used_inside(self, block: _Block, name: str) -> bool:
-        results = [next(iter(writes(user)), "") for user in self._users[name]]
-        return all(out == block.last.out or name in block.operands.get(out, ()) for out in results)
+    def _outside(self, block: _Block, name: str) -> list[Step]:
+        """The steps that read `name` and do not expect a part of it."""
+        lasts = [last.out for last in block.lasts if last.x == name]
+        results = [(user, next(iter(writes(user)), "")) for user in self._users[name]]
+        return [user for user, out in results if out not in lasts and name not in block.operands.get(out, ())]
 
-    def _operand_splits(self, op: Op, name: str, split: Split) -> dict[str, Split] | None:
-        graph, (dim, parts) = self._graph, split
-        if len(op.out) != 1 or not _divides(graph.shape(name)[dim], parts):
-            return None
-        if as_linear(graph, op):
-            return {} if dim == len(graph.shape(name)) - 1 else None
-        if layer := layer_of(op):
-            splits = layer.split(dim, parts, *example_arguments(graph, op))
-            return None if splits is None else _by_tensor(op, splits)
-        dims = operand_dims(graph, op, name, dim)
-        return None if dims is None else {operand: (d, parts) for operand, d in dims.items()}
+    def _add_sum(self, block: _Block, user: Step, name: str) -> bool:
+        """Takes `user` into `block`, if all that it does with `name` is add up over the split dimension."""
+        graph, split, rank = self._graph, block.splits[name], len(self._graph.shape(name))
+        if not isinstance(user, Op) or len(user.out) != 1:
+            return False
+        out = writes(user)[0]
+        if out in block.splits or out in self.taken or split[0] != rank - 1 or _overlap(split[1]):
+            return False
+        if linear := as_linear(graph, user):
+            block.lasts.append(linear)
+            return not linear.routing
+        if user.op == "aten.mean.dim":
+            block.means.append(user)
+            dims = [dim % rank for dim in named_arguments(user)["dim"] or ()]
+            return dims == [rank - 1] and graph.types[out].dtype == "float32"
+        if not is_pointwise(user) or tensors_read(user) != [name]:
+            return False
+        block.splits[out], block.operands[out] = split, {name: split}
+        return all(self._add_sum(block, later, out) for later in self._users[out])
 
 
-def _by_tensor(op: Op, splits: Sequence[Split | None]) -> dict[str, Split] | None:
-    """The split of each tensor, given that of each argument. `None` if one tensor is needed in two ways."""
-    needed: dict[str, Split | None] = {}
-    for arg, split in zip(op.args, splits, strict=True):
-        if isinstance(arg, Ref) and needed.setdefault(arg.name, split) != split:
-            return None
-    return {name: split for name, split in needed.items() if split}
+def _is_recurrent(op: Op) -> bool:
+    return isinstance(layer_of(op), RecurrentLayer)
+
+
+def _overlap(parts: Parts) -> bool:
+    """Whether ranks share some of a dimension, as they may share a group of heads."""
+    return sum(stop - start for start, stop in parts) != 1
 
 
 def _even(size: int, ranks: int) -> Parts:
@@ -146,38 +177,56 @@ def _span(parts: Parts, size: int, rank: int) -> tuple[int, int]:
     return int(parts[rank][0] * size), int(parts[rank][1] * size)
 
 
-def _apply(
-    whole: Graph, graph: Graph, block: _Block, makers: dict[str, Op], rank: int
-) -> dict[str, list[Op]]:
+def _apply(whole: Graph, graph: Graph, block: _Block, search: _Search, rank: int) -> dict[str, list[Op]]:
     def span(name: str, split: Split) -> tuple[int, int]:
         return _span(split[1], whole.shape(name)[split[0]], rank)
 
-    changes = {}
+    changes: dict[str, list[Op]] = {}
     for name, operands in block.operands.items():
         start, stop = span(name, block.splits[name])
         graph.types[name] = resized(whole.types[name], block.splits[name][0], stop - start)
-        op = makers[name]
+        op = search.makers[name]
         if linear := as_linear(whole, op):
             op = linear.columns(graph, start, stop).op()
-        elif base_name(op) in ("reshape", "expand"):
-            op = replace(op, args=(op.args[0], shape_arg(graph.types[name])))
         parts = {
             w: graph.slice_weight(w, s[0], *span(w, s)) for w, s in operands.items() if w in graph.weights
         }
-        changes[name] = [_reading(op, parts)]
-    last = block.last
-    partial = graph.new_name(graph.types[last.out])
-    steps = [replace(last.rows(graph, *span(last.x, block.splits[last.x])), out=partial).op()]
-    if last.bias:
-        total = graph.emit(steps, ALL_REDUCE, (Ref(partial),), graph.types[partial], module=last.module)
-        steps.append(Op("aten.add.Tensor", (total, Ref(last.bias)), (last.out,), module=last.module))
-    else:
-        steps.append(Op(ALL_REDUCE, (Ref(partial),), (last.out,), module=last.module))
-    return changes | {last.out: steps}
+        changes[name] = [with_operands(graph, op, parts)]
+    for x in dict.fromkeys(last.x for last in block.lasts):
+        first, *others = sorted((y for y in block.lasts if y.x == x), key=lambda y: search.order[y.out])
+        changes[first.out] = _summed_linears(graph, [first, *others], span(x, block.splits[x]))
+        changes |= {other.out: [] for other in others}
+    for mean in block.means:
+        first, end = block.splits[tensors_read(mean)[0]][1][rank]
+        changes[writes(mean)[0]] = _summed_mean(graph, mean, float(end - first))
+    return changes
 
 
-def _reading(op: Op, others: dict[str, Ref]) -> Op:
-    return map_args(op, lambda arg: others.get(arg.name, arg) if isinstance(arg, Ref) else arg)
+def _summed_linears(graph: Graph, linears: list[Linear], span: tuple[int, int]) -> list[Op]:
+    """Layers that read the same part of their input, with one all-reduce for them all."""
+    partials = [graph.new_name(graph.types[linear.out]) for linear in linears]
+    steps = [replace(y.rows(graph, *span), out=name).op() for y, name in zip(linears, partials, strict=True)]
+    ends = list(itertools.accumulate((graph.shape(name)[-1] for name in partials), initial=0))
+    type, module = resized(graph.types[partials[0]], -1, ends[-1]), linears[0].module
+    sums: list[tuple[str, tuple[Arg, ...]]] = [(ALL_REDUCE, (Ref(partials[0]),))]
+    if len(linears) > 1:
+        joined = graph.emit(steps, "aten.cat.default", (tuple(map(Ref, partials)), -1), type, module=module)
+        total = graph.emit(steps, ALL_REDUCE, (joined,), type, module=module)
+        sums = [("aten.slice_copy.Tensor", (total, -1, *part)) for part in itertools.pairwise(ends)]
+    for linear, (op, args) in zip(linears, sums, strict=True):
+        if linear.bias:
+            summed = graph.emit(steps, op, args, graph.types[linear.out], module=linear.module)
+            op, args = "aten.add.Tensor", (summed, Ref(linear.bias))
+        steps.append(Op(op, args, (linear.out,), module=linear.module))
+    return steps
+
+
+def _summed_mean(graph: Graph, mean: Op, share: float) -> list[Op]:
+    type = graph.types[writes(mean)[0]]
+    local = graph.new_name(type)
+    steps = [replace(mean, out=(local,))]
+    weighted = graph.emit(steps, "aten.mul.Tensor", (Ref(local), share), type, module=mean.module)
+    return [*steps, Op(ALL_REDUCE, (weighted,), mean.out, module=mean.module)]
 
 
 def _is_vocabulary(graph: Graph, op: Op, vocab_size: int, ranks: int) -> bool:

@@ -23,7 +23,7 @@ CUTS = {
     "lfm2": ["causal_conv", "causal_conv", "attention", "causal_conv"],
     "qwen3_next": ["causal_conv", "gated_delta", "attention"],
     "mamba": ["causal_conv", "channel_scan"] * 2,
-    "kimi_linear": ["causal_conv", "channel_delta"] * 2,
+    "kimi_linear": ["causal_conv", "channel_delta", "attention"],
 }
 # Changes that leave one layer, which is a mixer.
 ONE_MIXER = {
@@ -125,11 +125,14 @@ def test_calls_that_the_mixers_cannot_honour_are_refused(built):
 def test_two_ranks_each_run_their_own_heads_and_match_transformers(tmp_path):
     # With one group, the ranks share `b` and `c`, and the norm spans both.
     cases = [*ONE_MIXER.items(), ("bamba", ONE_MIXER["bamba"] | {"mamba_n_groups": 1})]
+    heads = dict(bamba=[3, 3], lfm2=[24, 24], qwen3_next=[4, 2], mamba=[48, 48], kimi_linear=[2, 1])
     expected = {}
     for number, (kind, changes) in enumerate(cases):
         folder = tmp_path / str(number)
         expected[folder] = expected_of(save_hybrid(folder, kind, num_hidden_layers=1, **changes))
-        build(folder, folder / "cache", tp=2)
+        ranks = programs(folder / "cache", build(folder, folder / "cache", tp=2).manifest)
+        states = [footprints_of(rank.spec.layers)[-1].per_sequence for rank in ranks]
+        assert [state.shape[0] for state in states] == heads[kind]
     assert run_ranks(2, GENERATE, list(expected)) == [list(expected.values())] * 2
 
 
