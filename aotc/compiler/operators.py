@@ -85,7 +85,8 @@ def is_pointwise(op: Op) -> bool:
 
 @functools.cache
 def _parameters(name: str) -> list[tuple[str, str]]:
-    return [(parameter.name, str(parameter.type)) for parameter in _schema(name).arguments]
+    """The type of each parameter, with the name of one that is passed by name."""
+    return [(str(p.type), p.name if p.kwarg_only else "") for p in _schema(name).arguments]
 
 
 @functools.cache

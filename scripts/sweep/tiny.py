@@ -14,6 +14,7 @@ _MOST_PARAMETERS = 30_000_000
 # A count in a config takes the size of the first pattern that matches its whole name. Windows and chunks are
 # shorter than the sweep's prompts, so that each takes effect.
 _SIZES = {
+    r"qk_head_dim|(audio|conf)_.*": None,  # these follow from others, or are no part of the decoder
     r".*vocab(_size(_per_layer_input|_base)?)?": VOCAB,
     r"(original_)?max_position_embeddings|n_positions|n_ctx|max_seq_len|mamba_d_ssm": 128,
     r"(moe|shared).*intermediate_size|(expert_ffn|router)_hidden_size|q_lora_rank": 32,

@@ -38,8 +38,23 @@ def assert_serves_as(model, eager):
     assert aotc.stats(model)["graph_replays"] >= before + 2 * (NEW - 1)
 
 
-def test_routing_changes_from_one_replay_of_a_graph_to_the_next(tmp_path, build):
-    eager = save_model(tmp_path / "model", "mixtral", num_hidden_layers=1)
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("mixtral", dict(num_hidden_layers=1)),
+        ("glm4_moe_lite", {}),
+        ("llama4_text", dict(num_experts_per_tok=1)),
+    ],
+)
+def test_routing_changes_from_one_replay_of_a_graph_to_the_next(kind, changes, tmp_path, build):
+    eager = save_model(tmp_path / "model", kind, **changes)
+    assert_serves_as(aotc.load(**build(dtype="float32")), eager)
+
+
+def test_longrope_changes_its_form_between_replays_of_a_graph(tmp_path, build):
+    rope = dict(rope_type="longrope", short_factor=[1.0] * 4, long_factor=[9.0] * 4, rope_theta=1e4)
+    # The first prompt crosses this limit, and Phi-3 then computes it again, as `greedy` does.
+    eager = save_model(tmp_path / "model", "phi3", rope_parameters=rope, original_max_position_embeddings=13)
     assert_serves_as(aotc.load(**build(dtype="float32")), eager)
 
 
