@@ -36,7 +36,7 @@ class Graph:
     `types` covers every tensor. `bases` says which tensor each view, or result of an in-place op, shares its
     memory with. `constants` holds the values of stored weights, by `Weight.name`. `checked` says that
     the runtime makes sure of every index before a call, as it does of a decoder's token ids. `orders` has the
-    `memory_order` of each tensor that was not contiguous in the trace.
+    `memory_order` of each tensor that was not contiguous in the trace. `least` is as in `Piece`.
     """
 
     arguments: dict[str, Arg]
@@ -52,6 +52,7 @@ class Graph:
     checked: bool = False
     orders: dict[str, tuple[int, ...]] = field(default_factory=dict)
     assumptions: frozenset[Assumption] = frozenset()
+    least: dict[str, int] = field(default_factory=dict)
 
     def copy(self) -> "Graph":
         """A graph that can be edited without changing this one."""

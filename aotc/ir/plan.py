@@ -151,6 +151,7 @@ class Piece:
 
     Inputs and results are contiguous tensors, and no input is changed. Each symbol is, alone, a dimension
     of some input. `batch` lists the symbols that a batch size fixes. Artifacts are tried in order.
+    `least` has the smallest value of each symbol that cannot be small, such as a number of samples of sound.
     """
 
     inputs: dict[str, TensorType]
@@ -158,6 +159,7 @@ class Piece:
     outputs: tuple[str, ...]
     batch: tuple[str, ...] = ()
     artifacts: tuple[Artifact, ...] = ()
+    least: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

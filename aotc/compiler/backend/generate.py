@@ -94,7 +94,7 @@ class Generator:
             traced = graph.trace_piece(fused, sizes, examples, self._device, lowered)
             return replace(traced, is_one_row=not examples)
 
-        *usual, smallest = example_sizes(free_symbols(piece.inputs, sizes))
+        *usual, smallest = example_sizes(free_symbols(piece.inputs, sizes), piece.least)
         for examples in usual:
             with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
                 return trace(examples)
@@ -112,5 +112,5 @@ class Generator:
         }
 
     def _trace_kernel(self, launcher: Launcher) -> graph.Traced:
-        examples = next(example_sizes(free_symbols(launcher.inputs, {})))
+        examples = next(example_sizes(free_symbols(launcher.inputs, {}), {}))
         return graph.trace_launcher(launcher.module, launcher.inputs, examples, self._device)

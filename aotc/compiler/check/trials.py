@@ -47,10 +47,10 @@ def check_piece(candidate: Candidate, device: torch.device, most_terms: float = 
     piece = candidate.piece
     inputs, reference = Inputs(piece, device), Reference(piece, device)
     names = free_symbols(piece.inputs, candidate.sizes)
-    planned = trial_sizes(names, candidate.guards)
+    planned = trial_sizes(names, candidate.guards, piece.least)
     planned += planned[-1:] * (_SEEDS - len(planned))
     done, spent, rate, refusal = 0, 0.0, 0.0, "no sizes meet its guards"
-    for seed, free in enumerate([*planned, *roomy_sizes(names, candidate.guards)]):
+    for seed, free in enumerate([*planned, *roomy_sizes(names, candidate.guards, piece.least)]):
         volume = math.prod(free.values())
         is_dear = spent + rate * volume > _BUDGETS[device.type]
         if done >= _LEAST_TRIALS and (is_dear or seed >= len(planned)):

@@ -92,9 +92,9 @@ def _call(graph: Graph, ops: list[Op], needed: set[str], pieces: dict[str, Piece
     for size in unseen if unseen or args else [1]:
         options = {"dtype": Const("dtype", "uint8"), "device": Const("device", "target")}
         shape, type = (Sym(size), 0), TensorType((size, 0), "uint8")
-        args.append(
-            graph.emit(steps, "aten.empty.memory_format", (shape,), type, kwargs=options, cut=SIZE).name
-        )
+        carrier = graph.emit(steps, "aten.empty.memory_format", (shape,), type, kwargs=options, cut=SIZE)
+        # Inductor solves for a symbol in the first shape that has it, and cannot undo a division.
+        args.insert(0 if size in symbols(*dims) else len(args), carrier.name)
     piece = _canonical(graph, ops, args, out, sizes)
     name = codec.digest(piece)[:24]
     batch = {f"s{index}" for index, size in enumerate(sizes) if size in graph.batch}
@@ -119,7 +119,8 @@ def _canonical(graph: Graph, ops: list[Op], args: list[str], out: list[str], siz
     steps = [
         replace(map_args(op, rename), out=tuple(n and names[n] for n in op.out), module="") for op in ops
     ]
-    return Piece(inputs, tuple(steps), tuple(names[name] for name in out))
+    least = {renamed[size]: graph.least[size] for size in sizes if size in graph.least}
+    return Piece(inputs, tuple(steps), tuple(names[name] for name in out), least=least)
 
 
 def _modules(ops: list[Op]) -> tuple[str, ...]:

@@ -195,6 +195,7 @@ def _widen(
     bounds = [("le", symbol, limit) for symbol, size in named.items() if (limit := limits[size])]
     graph.guards = tuple(dict.fromkeys([*floors, *bounds, *others]))
     graph.batch = tuple(named)[:1]
+    graph.least = {symbol: least[size] for symbol, size in named.items() if symbol not in ones}
 
 
 def _or_ones(guard: Expr) -> Expr:

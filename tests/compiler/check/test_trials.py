@@ -130,7 +130,7 @@ def test_a_piece_that_takes_no_input_is_not_called_checked():
 
 def test_sizes_are_the_nearest_that_meet_the_guards():
     guards = [("eq", ("mod", "h", 32), 0), ("le", "n", 40)]
-    found = trial_sizes(["n", "h"], guards)
+    found = trial_sizes(["n", "h"], guards, {})
     assert found[:3] == [{"n": 1, "h": 32}, {"n": 3, "h": 32}, {"n": 19, "h": 32}]
     assert all(sizes["n"] <= 40 and sizes["h"] % 32 == 0 for sizes in found)
 

@@ -48,6 +48,16 @@ def test_logits_equal_transformers_at_every_batch_size_and_length(speech):
     assert_same_outputs(speech.model, speech.eager, {"input_values": values, "attention_mask": mask})
 
 
+@pytest.mark.compiled
+def test_compiled_code_serves_every_length(speech, tmp_path):
+    folder = speech.flags[1]
+    aotc.build(folder, level=1, cache_dir=tmp_path)
+    model = aotc.load(folder, cache_dir=tmp_path)
+    torch.manual_seed(0)
+    for shape in [(1, model.min_length), (3, 5001), (1, 40000)]:
+        assert_same_outputs(model, speech.eager, {"input_values": torch.randn(shape)})
+
+
 @pytest.mark.parametrize("seconds", [0, 1, 1.3])
 def test_each_recording_of_a_list_has_the_text_of_the_pipeline(speech, tmp_path, seconds):
     paths, sounds = zip(*[record(tmp_path, length) for length in (1600, 16000, 16001, 50123)], strict=True)
