@@ -25,5 +25,7 @@ def test_the_table_lists_exactly_the_tested_architectures():
         "vision-language": {*vision_language.SETTINGS, *towers.SETTINGS},
         "text encoder": model_types(one_pass),
         "vision": model_types(one_pass, images=True),
+        "dual encoder": model_types(encoders.DUAL_ENCODERS),
+        "CTC speech": model_types(encoders.CTC),
         "encoder-decoder": model_types(encoders.SEQ2SEQ),
     }
