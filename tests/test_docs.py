@@ -187,7 +187,7 @@ def test_every_link_path_and_flag_on_a_page_exists(page):
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
     for path in re.findall(REPOSITORY_PATH, text):
-        assert (ROOT / path.removesuffix("/NAME")).exists(), path
+        assert (ROOT / path.partition("/NAME")[0]).exists(), path
     for name, rest in re.findall(r"(?:^|`)aotc ([a-z]+) ([^`#\n]*)", text, re.MULTILINE):
         if command := main.get_command(click.Context(main), name):
             each = [command, *getattr(command, "commands", {}).values()]
