@@ -92,6 +92,7 @@ class RecurrentLayer(StatefulLayer[StateSpec]):
 
     def spec(self, surveyed: StateSpec | None, *args: Any) -> StateSpec:
         state = self.initial_state(*args)
+        self._check_states(state, args)
         self._check_results(state, args)
         return StateSpec(tuple(state.shape), dtype_name(state.dtype), self._operands(args))
 
@@ -134,6 +135,16 @@ class RecurrentLayer(StatefulLayer[StateSpec]):
         if self.kernels is None:
             return ()
         return tuple(None if each is None else describe(place, each) for place, each in enumerate(args))
+
+    def _check_states(self, state: torch.Tensor, args: Sequence[Any]) -> None:
+        states = torch.stack([state] * len(args[0]))
+        _, after = self.decode(states, *args)
+        if (after.dtype, after.shape) != (states.dtype, states.shape):
+            raise BuildError(
+                f"{type(self).__name__}.decode turns states of {dtype_name(state.dtype)}{list(states.shape)} "
+                f"into {dtype_name(after.dtype)}{list(after.shape)}",
+                "return the rows and then the states, each state with the shape and dtype of initial_state",
+            )
 
     def _check_results(self, state: torch.Tensor, args: Sequence[Any]) -> None:
         """Tries both methods once, because compiled code would misread a result of another shape or dtype."""

@@ -69,7 +69,13 @@ def quantized_linear(x: Tensor, weight: Sequence[Tensor], format: str, bias: Ten
 
 def dequantized(weight: Sequence[Tensor], format: str, x: Tensor) -> Tensor:
     """The matrix that `weight` stands for, with the width and the dtype of the input `x`."""
-    return find_format(format).dequantize(*weight)[:, : x.shape[-1]].to(x.dtype)
+    matrix = find_format(format).dequantize(*weight)
+    if matrix.dim() != 2:
+        raise Error(
+            f"the format {format} dequantized a weight to the shape {list(matrix.shape)}",
+            "make the format's `dequantize` return a matrix",
+        )
+    return matrix[:, : x.shape[-1]].to(x.dtype)
 
 
 def dequantized_experts(weight: Sequence[Tensor], format: str, x: Tensor) -> Tensor:

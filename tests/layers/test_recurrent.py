@@ -60,6 +60,13 @@ def test_a_result_of_another_dtype_is_refused():
         number_cuts(graph, {})
 
 
+def test_a_state_that_changes_its_dtype_is_refused(monkeypatch):
+    monkeypatch.setattr(Total, "initial_state", lambda self, x, weight: x.new_ones(5, dtype=torch.int64))
+    graph = graph_of(TensorType(("n", 5), "float32"), TensorType((5,), "float32"))
+    with pytest.raises(BuildError, match=r"Total.decode turns states of int64\[2, 5\] into float32"):
+        number_cuts(graph, {})
+
+
 @pytest.mark.parametrize(("x", "weight", "place"), [((1, "n", 5), (5,), 0), (("n", 5), ("n", 5), 1)])
 def test_tokens_in_a_place_where_no_sequence_is_parted_are_refused(x, weight, place):
     graph = graph_of(TensorType(x, "float32"), TensorType(weight, "float32"))

@@ -42,13 +42,14 @@ WHOLE = WeightFormat(
     tolerance=0,
 )
 MISSHAPEN = dataclasses.replace(WHOLE, pack=lambda weight: [weight[:1], weight.norm()])
+UNFLATTENED = dataclasses.replace(GROUPS, dequantize=lambda above, least: above + least[..., None])
 UNSLICEABLE = dataclasses.replace(WHOLE, column_step=1)
 
 
 @pytest.fixture(autouse=True)
 def table(monkeypatch):
     torch.manual_seed(0)
-    for name in ("groups", "whole", "misshapen", "unsliceable"):
+    for name in ("groups", "whole", "misshapen", "unflattened", "unsliceable"):
         monkeypatch.setitem(FORMATS, name, f"{__name__}:{name.upper()}")
 
 
@@ -85,6 +86,12 @@ def test_linears_and_experts_give_the_results_of_the_weight(format, monkeypatch)
 def test_a_format_that_breaks_its_word_or_is_unknown_is_named(format, message):
     with pytest.raises(aotc.Error, match=message):
         quantize(torch.randn(3, 4), format)
+
+
+def test_a_format_that_dequantizes_to_no_matrix_is_named():
+    weight = quantize(torch.randn(3, 10), "unflattened")
+    with pytest.raises(aotc.Error, match=r"unflattened dequantized a weight to the shape \[3, 2, 5\]"):
+        quantized_linear(torch.randn(1, 10), weight, "unflattened", None)
 
 
 @pytest.mark.parametrize("format", ["groups", "whole"])
