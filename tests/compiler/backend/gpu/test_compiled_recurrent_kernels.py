@@ -34,6 +34,8 @@ SITES = {
     "bamba": lambda: scan("bfloat16", 128, 64, 1, 128),
     "jamba": lambda: channel_scan("bfloat16", 8192, 16),
     "odd delta": lambda: delta("bfloat16", 3, 3, 96, 200),
+    "tiny delta": lambda: delta("bfloat16", 1, 2, 20, 3),
+    "tiny scan": lambda: scan("bfloat16", 4, 6, 2, 8),
     "odd scan": lambda: scan("float16", 6, 80, 2, 24),
 }
 LONG_STEP = (3, [(9, 1), (1, 1), (4000, 1), (0, 1500), (700, 1100), (0, 2)])

@@ -7,7 +7,7 @@ from torch import Tensor
 from aotc.compiler.backend.gpu.kernels.recurrent import blocks_for, find_span, power_of_two, store_state
 from aotc.layers.layout import TILE_ROWS
 
-_TILE_CHANNELS, _TILE_WARPS = 64, 4
+_TILE_CHANNELS, _TILE_WARPS = 32, 4
 _END_CHANNELS, _END_WARPS = 128, 4
 
 

@@ -12,8 +12,8 @@ from aotc.compiler.backend.gpu.kernels.delta_chunks import NARROWEST_KEY, WIDEST
 from aotc.compiler.backend.gpu.kernels.recurrent import blocks_for, find_span, power_of_two, store_state
 
 # The elements of the state in a block, its warps, and the tokens that it loads ahead.
-_DECODE = (4096, 4, 1)
-_TOKENS = (1024, 1, 3)
+_DECODE = (4096, 2, 1)
+_TOKENS = (1024, 1, 6)
 
 
 @triton.jit

@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aotc.compiler.backend.gpu.kernels.online_softmax import padded
 from aotc.compiler.backend.gpu.kernels.recurrent import (
     blocks_for,
     decay_between,
@@ -23,9 +22,9 @@ from aotc.layers.layout import TILE_ROWS
 
 # Wider keys do not fit in shared memory. Narrower ones overlap so much that rounding errors grow.
 NARROWEST_KEY, WIDEST_KEY = 16, 128
-_SOLVE_WARPS = 4
-# The columns of the state in a block, its warps, and the tiles that it loads ahead.
-_WALK = (64, 4, 2)
+# Every head is padded to blocks of WIDEST_KEY rows and this many columns. Try any other shape, or number of
+# warps or stages, on a GPU first: with Triton 3.6 on sm_90, one such setting made an illegal memory access.
+_COLUMNS = 64
 
 
 @triton.jit
@@ -207,21 +206,19 @@ def by_chunks(
     """The result for the rows of `spans`, each of which `tiles` must divide from its first row on."""
     rows, heads, value_size = v.shape
     _, key_heads, key_size = k.shape
-    sizes = {"HEADS": heads, "KEY_HEADS": key_heads, "DK": key_size, "DK_PAD": padded(key_size)}
+    sizes = {"HEADS": heads, "KEY_HEADS": key_heads, "DK": key_size, "DK_PAD": WIDEST_KEY}
     solutions, scores = k.new_empty(rows, heads, TILE_ROWS), k.new_empty(rows, heads, TILE_ROWS)
     by_row, fades = decay.dim() == 3, k.new_empty(decay.shape, dtype=torch.float32)
     factors = k.new_empty(rows, heads, 3, key_size) if by_row else fades.new_empty(rows, heads, 3)
     solve_tiles[tiles.shape[0] * heads,](
         q, k, decay, beta, tiles, solutions, scores, factors, fades,
         **sizes, ROW_DECAY=by_row, TILE=TILE_ROWS, LEVELS=TILE_ROWS.bit_length() - 1, SCALE=key_size**-0.5,
-        num_warps=_SOLVE_WARPS, num_stages=1,
+        num_warps=4, num_stages=1,
     )  # fmt: skip
-    columns, warps, stages = _WALK
-    block = min(columns, padded(value_size))
-    out, blocks = q.new_empty(v.shape), blocks_for(value_size, block)
+    out, blocks = q.new_empty(v.shape), blocks_for(value_size, _COLUMNS)
     walk_tiles[spans.shape[0] * heads * blocks,](
         q, k, v, solutions, scores, factors, fades, states, spans, out,
-        **sizes, ROW_DECAY=by_row, TILE=TILE_ROWS, DV=value_size, BLOCK=block, BLOCKS=blocks,
-        num_warps=warps, num_stages=stages,
+        **sizes, ROW_DECAY=by_row, TILE=TILE_ROWS, DV=value_size, BLOCK=_COLUMNS, BLOCKS=blocks,
+        num_warps=4, num_stages=2,
     )  # fmt: skip
     return out

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aotc.compiler.backend.gpu.kernels.online_softmax import padded
 from aotc.compiler.backend.gpu.kernels.recurrent import (
     blocks_for,
     decay_between,
@@ -15,11 +14,11 @@ from aotc.compiler.backend.gpu.kernels.recurrent import (
     sum_decays,
 )
 
-# The elements of the state in a block, its warps, and the tokens or chunks that it loads ahead.
+# The elements of the state in a block, its warps, and the tokens that it loads ahead.
 _DECODE = (2048, 4, 1)
-_TOKENS = (1024, 1, 3)
-_CHUNKS = (8192, 4, 2)
-_WIDEST_CHUNKED = 256  # a wider `b` and `c` do not fit in shared memory
+_TOKENS = (1024, 1, 6)
+# By chunks, smaller states are padded, so that the matmuls have few shapes. Wider ones do not fit in a block.
+_CHUNKED_ROWS, _NARROWEST_CHUNKED, _WIDEST_CHUNKED = 32, 64, 256
 
 
 @triton.jit
@@ -115,17 +114,13 @@ def prefill(
     x: Tensor, decay: Tensor, b: Tensor, c: Tensor, states: Tensor, spans: Tensor, tiles: Tensor
 ) -> Tensor:
     """Takes chunks on tensor cores in bfloat16. They would round float32, and float16 could overflow."""
-    width = padded(b.shape[2])
+    width = max(power_of_two(b.shape[2]), _NARROWEST_CHUNKED)
     if b.dtype != torch.bfloat16 or c.dtype != torch.bfloat16 or width > _WIDEST_CHUNKED:
         return _by_tokens(x, decay, b, c, states, spans, False)
-    elements, warps, stages = _CHUNKS
-    out, constants = (
-        x.new_empty(x.shape),
-        _constants(x, b, width, min(elements // width, padded(x.shape[2]), 64)),
-    )
+    out, constants = x.new_empty(x.shape), _constants(x, b, width, _CHUNKED_ROWS)
     scan_chunks[spans.shape[0] * x.shape[1] * constants["BLOCKS"],](
         x, decay, b, c, states, spans, out,
-        **constants, CHUNK=64 if width < _WIDEST_CHUNKED else 32, num_warps=warps, num_stages=stages,
+        **constants, CHUNK=64 if width < _WIDEST_CHUNKED else 32, num_warps=4, num_stages=2,
     )  # fmt: skip
     return out
 
