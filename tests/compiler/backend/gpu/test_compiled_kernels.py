@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.compiled]
 SITES = {
     "llama": AttentionSpec(8, 2, 128, 128, "bfloat16", 128**-0.5),
     "gemma": AttentionSpec(2, 1, 256, 256, "bfloat16", 1 / 16, window=100, softcap=5.0),
+    "gemma4": AttentionSpec(16, 2, 512, 512, "bfloat16", 512**-0.5),
     "deepseek": AttentionSpec(3, 3, 192, 128, "bfloat16", 192**-0.5),
     "odd sizes": AttentionSpec(18, 1, 80, 96, "float16", 0.11, chunk=48, sinks=True),
     "float32": ODD,
