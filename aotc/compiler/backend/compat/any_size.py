@@ -31,6 +31,31 @@ def contiguous(x: torch.Tensor, memory_format: torch.memory_format = torch.conti
     return x.clone(memory_format=memory_format)
 
 
+def _slice_scatter(
+    x: torch.Tensor,
+    src: torch.Tensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> torch.Tensor:
+    """A choice between the two tensors at each place, if the slice is fixed.
+
+    Inductor would copy into a view, and its test of whether a view overlaps itself guards on every size.
+    """
+    is_fixed = not any(isinstance(each, torch.SymInt) for each in (x.shape[dim], start, end, step))
+    if not is_fixed or not (taken := range(x.shape[dim])[start:end:step]):
+        return torch.slice_scatter(x, src, dim, start, end, step)
+    offsets = torch.arange(-taken.start, x.shape[dim] - taken.start, device=x.device)
+    nearest = (offsets // step).clamp(0, len(taken) - 1)
+    is_taken = (nearest * step == offsets).view(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
+    return torch.where(is_taken, src.index_select(dim, nearest).to(x.dtype), x)
+
+
+# What a piece is traced with in place of these operators.
+STAND_INS: dict[str, Callable[..., torch.Tensor]] = {"aten.slice_scatter.default": _slice_scatter}
+
+
 def _reshape(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     sizes = infer_size(tuple(shape), x.numel())
     if fake_impls._compute_stride(x.shape, x.stride(), sizes) is None:

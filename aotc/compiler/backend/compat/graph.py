@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from aotc.compiler.backend.compat.any_size import contiguous
+from aotc.compiler.backend.compat.any_size import STAND_INS, contiguous
 from aotc.compiler.interpret import run_steps
 from aotc.compiler.symbolic import from_sympy
 from aotc.ir.expr import FUNCTIONS, Expr, evaluate, symbols
@@ -70,7 +70,7 @@ def trace_piece(
     made: dict[str, torch.Tensor] = {}
 
     def operators(step: Op) -> Callable[..., Any]:
-        return replacements.get(step.op) or find_op(step.op)
+        return replacements.get(step.op) or STAND_INS.get(step.op) or find_op(step.op)
 
     def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         made.update(zip(piece.inputs, tensors, strict=True))

@@ -31,10 +31,20 @@ POSITIONS = Piece(
     (op("slice.Tensor", "rows", "%table", 0, 0, Sym("n")), op("add.Tensor", "sum", "%x", "%rows")),
     ("sum",),
 )
+# It writes every third column of a transposed tensor, as RoPE with interleaved axes does.
+INTERLEAVED = Piece(
+    {"x": TensorType((8, "n"), "float32"), "new": TensorType(("n", 2), "float32")},
+    (
+        op("transpose.int", "rows", "%x", 0, 1),
+        op("slice_scatter.default", "all", "%rows", "%new", -1, 1, 6, 3),
+    ),
+    ("all",),
+)
 JOBS = {
     "dynamic": PieceJob(layer(HIDDEN, INNER), {}, "layers.0 to ../norm, dynamic"),
     "one row": PieceJob(layer(HIDDEN, INNER), {"n": 1, "m": 1}, "one row"),
     "encoder": PieceJob(encoder(), {}, "encoder"),
+    "interleaved": PieceJob(INTERLEAVED, {}, "interleaved"),
     "positions": PieceJob(POSITIONS, {}, "positions"),
 }
 
@@ -67,6 +77,11 @@ def check(build, name, sizes):
     assert all(result.is_contiguous() for result in results)
     storages = {tensor.untyped_storage().data_ptr() for tensor in inputs}
     assert not storages & {result.untyped_storage().data_ptr() for result in results}
+
+
+@pytest.mark.parametrize("n", [1, 5])
+def test_a_write_to_a_slice_assumes_nothing_of_the_number_of_rows(build, n):
+    check(build, "interleaved", {"n": n})
 
 
 @pytest.mark.parametrize(("n", "m"), [(1, 1), (5, 1), (1, 3), (2, 2), (133, 17)])
