@@ -18,7 +18,7 @@ _ALONG = {
     "sort", "argsort", "topk", "gather", "scatter", "scatter_add", "glu", "repeat_interleave", "mean", "sum",
     "amax", "amin", "max", "min", "argmax", "var", "std", "linalg_vector_norm", "logsumexp", "any", "all",
     "select", "unbind", "slice_scatter", "split", "split_with_sizes", "chunk", "tensor_split", "prod",
-    "cumprod", "argmin",
+    "cumprod", "argmin", "concatenate",
 }  # fmt: skip
 # A size that no model has, to stand for each symbol where shapes are compared.
 _UNLIKELY = 1_000_003

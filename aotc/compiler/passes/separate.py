@@ -45,7 +45,9 @@ def with_operands(graph: Graph, op: Op, others: dict[str, Ref]) -> Op:
 def separate_slices(graph: Graph) -> None:
     """Computes each slice by itself, from the weights on, where a tensor is only ever used in slices."""
     while True:
-        slicer, changes, same = _Slicer(graph), {}, {}
+        slicer = _Slicer(graph)
+        changes: dict[str, list[Op]] = {}
+        same: dict[str, str] = {}
         for name in list(slicer.makers):
             if found := slicer.apart(name):
                 changes |= {old: steps for old, (steps, _) in found.items()}
@@ -71,8 +73,7 @@ def unfold_heads(graph: Graph) -> None:
             folded -= near
         if all(_works_on_rows(graph, step, names) for step in steps):
             for name in names:
-                rows, size = graph.shape(name)
-                shape = (*symbols(rows), _folded_heads(graph, name), size)
+                shape = (graph.batch[0], _folded_heads(graph, name), graph.shape(name)[1])
                 graph.types[name] = replace(graph.types[name], shape=shape)
                 changes[name] = [with_operands(graph, makers[name], {})]
     replace_steps(graph, changes)

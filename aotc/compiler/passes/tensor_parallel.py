@@ -197,8 +197,8 @@ def _apply(whole: Graph, graph: Graph, block: _Block, search: _Search, rank: int
         changes[first.out] = _summed_linears(graph, [first, *others], span(x, block.splits[x]))
         changes |= {other.out: [] for other in others}
     for mean in block.means:
-        first, end = block.splits[tensors_read(mean)[0]][1][rank]
-        changes[writes(mean)[0]] = _summed_mean(graph, mean, float(end - first))
+        begin, end = block.splits[tensors_read(mean)[0]][1][rank]
+        changes[writes(mean)[0]] = _summed_mean(graph, mean, float(end - begin))
     return changes
 
 

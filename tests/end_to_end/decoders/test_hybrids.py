@@ -25,10 +25,9 @@ CUTS = {
     "mamba": ["causal_conv", "channel_scan"] * 2,
     "kimi_linear": ["causal_conv", "channel_delta", "attention"],
 }
-# Changes that leave one layer, which is a mixer.
+# Changes that leave one layer, which is a mixer. Each has the convolution too.
 ONE_MIXER = {
     "bamba": dict(attn_layer_indices=[]),
-    "lfm2": dict(layer_types=["conv"]),
     "qwen3_next": dict(layer_types=["linear_attention"]),
     "mamba": {},
     "kimi_linear": dict(layer_types=["linear_attention"], mlp_layer_types=["dense"]),
@@ -125,7 +124,7 @@ def test_calls_that_the_mixers_cannot_honour_are_refused(built):
 def test_two_ranks_each_run_their_own_heads_and_match_transformers(tmp_path):
     # With one group, the ranks share `b` and `c`, and the norm spans both.
     cases = [*ONE_MIXER.items(), ("bamba", ONE_MIXER["bamba"] | {"mamba_n_groups": 1})]
-    heads = dict(bamba=[3, 3], lfm2=[24, 24], qwen3_next=[4, 2], mamba=[48, 48], kimi_linear=[2, 1])
+    heads = dict(bamba=[3, 3], qwen3_next=[4, 2], mamba=[48, 48], kimi_linear=[2, 1])
     expected = {}
     for number, (kind, changes) in enumerate(cases):
         folder = tmp_path / str(number)
@@ -146,9 +145,9 @@ def test_pipeline_stages_keep_the_states_of_their_own_layers_and_need_no_attenti
 @pytest.mark.compiled
 def test_compiled_code_matches_transformers_with_no_compiler(tmp_path):
     expected = {}
-    for kind in ONE_MIXER.keys() - {"lfm2"}:  # the others have its convolution too
+    for kind, changes in ONE_MIXER.items():
         folder = tmp_path / kind
-        expected[folder] = expected_of(save_hybrid(folder, kind, num_hidden_layers=1, **ONE_MIXER[kind]))
+        expected[folder] = expected_of(save_hybrid(folder, kind, num_hidden_layers=1, **changes))
         build(folder, folder / "cache", level=1)
     assert run_without_compiler(GENERATE, list(expected)) == list(expected.values())
 
