@@ -185,25 +185,26 @@ def _widen(
             if not evaluate(guard, dict(zip(names, values, strict=True))):
                 legend = ", ".join(f"{name} is the {named[name]}" for name in names)
                 raise BuildError(f"its trace holds only where {render(guard)} ({legend})")
-    ones = {symbol for symbol, size in named.items() if least[size] == 1}
+    floors = {symbol: least[size] for symbol, size in named.items()}
     others = [
-        _or_ones(guard) if ones.issuperset(symbols(guard)) else guard
+        _or_ones(guard, floors)
         for guard in graph.guards
         if guard not in [("ge", symbol, 2) for symbol in named]
     ]
-    floors = [("ge", symbol, least[size]) for symbol, size in named.items()]
     bounds = [("le", symbol, limit) for symbol, size in named.items() if (limit := limits[size])]
-    graph.guards = tuple(dict.fromkeys([*floors, *bounds, *others]))
+    graph.guards = tuple(dict.fromkeys([*[("ge", *floor) for floor in floors.items()], *bounds, *others]))
     graph.batch = tuple(named)[:1]
-    graph.least = {symbol: least[size] for symbol, size in named.items() if symbol not in ones}
+    graph.least = {symbol: size for symbol, size in floors.items() if size > 1}
 
 
-def _or_ones(guard: Expr) -> Expr:
-    """`guard`, or that all of its sizes are 1. That case is checked apart, and says nothing of the others."""
-    names = symbols(guard)
-    if evaluate(guard, dict.fromkeys(names, 1)):
+def _or_ones(guard: Expr, least: Mapping[str, int]) -> Expr:
+    """`guard`, or that each of its sizes that may be 1 is 1. `least` is by symbol.
+
+    That case is checked apart, and says nothing of the others.
+    """
+    if evaluate(guard, least):
         return guard
-    return ("or", guard, ("eq", ("max", 1, *names), 1))
+    return ("or", guard, ("eq", ("max", 1, *[name for name in symbols(guard) if least[name] == 1]), 1))
 
 
 def _least_cases(
