@@ -24,6 +24,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from aotc.errors import BuildError
 from aotc.frontend.hf.compat import as_saved
 from aotc.frontend.hf.rearranging import Rearranging
 from aotc.ir.plan import Source
@@ -45,7 +46,14 @@ def record_conversions(model: PreTrainedModel) -> Conversions:
     loader, prefix = _Loader(model), f"{model.base_model_prefix}."
     legacy = [each.reverse_transform() for each in get_checkpoint_conversion_mapping("legacy")]
     for number, transforms in enumerate(_ways_to_save(model)):
-        layout = as_saved(model, loader.state, transforms)
+        try:
+            layout = as_saved(model, loader.state, transforms)
+        except Exception as error:  # an operation may have no reverse, or none under another name
+            if number > 0:
+                continue
+            raise BuildError(
+                f"transformers cannot reverse its checkpoint's conversions: {error!r:.200}"
+            ) from error
         plain = loader.load(layout)
         if number == 0:
             failures = dict(loader.found.failures)
