@@ -10,6 +10,10 @@ import torch
 import transformers
 
 import aotc
+from aotc.cache.location import open_store
+from aotc.cache.manifest import read_program
+from aotc.compiler.check.sizes import example_sizes, free_symbols, trial_sizes
+from aotc.ir.expr import evaluate, symbols
 from tests.support.bundles import aotc_command
 from tests.support.encoders import CTC, assert_same_outputs, save_ctc_processor, save_tiny
 
@@ -48,14 +52,17 @@ def test_logits_equal_transformers_at_every_batch_size_and_length(speech):
     assert_same_outputs(speech.model, speech.eager, {"input_values": values, "attention_mask": mask})
 
 
-@pytest.mark.compiled
-def test_compiled_code_serves_every_length(speech, tmp_path):
-    folder = speech.flags[1]
-    aotc.build(folder, level=1, cache_dir=tmp_path)
-    model = aotc.load(folder, cache_dir=tmp_path)
-    torch.manual_seed(0)
-    for shape in [(1, model.min_length), (3, 5001), (1, 40000)]:
-        assert_same_outputs(model, speech.eager, {"input_values": torch.randn(shape)})
+def test_each_piece_is_compiled_and_checked_at_sizes_that_give_frames(speech):
+    program = read_program(open_store(speech.flags[-1]), speech.model.manifest, 0, "forward")
+    assert len(program.pieces) > 1
+    for piece in program.pieces.values():
+        names = free_symbols(piece.inputs, {})
+        dims = [size for tensor in piece.inputs.values() for size in tensor.shape if symbols(size)]
+        for sizes in [*example_sizes(names, piece.least), *trial_sizes(names, (), piece.least)]:
+            assert max(sizes.values()) >= speech.model.min_length
+            assert all(evaluate(size, sizes) > 0 for size in dims)
+        # Inductor reads each symbol from the first size that has it.
+        assert [next(size for size in dims if name in symbols(size)) for name in names] == names
 
 
 @pytest.mark.parametrize("seconds", [0, 1, 1.3])
