@@ -14,6 +14,7 @@ from aotc.compiler.operators import base_name, is_pointwise, named_arguments
 from aotc.compiler.passes.linears import as_linear, replace_steps
 from aotc.compiler.passes.simplify import RESHAPE, SLICE, shape_arg
 from aotc.compiler.passes.stateful import example_arguments, layer_of
+from aotc.errors import BuildError
 from aotc.ir.expr import evaluate, symbols
 from aotc.ir.plan import Op, Ref, Step, leaves, map_args, tensors_read, writes
 from aotc.layers.splits import Split
@@ -157,6 +158,11 @@ def _joined_part(graph: Graph, cat: Op, dim: int, start: int, stop: int) -> str 
 
 def _by_tensor(op: Op, splits: Sequence[Split | None]) -> dict[str, Split] | None:
     """The split of each tensor, given that of each argument. `None` if one tensor is needed in two ways."""
+    if len(splits) != len(op.args):
+        raise BuildError(
+            f"the split method of {op.op} gives {len(splits)} entries for {len(op.args)} arguments",
+            "give one for each argument, with None for one that is needed whole",
+        )
     needed: dict[str, Split | None] = {}
     for arg, split in zip(op.args, splits, strict=True):
         if isinstance(arg, Ref) and needed.setdefault(arg.name, split) != split:
