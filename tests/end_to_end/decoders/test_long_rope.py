@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import transformers
 
 import aotc
+from aotc.platform.packages import numbers
 from aotc.runtime.engine.paged import PagedBatcher
 from tests.support.decoders import save_tiny
 from tests.support.passes import build
@@ -22,6 +24,8 @@ PROMPTS = [IDS[n % 2, :n].tolist() for n in (3, LIMIT - NEW + 1, LIMIT - 3, LIMI
 
 @pytest.fixture(scope="module", params=SETTINGS)
 def saved(request, tmp_path_factory):
+    if request.param == "phi3" and numbers(transformers.__version__) < (5, 27):
+        pytest.skip("older versions of Phi-3 drop the earlier tokens at the limit, so aotc stops there")
     root = tmp_path_factory.mktemp(request.param)
     eager = save_tiny(root / "model", request.param, noise=0.3, **SETTINGS[request.param])
     eager.generation_config.eos_token_id = None

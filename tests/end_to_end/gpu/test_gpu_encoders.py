@@ -40,6 +40,21 @@ def test_an_encoder_replays_cuda_graphs_and_survives_bad_ids(load):
     torch.testing.assert_close(kept.cpu(), eager(**tiny_inputs(eager, 1))[0], atol=2e-3, rtol=2e-3)
 
 
+def test_a_ctc_model_equals_transformers_at_any_length(load):
+    model, eager = load("Wav2Vec2ForCTC", batch_sizes=[1])
+    torch.manual_seed(0)
+    for shape in [(1, model.min_length), (3, 5001), (1, 40000)]:
+        assert_same_outputs(model, eager, {"input_values": torch.randn(shape)}, 2e-3)
+
+
+def test_a_dual_encoder_equals_transformers(load):
+    model, eager = load("CLIPModel", batch_sizes=[1])
+    torch.manual_seed(0)
+    for texts, images in [(1, 1), (1, 1), (3, 2)]:
+        ids, pixels = torch.randint(95, 101, (texts, 9)), torch.randn(images, 3, 24, 24)
+        assert_same_outputs(model, eager, {"input_ids": ids, "pixel_values": pixels}, 2e-3)
+
+
 def test_an_encoder_decoder_gives_transformers_tokens(load):
     model, eager = load("T5ForConditionalGeneration", level=1)
     for batch in (1, 3):

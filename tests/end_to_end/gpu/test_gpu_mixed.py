@@ -7,7 +7,7 @@ import torch
 import aotc
 from aotc.runtime.device import open_device
 from aotc.runtime.tasks.vision_language.segments import Segments
-from tests.support import decoders, vision_language
+from tests.support import decoders, towers, vision_language
 from tests.support.gpu import build_for_gpu, need_gpu
 from tests.support.hybrids import save_hybrid
 
@@ -47,6 +47,21 @@ def test_images_equal_transformers_from_cuda_graphs(tmp_path, gpu_cache):
         )
         assert tokens == vision_language.greedy(eager, tensors, NEW)
     assert aotc.stats(model)["graph_replays"] >= 3 * (NEW - 1)
+
+
+@pytest.mark.parametrize("kind", towers.SETTINGS)
+def test_each_tower_equals_transformers(kind, tmp_path, gpu_cache, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    folder = tmp_path / "model"
+    eager, processor = towers.save_tiny(folder, kind), towers.save_processor(folder, kind)
+    key = build_for_gpu(folder, gpu_cache, dtype="float32", batch_sizes=[1])
+    need_gpu()
+    model = aotc.load(folder, cache_dir=gpu_cache, key=key, kv_cache_bytes=1 << 24)
+    images = [[towers.noise(50, 30), towers.noise(16, 40)], [], [towers.noise(8, 9)]]
+    tensors = towers.tensors_of(processor, ["w7 w8", "w9 w10 w11", "w12"], images)
+    vision_language.assert_logits_match(model, eager, tensors, 1e-3)
+    tokens = model.generate(**tensors, max_new_tokens=NEW, ignore_eos=True)
+    assert tokens == vision_language.greedy(eager, tensors, NEW)
 
 
 @pytest.mark.parametrize("padded", [False, True])

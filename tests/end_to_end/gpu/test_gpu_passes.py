@@ -53,9 +53,17 @@ def test_routing_changes_from_one_replay_of_a_graph_to_the_next(kind, changes, t
 
 def test_longrope_changes_its_form_between_replays_of_a_graph(tmp_path, build):
     rope = dict(rope_type="longrope", short_factor=[1.0] * 4, long_factor=[9.0] * 4, rope_theta=1e4)
-    # The first prompt crosses this limit, and Phi-3 then computes it again, as `greedy` does.
-    eager = save_model(tmp_path / "model", "phi3", rope_parameters=rope, original_max_position_embeddings=13)
-    assert_serves_as(aotc.load(**build(dtype="float32")), eager)
+    rope |= dict(original_max_position_embeddings=13, factor=4.0)
+    eager = save_model(tmp_path / "model", "llama", rope_parameters=rope)
+    model = aotc.load(**build(dtype="float32"))
+    # The first prompt crosses the limit, and the last starts past it.
+    prompts, expected = [*PROMPTS, LONG], []
+    for ids in (torch.tensor([prompt]) for prompt in prompts):
+        options = dict(max_new_tokens=NEW, do_sample=False, eos_token_id=None)
+        whole = eager.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        expected.append(whole[0, -NEW:].tolist())
+    assert model.generate(prompts, NEW, ignore_eos=True) == expected
+    assert aotc.stats(model)["graph_replays"] >= NEW - 1
 
 
 @torch.no_grad()

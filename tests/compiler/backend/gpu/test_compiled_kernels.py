@@ -32,7 +32,8 @@ SITES = {
 def kernels(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernels")
     jobs = triton_backend.kernels(list(SITES.values()))
-    options = BuildSettings(jobs=min(host.cores(), len(jobs)))
+    # Under pytest-xdist, several processes do this at once.
+    options = BuildSettings(jobs=min(host.cores(), 6))
     with open_writer(Store(folder)) as writer, Pool(host.gpu(), 2, writer, options) as pool:
         built = pool.compile(jobs)
     device = torch.device("cuda", 0)

@@ -46,7 +46,8 @@ def kernels(tmp_path_factory):
     need_gpu()
     folder = tmp_path_factory.mktemp("kernels")
     jobs = [make().kernel(role) for make in SITES.values() for role in ROLES]
-    options = BuildSettings(jobs=min(host.cores(), len(jobs)))
+    # Under pytest-xdist, several processes do this at once.
+    options = BuildSettings(jobs=min(host.cores(), 6))
     with open_writer(Store(folder)) as writer, Pool(host.gpu(), 2, writer, options) as pool:
         built = pool.compile(jobs)
     assert not [item for item in built if isinstance(item, Rejected)]
