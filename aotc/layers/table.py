@@ -14,11 +14,11 @@ from aotc.layers.memory import Footprint
 # The classes are named by string, so that a load imports only those that its model has.
 LAYERS = {
     "attention": "aotc.layers.attention.layer:Attention",
-    "causal_conv": "aotc.layers.convolution:Convolution",
-    "selective_scan": "aotc.layers.scan:SelectiveScan",
-    "channel_scan": "aotc.layers.channel_scan:ChannelScan",
-    "gated_delta": "aotc.layers.delta:GatedDelta",
-    "channel_delta": "aotc.layers.delta:ChannelDelta",
+    "causal_conv": "aotc.layers.mixers.convolution:Convolution",
+    "selective_scan": "aotc.layers.mixers.scan:SelectiveScan",
+    "channel_scan": "aotc.layers.mixers.channel_scan:ChannelScan",
+    "gated_delta": "aotc.layers.mixers.delta:GatedDelta",
+    "channel_delta": "aotc.layers.mixers.delta:ChannelDelta",
 }
 
 

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 from aotc.compiler.analysis.rows import mixing_op
 from aotc.compiler.build import TracedProgram
 from aotc.compiler.graph import Graph
-from aotc.compiler.passes.idle import drop_idle
-from aotc.compiler.passes.normal_form import normalise
+from aotc.compiler.passes.normalize.idle import drop_idle
+from aotc.compiler.passes.normalize.normal_form import normalise
 from aotc.compiler.passes.positions import add_last_positions, index_by_positions
 from aotc.compiler.passes.stateful import match_surveys
 from aotc.compiler.passes.transform import RankGraph, transform

@@ -6,7 +6,7 @@ import torch
 from aotc.compiler.analysis.rows import mixing_op
 from aotc.compiler.interpret import run_steps
 from aotc.compiler.operators import base_name, mutated
-from aotc.compiler.passes.normal_form import normalise
+from aotc.compiler.passes.normalize.normal_form import normalise
 from aotc.compiler.trace.convert import convert
 from aotc.errors import BuildError
 from aotc.ir.plan import Piece, tensors_read

@@ -1,9 +1,9 @@
 """Brings a decoder's trace into the form that the proof about its tokens and the later passes can follow."""
 
 from aotc.compiler.graph import Graph
-from aotc.compiler.passes.complex_pairs import split_complex
-from aotc.compiler.passes.dense_experts import route_experts
-from aotc.compiler.passes.functionalize import functionalize
+from aotc.compiler.passes.normalize.complex_pairs import split_complex
+from aotc.compiler.passes.normalize.dense_experts import route_experts
+from aotc.compiler.passes.normalize.functionalize import functionalize
 from aotc.compiler.passes.simplify import simplify
 from aotc.compiler.passes.templates import drop_templates
 from aotc.errors import BuildError

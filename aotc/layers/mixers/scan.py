@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from aotc.layers.interface import Functions
-from aotc.layers.operands import for_each_head, only_sequence
+from aotc.layers.mixers.operands import for_each_head, only_sequence
 from aotc.layers.recurrent import RecurrentLayer
 from aotc.layers.recurrent_kernels import RecurrentKernels
 from aotc.layers.splits import Parts, Split, by_heads, group_parts

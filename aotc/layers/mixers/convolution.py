@@ -6,7 +6,7 @@ from torch.nn.functional import conv1d
 
 from aotc.errors import BuildError
 from aotc.layers.interface import Functions
-from aotc.layers.operands import only_sequence
+from aotc.layers.mixers.operands import only_sequence
 from aotc.layers.recurrent import RecurrentLayer
 from aotc.layers.recurrent_kernels import RecurrentKernels
 from aotc.layers.splits import Parts, Split

@@ -1,0 +1,1 @@
+"""The recurrent layers of hybrid decoders, one to a file."""
