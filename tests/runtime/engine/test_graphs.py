@@ -32,9 +32,10 @@ def load(toy, monkeypatch):
     monkeypatch.setattr(backbone, "open_device", Capturing)
     monkeypatch.setattr(triton_backend, "_BLOCKS_TO_FILL", 2)
 
-    def load(pages=8, attention=None, **options):
+    def load(pages=8, attention=None, pieces=(), **options):
         kernels = {name: recordable(kernel) for name, kernel in interpreted_kernels(toy.sites).items()}
         rank = ToyRank(toy, kernels=kernels, **options)
+        rank.pieces.update(pieces)
         return Decoder(rank, kv_cache_bytes=pages * PAGE_SIZE * token_bytes(toy), attention=attention), rank
 
     return load
@@ -190,8 +191,8 @@ def test_some_setups_run_without_graphs(toy, load, options):
 
 
 def test_a_piece_that_has_no_artifact_is_never_captured(toy, load):
-    model, rank = load()
-    rank.pieces = {"compiled": SimpleNamespace(artifacts=("a.so",)), "failed": SimpleNamespace(artifacts=())}
+    pieces = {"compiled": SimpleNamespace(artifacts=("a.so",)), "failed": SimpleNamespace(artifacts=())}
+    model, rank = load(pieces=pieces)
     assert model.generate(prompt(3), 3) == toy.greedy(prompt(3), 3)
     assert rank.counts["graph_captures"] == 0
 
