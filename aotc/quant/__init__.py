@@ -1,1 +1,1 @@
-"""Weight formats, one to a file, and the operators that serve them all."""
+"""Weight formats, the family of layouts that aotc's own belong to, and the operators that serve them all."""

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from aotc.errors import Error
+from aotc.quant.layout import PackedLayout, read_key
 from aotc.recipes.weight_formats import FORMATS
+
+_FAMILY = "aotc.quant.family:layout_format"
 
 
 class PackedTensor(NamedTuple):
@@ -34,6 +37,7 @@ class WeightFormat:
       step, are held by the first columns of each tensor.
     - `kernels` names the format's code for `cpu` and for `cuda`, as `module:name`. What each must be is in
       `aotc.compiler.backend.linears`.
+    - `layout` is set for the formats of `aotc.quant.family`, whose keys need no entry in the table.
     """
 
     tensors: Callable[[int, int], Sequence[PackedTensor]]
@@ -42,16 +46,25 @@ class WeightFormat:
     tolerance: float
     column_step: int | None = None
     kernels: Mapping[str, str] = field(default_factory=dict)
+    layout: PackedLayout | None = None
 
 
 def find_format(name: str) -> WeightFormat:
     """The format that an option or a bundle names."""
-    if name not in FORMATS:
+    if name in FORMATS:
+        return _imported(FORMATS[name])
+    return _family_member(name)
+
+
+@functools.cache
+def _family_member(name: str) -> WeightFormat:
+    layout = read_key(name)
+    if layout is None:
         raise Error(
             f"this aotc has no weight format called {name!r:.80}",
             "use the release of aotc that built the bundle, or build again with this one",
         )
-    return _imported(FORMATS[name])
+    return pkgutil.resolve_name(_FAMILY)(layout)
 
 
 @functools.cache

@@ -4,8 +4,9 @@ from aotc.platform.target import Target
 
 # Each value of `--quantize`, and its `aotc.quant.format.WeightFormat` as `module:name`. Bundles hold the key.
 FORMATS = {
-    "int8": "aotc.quant.per_channel:INT8",
-    "fp8": "aotc.quant.per_channel:FP8",
+    "int8": "aotc.quant.family:INT8",
+    "fp8": "aotc.quant.family:FP8",
+    "int4": "aotc.quant.family:INT4",
 }
 # The oldest GPU for each format that does not run on every target.
 _OLDEST_GPUS = {"fp8": Target("sm_89")}

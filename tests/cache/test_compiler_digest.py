@@ -27,7 +27,7 @@ def test_the_digest_is_the_same_for_any_copy_of_the_source(package):
         ("compiler/backend/cpu/weights.cpp", True),
         ("compiler/backend/cpu/lanes.h", True),
         ("frontend/families/decoder.py", True),
-        ("quant/per_channel.py", True),
+        ("quant/family.py", True),
         ("ir/plan.py", True),
         ("compiler/a_new_pass.py", True),
         ("cli/build.py", False),
