@@ -35,6 +35,7 @@ class Backend:
     bind_prefill: Callable[[LayerStore, torch.Tensor], RunCut] | None = None
     page_size: int = 0  # the tokens in a page, if its kernels were compiled for one size
     needs_store: bool = True  # false if it can continue a sequence from memory that the caller keeps
+    footprints: Sequence[Footprint] | None = None  # what its cuts keep, if not what the layer says
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,14 @@ class StatefulLayer(ABC, Generic[Spec]):
     @abstractmethod
     def footprint(self, spec: Spec) -> Footprint:
         """What one cut keeps for each token and for each sequence."""
+
+    def shares_prefixes(self, spec: Spec) -> bool:
+        """Whether a sequence may take over the pages of another that starts with the same tokens.
+
+        The pages must then hold all that the cut remembers, and nothing that depends on later tokens. The two
+        may be in one step, so the cut must store every new row before any row of a prompt reads the store.
+        """
+        return self.footprint(spec).per_sequence is None
 
     def gap_objection(self, spec: Spec) -> str | None:
         """What to call this layer in an error, if a masked token inside a sequence changes its results.

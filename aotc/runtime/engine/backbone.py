@@ -52,14 +52,15 @@ class Backbone:
 
         layers = read_layers(spec.layers)
         self.specs = [each for cuts in layers.values() for each in cuts.specs]
-        self._footprints = {kind: cuts.footprints() for kind, cuts in layers.items()}
+        options = BackendOptions(ProgramKernels(program.kernels, rank), attention)
+        self._backends = {kind: layer.backend(specs, options) for kind, (layer, specs) in layers.items()}
+        self._footprints = {
+            kind: self._backends[kind].footprints or cuts.footprints() for kind, cuts in layers.items()
+        }
         footprints = [each for listed in self._footprints.values() for each in listed]
         self.token_bytes = sum(each.token_bytes for each in footprints)
         self.sequence_bytes = sum(each.sequence_bytes for each in footprints)
         self.has_states = spec.is_hybrid
-
-        options = BackendOptions(ProgramKernels(program.kernels, rank), attention)
-        self._backends = {kind: layer.backend(specs, options) for kind, (layer, specs) in layers.items()}
 
         self.image_embedder = None
         if spec.rope_axes:

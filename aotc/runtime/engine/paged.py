@@ -64,6 +64,8 @@ class PagedBatcher:
         ahead = 0
         if batch is not None:
             with torch.inference_mode(), self._device.in_order():
+                for running in batch.admitted:
+                    self._runner.memory.assign(running.slot, running.pages)
                 self._runner.launch(batch, self._graphs, self._prompt_graphs)
                 if batch.mode is Mode.RULED:
                     # The rules need the last step's tokens. The device runs this step's layers meanwhile.
