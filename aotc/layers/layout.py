@@ -13,7 +13,10 @@ TILE_ROWS = 64  # the most rows in a tile; kernels are compiled for it, so it is
 
 
 class Span(NamedTuple):
-    """The `length` rows from `row` on, which follow the `cached` tokens of the sequence in `slot`."""
+    """The `length` rows from `row` on, which follow the `cached` tokens of the sequence in `slot`.
+
+    `pages` is indexed by a token's page within the sequence. It may go on with entries that mean nothing.
+    """
 
     row: int
     length: int
@@ -65,6 +68,11 @@ class Layout:
     def decodes(self) -> int:
         """How many spans are past their prompt."""
         return 0 if self.decode_slots is None else len(self.decode_slots)
+
+    def span_for(self, number: int, span: Span) -> Span:
+        """`span` with the pages of one cut, which has others if its reach is limited."""
+        table = self.store.windowed.get(number) if self.store else None
+        return span if table is None else span._replace(pages=table.host[span.slot])
 
     def slots(self, span: Span) -> torch.Tensor:
         """The token slots of all of `span`'s sequence so far. The last `span.length` are its new rows'."""

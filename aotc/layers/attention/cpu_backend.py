@@ -38,13 +38,25 @@ class _CLayer(ctypes.Structure):
     )
 
 
-class _CBatch(ctypes.Structure):
+class CBatch(ctypes.Structure):
     """The C++ file's `Batch`."""
 
     _fields_ = (
         *[(name, c_int64) for name in ("rows", "page_size", "table_width")],
         *[(name, c_void_p) for name in ("table", "slots", "indices")],
     )
+
+
+def describe_batch(layout: Layout, table: torch.Tensor) -> CBatch:
+    """A step's rows as a kernel takes them, for the cuts that have this page table."""
+    assert layout.store is not None
+    lengths = [span.length for span in layout.spans]
+    slots = np.repeat(np.array([span.slot for span in layout.spans], dtype=np.int64), lengths)
+    indices = row_indices(layout.spans).astype(np.int64)
+    places = table.data_ptr(), slots.ctypes.data, indices.ctypes.data
+    batch = CBatch(len(slots), layout.store.page_size, table.shape[1], *places)
+    batch.memory = layout.store, slots, indices  # what it points to must live as long
+    return batch
 
 
 class CpuAttention:
@@ -57,21 +69,19 @@ class CpuAttention:
         self._layers: weakref.WeakKeyDictionary[LayerStore, list[_CLayer]] = weakref.WeakKeyDictionary()
 
     def __call__(self, layout: Layout) -> RunCut:
-        store, lengths = layout.store, [span.length for span in layout.spans]
+        store = layout.store
         assert store is not None
-        if max(lengths) > _MOST_ROWS_OF_A_SEQUENCE:
+        if max(span.length for span in layout.spans) > _MOST_ROWS_OF_A_SEQUENCE:
             return TorchAttention(self._sites, layout)
         layers, kernel = self._layers_of(store), self._kernel
-        slots = np.repeat(np.array([span.slot for span in layout.spans], dtype=np.int64), lengths)
-        indices = row_indices(layout.spans).astype(np.int64)
-        places = store.table.data_ptr(), slots.ctypes.data, indices.ctypes.data
-        batch = _CBatch(len(slots), store.page_size, store.table.shape[1], *places)
-        batch.memory = store, slots, indices  # what it points to must live as long
+        whole = describe_batch(layout, store.table)
+        windowed = {table: describe_batch(layout, table.tensor) for table in set(store.windowed.values())}
+        batches = {number: windowed[table] for number, table in store.windowed.items()}
 
         def attend(
             q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
         ) -> torch.Tensor:
-            layer = layers[number]
+            layer, batch = layers[number], batches.get(number, whole)
             q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
             sinks = None if sinks is None else sinks.float().contiguous()
             out = q.new_empty(batch.rows, layer.heads, layer.value_dim)

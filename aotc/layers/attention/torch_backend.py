@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from aotc.layers.attention.spec import AttentionSpec
 from aotc.layers.layout import Layout, Span, TwoWayRun
-from aotc.layers.memory import LayerStore
+from aotc.layers.memory import LayerStore, Reach, pages_for
 
 _MASKED_QUERIES = 256  # bounds the masks and scores of a long prompt
 _GATHERED_TOKENS = 1 << 15  # bounds the copy that a batch of sequences is gathered into
@@ -37,24 +37,21 @@ class TorchAttention:
     def __init__(self, sites: Sequence[AttentionSpec], layout: Layout) -> None:
         assert layout.store is not None
         self._sites = sites
-        self._spans = layout.spans
-        self._store = store = layout.store
-        written = [store.token_slots(s.pages, np.arange(s.cached, s.cached + s.length)) for s in layout.spans]
-        self._written = store.device.upload(np.concatenate(written))
-        self._blocks: dict[tuple[int, int, bool], list[Queries]] = {}
+        self._layout = layout
+        self._store = layout.store
+        self._plans: dict[tuple[int, int, bool], tuple[torch.Tensor, list[Queries]]] = {}
 
     def __call__(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
     ) -> torch.Tensor:
         site = self._sites[number]
-        keys, values = self._store.layers[number]
-        keys.index_copy_(0, self._written, k)
-        values.index_copy_(0, self._written, v)
-
         kind = (site.window, site.chunk, bool(site.softcap or site.sinks))
-        blocks = self._blocks.get(kind)
-        if blocks is None:
-            blocks = self._blocks[kind] = list(_plan(self._spans, site, self._store))
+        if kind not in self._plans:
+            self._plans[kind] = self._work_out(number)
+        written, blocks = self._plans[kind]
+        keys, values = self._store.layers[number]
+        keys.index_copy_(0, written, k)
+        values.index_copy_(0, written, v)
         if len(blocks) == 1:
             return attend_block(q, keys, values, sinks, site, blocks[0]).contiguous()
         out = q.new_empty(q.shape[0], site.heads, site.value_dim)
@@ -62,15 +59,23 @@ class TorchAttention:
             out[block.rows] = attend_block(q[block.rows], keys, values, sinks, site, block)
         return out
 
+    def _work_out(self, number: int) -> tuple[torch.Tensor, list[Queries]]:
+        """The token slots that a cut writes, and its calls of attention."""
+        store = self._store
+        spans = [self._layout.span_for(number, span) for span in self._layout.spans]
+        written = [store.token_slots(s.pages, np.arange(s.cached, s.cached + s.length)) for s in spans]
+        return store.device.upload(np.concatenate(written)), list(_plan(spans, self._sites[number], store))
+
 
 def _first_seen(index: int, site: AttentionSpec) -> int:
     """The earliest token that the one at `index` attends to."""
-    first = max(index + 1 - site.window, 0) if site.window else 0
-    return max(first, index // site.chunk * site.chunk) if site.chunk else first
+    return Reach(site.window, site.chunk).first(index)
 
 
-def _is_run(pages: np.ndarray) -> bool:
-    return pages[-1] - pages[0] == len(pages) - 1
+def _is_run(span: Span, first: int, stop: int, store: LayerStore) -> bool:
+    """Whether the tokens from `first` up to `stop` lie side by side."""
+    pages = span.pages[first // store.page_size : pages_for(stop, store.page_size)]
+    return bool(pages[-1] - pages[0] == len(pages) - 1 and (pages[1:] > pages[:-1]).all())
 
 
 def _plan(spans: Sequence[Span], site: AttentionSpec, store: LayerStore) -> Iterator[Queries]:
@@ -82,8 +87,10 @@ def _plan(spans: Sequence[Span], site: AttentionSpec, store: LayerStore) -> Iter
         if span.length > 1:
             yield from _prompt_blocks(span, site, store)
             continue
-        length = span.cached + 1 - _first_seen(span.cached, site)
-        if on_cpu and length * site.kv_heads * site.head_dim > _WORTH_A_CALL and _is_run(span.pages):
+        first, stop = _first_seen(span.cached, site), span.cached + 1
+        length = stop - first
+        is_long = length * site.kv_heads * site.head_dim > _WORTH_A_CALL
+        if on_cpu and is_long and _is_run(span, first, stop, store):
             yield _singles_block([span], site, store)
             continue
         if batch and (len(batch) + 1) * max(longest, length) > _GATHERED_TOKENS:
@@ -96,8 +103,8 @@ def _plan(spans: Sequence[Span], site: AttentionSpec, store: LayerStore) -> Iter
 
 
 def _slots(span: Span, first: int, stop: int, store: LayerStore) -> int | torch.Tensor:
-    if _is_run(span.pages):
-        return int(span.pages[0]) * store.page_size + first
+    if _is_run(span, first, stop, store):
+        return int(span.pages[first // store.page_size]) * store.page_size + first % store.page_size
     return store.device.upload(store.token_slots(span.pages, np.arange(first, stop)))
 
 

@@ -85,7 +85,7 @@ class TritonAttention:
             q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
         ) -> torch.Tensor:
             parts = scratch.get(self._sites[number], [])
-            inputs = [q, k, v, *store.layers[number], store.table, slots, positions, *parts]
+            inputs = [q, k, v, *store.layers[number], store.table_of(number), slots, positions, *parts]
             return self._run("split_decode" if parts else "decode", number, inputs, sinks)
 
         return attend
@@ -96,7 +96,9 @@ class TritonAttention:
         def attend(
             q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
         ) -> torch.Tensor:
-            return self._run("prefill", number, [q, k, v, *store.layers[number], store.table, tiles], sinks)
+            return self._run(
+                "prefill", number, [q, k, v, *store.layers[number], store.table_of(number), tiles], sinks
+            )
 
         return attend
 

@@ -19,11 +19,14 @@ def bind_two_way(bind: Callable[[Layout], RunCut], sites: Sequence[AttentionSpec
     if not layout.two_way:
         return causal
     assert store is not None
-    blocks: dict[AttentionSpec, list[Queries]] = {site: [] for site in sites}
-    for site, listed in blocks.items():
-        for span, run in layout.two_way:
-            if site.window or not run.windowed_only:
-                listed += two_way_blocks(span, run, site, store)
+    blocks: dict[AttentionSpec, list[Queries]] = {}
+    for site, number in {site: number for number, site in enumerate(sites)}.items():
+        blocks[site] = [
+            block
+            for span, run in layout.two_way
+            if site.window or not run.windowed_only
+            for block in two_way_blocks(layout.span_for(number, span), run, site, store)
+        ]
 
     def attend(
         q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, number: int
