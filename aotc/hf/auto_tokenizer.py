@@ -85,11 +85,10 @@ def describe(tokenizer: "PreTrainedTokenizerBase") -> TokenizerSettings:
         tidies_spaces=tidies,
         python_encode=python_encode,
         python_decode=python_decode,
-        python_chat=backend is None
-        or _overrides(tokenizer, _CHATTING)
-        or bool(getattr(tokenizer, "sanitize_control_tokens", False)),
+        python_chat=backend is None or _overrides(tokenizer, _CHATTING),
         gives_mask="attention_mask" in tokenizer.model_input_names,
         padding_side=tokenizer.padding_side,
+        tool_template=template.get("tool_use") if isinstance(template, dict) else None,
     )
 
 

@@ -42,6 +42,7 @@ class TokenizerSettings:
     python_chat: bool
     gives_mask: bool = True
     padding_side: str = "right"
+    tool_template: str | None = None
 
 
 def hold_tokenizer(files: ModelFiles) -> list[str]:

@@ -18,7 +18,7 @@ from aotc.hf.file_groups import TOKENIZER, VOCABULARIES
 from aotc.hf.files import open_model
 from aotc.hf.tokenizer_record import hold_tokenizer, read_record
 from aotc.runtime.io.text import Tokenizer
-from aotc.runtime.io.text_stream import stream_text
+from aotc.runtime.io.text_stream import TextStream
 from tests.support.hub import mock_hub, set_offline
 from tests.support.tokenizer_records import with_record
 
@@ -224,10 +224,11 @@ def test_a_vocabulary_with_no_unknown_token_serves_the_words_that_it_has(tmp_pat
         tokenizer.encode("sea")
 
 
-def test_a_chat_with_reasoning_is_rendered_as_transformers_renders_it(tmp_path):
-    write(save(tmp_path, "only merges"), "chat_template.jinja", "{{ messages[0] | tojson }}")
+def test_reasoning_reaches_a_template_under_the_name_that_it_reads(tmp_path):
+    template = "{{ messages[0].thinking }} {{ messages[0].reasoning_content }}"
+    write(save(tmp_path, "only merges"), "chat_template.jinja", template)
     messages = [{"role": "assistant", "content": "the", "reasoning": "river"}]
-    expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(messages).input_ids
+    expected = AutoTokenizer.from_pretrained(tmp_path).encode("river river", add_special_tokens=False)
     assert Tokenizer(open_model(tmp_path)).encode_chat(messages) == expected
 
 
@@ -249,6 +250,6 @@ def test_a_stream_decodes_each_token_a_bounded_number_of_times(byte):
         return b"".join(table[token] for token in ids).decode(errors="replace")
 
     ids = [*[0] * 3000, *[1] * 1000]
-    parts = list(stream_text(ids, decode, ("\ufffd",)))
+    parts = list(TextStream(decode, ("\ufffd",)).follow(ids))
     assert sum(decoded) < 30 * len(ids)
     assert "".join(parts) == decode(ids) and parts[-500:] == ["a"] * 500

@@ -4,30 +4,32 @@ With the files that the build had, it works from the build's record and does not
 """
 
 import copy
-import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from aotc.errors import Error, InputMismatch, UsageError
+from aotc.errors import InputMismatch, UsageError
 from aotc.hf.auto_tokenizer import SAVE_HINT, backend_of, describe, make_tokenizer, tidy_spaces
 from aotc.hf.files import ModelFiles
 from aotc.hf.tokenizer_record import has_tokenizer, read_record, tokenizer_digest
-from aotc.runtime.io.chat_template import compile_template
-from aotc.runtime.io.text_stream import stream_text
+from aotc.runtime.io.chat.chat import Chat
+from aotc.runtime.io.chat.control_tokens import ControlTokens
+from aotc.runtime.io.chat.options import ChatOptions
+from aotc.runtime.io.chat.sandbox import compile_template
+from aotc.runtime.io.chat.template import ChatTemplate
+from aotc.runtime.io.text_stream import TextStream
 from aotc.runtime.locks import new_lock
 
 if TYPE_CHECKING:
-    import jinja2
     import tokenizers
     from transformers import PreTrainedTokenizerBase
 
-# transformers copies a message's reasoning between these fields, by rules that differ between its releases.
-_REASONING = {"reasoning", "reasoning_content", "thinking"}
 # A character may be spread over several tokens, and tidying may yet take a space away.
 _UNFINISHED = ("\ufffd",)
 _UNTIDIED = (" ", "'", " n", "'v", "'r")
+# Past this many characters a text is encoded as a batch, which lets other threads run meanwhile.
+_LONG_TEXT = 10_000
 
 
 class Encoded(NamedTuple):
@@ -78,6 +80,8 @@ class Tokenizer:
         _check_unicode(text)
         if self._settings.python_encode:
             return self._encode_in_python([text], add_special_tokens=add_special_tokens).ids
+        if len(text) > _LONG_TEXT:
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def encode_truncated(self, texts: Sequence[str | tuple[str, ...]], limit: int | None) -> list[Encoded]:
@@ -115,6 +119,12 @@ class Tokenizer:
             return getattr(self._theirs, f"{role}_id")
         return self._backend.token_to_id(self._settings.special_tokens[role])
 
+    def token_name(self, id: int) -> str | None:
+        """The vocabulary's own entry for a token, if it has one."""
+        if self.backend:
+            return self.backend.id_to_token(id)
+        return self._theirs.convert_ids_to_tokens(id) if id < len(self._theirs) else None
+
     @cached_property
     def marks_subwords(self) -> bool:
         """Whether a token says that it continues a word, as WordPiece's `##` does."""
@@ -122,57 +132,64 @@ class Tokenizer:
         return bool(getattr(model, "continuing_subword_prefix", None))
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, object]], rewrite: Callable[[str], str] | None = None
+        self,
+        messages: Sequence[Mapping[str, object]],
+        rewrite: Callable[[str], str] | None = None,
+        options: ChatOptions | None = None,
     ) -> list[int]:
         """The ids of `messages` in the chat template, up to where the assistant's answer starts.
 
         `rewrite` changes the template's text before that is encoded, as a processor of images does.
         """
-        if not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise InputMismatch(
-                "a chat message has no role", 'pass messages such as {"role": "user", "content": "Hello"}'
-            )
-        template = self._template
-        try:
-            # A template comes from the model's author, so it gets plain data, not the caller's objects.
-            given = [
-                {key: value for key, value in message.items() if value is not None} for message in messages
-            ]
-            plain = json.loads(json.dumps(given, default=lambda value: f"<{type(value).__name__}>"))
-            if self._settings.python_chat or any(_REASONING & message.keys() for message in plain):
-                return self._chat_in_python(plain, rewrite)
-            special = self._settings.special_tokens
-            text = template.render(
-                messages=plain, tools=None, documents=None, add_generation_prompt=True, **special
-            )
-        except Error:
-            raise
-        except Exception as error:  # a template can raise anything that Python can
-            raise InputMismatch(
-                f"the chat template of {self._files.name} refused these messages: {error}",
-                "check the roles, their order, and that each message has content",
-            ) from None
-        return self.encode(rewrite(text) if rewrite else text, add_special_tokens=False)
+        return self.chat.encode(messages, options or ChatOptions(), rewrite)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, without special tokens."""
+    @cached_property
+    def chat(self) -> Chat:
+        """The chat template, and what it says of the model's answers."""
+        if not self._template_source:
+            raise UsageError(
+                f"{self._files.name} has no chat template",
+                "pass plain text without chat, or use an instruct model",
+            )
+        template, second = self._template(self._template_source), self._settings.tool_template
+        backend = None if self._settings.python_encode else self._backend
+        encode = partial(self.encode, add_special_tokens=False)
+        source = self._template_source + (second or "")
+        control = ControlTokens(self._added, source, backend, encode)
+        return Chat(
+            template, self._template(second) if second else template, self._added, control, self.decode
+        )
+
+    def decode(self, ids: Sequence[int], kept: frozenset[int] = frozenset()) -> str:
+        """The text of `ids`, without special tokens other than those `kept`."""
+        if kept:
+            ids = [token for token in ids if token in kept or token not in self._skipped]
         if self._settings.python_decode:
-            return self._decode_in_python(ids)
-        text = self._backend.decode(ids, skip_special_tokens=True)
+            return self._decode_in_python(ids, not kept)
+        text = self._backend.decode(ids, skip_special_tokens=not kept)
         return tidy_spaces(text) if self._settings.tidies_spaces else text
 
-    def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
-        """Yields parts of the text as `ids` come. Joined, they are what `decode` gives.
+    def new_stream(self, kept: frozenset[int] = frozenset()) -> TextStream:
+        """Gives parts of the text as ids come. Joined, they are what `decode` gives.
 
         One case differs. Where a run of byte-fallback tokens is not UTF-8, `decode` loses all of the run, and
-        a stream has yielded its first whole characters.
+        a stream has given its first whole characters.
         """
         if self._settings.python_decode:
             tidies, skipped = self._theirs.clean_up_tokenization_spaces, frozenset[int]()
         else:
-            tidies, skipped = self._settings.tidies_spaces, self._skipped
-        kept = (token for token in map(int, ids) if token not in skipped)
-        return stream_text(kept, self.decode, (*_UNFINISHED, *_UNTIDIED) if tidies else _UNFINISHED)
+            tidies, skipped = self._settings.tidies_spaces, self._skipped - kept if kept else self._skipped
+        decode = partial(self.decode, kept=kept) if kept else self.decode
+        return TextStream(decode, (*_UNFINISHED, *_UNTIDIED) if tidies else _UNFINISHED, skipped)
+
+    def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """Yields the parts of a new stream as `ids` come."""
+        return self.new_stream().follow(ids)
+
+    @property
+    def backend(self) -> "tokenizers.Tokenizer | None":
+        """The tokenizer of the `tokenizers` library, which one that is all Python lacks."""
+        return self._backends.get(None)
 
     def _encode_in_python(self, parts: Sequence[str], **options: object) -> Encoded:
         theirs = self._theirs
@@ -185,23 +202,30 @@ class Tokenizer:
             ) from error
         return Encoded(encoded["input_ids"], encoded.get("token_type_ids"))
 
-    def _decode_in_python(self, ids: Sequence[int]) -> str:
+    def _decode_in_python(self, ids: Sequence[int], skip_special: bool) -> str:
         try:
             with self._lock:
-                return str(self._theirs.decode(list(ids), skip_special_tokens=True))
+                return str(self._theirs.decode(list(ids), skip_special_tokens=skip_special))
         except (LookupError, ValueError, TypeError) as error:
             raise InputMismatch(
                 f"the tokenizer of {self._files.name} cannot decode these ids: {error}",
                 "check that the tokenizer belongs to this model",
             ) from error
 
-    def _chat_in_python(
-        self, messages: list[dict[str, object]], rewrite: Callable[[str], str] | None
-    ) -> list[int]:
-        options = {"add_generation_prompt": True, "return_dict": True, "tokenize": rewrite is None}
-        with self._lock:
-            made = self._theirs.apply_chat_template(messages, chat_template=self._template_source, **options)
-        return self.encode(rewrite(made), add_special_tokens=False) if rewrite else made["input_ids"]
+    def _template(self, source: str) -> ChatTemplate:
+        name = self._files.name
+        render = compile_template(source, name).render
+
+        def ours(**given: Any) -> str:
+            return render({"documents": None, **self._settings.special_tokens, **given})
+
+        def theirs(messages: object, **given: Any) -> str:
+            with self._lock:
+                return self._theirs.apply_chat_template(
+                    messages, chat_template=source, tokenize=False, **given
+                )
+
+        return ChatTemplate(source, theirs if self._settings.python_chat else ours, name)
 
     @property
     def _backend(self) -> "tokenizers.Tokenizer":
@@ -217,18 +241,12 @@ class Tokenizer:
         return tokenizer
 
     @cached_property
-    def _skipped(self) -> frozenset[int]:
-        added = self._backend.get_added_tokens_decoder()
-        return frozenset(number for number, token in added.items() if token.special)
+    def _added(self) -> "dict[int, tokenizers.AddedToken]":
+        return self.backend.get_added_tokens_decoder() if self.backend else self._theirs.added_tokens_decoder
 
     @cached_property
-    def _template(self) -> "jinja2.Template":
-        if not self._template_source:
-            raise UsageError(
-                f"{self._files.name} has no chat template",
-                "pass plain text without chat, or use an instruct model",
-            )
-        return compile_template(self._template_source, self._files.name)
+    def _skipped(self) -> frozenset[int]:
+        return frozenset(number for number, token in self._added.items() if token.special)
 
 
 def _warn_of_slow_start(files: ModelFiles) -> None:
