@@ -36,11 +36,12 @@ def find_pretrained(
     device: str | None,
     key: str | None,
     digest: str | None,
+    ranks: int = 1,
 ) -> tuple[Pretrained, Manifest]:
-    """The Hugging Face model that `options` name, and its bundle for as many ranks as they ask for."""
+    """The Hugging Face model that `options` name, and its bundle for their `tp` and `pp`, else `ranks`."""
     wanted = one_build(options, recipe)
     model = Pretrained.open(wanted["model"])
-    return model, find_bundle(store, model.query(wanted, device, 1, key, digest), model.spec, recipe)
+    return model, find_bundle(store, model.query(wanted, device, ranks, key, digest), model.spec, recipe)
 
 
 def explain_load(

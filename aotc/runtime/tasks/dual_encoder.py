@@ -71,6 +71,10 @@ class DualEncoder(Closable):
             rows = in_order(image_batches(items, self._processor), lambda batch: self._image(batch)[0])
         return rows if many else rows[0]
 
+    def count_tokens(self, texts: list[str]) -> int:
+        """How many tokens `embed` gives the model for these texts, without padding."""
+        return sum(len(each.ids) for each in self._encode(texts))
+
     def warmup(self) -> None:
         """Opens every artifact and runs each batch size. Another length's CUDA graph comes on first use."""
         self._rank.open_all()
@@ -79,10 +83,13 @@ class DualEncoder(Closable):
         for size in self.manifest.recipe.batch_sizes:
             self(torch.zeros(size, length or 16, dtype=torch.long), torch.zeros(size, *sides))
 
+    def _encode(self, texts: list[str]) -> list[Encoded]:
+        return self._tokenizer.encode_truncated(texts, self.max_length or self._tokenizer.max_length)
+
     def _text_batches(self, texts: list[str]) -> Iterator[Rows]:
         if not all(text.strip() for text in texts):
             raise InputMismatch("a text is empty", "pass some text")
-        encoded = self._tokenizer.encode_truncated(texts, self.max_length or self._tokenizer.max_length)
+        encoded = self._encode(texts)
         config = {"pad_token_id": self._tokenizer.special_id("pad_token")}
         if self._reads_padding or not self._tokenizer.gives_mask:
             return self._full_batches(encoded, config)

@@ -80,9 +80,7 @@ class Encoder(Closable):
 
         `prompt` goes before each text. `prompt_name` picks one that the model lists, not its default.
         """
-        if "last_hidden_state" not in self._names:
-            raise UsageError(f"{self._files.name} was built to classify", "build it with --task embed")
-        sentences = self._sentences
+        sentences = self._embedder()
         prompt = sentences.prompt(prompt, prompt_name)
         if self.takes_images:
             if prompt:
@@ -98,6 +96,22 @@ class Encoder(Closable):
             inputs, batches, lambda out, mask: sentences.pool(out.last_hidden_state, mask, skipped)
         )
 
+    def embed_ids(self, rows: Sequence[list[int]]) -> torch.Tensor:
+        """A float32 vector for each list of token ids, to which nothing is added."""
+        sentences, encoded = self._embedder(), [Encoded(row, None) for row in rows]
+        if self.max_length and (longest := max(map(len, rows))) > self.max_length:
+            raise InputMismatch(
+                f"an input has {longest} tokens, past the model's limit of {self.max_length}", "shorten it"
+            )
+        return in_order(
+            text_batches(encoded, self._forward, self._files.config),
+            lambda batch: sentences.pool(self._run(batch).last_hidden_state, batch["attention_mask"]),
+        )
+
+    def count_tokens(self, texts: list[Any]) -> int:
+        """How many tokens `embed` or `classify` gives the model for these texts or pairs."""
+        return sum(len(each.ids) for each in self._encode(self._after_default_prompt(texts)))
+
     def classify(self, inputs: object) -> torch.Tensor:
         """The float32 logits of a text, a tuple of two texts or an image, or a row for each of a list."""
         if "logits" not in self._names:
@@ -108,10 +122,7 @@ class Encoder(Closable):
 
         def batches(texts: list[Any]) -> Iterator[Rows]:
             check_texts(texts, pairs=True)
-            prompt = self._sentences.default_prompt
-            return self._text_batches(
-                [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in texts]
-            )
+            return self._text_batches(self._after_default_prompt(texts))
 
         return self._each(inputs, self._image_batches if self.takes_images else batches, _whole_logits)
 
@@ -203,6 +214,15 @@ class Encoder(Closable):
             return read_embedder(self._files, self.takes_images, self.device)
         except UsageError as refusal:
             return refusal
+
+    def _embedder(self) -> Sentences:
+        if "last_hidden_state" not in self._names:
+            raise UsageError(f"{self._files.name} was built to classify", "build it with --task embed")
+        return self._sentences
+
+    def _after_default_prompt(self, texts: list[Any]) -> list[Any]:
+        prompt = self._sentences.default_prompt
+        return [prompt + text if isinstance(text, str) else (prompt + text[0], text[1]) for text in texts]
 
     def _encode(self, texts: list[Any]) -> list[Encoded]:
         limits = (self._sentences.max_length or self._tokenizer.max_length, self.max_length)
