@@ -58,6 +58,9 @@ class StatefulLayer(ABC, Generic[Spec]):
     # token, and the others are weights or constants.
     arguments: ClassVar[str]
     token_inputs: ClassVar[int] = 1
+    # The places of weights that every backend also takes in 16 bits. Where the bundle has `cpu_kernels`, a
+    # load leaves those as the checkpoint has them.
+    widened_arguments: ClassVar[tuple[int, ...]] = ()
     # A frozen dataclass of numbers, strings and tuples that describes one cut on one rank. Bundles store it.
     spec_type: type[Spec]
     # Why the plan says that the operator is a cut.

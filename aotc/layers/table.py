@@ -14,6 +14,7 @@ from aotc.layers.memory import Footprint
 # The classes are named by string, so that a load imports only those that its model has.
 LAYERS = {
     "attention": "aotc.layers.attention.layer:Attention",
+    "latent_attention": "aotc.layers.latent.layer:LatentAttention",
     "causal_conv": "aotc.layers.mixers.convolution:Convolution",
     "selective_scan": "aotc.layers.mixers.scan:SelectiveScan",
     "channel_scan": "aotc.layers.mixers.channel_scan:ChannelScan",

@@ -70,3 +70,15 @@ def check_backend(site, bind, device, steps=STEPS, pages=PAGES):
         tolerance = TOLERANCE[site.dtype]
         torch.testing.assert_close(bind(layout)(q, k, v, sinks, 0), wanted, atol=tolerance, rtol=tolerance)
     assert int(store.layers[0][0][:, :, -1].isfinite().all(-1).sum()) == sum(cached)
+
+
+def from_the_store(q, k, v, site, number, layout):
+    """A user's attention backend, which keeps its keys and values in aotc's store."""
+    keys, values = layout.store.layers[number]
+    out = []
+    for span in layout.spans:
+        rows, slots = slice(span.row, span.row + span.length), layout.slots(span)
+        keys[slots[span.cached :]], values[slots[span.cached :]] = k[rows], v[rows]
+        queries = torch.cat([q.new_zeros(span.cached, *q.shape[1:]), q[rows]])
+        out.append(plain_attention(queries, keys[slots], values[slots], None, site)[span.cached :])
+    return torch.cat(out)

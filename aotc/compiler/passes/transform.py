@@ -3,15 +3,22 @@
 from dataclasses import dataclass
 
 from aotc.compiler.graph import Graph
+from aotc.compiler.passes.latent import find_latents, keep_latents
 from aotc.compiler.passes.linears import join_linears
 from aotc.compiler.passes.lora import add_adapters
 from aotc.compiler.passes.pipeline import split_stages
 from aotc.compiler.passes.quantize import quantize
+from aotc.compiler.passes.shared_keys import share_keys
 from aotc.compiler.passes.stateful import Surveyed, number_cuts
 from aotc.compiler.passes.tensor_parallel import split_tensors
 from aotc.ir.specs.adapters import Adaptable, LoraSlot
 from aotc.ir.specs.stored import StoredSpec
 from aotc.recipes.recipe import Recipe
+
+_EXPANDED_FOR_LORA = (
+    "the KV cache holds each head's keys and values, and not the smaller latent, since with --lora-rank an "
+    "adapter may change the layer that expands it"
+)
 
 
 @dataclass(frozen=True)
@@ -30,19 +37,24 @@ def transform(
     """Each rank's part of `graph`, and notes for the user. A stage's ranks are next to each other."""
     graphs, whole = split_tensors(graph, recipe.tp, vocab_size) if recipe.tp > 1 else ([graph], [])
     ranks = {}
+    notes = [
+        f"{len(whole)} linear layers are not split and run whole on each rank, such as {w}" for w in whole[:1]
+    ]
     for part, local in enumerate(graphs):
+        latents = find_latents(local, surveyed)
+        if latents and recipe.lora_rank:
+            notes.append(_EXPANDED_FOR_LORA)
+        elif latents:
+            keep_latents(local, latents)
         layers = join_linears(local)
         modules, slots = add_adapters(local, layers, recipe.lora_rank) if recipe.lora_rank else ([], [])
         if recipe.quantize:
             quantize(local, layers, recipe.quantize)
         numbers = range(part, recipe.ranks, recipe.tp)
         for number, stage in zip(numbers, split_stages(local, numbers), strict=True):
-            stateful = number_cuts(stage, surveyed)
+            stateful = number_cuts(stage, share_keys(stage, surveyed))
             ranks[number] = RankGraph(stage, stateful, tuple(modules), _held_slots(stage, slots))
-    notes = [
-        f"{len(whole)} linear layers are not split and run whole on each rank, such as {w}" for w in whole[:1]
-    ]
-    return [ranks[number] for number in sorted(ranks)], notes
+    return [ranks[number] for number in sorted(ranks)], list(dict.fromkeys(notes))
 
 
 def _held_slots(graph: Graph, slots: list[LoraSlot]) -> tuple[LoraSlot, ...]:

@@ -14,7 +14,7 @@ from aotc.layers.attention.two_way import bind_two_way
 from aotc.layers.attention.user_backend import bind_user_attention, find_attention
 from aotc.layers.interface import Backend, BackendOptions, StatefulLayer
 from aotc.layers.kernels import CppKernel, TritonKernel
-from aotc.layers.memory import Footprint, Kept
+from aotc.layers.memory import Footprint, Kept, Reach
 from aotc.layers.splits import Parts, Split, by_heads, group_parts
 
 
@@ -61,13 +61,13 @@ class Attention(StatefulLayer[AttentionSpec]):
     def footprint(self, spec: AttentionSpec) -> Footprint:
         key = Kept((spec.kv_heads, spec.head_dim), spec.dtype)
         value = Kept((spec.kv_heads, spec.value_dim), spec.dtype)
-        return Footprint(per_token=(key, value))
+        return Footprint(per_token=(key, value), reach=Reach(spec.window, spec.chunk), shares=spec.keys_of)
 
     def gap_objection(self, spec: AttentionSpec) -> str | None:
         return "windowed attention" if spec.window or spec.chunk else None
 
     def gpu_kernels(self, specs: Sequence[AttentionSpec]) -> list[TritonKernel]:
-        return triton_backend.kernels(specs)
+        return triton_backend.kernels(_unshared(specs))
 
     def cpu_kernels(self, specs: Sequence[AttentionSpec]) -> list[CppKernel]:
         return [cpu_backend.KERNEL] if all(spec.dtype == "float32" for spec in specs) else []
@@ -75,7 +75,11 @@ class Attention(StatefulLayer[AttentionSpec]):
     def backend(self, specs: Sequence[AttentionSpec], options: BackendOptions) -> Backend:
         choice, kernels = find_attention(options.attention), options.kernels
         if callable(choice):
-            return Backend(partial(bind_user_attention, choice, specs), needs_store=False)
+            # The function may store something else for each layer, so none shares another's.
+            footprints = [self.footprint(spec) for spec in _unshared(specs)]
+            bind = partial(bind_user_attention, choice, specs)
+            return Backend(bind, needs_store=False, footprints=footprints)
+        specs = _unshared(specs)
         if choice == "paged" and kernels.has(self.cpu_kernels(specs)):
             causal = Backend(cpu_backend.CpuAttention(specs, kernels.library(cpu_backend.KERNEL.name)))
         elif choice == "paged" and kernels.has(self.gpu_kernels(specs)):
@@ -84,3 +88,8 @@ class Attention(StatefulLayer[AttentionSpec]):
         else:
             causal = Backend(partial(TorchAttention, specs))
         return replace(causal, bind=partial(bind_two_way, causal.bind, specs))
+
+
+def _unshared(specs: Sequence[AttentionSpec]) -> list[AttentionSpec]:
+    """A layer that shares a store writes what is there already, so it needs no kernel of its own."""
+    return [replace(spec, keys_of=None) for spec in specs]

@@ -12,6 +12,9 @@ class AttentionSpec:
     `p`: with a `window`, the last `window` of them; with a `chunk`, those from `p // chunk * chunk`. A score
     `s`, once scaled, becomes `softcap * tanh(s / softcap)`. With `sinks`, each head has one more logit, which
     takes part in the softmax and has no value. Zero turns `window`, `chunk` and `softcap` off.
+
+    `keys_of` is the number of an earlier layer that is given the same keys and values, and whose store this
+    one shares.
     """
 
     heads: int
@@ -24,6 +27,7 @@ class AttentionSpec:
     chunk: int = 0
     softcap: float = 0.0
     sinks: bool = False
+    keys_of: int | None = None
 
 
 def sites_among(specs: Iterable[object]) -> tuple[AttentionSpec, ...]:

@@ -9,7 +9,8 @@ import torch
 
 from aotc.errors import Error
 from aotc.ir.expr import evaluate
-from aotc.ir.plan import Call, Program, Weight, reads, tensors_read, walk, writes
+from aotc.ir.plan import Call, Op, Program, Ref, Step, Weight, reads, tensors_read, walk, writes
+from aotc.layers.table import find_layer, kind_of
 from aotc.ops.dispatch import find_dtype
 from aotc.runtime.execute.steps import Scope, bind_step, conform
 from aotc.runtime.weights.checkpoint import Checkpoint, are_equal
@@ -103,6 +104,7 @@ def narrow_values(program: Program) -> set[str]:
         for name, piece in program.pieces.items()
         if piece.artifacts
     }
+    has_cpu_kernels = any(kernel.is_library for kernel in program.kernels.values())
     narrow: set[str] = set()
     wide: set[str] = set()
     for step in (step for variant in program.variants for step in walk(variant.steps)):
@@ -110,11 +112,20 @@ def narrow_values(program: Program) -> set[str]:
             for place, name in enumerate(step.args):
                 (narrow if place in widened.get(step.piece, ()) else wide).add(name)
         else:
-            wide.update(tensors_read(step))
+            taken = _widened_by_cut(step) if has_cpu_kernels else set()
+            narrow |= taken
+            wide |= set(tensors_read(step)) - taken
     for step in reversed(program.setup):
         moves = step.op in _MOVES and all(name in narrow and name not in wide for name in writes(step))
         (narrow if moves else wide).update(tensors_read(step))
     return narrow - wide
+
+
+def _widened_by_cut(step: Step) -> set[str]:
+    if not isinstance(step, Op) or (kind := kind_of(step.op)) is None:
+        return set()
+    taken = [step.args[place] for place in find_layer(kind).widened_arguments]
+    return {arg.name for arg in taken if isinstance(arg, Ref)}
 
 
 def _sliced(tensor: torch.Tensor, weight: Weight) -> torch.Tensor:

@@ -8,8 +8,8 @@ import torch
 import aotc
 from aotc.layers.attention import user_backend as registry
 from tests.support.decoders import PROMPTS, greedy, save_tiny
+from tests.support.kernel_steps import from_the_store
 from tests.support.processes import ROOT
-from tests.support.toy_decoder import plain_attention
 
 NEW = 8
 
@@ -18,17 +18,6 @@ NEW = 8
 def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     return folder, save_tiny(folder, "llama", num_hidden_layers=1)
-
-
-def from_the_store(q, k, v, site, number, layout):
-    keys, values = layout.store.layers[number]
-    out = []
-    for span in layout.spans:
-        rows, slots = slice(span.row, span.row + span.length), layout.slots(span)
-        keys[slots[span.cached :]], values[slots[span.cached :]] = k[rows], v[rows]
-        queries = torch.cat([q.new_zeros(span.cached, *q.shape[1:]), q[rows]])
-        out.append(plain_attention(queries, keys[slots], values[slots], None, site)[span.cached :])
-    return torch.cat(out)
 
 
 @pytest.mark.compiled

@@ -23,7 +23,7 @@ CUTS = {
     "lfm2": ["causal_conv", "causal_conv", "attention", "causal_conv"],
     "qwen3_next": ["causal_conv", "gated_delta", "attention"],
     "mamba": ["causal_conv", "channel_scan"] * 2,
-    "kimi_linear": ["causal_conv", "channel_delta", "attention"],
+    "kimi_linear": ["causal_conv", "channel_delta", "latent_attention"],
 }
 # Changes that leave one layer, which is a mixer. Each has the convolution too.
 ONE_MIXER = {

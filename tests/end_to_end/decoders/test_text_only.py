@@ -107,6 +107,7 @@ def test_layers_may_differ_in_their_heads_and_share_keys(tmp_path):
     )
     eager, model = save_and_build(tmp_path, "gemma4", text_config=text)
     assert [(site.kv_heads, site.head_dim) for site in model.sites] == [(3, 8), (1, 16)] * 2
+    assert [site.keys_of for site in model.sites] == [None, None, 0, 1]
     assert model.generate(PROMPTS, 5, ignore_eos=True) == [greedy(eager, prompt, 5) for prompt in PROMPTS]
 
 
