@@ -37,6 +37,7 @@ class WeightFormat:
       step, are held by the first columns of each tensor.
     - `kernels` names the format's code for `cpu` and for `cuda`, as `module:name`. What each must be is in
       `aotc.compiler.backend.linears`.
+    - `tied_head`, if set, is the format in which an output head that is tied to the embedding is copied.
     - `layout` is set for the formats of `aotc.quant.family`, whose keys need no entry in the table.
     """
 
@@ -46,6 +47,7 @@ class WeightFormat:
     tolerance: float
     column_step: int | None = None
     kernels: Mapping[str, str] = field(default_factory=dict)
+    tied_head: str | None = None
     layout: PackedLayout | None = None
 
 

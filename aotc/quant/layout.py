@@ -67,6 +67,15 @@ class PackedLayout:
         step = math.lcm(self.group or 1, RUN if self.bits == 4 else 1)
         return -(-inputs // step) * step
 
+    def can_round(self, outputs: int, inputs: int) -> bool:
+        """Whether a linear layer of this size may round its activations: cuBLAS has FP8 products for it."""
+        if self.element != "e4m3" or not self.activations or outputs % 16:
+            return False
+        if self.group is None:
+            return self.activations != "group" and inputs % 16 == 0
+        is_in_blocks = self.group == ACTIVATION_GROUP and self.activations == "group"
+        return is_in_blocks and inputs % ACTIVATION_GROUP == 0 and outputs % ACTIVATION_GROUP == 0
+
 
 # The layouts that `--quantize` offers.
 NAMED = {

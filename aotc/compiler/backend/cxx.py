@@ -20,6 +20,7 @@ from aotc.platform.target import Target
 HEADER = "common.h"
 INTERFACE = "interface.o"
 WEIGHTS = "weights.o"
+PACKED = "packed.o"
 FENCE = "fence.so"
 
 _FLAGS = (
@@ -48,6 +49,11 @@ class Sources:
     blobs: dict[str, bytes]
     guards: tuple[Expr, ...]
     widens: tuple[int, ...]
+
+    @property
+    def calls_packed(self) -> bool:
+        """Whether the code needs `PACKED`, which is compiled only once some code does."""
+        return "aoti_torch_cpu_packed_linear(" in self.code
 
 
 @dataclass(frozen=True)
@@ -114,6 +120,8 @@ def link(compiler: Compiler, sources: Sources, shared: Path, folder: Path) -> Pa
     objects = ["model.o", "blobs.s", str(shared / INTERFACE)]
     if compiler.custom_kernels:
         objects.append(str(shared / WEIGHTS))
+    if sources.calls_packed:
+        objects.append(str(shared / PACKED))
     options = ["-shared", "-s", "-Wl,--gc-sections", "-Wl,--version-script=exports.map"]
     compiler.run([*options, *objects, *libraries, "-Wl,--as-needed", "-o", "model.so"], folder)
     return folder / "model.so"

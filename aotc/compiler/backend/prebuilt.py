@@ -14,7 +14,7 @@ from pathlib import Path
 
 from aotc.compiler.backend import toolchain
 from aotc.compiler.backend.compat.rewrites import MODEL_BASE, interface_code, without_regex
-from aotc.compiler.backend.cxx import FENCE, HEADER, INTERFACE, WEIGHTS, Compiler, custom_sources
+from aotc.compiler.backend.cxx import FENCE, HEADER, INTERFACE, PACKED, WEIGHTS, Compiler, custom_sources
 from aotc.platform.file_lock import locked
 from aotc.platform.packages import torch_build
 
@@ -38,7 +38,7 @@ def folder_for(compiler: Compiler, temp: Path) -> Path:
     return folder
 
 
-def prepare(compiler: Compiler, folder: Path, wait: bool) -> None:
+def prepare(compiler: Compiler, folder: Path, wait: bool, packed: bool = False) -> None:
     """Builds whatever `folder` lacks. Unless told to wait, skips what another process is building."""
     with locked(folder / "sources.lock"):
         for name, text in _source_files(compiler).items():
@@ -49,6 +49,8 @@ def prepare(compiler: Compiler, folder: Path, wait: bool) -> None:
     products = {f"{HEADER}.gch": ["-xc++-header", HEADER], INTERFACE: ["-c", "interface.cpp"]}
     if compiler.custom_kernels:
         products[WEIGHTS] = ["-c", "weights.cpp"]
+    if packed:
+        products[PACKED] = ["-c", "packed.cpp"]
     if compiler.device == "cpu":
         products[FENCE] = ["-shared", "fence.cpp", f"-L{toolchain.torch_folder() / 'lib'}", "-lc10"]
     for name, arguments in products.items():

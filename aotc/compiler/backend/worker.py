@@ -69,7 +69,7 @@ def _answer(
         _dump(sources, Path(request["dump"]))
     if not request["link"]:
         return {}
-    prebuilt.prepare(compiler, shared, wait=True)
+    prebuilt.prepare(compiler, shared, wait=True, packed=sources.calls_packed)
     file = cxx.link(compiler, sources, shared, Path.cwd())
     chosen = {LAUNCHES: generated.launches} if generated.launches else {}
     reply = _reply(file, guards=sources.guards, widens=sources.widens, **chosen)

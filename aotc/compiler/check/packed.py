@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -11,12 +12,15 @@ from aotc.compiler.check.repeated import repeated
 from aotc.ir.expr import evaluate
 from aotc.ir.plan import Op, Ref, TensorType, leaves
 from aotc.ops.dispatch import find_dtype
-from aotc.ops.library import EXPERT_LINEAR, LOWERED
+from aotc.ops.library import EXPERT_LINEAR, LOWERED, QUANTIZED_LINEAR
 from aotc.quant.format import find_format
+from aotc.quant.layout import Element, PackedLayout, Scale
 from aotc.quant.operators import quantize
+from aotc.quant.packing import rounded_activations
 
 # So many rows are packed and then repeated, or so many experts if a format's rows cannot be joined.
 _ROWS, _EXPERTS = 251, 3
+_BAND = 32
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ class PackedWeight:
         # Rows differ in size, so that code which takes another row's scale is seen to be wrong.
         weight = torch.randn(*rows, inputs, generator=generator)
         weight *= torch.randn(*rows, 1, generator=generator) * inputs**-0.5
+        # So do the columns of a row, for code which takes another group's scale.
+        weight *= (
+            torch.rand(-(-inputs // _BAND), generator=generator).add_(0.5).repeat_interleave(_BAND)[:inputs]
+        )
         packed = quantize(weight.abs_() if positive else weight, self.format)
         return {
             name: repeated(tensor.flatten(), shape, device)
@@ -63,6 +71,41 @@ def packed_weight(step: Op) -> PackedWeight | None:
         return None
     names = tuple(leaf.name for leaf in leaves(step.args[1]) if isinstance(leaf, Ref))
     return PackedWeight(names, format, step.op == EXPERT_LINEAR)
+
+
+def may_round(step: Op) -> bool:
+    """Whether the format of `step` asks for FP8 activations, which code may round or leave as they are."""
+    weight = packed_weight(step) if step.op == QUANTIZED_LINEAR else None
+    layout = weight and find_format(weight.format).layout
+    return bool(layout and layout.activations)
+
+
+def rounded_linear(x: Tensor, weight: Sequence[Tensor], format: str, bias: Tensor | None) -> Tensor:
+    """`quantized_linear` as code computes it that rounds activations wherever it can."""
+    layout = find_format(format).layout
+    if layout and x.itemsize == 2 and layout.can_round(len(weight[0]), x.shape[-1]):
+        x = rounded_activations(layout, x, weight).to(x.dtype)
+    return torch.ops.aotc.quantized_linear(x, weight, format, bias)
+
+
+def packed_linear_as_step(
+    x: Tensor,
+    values: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    ids: Tensor | None,
+    outputs: int,
+    element: int,
+    scale: int,
+) -> Tensor:
+    """Stands in for the CPU's kernel, with the operators that steps use."""
+    layout = PackedLayout(get_args(Element)[element], None, get_args(Scale)[scale], zeros is not None)
+    key = replace(layout, group=values.shape[1] * 8 // layout.bits // scales.shape[1]).key
+    weight = [tensor for tensor in (values, scales, zeros) if tensor is not None]
+    if ids is None:
+        return torch.ops.aotc.quantized_linear(x, weight, key, None)
+    weight = [tensor.unflatten(0, (-1, outputs)) for tensor in weight]
+    return torch.ops.aotc.expert_linear(x, weight, key, ids.view(len(x), -1), None, False).flatten(0, 1)
 
 
 def first_columns(weight: Sequence[Tensor], format: str, columns: int, has_experts: bool) -> Sequence[Tensor]:

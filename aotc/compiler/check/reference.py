@@ -11,6 +11,7 @@ from torch import Tensor
 from aotc.compat.private_torch import tree_leaves, tree_map_only
 from aotc.compiler.check.compare import TOLERANCES, typical
 from aotc.compiler.check.inputs import INDEXING, PRODUCTS
+from aotc.compiler.check.packed import may_round, rounded_linear
 from aotc.compiler.interpret import run_steps
 from aotc.compiler.operators import base_name, is_ours, is_pointwise, mutated
 from aotc.ir.plan import Op, Piece, Ref, writes
@@ -35,10 +36,13 @@ class Refused(Exception):
 
 
 class Reference:
-    """The steps of one piece. `tolerance` suits the narrowest float that they have computed with."""
+    """The steps of one piece. `tolerance` suits the narrowest float that they have computed with.
 
-    def __init__(self, piece: Piece, device: torch.device) -> None:
-        self._piece, self._device = piece, device
+    If it `rounds`, linear layers round their activations to FP8 wherever their format lets them.
+    """
+
+    def __init__(self, piece: Piece, device: torch.device, rounds: bool = False) -> None:
+        self._piece, self._device, self._rounds = piece, device, rounds
         self.shapes: dict[str, Sequence[int]] = {}
         self.tolerance = TOLERANCES[torch.float64]
 
@@ -61,7 +65,9 @@ class Reference:
     def _call(
         self, step: Op, disturb: Callable[..., None] | None, /, *args: object, **kwargs: object
     ) -> object:
-        operator = find_op(step.op)
+        operator: Callable[..., object] = (
+            rounded_linear if self._rounds and may_round(step) else find_op(step.op)
+        )
         try:
             if self._device.type == "cuda" and INDEXING.fullmatch(base_name(step)) and not is_ours(step):
                 # On a GPU a bad index ends the process, and on a CPU it raises.

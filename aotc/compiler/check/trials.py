@@ -11,6 +11,7 @@ from torch import Tensor
 
 from aotc.compiler.check.compare import form_difference, gap, value_difference
 from aotc.compiler.check.inputs import Inputs
+from aotc.compiler.check.packed import may_round
 from aotc.compiler.check.reference import Reference, Refused, work
 from aotc.compiler.check.sizes import free_symbols, roomy_sizes, trial_sizes
 from aotc.ir.expr import Expr
@@ -43,9 +44,22 @@ class Candidate:
 
 
 def check_piece(candidate: Candidate, device: torch.device, most_terms: float = math.inf) -> None:
-    """Raises `Wrong` if the code differs from the steps on any trial. `most_terms` is as for `work`."""
+    """Raises `Wrong` if the code differs from the steps on any trial. `most_terms` is as for `work`.
+
+    Where a format asks for FP8 activations, code may round them or not, but must do the same on every trial.
+    """
     piece = candidate.piece
-    inputs, reference = Inputs(piece, device), Reference(piece, device)
+    try:
+        _run_trials(candidate, Reference(piece, device), device, most_terms)
+    except Wrong:
+        if not any(map(may_round, piece.steps)):
+            raise
+        _run_trials(candidate, Reference(piece, device, rounds=True), device, most_terms)
+
+
+def _run_trials(candidate: Candidate, reference: Reference, device: torch.device, most_terms: float) -> None:
+    piece = candidate.piece
+    inputs = Inputs(piece, device)
     names = free_symbols(piece.inputs, candidate.sizes)
     planned = trial_sizes(names, candidate.guards, piece.least)
     planned += planned[-1:] * (_SEEDS - len(planned))

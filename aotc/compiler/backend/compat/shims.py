@@ -1,4 +1,4 @@
-"""Has Inductor call the C functions of `cpu/weights.cpp`, and finds the inputs that only they read."""
+"""Has Inductor call the C functions of `cpu/`, and finds the inputs that only they read."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,11 +10,17 @@ from torch._inductor.graph import GraphLowering
 from aotc.compat.patches import Patch, install
 from aotc.compat.private_torch import OpOverload, schema_of
 
-_SIGNATURE = "AOTITorchError aoti_torch_cpu_{}(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle*)"
+_C_TYPES = {"Tensor": "AtenTensorHandle", "Optional[Tensor]": "AtenTensorHandle*", "int": "int64_t"}
+
+
+def _signature(operator: OpOverload) -> str:
+    schema = schema_of(operator)
+    types = ", ".join(_C_TYPES[str(argument.type)] for argument in schema.arguments)
+    return f"AOTITorchError aoti_torch_cpu_{schema.name.removeprefix('aotc::')}({types}, AtenTensorHandle*)"
 
 
 def _with_signatures(known: object, operators: Sequence[OpOverload]) -> dict[OpOverload, list[str]]:
-    return {each: [_SIGNATURE.format(schema_of(each).name.removeprefix("aotc::"))] for each in operators}
+    return {each: [_signature(each)] for each in operators}
 
 
 _PATCHES = (
@@ -27,7 +33,7 @@ _PATCHES = (
 
 
 def call_directly(operators: Sequence[OpOverload]) -> None:
-    """Has generated code call `aoti_torch_cpu_NAME` for each operator, which takes a tensor and a weight."""
+    """Has generated code call `aoti_torch_cpu_NAME` for each operator, whose second tensor is a weight."""
     install(_PATCHES, operators)
 
 

@@ -15,14 +15,14 @@ from aotc.compiler.backend.compat import shims
 from aotc.compiler.backend.compat.any_size import contiguous
 from aotc.ops.library import define
 
-_OPERATORS = ("wide_linear", "wide_rows")
+_OPERATORS = ("wide_linear", "wide_rows", "packed_linear")
 _SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 # Inductor's own loops cost less than a call, and it can fuse them.
 _LEAST_ELEMENTS = 1 << 12
 
 
 def install() -> None:
-    """Defines the two operators, and has Inductor call their C functions."""
+    """Defines the operators of this file and of `packed.py`, and has Inductor call their C functions."""
     define(
         "wide_linear(Tensor x, Tensor weight) -> Tensor",
         lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]),
@@ -30,6 +30,13 @@ def install() -> None:
     define(
         "wide_rows(Tensor ids, Tensor table) -> Tensor",
         lambda ids, table: table.new_empty(ids.shape[0], table.shape[1]),
+    )
+    define(
+        "packed_linear(Tensor x, Tensor values, Tensor scales, Tensor? zeros, Tensor? ids, int outputs, "
+        "int element, int scale) -> Tensor",
+        lambda x, values, scales, zeros, ids, outputs, *_: x.new_empty(
+            (x if ids is None else ids).shape[0], outputs
+        ),
     )
     shims.call_directly([getattr(torch.ops.aotc, name).default for name in _OPERATORS])
 
@@ -39,13 +46,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     suits = x.dtype == torch.float32 or (x.dtype in _SIXTEEN_BITS and _is_one_row(x))
     if not (suits and _is_large_matrix(weight)):
         return torch.ops.aten.linear.default(x, weight, bias)
-    return _finished(_products(x, weight), bias, x.dtype)
+    return finished(_products(x, weight), bias, x.dtype)
 
 
 def scaled_linear(x: Tensor, weight: Sequence[Tensor], bias: Tensor | None) -> Tensor:
     """`linear` for int8 values with a scale for each output, which makes no widened copy of them."""
     values, scale = weight
-    return _finished(_products(x, values) * scale, bias, x.dtype)
+    return finished(_products(x, values) * scale, bias, x.dtype)
 
 
 def embedding(table: Tensor, ids: Tensor, *args: object, **kwargs: object) -> Tensor:
@@ -65,9 +72,14 @@ def _is_large_matrix(weight: Tensor) -> bool:
 
 
 def _products(x: Tensor, weight: Tensor) -> Tensor:
-    rows = contiguous(x.float().reshape(math.prod(x.shape[:-1]), x.shape[-1]))
-    return torch.ops.aotc.wide_linear(rows, contiguous(weight)).view(*x.shape[:-1], weight.shape[0])
+    return torch.ops.aotc.wide_linear(float_rows(x), contiguous(weight)).view(*x.shape[:-1], weight.shape[0])
 
 
-def _finished(products: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def float_rows(x: Tensor) -> Tensor:
+    """`x` as the kernels take it."""
+    return contiguous(x.float().reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def finished(products: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """A layer's result, from a kernel's."""
     return (products if bias is None else products + bias).to(dtype)
