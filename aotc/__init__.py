@@ -19,15 +19,19 @@ if TYPE_CHECKING:
     from aotc.api.verify.bundles import VerifyResult, verify
     from aotc.layers.attention.user_backend import register_attention
     from aotc.modules.marks import compilable, eager, register, unregister
+    from aotc.runtime.io.completion import Completion
+    from aotc.runtime.sampling.logprobs import Logprob
 
 __all__ = [
     "BuildError",
     "BuildResult",
     "CacheMiss",
+    "Completion",
     "CorruptArtifact",
     "Error",
     "FallbackWarning",
     "InputMismatch",
+    "Logprob",
     "UsageError",
     "VerifyResult",
     "__version__",
@@ -50,6 +54,8 @@ _HOMES = {
     **dict.fromkeys(("VerifyResult", "verify"), "aotc.api.verify.bundles"),
     **dict.fromkeys(("compilable", "eager", "register", "unregister"), "aotc.modules.marks"),
     "register_attention": "aotc.layers.attention.user_backend",
+    "Completion": "aotc.runtime.io.completion",
+    "Logprob": "aotc.runtime.sampling.logprobs",
 }
 
 

@@ -100,7 +100,7 @@ def _watch_forks() -> None:
                 if (lock := reference()) is not None and _LOCKS[lock] is depth:
                     lock.acquire()
                     held.append(lock)
-        _end_openmp_threads()
+        end_openmp_threads()
 
     def release() -> None:
         for lock in reversed(vars(forking).pop("held", [])):
@@ -119,8 +119,8 @@ def _free_cached_properties() -> None:
             vars(member)["lock"] = threading.RLock()
 
 
-def _end_openmp_threads() -> None:
-    """Ends this thread's pool, for which a child would wait for ever. The next loop starts another."""
+def end_openmp_threads() -> None:
+    """Ends this thread's pool, for which a forked child would wait for ever. The next loop starts another."""
     # A torch that was built without OpenMP has no such function, and no such pool.
     if pause := getattr(ctypes.CDLL(extension_path()), "omp_pause_resource_all", None):
         pause(_OMP_PAUSE_SOFT)

@@ -12,7 +12,7 @@ import torch
 from aotc.errors import Error
 from aotc.runtime.closing import closed_error
 from aotc.runtime.engine.engine import Engine
-from aotc.runtime.engine.request import FinishReason, Inputs, Request, Update
+from aotc.runtime.engine.request import FinishReason, Inputs, Report, Request, Update
 from aotc.runtime.execute.inference import refuse_autocast
 from aotc.runtime.locks import FairLock
 
@@ -21,13 +21,20 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False, slots=True)
-class _Reply:
+class Reply:
     """The updates of one request so far. It is `abandoned` once its caller has stopped waiting."""
 
     tokens: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: Error | None = None
     abandoned: bool = False
+    report: Report = field(default_factory=Report)
+    id: int = -1  # until an engine has the request
+
+    def raise_error(self) -> None:
+        """Raises the request's error, if it has one."""
+        if self.error is not None:
+            raise type(self.error)(self.error.message, self.error.hint)
 
 
 class Client(Generic[Inputs]):
@@ -40,35 +47,51 @@ class Client(Generic[Inputs]):
         self, engine: Engine[Inputs], lock: FairLock, device: torch.device, group: "Group | None" = None
     ) -> None:
         self._engine: Engine[Inputs] | None = engine
-        self._lock, self._device, self._group = lock, device, group
+        self.lock, self._device, self._group = lock, device, group
         self._max_length_reason = engine.max_length_reason
-        self._unfinished: dict[int, _Reply] = {}
+        self._unfinished: dict[int, Reply] = {}
         self._undelivered: deque[Update] = deque()
         self._any_abandoned = False
 
-    def complete(self, requests: Sequence[Request[Inputs]]) -> list[list[int]]:
-        """The new tokens of each request."""
-        replies = [_Reply() for _ in requests]
+    def complete(self, requests: Sequence[Request[Inputs]]) -> list[Reply]:
+        """Runs each request to its end."""
+        replies = [Reply() for _ in requests]
         try:
-            self._lock.run(lambda: self._add(requests, replies))
+            self.lock.run(lambda: self._add(requests, replies))
             for reply in replies:
                 self._wait(reply, math.inf)
         finally:
-            self._abandon(replies)
-        self._warn_if_cut_short(replies)
-        return [reply.tokens for reply in replies]
+            self.abandon(replies)
+        self.warn_if_cut_short(replies, stacklevel=4)
+        return replies
 
-    def follow(self, request: Request[Inputs]) -> Iterator[int]:
+    def follow(self, request: Request[Inputs], reply: Reply) -> Iterator[int]:
         """Yields the new tokens of `request`, and runs it only as far as they are read."""
-        reply, read = _Reply(), 0
+        read = 0
         try:
-            self._lock.run(lambda: self._add([request], [reply]))
+            self.lock.run(lambda: self._add([request], [reply]))
             while self._wait(reply, read + 1):
                 yield reply.tokens[read]
                 read += 1
         finally:
-            self._abandon([reply])
-        self._warn_if_cut_short([reply])
+            self.abandon([reply])
+        self.warn_if_cut_short([reply], stacklevel=4)
+
+    def turn(self, added: Sequence[tuple[Request[Inputs], Reply]], aborted: Sequence[Reply]) -> None:
+        """Adds and aborts requests, and runs a step. The caller sees that ranks take the same turns."""
+
+        def work() -> None:
+            engine = self._open_engine()
+            for request, reply in added:
+                self._enter(engine, request, reply)
+            for reply in aborted:
+                reply.abandoned = True
+                if reply.id in self._unfinished:
+                    engine.abort(reply.id)
+                    del self._unfinished[reply.id]
+            self._step()
+
+        self.lock.run(work)
 
     def close(self) -> None:
         """Lets go of the engine. Open streams raise when they next need a step."""
@@ -79,14 +102,18 @@ class Client(Generic[Inputs]):
             raise closed_error()
         return self._engine
 
-    def _add(self, requests: Sequence[Request[Inputs]], replies: Sequence[_Reply]) -> None:
+    def _add(self, requests: Sequence[Request[Inputs]], replies: Sequence[Reply]) -> None:
         engine = self._open_engine()
         if self._group is not None:
             self._abort_abandoned(engine)
         for request, reply in zip(requests, replies, strict=True):
-            self._unfinished[engine.add(request)] = reply
+            self._enter(engine, request, reply)
 
-    def _wait(self, reply: _Reply, count: float) -> bool:
+    def _enter(self, engine: Engine[Inputs], request: Request[Inputs], reply: Reply) -> None:
+        reply.id = engine.add(request, reply.report)
+        self._unfinished[reply.id] = reply
+
+    def _wait(self, reply: Reply, count: float) -> bool:
         """Runs steps until `reply` has `count` tokens or is finished, and says whether it has that many."""
 
         def pending() -> bool:
@@ -100,11 +127,10 @@ class Client(Generic[Inputs]):
         # A stream may be read under an autocast that was off when it was made.
         refuse_autocast(self._device)
         while pending():
-            self._lock.run(step)
+            self.lock.run(step)
         if len(reply.tokens) >= count:
             return True
-        if reply.error is not None:
-            raise Error(reply.error.message, reply.error.hint)
+        reply.raise_error()
         return False
 
     def _step(self) -> None:
@@ -126,7 +152,7 @@ class Client(Generic[Inputs]):
                     reply.finish_reason = update.finish_reason
                     del self._unfinished[update.id]
 
-    def _abandon(self, replies: Sequence[_Reply]) -> None:
+    def abandon(self, replies: Sequence[Reply]) -> None:
         """Takes no lock and leaves the engine alone, because a dropped stream calls it from a finalizer."""
         for reply in replies:
             if reply.finish_reason is None:
@@ -140,9 +166,10 @@ class Client(Generic[Inputs]):
                 engine.abort(id)
                 del self._unfinished[id]
 
-    def _warn_if_cut_short(self, replies: Sequence[_Reply]) -> None:
+    def warn_if_cut_short(self, replies: Sequence[Reply], stacklevel: int) -> None:
+        """Warns if an answer ended because the engine holds no longer sequence."""
         for reply in replies:
             if reply.finish_reason is FinishReason.CONTEXT:
                 message = f"generation stopped after {len(reply.tokens)} new tokens"
-                warnings.warn(f"{message}: {self._max_length_reason}", stacklevel=4)
+                warnings.warn(f"{message}: {self._max_length_reason}", stacklevel=stacklevel)
                 return

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, Protocol, TypeAlias
 
-from aotc.runtime.engine.request import FinishReason, Inputs, Request, RequestState, Update
+from aotc.runtime.engine.request import FinishReason, Inputs, Report, Request, RequestState, Update
 from aotc.runtime.sampling.scores import no_choice
 
 # Takes a request's next tokens and their score. If that is not finite, the tokens mean nothing.
@@ -48,9 +48,9 @@ class Engine(Generic[Inputs]):
         self._updates: list[Update] = []
         self._interrupted = False
 
-    def add(self, request: Request[Inputs]) -> int:
-        """Queues `request`, and returns the id that its updates will have."""
-        state = RequestState(next(self._ids), request, self._batcher.max_length)
+    def add(self, request: Request[Inputs], report: Report | None = None) -> int:
+        """Queues `request`, and returns the id that its updates will have. Steps fill in its `report`."""
+        state = RequestState(next(self._ids), request, self._batcher.max_length, report)
         if state.limit > 0:
             self._unfinished[state.id] = state
             self._batcher.add(state)
@@ -70,6 +70,8 @@ class Engine(Generic[Inputs]):
         A request may have no update, or two: a GPU's tokens are read one step after they are launched.
         """
         if self._interrupted:
+            for state in self._unfinished.values():
+                state.rewatch()
             self._batcher.restart(self._unfinished.values())
         self._interrupted = True
         self._batcher.run(self._accept)
@@ -86,6 +88,8 @@ class Engine(Generic[Inputs]):
             update = Update(state.id, tokens, reason, None)
         else:
             update = Update(state.id, (), FinishReason.ERROR, no_choice(score))
+        if state.is_watched:
+            update = state.watch(update)
         # Python handles Ctrl-C only at calls and loops, so all of this happens or none of it.
         if update.finish_reason is not None:
             state.finished = True

@@ -8,12 +8,13 @@ import torch
 from aotc.layers.layout import row_indices
 from aotc.layers.memory import Memory
 from aotc.runtime.engine.backbone import Backbone
+from aotc.runtime.engine.choosing import changed_scores, record_logprobs
 from aotc.runtime.engine.graphs import Graphs
 from aotc.runtime.engine.image_embeddings import RunningImages
 from aotc.runtime.engine.prompt_graphs import MOST_PROMPTS, PaddedPrompts, PromptGraphs
+from aotc.runtime.engine.prompt_scores import PromptScores, ScoredChunk
 from aotc.runtime.engine.sampled import Sampled, SampledBuffer
 from aotc.runtime.engine.scheduler import Batch
-from aotc.runtime.sampling.rules import apply_rules
 from aotc.runtime.sampling.sampler import Mode, Sampler
 
 
@@ -27,29 +28,43 @@ class BatchRunner:
         self._sampled = SampledBuffer(backbone.device, memory.slots, max(memory.slots + 1, MOST_PROMPTS))
         self._latest = self._sampled.tokens
         self._kept_logits: torch.Tensor | None = None
+        self._prompt_scores = PromptScores(backbone.device)
+        # What writes the launched batch's log-probabilities to their reports, once they are on the host.
+        self._records: list[Callable[[], None]] = []
         embedder = backbone.image_embedder
         self._images = RunningImages(embedder, memory.slots) if embedder else None
 
     def launch(self, batch: Batch, graphs: Graphs | None, prompt_graphs: PromptGraphs | None) -> None:
         """Starts `batch`, which `finish` must follow before another is launched."""
+        self._records = []
         for running in batch.admitted:
             request = running.state.request
             self.memory.assign(running.slot, running.pages)
             self._sampler.assign(running.slot, request.params, request.key)
+            self._prompt_scores.assign(running.slot, running.state)
             if self._images:
                 self._images.assign(running.slot, request.inputs)
+        scored = self._prompt_scores.among(batch.spans[batch.decodes :]) if batch.chunks else []
         if batch.chunks:
-            done = prompt_graphs is not None and not batch.long_spans and prompt_graphs.run(batch)
+            is_plain = not batch.long_spans and not scored
+            done = prompt_graphs is not None and is_plain and prompt_graphs.run(batch)
         else:
             done = graphs is not None and graphs.replay(batch.spans, batch.mode)
         if not done:
-            self._run(batch)
+            self._run(batch, scored)
 
     def finish(self, batch: Batch) -> Callable[[], Sampled]:
         """Starts to read what `batch` sampled. If it has rules, the host must have all earlier tokens."""
         if batch.mode is Mode.RULED:
             self._choose_by_rules(batch)
-        return self._sampled.read(len(batch.spans))
+        wait, records = self._sampled.read(len(batch.spans)), self._records
+
+        def record_and_wait() -> Sampled:
+            for record in records:
+                record()
+            return wait()
+
+        return record_and_wait if records else wait
 
     def decode(self, slots: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, mode: Mode) -> None:
         """One token for each of `slots`, with no help from the host: the step that a graph captures."""
@@ -84,14 +99,13 @@ class BatchRunner:
                 [list(batch.sampling), [s.slot for s in spans], [s.cached + s.length - 1 for s in spans]]
             )
         )
-        scores = apply_rules(
-            self._kept_logits.index_select(0, slots),
-            [state.rules for state in states],
-            [state.tokens() for state in states],
-        )
+        logits = self._kept_logits.index_select(0, slots)
+        scores = changed_scores(logits, states, [state.tokens() if state.rules else () for state in states])
         mode = max(Mode.of(state.request.params) for state in states)
         best = scores.new_empty(len(scores))
-        self._latest.index_copy_(0, slots, self._sampler.choose(scores, slots, positions, mode, best))
+        tokens = self._sampler.choose(scores, slots, positions, mode, best)
+        self._latest.index_copy_(0, slots, tokens)
+        self._records += record_logprobs(self._backbone.device, logits, tokens, states)
         # Only what is not finite matters, and a finite score may overflow in the logits' dtype.
         faults = best.masked_fill_(best.isfinite(), 0).to(self._kept_logits.dtype)
         self._sampled.best(self._kept_logits).index_copy_(0, rows, faults)
@@ -103,13 +117,15 @@ class BatchRunner:
             positions[span.row : span.row + span.length] = self._backbone.long_rope_from
         return positions
 
-    def _run(self, batch: Batch) -> None:
+    def _run(self, batch: Batch, scored: list[ScoredChunk]) -> None:
         if batch.decodes:
             self._backbone.huge_pages.move()
         upload = self._backbone.device.upload
         slots = upload(np.array([span.slot for span in batch.spans]))
         positions = upload(row_indices(batch.spans))
-        last_rows = upload(np.array([span.row + span.length - 1 for span in batch.spans]))
+        count = len(batch.spans)
+        wanted = [span.row + span.length - 1 for span in batch.spans]
+        logits_at = upload(np.array(wanted + [row for chunk in scored for row in chunk.rows]))
         decode_slots = slots[: batch.decodes]
         token_ids = self._latest.index_select(0, decode_slots)
         if batch.chunks:
@@ -117,6 +133,9 @@ class BatchRunner:
         images, two_way = self._images.for_spans(batch.spans) if self._images else (None, ())
         cuts = self._backbone.bind(self.memory, positions, batch.spans, decode_slots, two_way)
         last_positions = upload(self._last_positions(batch)) if batch.long_spans else None
-        logits = self._backbone.run(token_ids, positions, last_rows, cuts, images, last_positions)
+        logits = self._backbone.run(token_ids, positions, logits_at, cuts, images, last_positions)
+        if scored:
+            self._records.append(self._prompt_scores.record(logits[count:], scored))
+            logits, logits_at = logits[:count], logits_at[:count]
         # A chunk in the middle of a prompt gets a token too, which nothing reads.
-        self._choose(logits, slots, positions.index_select(0, last_rows), batch.mode)
+        self._choose(logits, slots, positions.index_select(0, logits_at), batch.mode)

@@ -152,8 +152,7 @@ class Scheduler:
         # A request has output already if it is starting again after an interrupted step.
         prompt = state.tokens()
         pages = self._pool.take(count)
-        mode = Mode.RULED if state.rules else Mode.of(state.request.params)
-        self._running.append(Running(state, self._free_slots.pop(), pages, prompt, total, mode))
+        self._running.append(Running(state, self._free_slots.pop(), pages, prompt, total, state.mode))
         return self._running[-1]
 
 

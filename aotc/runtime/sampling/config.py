@@ -3,10 +3,10 @@
 import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from aotc.errors import UsageError
-from aotc.runtime.sampling.params import KINDS, TOKEN_KINDS, SamplingParams
+from aotc.runtime.sampling.params import CALL_KINDS, KINDS, TOKEN_KINDS, SamplingParams, Tokens
 
 if TYPE_CHECKING:
     from aotc.hf.files import ModelFiles
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _FILE = "generation_config.json"
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 _FILTERS = ("top_k", "top_p", "min_p")
-_OPTIONS_ONLY = ("seed", "ignore_eos")
+_ONE_ANSWER_ONLY = ("stop", "logprobs", "json_schema", "regex")  # beams would each need their own
 _SCALARS = {int, float, bool, type(None)}
 _MOST_REMEMBERED = 64
 
@@ -73,6 +73,11 @@ class GenerationConfig:
             params = self._recent[key] = self._joined(options, beams)
         return params
 
+    def end_tokens(self) -> Tokens:
+        """The end tokens that the files state, if they are valid."""
+        stated, kind = self.stated.get("eos_token_id"), KINDS["eos_token_id"]
+        return cast(Tokens, kind.held(stated)) if kind.accepts(stated) else ()
+
     def _joined(self, options: Mapping[str, object], beams: bool) -> SamplingParams:
         check_names(options)
         given = {
@@ -92,6 +97,12 @@ class GenerationConfig:
         values.pop("do_sample", None)
         if values.pop("ignore_eos", False):
             values |= {"eos_token_id": (), "forced_eos_token_id": ()}
+        values["eos_token_id"] = values.get("eos_token_id", ()) + values.get("stop_token_ids", ())
+        if values.keys() >= {"json_schema", "regex"}:
+            raise UsageError("both json_schema and regex are given", "pass one of them")
+        if values.keys() & {"json_schema", "regex"}:
+            # An answer that runs out of tokens must not seem complete.
+            values["forced_eos_token_id"] = ()
         temperature = 0.0 if unused else values.get("temperature", 1.0)
         if temperature:
             # Past these bounds the token no longer changes, but float32 would overflow.
@@ -105,7 +116,7 @@ class GenerationConfig:
     def _left_by(self, given: Mapping[str, object]) -> dict[str, object]:
         """The stated settings, less those that would win over an option under another name."""
         rivals = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
-        dropped = {*_OPTIONS_ONLY, *(rivals[name] for name in given if name in rivals)}
+        dropped = {*CALL_KINDS, *(rivals[name] for name in given if name in rivals)}
         if given.get("temperature") == 0:
             dropped.add("num_beams")
         if self.stated.get("temperature") == 0 and given.keys() & {"do_sample", *_FILTERS}:
@@ -137,6 +148,9 @@ class GenerationConfig:
 
         if params.num_beams > 1 and not beams:
             raise refusal("num_beams", params.num_beams, 1, " for this kind of model or call")
+        for name in _ONE_ANSWER_ONLY if params.num_beams > 1 else ():
+            if getattr(params, name) not in (None, ()):
+                raise UsageError(f"{name} cannot be used in a search with beams", "pass num_beams=1")
         refused: dict[str, object] = dict(_REFUSED)
         if params.temperature:
             refused |= _REFUSED_WHEN_SAMPLING

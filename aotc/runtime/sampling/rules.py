@@ -13,6 +13,7 @@ from aotc.runtime.device import open_device
 from aotc.runtime.sampling.params import SamplingParams, Tokens
 
 Ids: TypeAlias = Sequence[int] | np.ndarray
+_Numbers: TypeAlias = float | list[float] | np.ndarray  # one for all of some tokens, or one for each
 
 
 class Rules:
@@ -33,9 +34,16 @@ class Rules:
 
     def __bool__(self) -> bool:
         """Whether any rule can change a score."""
+        return self._is_active
+
+    @cached_property
+    def _is_active(self) -> bool:
         params = self.params
         return bool(
             params.repetition_penalty != 1
+            or params.presence_penalty
+            or params.frequency_penalty
+            or params.logit_bias
             or params.encoder_repetition_penalty != 1
             or params.no_repeat_ngram_size
             or params.encoder_no_repeat_ngram_size
@@ -50,12 +58,20 @@ class Rules:
             or (params.eos_token_id and self._shortest > self._prefix)
         )
 
-    def biases(self, tokens: np.ndarray) -> dict[int, float]:
-        """What is added to the score of each token that would end a biased word after `tokens`."""
-        added: dict[int, float] = defaultdict(float)
+    def biases(self, tokens: np.ndarray) -> tuple[Ids, _Numbers]:
+        """The tokens that are biased, or would end a biased word after `tokens`, and what each one gains."""
+        added: dict[int, float] = defaultdict(float, self.params.logit_bias)
         for token, bias in self._biased_words.endings(tokens):
             added[token] += bias
-        return added
+        return list(added), list(added.values())
+
+    def penalties(self, tokens: np.ndarray) -> tuple[Ids, _Numbers]:
+        """The tokens of the answer so far, and what each gains, or loses, by its presence and frequency."""
+        presence, frequency = self.params.presence_penalty, self.params.frequency_penalty
+        if not presence and not frequency:
+            return (), 0.0
+        seen, counts = np.unique(tokens[self._prefix :], return_counts=True)
+        return seen, -(presence + frequency * counts)
 
     def banned(self, tokens: np.ndarray) -> list[int]:
         """The tokens that cannot follow `tokens`, unless they are forced."""
@@ -104,11 +120,12 @@ def apply_rules(scores: torch.Tensor, rules: Sequence[Rules], rows: Sequence[Ids
     The scores are logits, or the log-probabilities of beams. The host never waits for the device.
     """
     edits = _Edits(scores)
-    pairs = [(rule, np.asarray(row, dtype=np.int64)) for rule, row in zip(rules, rows, strict=True)]
-    ruled = [(row, rule, tokens) for row, (rule, tokens) in enumerate(pairs) if rule]
-    edits.add([(row, rule.biases(tokens)) for row, rule, tokens in ruled if rule.params.sequence_bias])
+    pairs = enumerate(zip(rules, rows, strict=True))
+    ruled = [(row, rule, np.asarray(tokens, dtype=np.int64)) for row, (rule, tokens) in pairs if rule]
+    edits.add([(row, *rule.biases(tokens)) for row, rule, tokens in ruled])
     edits.penalize([(row, rule.source, 1 / rule.params.encoder_repetition_penalty) for row, rule, _ in ruled])
     edits.penalize([(row, tokens, rule.params.repetition_penalty) for row, rule, tokens in ruled])
+    edits.add([(row, *rule.penalties(tokens)) for row, rule, tokens in ruled])
     edits.fill([(row, rule.banned(tokens)) for row, rule, tokens in ruled], -torch.inf)
     forced = [(row, only) for row, rule, tokens in ruled if (only := rule.forced(len(tokens)))]
     for row, _ in forced:
@@ -160,8 +177,8 @@ class _Edits:
         if found := self._find([(row, tokens, value) for row, tokens in parts]):
             self._flat.index_fill_(0, found[0], value)
 
-    def add(self, parts: Sequence[tuple[int, dict[int, float]]]) -> None:
-        if found := self._find([(row, list(added), list(added.values())) for row, added in parts]):
+    def add(self, parts: Sequence[tuple[int, Ids, _Numbers]]) -> None:
+        if found := self._find(parts):
             places, biases = found
             self._flat.index_copy_(0, places, self._flat.index_select(0, places) + biases)
 
@@ -177,9 +194,7 @@ class _Edits:
             old = self._flat.index_select(0, places)
             self._flat.index_copy_(0, places, torch.where(old.isfinite(), old + old.abs() * shares, old))
 
-    def _find(
-        self, parts: Sequence[tuple[int, Ids, float | list[float]]]
-    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def _find(self, parts: Sequence[tuple[int, Ids, _Numbers]]) -> tuple[torch.Tensor, torch.Tensor] | None:
         """The flat places of the rows' tokens, and their numbers. Tokens outside the vocabulary have none."""
         parts = [part for part in parts if len(part[1])]
         if not parts:

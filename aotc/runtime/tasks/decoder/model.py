@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -13,19 +12,19 @@ from aotc.ir.specs.programs import BackboneSpec
 from aotc.layers.attention.spec import sites_among
 from aotc.layers.attention.user_backend import UserAttention
 from aotc.platform.paths import PathLike
-from aotc.runtime.closing import Closable
 from aotc.runtime.engine.backbone import Backbone
 from aotc.runtime.engine.capacity import Limit, check_positive, context_limit
+from aotc.runtime.engine.client import Client
 from aotc.runtime.engine.image_embeddings import PromptImages, two_way_runs
 from aotc.runtime.execute.inference import refuse_autocast
 from aotc.runtime.execute.outputs import Output
-from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.locks import FairLock
 from aotc.runtime.sampling.config import GenerationConfig
 from aotc.runtime.sampling.params import SamplingParams, is_integer
 from aotc.runtime.tasks.decoder import inputs
 from aotc.runtime.tasks.decoder.generation import DecoderRequest, Generation
 from aotc.runtime.tasks.decoder.media import names_in, refuse_media
+from aotc.runtime.tasks.generative import Generative, Prompted
 
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
@@ -34,7 +33,7 @@ if TYPE_CHECKING:
 _Images: TypeAlias = Sequence[PromptImages | None]
 
 
-class Decoder(Closable):
+class Decoder(Generative[PromptImages | None]):
     """A compiled language model. Threads may share it; ranks must all make the same calls in order."""
 
     def __init__(
@@ -62,31 +61,9 @@ class Decoder(Closable):
         self.vocab_size = self._backbone.vocab_size
         self.max_model_len = self._limit.tokens
 
-    def generate(
-        self, prompts: object = None, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
-    ) -> Any:
-        """What follows one prompt, or each of a list: new ids for ids, and text for text or messages.
-
-        `options`, such as `temperature` and `repetition_penalty`, override the model's generation config.
-        """
-        refuse_media(options, self._spec.omits_towers)
-        params = self._config.params({"max_new_tokens": max_new_tokens, **options})
-        prompts, single = inputs.split_prompts(prompts)
-        requests = self._prepare(prompts, params, chat)
-        return self._results(prompts, self._generation.client().complete(requests), single)
-
-    def stream(
-        self, prompt: object = None, max_new_tokens: int | None = None, *, chat: bool = False, **options: Any
-    ) -> Iterator[Any]:
-        """Yields what follows one prompt as it is made: ids for ids, and text for text or messages."""
-        refuse_media(options, self._spec.omits_towers)
-        params = self._config.params({"max_new_tokens": max_new_tokens, **options})
-        prompts, _ = inputs.split_prompts(prompt)
-        if len(prompts) != 1:
-            raise InputMismatch(f"stream takes one prompt, not {len(prompts)}", "use generate for several")
-        (request,) = self._prepare(prompts, params, chat)
-        ids = self._generation.client().follow(request)
-        return self.text_stream(ids) if inputs.is_text(prompts[0]) else ids
+    def client(self) -> Client[PromptImages | None]:
+        """What every call of this model runs its requests through."""
+        return self._generation.client()
 
     def __call__(
         self,
@@ -195,10 +172,6 @@ class Decoder(Closable):
         """Yields the text of `ids` as they come, never splitting a character."""
         return self._tokenizer.decode_stream(ids)
 
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._rank.files)
-
     def _stop(self) -> None:
         self._generation.close()
 
@@ -230,13 +203,14 @@ class Decoder(Closable):
         logits = logits.view(*wanted.shape, -1)
         return (logits,) if return_dict is False else Output(logits=logits)
 
-    def _results(self, prompts: list[object], outputs: list[list[int]], single: bool) -> Any:
-        """Each output in the form of its prompt: text or ids."""
-        results = [
-            self.decode(output) if inputs.is_text(prompt) else output
-            for prompt, output in zip(prompts, outputs, strict=True)
-        ]
-        return results[0] if single else results
+    def _requests_of(
+        self, prompts: object, options: dict[str, Any]
+    ) -> tuple[list[Prompted[PromptImages | None]], bool]:
+        chat = options.pop("chat", False)
+        refuse_media(options, self._spec.omits_towers)
+        params = self._config.params(options)
+        listed, single = inputs.split_prompts(prompts)
+        return with_prompts(self._prepare(listed, params, chat), listed), single
 
     def _prepare(self, prompts: list[object], params: SamplingParams, chat: bool) -> list[DecoderRequest]:
         """Checks every prompt before any of them runs."""
@@ -289,3 +263,11 @@ class Decoder(Closable):
         # Not inference mode, whose results the caller could not change in place.
         with torch.no_grad(), backbone.device.selected():
             return self._lock.run(run)
+
+
+def with_prompts(
+    requests: Sequence[DecoderRequest], prompts: Sequence[object]
+) -> list[Prompted[PromptImages | None]]:
+    """Each request with what its answer's form depends on."""
+    pairs = zip(requests, prompts, strict=True)
+    return [Prompted(request, len(request.prompt), inputs.is_text(prompt)) for request, prompt in pairs]

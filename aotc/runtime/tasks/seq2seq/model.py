@@ -11,15 +11,22 @@ import torch
 
 from aotc.errors import Error, InputMismatch, UsageError
 from aotc.hf.files import ModelFiles
-from aotc.runtime.closing import Closable
+from aotc.runtime.engine.client import Client
 from aotc.runtime.engine.request import Request
 from aotc.runtime.execute.outputs import Output
 from aotc.runtime.io.processors import AudioProcessor
-from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.rank import Rank
 from aotc.runtime.sampling.config import GenerationConfig
 from aotc.runtime.sampling.params import DEFAULT_NEW_TOKENS, is_integer
-from aotc.runtime.tasks.decoder.inputs import check_token_ids, integers, is_empty, split_prompts
+from aotc.runtime.tasks.decoder.inputs import (
+    check_token_ids,
+    integers,
+    is_chat,
+    is_empty,
+    is_text,
+    split_prompts,
+)
+from aotc.runtime.tasks.generative import Generative, Prompted
 from aotc.runtime.tasks.padded import by_name, padded_ids
 from aotc.runtime.tasks.seq2seq.batcher import new_client, requests_for
 from aotc.runtime.tasks.seq2seq.search import EncodedRow
@@ -27,8 +34,11 @@ from aotc.runtime.tasks.seq2seq.steps import EncodedBatch, Stepper
 from aotc.runtime.tasks.seq2seq.transcription import Transcription
 from aotc.runtime.tasks.seq2seq.whisper import first_timestamp
 
+# Whisper joins the answers of windows, to which these do not apply.
+_TEXT_ONLY = ("details", "stop", "stop_token_ids", "logprobs", "prompt_logprobs", "json_schema", "regex")
 
-class Seq2Seq(Closable):
+
+class Seq2Seq(Generative[EncodedRow]):
     """A compiled encoder-decoder. Threads may share it."""
 
     def __init__(self, rank: Rank, files: ModelFiles) -> None:
@@ -39,36 +49,33 @@ class Seq2Seq(Closable):
         self._main, self.vocab_size = self._stepper.main, self._stepper.vocab_size
         self.takes_audio = self._main == "input_features"
 
-    def generate(self, prompts: object = None, max_new_tokens: int | None = None, **options: object) -> Any:
+    def generate(self, prompts: object = None, max_new_tokens: int | None = None, **options: Any) -> Any:
         """The answer to one prompt, or to each of a list: text for text, and ids for ids or features.
 
         The options override the model's generation config. In place of `prompts` it takes what the tokenizer
         or processor gives, as keywords.
         """
-        inputs, texts, single = self._inputs(prompts, options)
-        options["max_new_tokens"] = max_new_tokens
-        if self.takes_audio:
-            answers = self._transcription(inputs, options).complete()
-        else:
-            answers = new_client(self._stepper).complete(self._requests(inputs, options))
-        results = [self.decode(answer) if row in texts else answer for row, answer in enumerate(answers)]
-        return results[0] if single else results
+        if not self.takes_audio:
+            return super().generate(prompts, max_new_tokens, **options)
+        inputs, _, single = self._inputs(prompts, options)
+        answers = self._transcription(inputs, {**options, "max_new_tokens": max_new_tokens}).complete()
+        return answers[0] if single else answers
 
     def stream(
-        self, prompt: object = None, max_new_tokens: int | None = None, **options: object
+        self, prompt: object = None, max_new_tokens: int | None = None, **options: Any
     ) -> Iterator[Any]:
         """Yields the answer to one prompt as it becomes certain. It takes what `generate` takes."""
-        inputs, texts, _ = self._inputs(prompt, options)
-        options["max_new_tokens"] = max_new_tokens
-        if self.takes_audio:
-            transcription = self._transcription(inputs, options)
-            count, tokens = len(transcription), transcription.follow()
-        else:
-            requests = self._requests(inputs, options)
-            count, tokens = len(requests), new_client(self._stepper).follow(requests[0])
-        if count != 1:
+        if not self.takes_audio:
+            return super().stream(prompt, max_new_tokens, **options)
+        inputs, _, _ = self._inputs(prompt, options)
+        transcription = self._transcription(inputs, {**options, "max_new_tokens": max_new_tokens})
+        if len(transcription) != 1:
             raise InputMismatch("stream takes one prompt", "use generate for several")
-        return self.text_stream(tokens) if texts else tokens
+        return transcription.follow()
+
+    def client(self) -> Client[EncodedRow]:
+        """A new one each time, as calls share no batch."""
+        return new_client(self._stepper)
 
     def transcribe(self, path: str | os.PathLike[str], *, ids: bool = False, **options: object) -> Any:
         """The text of a sound file or, with `ids`, an iterator of its tokens. It takes `generate`'s options.
@@ -123,8 +130,10 @@ class Seq2Seq(Closable):
             decoder_input_ids=[[0]],
         )
 
-    def encode(self, text: str, chat: bool = False) -> list[int]:
-        """The token ids of a string. With `chat`, it is one message from the user."""
+    def encode(self, text: object, chat: bool = False) -> list[int]:
+        """The token ids of a string or of messages. With `chat`, a string is one message from the user."""
+        if is_chat(text):
+            return self._tokenizer.encode_chat(text)
         if not isinstance(text, str) or not text:
             raise InputMismatch("the prompt is empty or not a string", "pass some text")
         messages = [{"role": "user", "content": text}]
@@ -145,7 +154,7 @@ class Seq2Seq(Closable):
 
     def _inputs(self, prompts: Any, options: dict[str, object]) -> tuple[dict[str, object], set[int], bool]:
         """The encoder's arguments, the rows that came as text, and whether there was a single prompt."""
-        main = self._main
+        main, chat = self._main, bool(options.pop("chat", False))
         inputs = {name: options.pop(name) for name in (main, "attention_mask") if name in options}
         if prompts is None or isinstance(prompts, Mapping):
             return {**(prompts or {}), **inputs}, set(), False
@@ -157,11 +166,23 @@ class Seq2Seq(Closable):
             single = self.takes_audio and getattr(prompts, "ndim", 0) == 2
             return by_name((main,), [prompts[None] if single else prompts], inputs), set(), single
         prompts, single = split_prompts(prompts)
-        texts = {row for row, prompt in enumerate(prompts) if isinstance(prompt, str)}
-        rows = [
-            integers(self.encode(p) if isinstance(p, str) else p, "a prompt", 1).tolist() for p in prompts
-        ]
+        texts = {row for row, prompt in enumerate(prompts) if is_text(prompt)}
+        rows = [integers(self.encode(p, chat) if is_text(p) else p, "a prompt", 1).tolist() for p in prompts]
         return dict(padded_ids(rows, max(map(len, rows), default=0), self._files.config)), texts, single
+
+    def _requests_of(
+        self, prompts: object, options: dict[str, Any]
+    ) -> tuple[list[Prompted[EncodedRow]], bool]:
+        if self.takes_audio:
+            raise UsageError(f"{self._files.name} has no astream", "call transcribe or stream in a thread")
+        if options.get("prompt_logprobs") is not None:
+            raise UsageError("an encoder gives its prompt no probabilities", "leave prompt_logprobs out")
+        inputs, texts, single = self._inputs(prompts, options)
+        requests = self._requests(inputs, options)
+        mask = inputs.get("attention_mask")
+        kept = torch.ones_like(torch.as_tensor(inputs[self._main])) if mask is None else torch.as_tensor(mask)
+        lengths = kept.count_nonzero(1).tolist()
+        return [Prompted(request, lengths[row], row in texts) for row, request in enumerate(requests)], single
 
     def _requests(self, inputs: dict[str, object], options: dict[str, object]) -> list[Request[EncodedRow]]:
         """Checks a call with text, and runs the encoder."""
@@ -176,6 +197,9 @@ class Seq2Seq(Closable):
         default_most: int | None = DEFAULT_NEW_TOKENS,
     ) -> Transcription:
         """Checks a call with sound, and runs the encoder on its first window."""
+        for name in _TEXT_ONLY:
+            if (value := options.pop(name, None)) is not None and value is not False:
+                raise UsageError(f"{name} does not apply to a transcription", "leave it out")
         return Transcription(self._stepper, inputs, self._config, options, self._start_token(), default_most)
 
     def _start_token(self) -> int:
@@ -200,10 +224,6 @@ class Seq2Seq(Closable):
         # transformers' Whisper also looks for this one in config.json.
         forced = {"forced_decoder_ids": self._files.config.get("forced_decoder_ids")}
         return GenerationConfig({**forced, **config.stated}, config.source) if self.takes_audio else config
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._files)
 
     @cached_property
     def _processor(self) -> AudioProcessor:

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from aotc.runtime.device import open_device
+from aotc.runtime.engine.choosing import changed_scores, record_logprobs
 from aotc.runtime.engine.engine import Accept
 from aotc.runtime.engine.request import Request, RequestState
-from aotc.runtime.sampling.rules import apply_rules
 from aotc.runtime.sampling.sampler import Mode, Sampler
 from aotc.runtime.sampling.scores import narrow
 from aotc.runtime.tasks.seq2seq.beams import Beams, best_continuations
@@ -39,16 +39,21 @@ class TokenSearch:
         self._count = 0
         request = states[0].request
         self._mode, stepper = Mode.of(request.params), request.inputs.encoded.stepper
+        self._device = open_device(stepper.device)
         if self._mode is not Mode.GREEDY:
-            self._sampler = Sampler(open_device(stepper.device), len(states), stepper.vocab_size)
+            self._sampler = Sampler(self._device, len(states), stepper.vocab_size)
             self._slots = torch.arange(len(states), device=stepper.device)
             for slot, state in enumerate(states):
                 self._sampler.assign(slot, state.request.params, state.request.key)
 
     def advance(self, accept: Accept[EncodedRow]) -> None:
         """Gives each request its next token."""
-        scores = self._rows.scores()
-        tokens = self._choose(scores).tolist()
+        logits = self._rows.decoding.logits()
+        scores = self._rows.scores(logits)
+        chosen = self._choose(scores)
+        for record in record_logprobs(self._device, logits, chosen, self.states):
+            record()
+        tokens = chosen.tolist()
         for row, (state, best) in enumerate(zip(self.states, scores.amax(1).tolist(), strict=True)):
             # After a restart, the decoder first goes over the tokens that a request has already.
             if self._count < len(state.output):
@@ -102,7 +107,7 @@ class BeamSearch:
 
     def _totals(self) -> torch.Tensor:
         """The score of each beam with each token after it, as `[requests, beams, vocabulary]`."""
-        params, scores = self._params, self._rows.scores()
+        params, scores = self._params, self._rows.scores(self._rows.decoding.logits())
         if params.temperature:
             scores = narrow(scores, params, keep=max(2, 1 + len(params.eos_token_id)))
         if params.renormalize_logits:
@@ -117,7 +122,7 @@ def mean_logprob(request: Request[EncodedRow], output: list[int]) -> float:
     params, total = request.params, 0.0
     rows = _DecoderRows([RequestState(0, request, request.inputs.encoded.stepper.context_length)])
     for token in output:
-        scores = rows.scores()
+        scores = rows.scores(rows.decoding.logits())
         if params.temperature:
             scores = narrow(scores, params) * params.temperature
         total += scores.log_softmax(1)[0, token].item()
@@ -135,15 +140,15 @@ class _DecoderRows:
         self.decoding = Decoding(
             encoded, [each.inputs.row for each in requests], [each.prompt.tolist() for each in requests]
         )
-        self._rules = [state.rules for state in states]
+        self._states = states
         self._has_beams = requests[0].params.num_beams > 1
 
-    def scores(self) -> torch.Tensor:
+    def scores(self, logits: torch.Tensor) -> torch.Tensor:
         """The scores of each row's next token, after the rules. Those of beams are log-probabilities."""
-        scores, rows = self.decoding.logits(), self.decoding.rows
-        if self._has_beams:
-            scores = scores.float().log_softmax(1)
-        scores = apply_rules(scores, self._rules, rows)
+        rows = self.decoding.rows
+        scores = changed_scores(
+            logits.float().log_softmax(1) if self._has_beams else logits, self._states, rows
+        )
         if self._constraint:
             scores = self._constraint(scores, [row[self.prompt_length :] for row in rows])
         return scores

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from aotc.errors import InputMismatch
+from aotc.runtime.engine.client import Reply
 from aotc.runtime.sampling.config import GenerationConfig
 from aotc.runtime.sampling.scores import check_scores
 from aotc.runtime.tasks.padded import as_tensor
@@ -118,13 +119,13 @@ class Transcription:
         # Only a lone recording is ever streamed, and nothing is certain in a window that may be skipped.
         if len(self) == 1 and not doubted:
             answers: list[list[int]] = [[]]
-            for token in self._client.follow(requests[0]):
+            for token in self._client.follow(requests[0], Reply()):
                 answers[0].append(token)
                 certain = timestamps.certain(self._text(answers[0]))
                 yield _Gain(0, certain[given:])
                 given = len(certain)
         else:
-            answers = self._client.complete(requests)
+            answers = [reply.tokens for reply in self._client.complete(requests)]
         for source, request, answer in zip(prompts, requests, answers, strict=True):
             recording = going[source]
             frames = min(self._window, recording.features.shape[1] - recording.heard)

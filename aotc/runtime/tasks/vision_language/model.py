@@ -1,6 +1,6 @@
 """The vision-language model that `aotc.load` returns: a decoder whose prompts may hold images."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,8 @@ from aotc.runtime.io.processors import bare_image_processor, open_image
 from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.tasks.decoder import inputs
 from aotc.runtime.tasks.decoder.generation import DecoderRequest
-from aotc.runtime.tasks.decoder.model import Decoder
+from aotc.runtime.tasks.decoder.model import Decoder, with_prompts
+from aotc.runtime.tasks.generative import Prompted
 from aotc.runtime.tasks.vision_language import prompts as marks
 from aotc.runtime.tasks.vision_language.tower import Tower
 from aotc.vision.architecture import AS_GIVEN, Picture, ProcessedImage, Token, TwoWay
@@ -31,7 +32,10 @@ if TYPE_CHECKING:
 
 
 class VisionLanguage(Decoder):
-    """A compiled model of images and text. Without images it is used as any decoder is."""
+    """A compiled model of images and text. Without images it is used as any decoder is.
+
+    Generation also takes `images` (files or PIL images), or the processor's tensors.
+    """
 
     def __init__(self, rank: "Rank", **options: Any) -> None:
         # First, so that a KV store is sized by the memory that the tower leaves.
@@ -42,36 +46,6 @@ class VisionLanguage(Decoder):
         self._image_token = vision.image_token_id
         attention = options.get("attention") or rank.manifest.recipe.attention
         self._has_user_attention = attention is not None and attention not in ATTENTION_BACKENDS
-
-    def generate(
-        self,
-        prompts: Any = None,
-        max_new_tokens: int | None = None,
-        *,
-        images: Any = None,
-        **options: Any,
-    ) -> Any:
-        """As a decoder's, with `images` (files or PIL images) or with the processor's tensors."""
-        given, single, padded = _prompts(prompts, options)
-        requests = self._requests(given, padded, max_new_tokens, images, options)
-        return self._results(given, self._generation.client().complete(requests), single)
-
-    def stream(
-        self,
-        prompt: Any = None,
-        max_new_tokens: int | None = None,
-        *,
-        images: Any = None,
-        ids: bool = False,
-        **options: Any,
-    ) -> Iterator[Any]:
-        """Yields what follows one prompt as it is made. With `ids`, it yields ids for text too."""
-        given, _, padded = _prompts(prompt, options)
-        if len(given) != 1:
-            raise InputMismatch(f"stream takes one prompt, not {len(given)}", "use generate for several")
-        (request,) = self._requests(given, padded, max_new_tokens, images, options)
-        made = self._generation.client().follow(request)
-        return self.text_stream(made) if inputs.is_text(given[0]) and not ids else made
 
     def __call__(
         self,
@@ -125,19 +99,20 @@ class VisionLanguage(Decoder):
         assert files is not None
         return bare_image_processor(files, self._architecture.processors[files.config["model_type"]])
 
-    def _requests(
-        self,
-        prompts: list[Any],
-        padded: object,
-        max_new_tokens: int | None,
-        images: Any,
-        options: dict[str, Any],
-    ) -> list[DecoderRequest]:
+    def _requests_of(
+        self, prompts: object, options: dict[str, Any]
+    ) -> tuple[list[Prompted[PromptImages | None]], bool]:
+        given, single, padded = _prompts(prompts, options)
+        as_ids = options.pop("ids", False)
+        prompted = with_prompts(self._requests(given, padded, options), given)
+        return [each._replace(is_text=False) for each in prompted] if as_ids else prompted, single
+
+    def _requests(self, prompts: list[Any], padded: object, options: dict[str, Any]) -> list[DecoderRequest]:
         """Checks every prompt, and then runs the tower on the images of all."""
-        chat = options.pop("chat", False)
+        chat, images = options.pop("chat", False), options.pop("images", None)
         pictures = self._take_pictures(options)
         marked = self._take_types(options, padded, pictures)
-        params = self._config.params({"max_new_tokens": max_new_tokens, **options})
+        params = self._config.params(options)
         if images is not None:
             if pictures is not None:
                 raise UsageError("both images and pixel_values are given", "pass one of them")
