@@ -1,6 +1,7 @@
 """Says what to compile for a model's programs, and puts what was compiled into them."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,22 +10,29 @@ from typing import Any, NamedTuple
 from aotc.cache.checks import RUN
 from aotc.compiler.backend.cxx import has_custom_kernels
 from aotc.compiler.backend.jobs import Built, Job, PieceJob, Rejected
+from aotc.compiler.backend.token_counts import TOKEN_COUNTS
+from aotc.compiler.check.packed import packed_weight
 from aotc.ir.expr import evaluate, symbols
-from aotc.ir.plan import Artifact, Branch, Call, Program, Step, Variant, walk
+from aotc.ir.plan import Artifact, Branch, Call, Piece, Program, Step, Variant, walk
 from aotc.ir.specs.kernels import StoredKernel
 from aotc.ir.specs.programs import BackboneSpec
 from aotc.layers.kernels import CppKernel, TritonKernel
 from aotc.layers.table import read_layers
 from aotc.platform.packages import numbers
 from aotc.platform.target import Target
+from aotc.quant.format import find_format
 from aotc.recipes.recipe import Recipe
 
 
 class Need(NamedTuple):
-    """One artifact that a program needs: a piece's hash or a kernel's name, and the sizes that it fixes."""
+    """One artifact that a program needs: a piece's hash or a kernel's name, and the sizes that it fixes.
+
+    One with a limit of `most` tokens is not used for more.
+    """
 
     name: str
     sizes: tuple[tuple[str, int], ...] = ()
+    most: int | None = None
 
 
 def calls_of(program: Program) -> Iterator[Call]:
@@ -41,8 +49,8 @@ def label(call: Call) -> str:
     return f"{call.piece[:8]} {first} to {'.'.join(last.split('.')[len(shared) :])}"
 
 
-def piece_jobs(programs: Sequence[Program], recipe: Recipe) -> dict[Need, Job]:
-    """Each distinct piece, once dynamic and once for each batch size."""
+def piece_jobs(programs: Sequence[Program], recipe: Recipe, target: Target) -> dict[Need, Job]:
+    """Each distinct piece, with dynamic sizes and once for each batch size."""
     jobs: dict[Need, Job] = {}
     for program in programs:
         for variant in program.variants:
@@ -52,7 +60,11 @@ def piece_jobs(programs: Sequence[Program], recipe: Recipe) -> dict[Need, Job]:
                 for size in sizes if piece.batch else ():
                     job = PieceJob(piece, dict.fromkeys(piece.batch, size), f"{name}, batch {size}")
                     jobs.setdefault(Need(call.piece, tuple(job.sizes.items())), job)
-                jobs.setdefault(Need(call.piece), PieceJob(piece, {}, f"{name}, dynamic"))
+                *limits, usual = _token_counts(piece, target) or (None,)
+                for most in limits:
+                    job = PieceJob(piece, {}, f"{name}, up to {most} tokens", most)
+                    jobs.setdefault(Need(call.piece, most=most), job)
+                jobs.setdefault(Need(call.piece), PieceJob(piece, {}, f"{name}, dynamic", usual))
     return jobs
 
 
@@ -85,7 +97,7 @@ class Compiled:
 
     def complete(self, program: Program, target: Target) -> Program:
         """`program` with its artifacts, and with its layers' kernels if every one of them passed."""
-        pieces = {name: replace(p, artifacts=self._artifacts(name)) for name, p in program.pieces.items()}
+        pieces = {name: replace(p, artifacts=self._artifacts(name, p)) for name, p in program.pieces.items()}
         variants = tuple(replace(v, steps=self._with_rejections(v.steps)) for v in program.variants)
         kernels = layer_kernels(program, target)
         is_whole = all(Need(kernel.name) in self._built for kernel in kernels)
@@ -126,13 +138,14 @@ class Compiled:
         file = self._built[Need(kernel.name)].file
         return StoredKernel(file, kernel.convention, kernel.page_size, isinstance(kernel, CppKernel))
 
-    def _artifacts(self, piece: str) -> tuple[Artifact, ...]:
-        needs = sorted((need for need in self._built if need.name == piece), key=lambda need: not need.sizes)
-        built = [self._built[need] for need in needs]
-        return tuple(
-            Artifact(each.file, dict(need.sizes), each.guards, each.widens)
-            for need, each in zip(needs, built, strict=True)
-        )
+    def _artifacts(self, name: str, piece: Piece) -> tuple[Artifact, ...]:
+        needs = [need for need in self._built if need.name == name]
+        artifacts = []
+        for need in sorted(needs, key=lambda need: (not need.sizes, need.most or math.inf)):
+            built = self._built[need]
+            limits = [("le", size, need.most) for size in piece.batch if need.most]
+            artifacts.append(Artifact(built.file, dict(need.sizes), (*built.guards, *limits), built.widens))
+        return tuple(artifacts)
 
     def _with_rejections(self, steps: Sequence[Step]) -> tuple[Step, ...]:
         """torch's kernels may wait for the GPU, so a piece that they run stays out of CUDA graphs."""
@@ -144,6 +157,12 @@ class Compiled:
                 step = replace(step, replayable=False)
             changed.append(step)
         return tuple(changed)
+
+
+def _token_counts(piece: Piece, target: Target) -> Sequence[int]:
+    weights = filter(None, map(packed_weight, piece.steps))
+    has_kernels = any("cuda" in find_format(weight.format).kernels for weight in weights)
+    return TOKEN_COUNTS if target.device == "cuda" and piece.batch and has_kernels else ()
 
 
 def _calls(variant: Variant) -> Iterator[Call]:

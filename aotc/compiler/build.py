@@ -130,7 +130,7 @@ def _for_cpu(graph: Graph, recipe: Recipe) -> Graph:
 
 def _jobs(programs: list[Program], recipe: Recipe, target: Target) -> dict[Need, Job]:
     """What to compile: the pieces, then each program's kernels."""
-    jobs = piece_jobs(programs, recipe)
+    jobs = piece_jobs(programs, recipe, target)
     for program in programs:
         jobs |= {Need(kernel.name): kernel for kernel in layer_kernels(program, target)}
     return jobs

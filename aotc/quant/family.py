@@ -17,7 +17,7 @@ _TOLERANCES = {8: 0.15, 4: 0.6}
 @functools.cache
 def layout_format(layout: PackedLayout) -> WeightFormat:
     """The format that keeps weights in `layout`."""
-    kernels = {"cuda": _GPU_KERNELS} if layout.key in ("int8", "fp8") else {}
+    kernels = {"cuda": _GPU_KERNELS}
     kernels |= {"cpu": _CPU_KERNEL} if layout.key == "int8" else {}
     return WeightFormat(
         tensors=partial(_tensors, layout),

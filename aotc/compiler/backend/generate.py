@@ -61,7 +61,7 @@ class Generator:
         with self._choosing_launches(known if "piece" in job else None) as chosen:
             if "piece" in job:
                 piece = read_piece(job)
-                traced = self._trace_piece(piece, job["sizes"], known is not None, safer)
+                traced = self._trace_piece(piece, job["sizes"], job.get("tokens"), known is not None, safer)
             else:
                 traced = self._trace_kernel(pkgutil.resolve_name(job["kernel"])(kernel_spec(job)))
             sources, rewritten = codegen.generate(traced, safer)
@@ -82,7 +82,9 @@ class Generator:
             else launches.by_timing(self._target, known, self._timing_lock)
         )
 
-    def _trace_piece(self, piece: Piece, sizes: dict[str, int], tuned: bool, safer: bool) -> graph.Traced:
+    def _trace_piece(
+        self, piece: Piece, sizes: dict[str, int], tokens: int | None, tuned: bool, safer: bool
+    ) -> graph.Traced:
         lowered = widened.lowerings(self._target.device) | self._lowerings(tuned)
         fuses = ROW_LINEAR in lowered and not safer
 
@@ -94,7 +96,10 @@ class Generator:
             traced = graph.trace_piece(fused, sizes, examples, self._device, lowered)
             return replace(traced, is_one_row=not examples)
 
-        *usual, smallest = example_sizes(free_symbols(piece.inputs, sizes), piece.least)
+        names = free_symbols(piece.inputs, sizes)
+        if tokens:
+            return trace({name: tokens - number for number, name in enumerate(names)})
+        *usual, smallest = example_sizes(names, piece.least)
         for examples in usual:
             with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
                 return trace(examples)

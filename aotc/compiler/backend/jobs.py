@@ -25,11 +25,15 @@ NOT_IN_WORKERS = ("api", "bench", "cli", "frontend")
 
 @dataclass(frozen=True)
 class PieceJob:
-    """A piece, with some or all of its symbols fixed by `sizes`. `label` names it to the user."""
+    """A piece, with some or all of its symbols fixed by `sizes`. `label` names it to the user.
+
+    Its code is right for any value of the others. It is fastest for so many `tokens`, if that is given.
+    """
 
     piece: Piece
     sizes: dict[str, int]
     label: str
+    tokens: int | None = None
 
 
 Job: TypeAlias = PieceJob | TritonKernel | CppKernel
@@ -119,7 +123,8 @@ def describe(job: Job) -> dict[str, Any]:
     piece = replace(job.piece, steps=steps, batch=(), artifacts=())
     used = symbols(*[size for tensor in piece.inputs.values() for size in tensor.shape])
     sizes = {name: size for name, size in job.sizes.items() if name in used}
-    return {"piece": codec.dumps(piece).decode(), "sizes": sizes, "formats": _formats(job)}
+    described = {"piece": codec.dumps(piece).decode(), "sizes": sizes, "formats": _formats(job)}
+    return described | {"tokens": job.tokens} if job.tokens else described
 
 
 def read_piece(job: dict[str, Any]) -> Piece:

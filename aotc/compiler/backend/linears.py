@@ -1,7 +1,8 @@
 """Chooses the code for quantized and expert linears: a format's own kernels, or else its `dequantize`.
 
 A format's kernel for `cpu` is a function like `GpuKernels.linear`, used where aotc has C++ for the target.
-Its kernel for `cuda` is a class like `GpuKernels`, which is made with the keywords `overlap` and `tuned`.
+Its kernel for `cuda` is a class like `GpuKernels`, which is made with the keywords `overlap` and `tuned`,
+and with the `layout` of a format that has one.
 """
 
 import pkgutil
@@ -54,8 +55,11 @@ def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]
     def kernels(format: str | None) -> GpuKernels | None:
         if format is None:
             return plain
-        place = find_format(format).kernels.get("cuda")
-        return pkgutil.resolve_name(place)(overlap=overlap, tuned=tuned) if place else None
+        found = find_format(format)
+        if "cuda" not in found.kernels:
+            return None
+        layout = {"layout": found.layout} if found.layout else {}
+        return pkgutil.resolve_name(found.kernels["cuda"])(overlap=overlap, tuned=tuned, **layout)
 
     def linear(x: Tensor, weight: Sequence[Tensor], format: str, bias: Tensor | None) -> Tensor:
         found = kernels(format)

@@ -5,17 +5,17 @@ torch's CPU kernels, and with plain torch in place of aotc's. Generated loops an
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from aotc.compat.private_torch import TorchDispatchMode, schema_of, tree_map_only
 from aotc.compiler.check.compat import LAUNCH, kernel_and_arguments
 from aotc.compiler.check.packed import first_columns, packed_weight
 from aotc.compiler.check.reference import work
+from aotc.compiler.check.stand_ins import STAND_INS, TERMS, folded
 from aotc.compiler.check.trials import Candidate, check_piece
 from aotc.ir.expr import Expr
 from aotc.ir.plan import Piece
@@ -24,7 +24,6 @@ from aotc.quant.format import find_format
 from aotc.quant.operators import define_quantized
 
 _CPU = torch.device("cpu")
-_TERMS = 32
 _WIDENING_STEPS = 8  # about how many elements a `dequantize` makes for each that it reads
 _MOST_WORK = 2e8  # about half a second
 # For each product: where its left operand is, and the dimension of the next that it sums over.
@@ -50,8 +49,10 @@ def check_graph(
     shapes: Mapping[str, Sequence[int]],
 ) -> None:
     """Raises `Wrong` if `graph` differs from the steps of `piece`. `shapes` has those that are fixed."""
-    if work(piece, shapes, _TERMS) + _widening(piece, shapes) > _MOST_WORK:
+    if work(piece, shapes, TERMS) + _widening(piece, shapes) > _MOST_WORK:
         raise NotRunnable("it is too large to run on a CPU")
+    if graph.graph.find_nodes(op="call_function", target=torch.ops.aten._scaled_mm.default):
+        raise NotRunnable("its FP8 products have no stand-in for a CPU")
     define_quantized()
     define_experts()
 
@@ -62,7 +63,7 @@ def check_graph(
             raise NotRunnable(f"it does not run on a CPU: {str(error).splitlines()[0][:200]}") from error
 
     with _ShortSums():
-        check_piece(Candidate(piece, sizes, guards, (), run), _CPU, _TERMS)
+        check_piece(Candidate(piece, sizes, guards, (), run), _CPU, TERMS)
 
 
 def _widening(piece: Piece, shapes: Mapping[str, Sequence[int]]) -> int:
@@ -83,26 +84,20 @@ class _ShortSums(TorchDispatchMode):
         if name in _PRODUCTS:
             place, dim = _PRODUCTS[name]
             left, right = args[place : place + 2]
-            if left.shape[-1] > _TERMS:
-                args[place : place + 2] = _folded(left), right.narrow(dim, 0, _TERMS)
-        if name in _LINEARS and args[0].shape[-1] > _TERMS:
+            if left.shape[-1] > TERMS:
+                args[place : place + 2] = folded(left), right.narrow(dim, 0, TERMS)
+        if name in _LINEARS and args[0].shape[-1] > TERMS:
             x, weight, format = args[:3]
             if format:
-                weight = first_columns(weight, format, _TERMS, has_experts=name == "aotc::expert_linear")
+                weight = first_columns(weight, format, TERMS, has_experts=name == "aotc::expert_linear")
             else:
-                weight = [weight[0].narrow(-2 if args[-1] else -1, 0, _TERMS)]
-            args[:2] = _folded(x), weight
+                weight = [weight[0].narrow(-2 if args[-1] else -1, 0, TERMS)]
+            args[:2] = folded(x), weight
         if name == "aotc::wide_linear":
             return args[0] @ args[1].float().T
         if name == "aotc::wide_rows":
             return args[1][args[0].flatten()]
         return func(*args, **kwargs or {})
-
-
-def _folded(x: Tensor) -> Tensor:
-    if x.shape[-1] <= _TERMS:
-        return x
-    return functional.pad(x, (0, -x.shape[-1] % _TERMS)).unflatten(-1, (-1, _TERMS)).sum(-2)
 
 
 class _OnCpu(torch.fx.Interpreter):
@@ -111,53 +106,6 @@ class _OnCpu(torch.fx.Interpreter):
         if target is not LAUNCH:
             return target(*args, **kwargs)
         kernel, arguments = kernel_and_arguments(kwargs)
-        if kernel not in _KERNELS:
+        if kernel not in STAND_INS:
             raise NotRunnable(f"the kernel {kernel} has no stand-in for a CPU")
-        return _KERNELS[kernel](**arguments)
-
-
-def _products(x: Tensor, given: dict[str, Any], ids: Tensor | None) -> Tensor:
-    """Each row of `x` times its expert's weight, scaled. `given` holds a kernel's arguments."""
-    weight = given["weight"].view(-1, given["N"], given["K"])[..., :_TERMS]
-    ids = torch.zeros(len(x), dtype=torch.int64) if ids is None else ids
-    rows, out = _folded(x).repeat_interleave(given["FAN"], 0), x.new_empty(len(ids), given["N"])
-    for expert in ids.unique().tolist():
-        out[ids == expert] = rows[ids == expert] @ weight[expert].float().T
-    return out * given["scale"].view(weight.shape[:2])[ids] if given["SCALED"] else out
-
-
-def _row_products(**given: Any) -> None:
-    x = given["x"].view(-1, given["K"]).float()
-    if given["NORMED"]:
-        x = functional.rms_norm(x, (given["K"],), given["gain"].float(), given["EPSILON"])
-    result = _products(x, given, given["ids"] if given["ROUTED"] else None)
-    if given["BIASED"]:
-        result += given["bias"]
-    if given["GATE"]:
-        gate, value = result.chunk(2, -1)
-        opened = functional.silu(gate) if given["GATE"] == 1 else functional.gelu(gate, approximate="tanh")
-        result = opened * value
-    if given["ADDED"]:
-        result += given["added"]
-    given["out"].copy_(result.flatten())
-
-
-def _group_pairs(ids: Tensor, order: Tensor, bounds: Tensor, **given: Any) -> None:
-    counts = ids.bincount(minlength=len(bounds) // 2)
-    order.copy_(ids.argsort(stable=True))
-    bounds.copy_(torch.stack([counts.cumsum(0) - counts, counts.cumsum(0)], 1).flatten())
-
-
-def _tile_products(**given: Any) -> None:
-    ids = None
-    if given["ROUTED"]:
-        start, stop = given["bounds"].view(-1, 2).T
-        ids = torch.repeat_interleave((stop - start).long())[given["order"].argsort()]
-    given["out"].copy_(_products(given["x"].view(-1, given["K"]).float(), given, ids).flatten())
-
-
-_KERNELS: dict[str, Callable[..., None]] = {
-    "row_products": _row_products,
-    "group_pairs": _group_pairs,
-    "tile_products": _tile_products,
-}
+        return STAND_INS[kernel](**arguments)

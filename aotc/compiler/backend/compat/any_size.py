@@ -31,6 +31,11 @@ def contiguous(x: torch.Tensor, memory_format: torch.memory_format = torch.conti
     return x.clone(memory_format=memory_format)
 
 
+def example_of(size: int | torch.SymInt) -> int:
+    """The value that `size` is traced with. Reading it assumes nothing, so it may decide only speed."""
+    return size if isinstance(size, int) else int(size.node.hint)
+
+
 def _slice_scatter(
     x: torch.Tensor,
     src: torch.Tensor,
@@ -95,6 +100,11 @@ _PATCHES = (
         "torch._subclasses.fake_impls:_compute_stride",
         "it would guard on whether a view is possible at the example size",
         around(_general_view_strides),
+    ),
+    Patch(
+        "torch._meta_registrations:_check_scaled_mm_sizes",
+        "it asks whether there is one scale or one for each row, and with one row both are right",
+        _unguarded,
     ),
     Patch("torch._C:_select_conv_backend", _LAYOUT_ONLY, _unguarded),
     Patch("torch._C:_conv_determine_backend_memory_format", _LAYOUT_ONLY, _unguarded),

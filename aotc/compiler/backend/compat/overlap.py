@@ -1,4 +1,4 @@
-"""Lets a one-row kernel start reading its weights while the kernel before it ends, on sm_90 and later.
+"""Lets a linear layer's kernel start, and read weights, while the one before it ends, on sm_90 and later.
 
 CUDA calls this a programmatic dependent launch. The kernel waits before it touches anything else, and only
 then lets the next one start, so it overlaps one kernel alone. That kernel must not write the weights. This
@@ -24,12 +24,12 @@ static inline void launchRowKernel(
 }
 
 """
-_KERNEL = "row_products"
+_KERNEL = "(?:row|tile)_products"
 _LAUNCHER = "static inline void launchKernel("
-_LAUNCH = re.compile(r"\blaunchKernel(?=\(kernels_\.row_products_\d+,)")
+_LAUNCH = re.compile(rf"\blaunchKernel(?=\(kernels_\.{_KERNEL}_\d+,)")
 # The weights are the first argument. Inductor names an input `argN_1`, and may pass a view of it.
-_CALL = re.compile(r"^( +)(?=call_row_products_\d+\((?:\w+\()*(\w+))", re.MULTILINE)
-_ANY_CALL = re.compile(r"(?<!void )\bcall_row_products_\d+\(")
+_CALL = re.compile(rf"^( +)(?=call_{_KERNEL}_\d+\((?:\w+\()*(\w+))", re.MULTILINE)
+_ANY_CALL = re.compile(rf"(?<!void )\bcall_{_KERNEL}_\d+\(")
 
 
 def is_possible(target: Target) -> bool:
@@ -38,15 +38,15 @@ def is_possible(target: Target) -> bool:
 
 
 def launch_early(wrapper: str) -> str:
-    """`wrapper`, starting early each one-row kernel that safely can."""
-    if _KERNEL not in wrapper:
+    """`wrapper`, starting early each kernel of a linear layer that safely can."""
+    if not re.search(_KERNEL, wrapper):
         return wrapper
     calls = list(_CALL.finditer(wrapper))
     # A call that was missed would start early or not as the one before it did, which may not be safe.
     if not calls or len(calls) != len(_ANY_CALL.findall(wrapper)):
-        raise not_found(f"a line of its own for each call of {_KERNEL}")
+        raise not_found("a line of its own for each call of a linear layer's kernel")
     if _LAUNCHER not in wrapper or not _LAUNCH.search(wrapper):
-        raise not_found(f"the launchKernel that starts {_KERNEL}")
+        raise not_found("the launchKernel that starts a linear layer's kernel")
 
     def mark(call: re.Match[str]) -> str:
         is_safe = call.start() > calls[0].start() and re.fullmatch(r"arg\d+_1", call[2])

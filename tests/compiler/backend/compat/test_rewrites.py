@@ -81,8 +81,8 @@ def test_a_kernel_starts_early_only_after_another_of_its_piece_and_on_weights_th
     assert "    launchRowKernel(kernels_.row_products_0," in code
 
 
-def test_a_wrapper_with_no_kernel_of_one_row_stays_as_it_is():
-    wrapper = WRAPPER.replace("row_products", "tile_products")
+def test_a_wrapper_with_no_kernel_of_a_linear_layer_stays_as_it_is():
+    wrapper = WRAPPER.replace("row_products", "widen_weight")
     assert overlap.launch_early(wrapper) == wrapper
 
 

@@ -1,4 +1,4 @@
-"""Triton kernels for linear layers that have one row, or weights that are quantized or chosen by token.
+"""The Triton kernel for a linear layer of one row, or of a few pairs that each have their own expert.
 
 Weights are widened in registers, so memory is read once and nothing the size of a weight is written. A pair
 is one token with one of its experts; without experts it is a token. `FAN` pairs share each row of `x`.
@@ -7,20 +7,19 @@ is one token with one of its experts; without experts it is a token. `FAN` pairs
 import triton
 import triton.language as tl
 
+from aotc.compiler.backend.gpu.kernels.widening import (
+    INT4,
+    boosted,
+    load_raw,
+    raw_floats,
+    remainder,
+    row_factors,
+    scale_floats,
+)
+
 
 @triton.jit
-def _to_float(values):
-    if values.dtype == tl.int8:
-        # The conversion instruction is too slow to keep up with memory. Adding to the bits of 1.5 * 2**23,
-        # where floats are 1 apart, gives the same number.
-        wide = (values.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
-    else:
-        wide = values.to(tl.float32)
-    return wide
-
-
-@triton.jit
-def _wait_for_earlier(OVERLAP: tl.constexpr):
+def wait_for_earlier(OVERLAP: tl.constexpr):
     # Gives 0 once the kernel before this one has ended: see overlap.py. Adding it to a pointer keeps the load
     # after the wait. An impure instruction would too, but torch would then copy every argument.
     zero = 0
@@ -37,21 +36,35 @@ def _run_sums(terms, RUN: tl.constexpr):
 
 
 @triton.jit
-def _add_products(
-    sums, squares, values, x, gain, k, K: tl.constexpr, NORMED: tl.constexpr, RUN: tl.constexpr
+def _load_row(row, start, K: tl.constexpr, OWN: tl.constexpr, BLOCK_K: tl.constexpr):
+    # A thread loads the inputs of its OWN columns, 16 bytes at a time, so that none passes between threads.
+    RUN: tl.constexpr = min(OWN, 128 // row.dtype.element_ty.primitive_bitwidth)
+    THREADS: tl.constexpr = BLOCK_K // OWN
+    place = tl.arange(0, BLOCK_K)
+    k = start + place // RUN % THREADS * OWN + place // (RUN * THREADS) * RUN + place % RUN
+    runs = tl.reshape(tl.load(row + k, k < K, 0.0), [OWN // RUN, THREADS, RUN])
+    return tl.reshape(tl.permute(runs, [1, 0, 2]), [1, BLOCK_K]).to(tl.float32)
+
+
+@triton.jit
+def _load_spans(
+    tensor, rows, start, STORED: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, BLOCK_K: tl.constexpr
 ):
-    inputs = tl.load(x + k, k < K, 0.0).to(tl.float32)
-    if NORMED:
-        squares += _run_sums(inputs * inputs, RUN)
-        inputs *= tl.load(gain + k, k < K, 0.0).to(tl.float32)
-    return sums + _run_sums(_to_float(values) * inputs, RUN), squares
+    # A scale or a zero point for each span. A flat load gives them to the threads that have those weights.
+    GROUPS: tl.constexpr = (STORED + GROUP - 1) // GROUP
+    SPANS: tl.constexpr = BLOCK_K // SPAN
+    group = tl.minimum((start // SPAN + tl.arange(0, SPANS)) // (GROUP // SPAN), GROUPS - 1)
+    places = tl.reshape(rows[:, None] * GROUPS + group[None, :], [rows.shape[0] * SPANS])
+    return tl.reshape(tl.load(tensor + places, eviction_policy="evict_first"), [rows.shape[0], SPANS])
 
 
 @triton.jit
 def row_products(
     weight,
+    scales,
+    zeros,
+    row_scales,
     x,
-    scale,
     ids,
     bias,
     gain,
@@ -59,8 +72,13 @@ def row_products(
     out,
     N: tl.constexpr,
     K: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    STORED: tl.constexpr,
+    GROUP: tl.constexpr,
+    E8M0: tl.constexpr,
+    ZEROS: tl.constexpr,
+    ROW_SCALED: tl.constexpr,
     FAN: tl.constexpr,
-    SCALED: tl.constexpr,
     ROUTED: tl.constexpr,
     BIASED: tl.constexpr,
     NORMED: tl.constexpr,
@@ -78,33 +96,48 @@ def row_products(
     pair = tl.program_id(1)
     first = tl.program_id(0) * (BLOCK_N // PARTS)
     place = tl.arange(0, BLOCK_N)
-    rows = (tl.minimum(first + place // PARTS, OUTPUTS - 1) + place % PARTS * OUTPUTS).to(tl.int64)
+    rows = first.to(tl.int64) + place // PARTS
+    if N % BLOCK_N != 0:
+        rows = tl.minimum(rows, OUTPUTS - 1)
+    rows += place % PARTS * OUTPUTS
     n = first + tl.arange(0, BLOCK_N // PARTS)
     if ROUTED:
-        rows += tl.load(ids + _wait_for_earlier(OVERLAP) + pair) * N
+        rows += tl.load(ids + wait_for_earlier(OVERLAP) + pair) * N
 
-    # A thread loads as many weights at once as it does inputs, or they would be passed between threads.
-    RUN: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
-    k = tl.max_contiguous(tl.arange(0, BLOCK_K), RUN)[None, :]
-    values = tl.load(weight + rows[:, None] * K + k, k < K, 0.0, eviction_policy="evict_first")
-    ready = _wait_for_earlier(OVERLAP)
-    x += ready + pair // FAN * K
-    if NORMED:
-        gain += ready
-    if ADDED:
-        other = tl.load(added + ready + n, n < OUTPUTS, 0.0).to(tl.float32)
-    sums, squares = tl.zeros([BLOCK_N, BLOCK_K // RUN], tl.float32), tl.zeros([1, BLOCK_K // RUN], tl.float32)
-    sums, squares = _add_products(sums, squares, values, x, gain, k, K, NORMED, RUN)
-    for start in tl.range(BLOCK_K, K, BLOCK_K, loop_unroll_factor=8):
-        k = tl.max_contiguous(start + tl.arange(0, BLOCK_K), RUN)[None, :]
-        values = tl.load(weight + rows[:, None] * K + k, k < K, 0.0, eviction_policy="evict_first")
-        sums, squares = _add_products(sums, squares, values, x, gain, k, K, NORMED, RUN)
+    # A thread loads 16 bytes of a row, which hold its OWN columns. It scales the sum of each SPAN of them.
+    OWN: tl.constexpr = 32 if ELEMENT >= INT4 else 128 // weight.dtype.element_ty.primitive_bitwidth
+    SPAN: tl.constexpr = OWN if GROUP % OWN == 0 else GROUP & -GROUP
+    sums, squares = (
+        tl.zeros([BLOCK_N, BLOCK_K // SPAN], tl.float32),
+        tl.zeros([1, BLOCK_K // SPAN], tl.float32),
+    )
+    for start in tl.static_range(0, K, BLOCK_K):
+        values = load_raw(weight, rows, tl.full([], start, tl.int32), ELEMENT, STORED, BLOCK_K, "evict_first")
+        if GROUP:
+            scale = _load_spans(scales, rows, start, STORED, GROUP, SPAN, BLOCK_K)
+        if ZEROS:
+            zero = _load_spans(zeros, rows, start, STORED, GROUP, SPAN, BLOCK_K)
+        if start == 0:
+            ready = wait_for_earlier(OVERLAP)
+            if ADDED:
+                other = tl.load(added + ready + n, n < OUTPUTS, 0.0).to(tl.float32)
+        inputs = _load_row(x + ready + pair // FAN * K, start, K, OWN, BLOCK_K)
+        if NORMED:
+            squares += _run_sums(inputs * inputs, SPAN)
+            inputs *= _load_row(gain + ready, start, K, OWN, BLOCK_K)
+        part = _run_sums(raw_floats(values, ELEMENT) * boosted(inputs, ELEMENT), SPAN)
+        if ZEROS:
+            part -= zero.to(tl.float32) * (_run_sums(inputs, SPAN) * (1.0 / remainder(ELEMENT)))
+        elif ELEMENT == INT4:
+            part -= _run_sums(inputs, SPAN) * (8.0 / remainder(ELEMENT))
+        if GROUP:
+            part *= scale_floats(scale, E8M0)
+        sums += part
 
-    result = tl.sum(sums, 1)
+    result = tl.sum(sums, 1) * remainder(ELEMENT)
     if NORMED:
         result *= tl.rsqrt(tl.sum(squares) / K + EPSILON)
-    if SCALED:
-        result *= tl.load(scale + ready + rows)
+    result *= row_factors(scales, row_scales, rows + ready, ELEMENT, GROUP, E8M0, ROW_SCALED)
     if BIASED:
         result += tl.load(bias + ready + rows).to(tl.float32)
     if GATE:
@@ -114,68 +147,3 @@ def row_products(
     if ADDED:
         result += other
     tl.store(out + pair * OUTPUTS + n, result.to(out.dtype.element_ty), n < OUTPUTS)
-
-
-@triton.jit
-def group_pairs(ids, order, bounds, pairs, BLOCK: tl.constexpr):
-    # A counting sort, with a block for each expert. `bounds` gets the start and stop of its part of `order`.
-    expert = tl.program_id(0)
-    start = tl.zeros([], tl.int32)
-    for first in range(0, pairs, BLOCK):
-        pair = first + tl.arange(0, BLOCK)
-        start += tl.sum((tl.load(ids + pair, pair < pairs, expert) < expert).to(tl.int32), 0)
-    stop = start
-    for first in range(0, pairs, BLOCK):
-        pair = first + tl.arange(0, BLOCK)
-        own = (tl.load(ids + pair, pair < pairs, -1) == expert).to(tl.int32)
-        tl.store(order + stop + tl.cumsum(own, 0) - 1, pair, own != 0)
-        stop += tl.sum(own, 0)
-    tl.store(bounds + 2 * expert, start)
-    tl.store(bounds + 2 * expert + 1, stop)
-
-
-@triton.jit
-def tile_products(
-    x,
-    weight,
-    scale,
-    order,
-    bounds,
-    out,
-    pairs,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    FAN: tl.constexpr,
-    SCALED: tl.constexpr,
-    ROUTED: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-):
-    # A block makes some outputs of one tile of tokens, or of all the pairs of one expert: none, if unchosen.
-    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    rows = tl.minimum(n, N - 1).to(tl.int64)
-    if ROUTED:
-        rows += tl.program_id(0) * N
-        start = tl.load(bounds + 2 * tl.program_id(0))
-        stop = tl.load(bounds + 2 * tl.program_id(0) + 1)
-    else:
-        start = tl.program_id(0) * BLOCK_M
-        stop = tl.minimum(start + BLOCK_M, pairs)
-    for first in range(start, stop, BLOCK_M):
-        place = first + tl.arange(0, BLOCK_M)
-        pair = tl.minimum(place, stop - 1)
-        if ROUTED:
-            pair = tl.load(order + pair)
-        pair = pair.to(tl.int64)
-        # The weight is the left operand, which tensor cores can take from the registers where it is widened.
-        sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-        for column in range(0, K, BLOCK_K):
-            k = column + tl.arange(0, BLOCK_K)
-            values = tl.load(weight + rows[:, None] * K + k[None, :], k[None, :] < K, 0.0)
-            inputs = tl.load(x + (pair // FAN)[None, :] * K + k[:, None], k[:, None] < K, 0.0)
-            sums = tl.dot(values.to(inputs.dtype), inputs, sums, input_precision="ieee")
-        if SCALED:
-            sums *= tl.load(scale + rows)[:, None]
-        written = (n < N)[:, None] & (place < stop)[None, :]
-        tl.store(out + pair[None, :] * N + n[:, None], sums.to(out.dtype.element_ty), written)

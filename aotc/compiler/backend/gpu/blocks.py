@@ -1,0 +1,59 @@
+"""The sizes of the blocks of the kernels for linear layers, as timed on an H100.
+
+Each fits the 99 KB of shared memory that an sm_89 block may have.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+
+from aotc.compiler.backend.gpu.stored import Stored
+
+# A block of the one-row kernel: its rows, the bytes of each that it has in flight, and its warps. With less,
+# latency bounds it, and not bandwidth. The first is the fastest, and -O3 times them all.
+_PLAIN_ROWS = ((2, 4096, 4), (4, 4096, 4), (4, 8192, 8), (8, 2048, 4))
+_OTHER_ROWS = ((8, 2048, 4), (4, 2048, 4), (4, 4096, 4), (8, 4096, 8))
+_LEAST_COLUMNS = 32
+_MOST_PARTS = 8
+
+
+class Tile(NamedTuple):
+    """A block of `tile_products`. The columns are split until there are about `blocks` of them."""
+
+    tokens: int
+    outputs: int
+    columns: int
+    warps: int
+    stages: int
+    blocks: int = 1
+
+
+def row_blocks(weight: Stored, is_routed: bool) -> list[triton.Config]:
+    """The candidates for `row_products`, best first."""
+    widest = max(triton.next_power_of_2(weight.inputs), _LEAST_COLUMNS)
+    return [
+        triton.Config({"BLOCK_N": rows, "BLOCK_K": min(size * 8 // weight.bits, widest)}, warps, 1)
+        for rows, size, warps in (_OTHER_ROWS if weight.layout or is_routed else _PLAIN_ROWS)
+    ]
+
+
+def tile(weight: Stored, dtype: torch.dtype, tokens: float) -> Tile:
+    """The block for about so many `tokens` to each matrix. Few tokens need many narrow blocks."""
+    if dtype == torch.float32:
+        return Tile(16 if tokens <= 16 else 32, 32, 32, 4, 2)
+    if weight.layout is None or weight.capability < (8, 0):
+        return Tile(16, 32, 256, 4, 4) if tokens <= 16 else Tile(64, 64, 128, 4, 3)
+    if tokens <= 16:
+        return Tile(16, 64, 128, 4, 4, 528)
+    if tokens <= 64:
+        return Tile(64, 64, 128, 4, 3, 264)
+    return Tile(128, 128, 64, 8, 4)
+
+
+def part_width(weight: Stored, block: Tile, tokens: float) -> int:
+    """How many columns a block sums over. Each part takes at least two steps, so that its loads overlap."""
+    steps = triton.cdiv(weight.inputs, block.columns)
+    blocks = triton.cdiv(weight.outputs, block.outputs) * -(-tokens // block.tokens)
+    parts = max(int(min(block.blocks // blocks, steps // 2, _MOST_PARTS)), 1)
+    return triton.cdiv(steps, parts) * block.columns

@@ -1,0 +1,44 @@
+"""Packed linear layers of so many rows that arithmetic bounds them, which cuBLAS then does."""
+
+import torch
+import triton
+from torch import Tensor
+from torch.library import wrap_triton
+from torch.nn.functional import pad
+
+from aotc.compiler.backend.compat.any_size import contiguous
+from aotc.compiler.backend.gpu.kernels.tiles import widen_weight
+from aotc.compiler.backend.gpu.stored import Stored, flat
+from aotc.quant.layout import ACTIVATION_GROUP, PackedLayout
+from aotc.quant.packing import E4M3_MOST, named_parts, scale_values
+
+_ROWS, _COLUMNS = 8, 512
+
+
+def widened_products(x: Tensor, weight: Stored) -> Tensor:
+    """The matrix `x` times a copy of `weight` in its dtype, which lasts for this product only."""
+    wide = x.new_empty(weight.outputs * weight.inputs)
+    blocks = triton.cdiv(weight.outputs, _ROWS) * triton.cdiv(weight.inputs, _COLUMNS)
+    constants = weight.tile_constants(x.dtype, _COLUMNS) | {"BLOCK_N": _ROWS}
+    wrap_triton(widen_weight)[blocks,](*weight.arguments(), flat(x), wide, **constants, num_warps=4)
+    return x @ wide.view(weight.outputs, weight.inputs).T
+
+
+def rounded_products(x: Tensor, weight: Stored, layout: PackedLayout) -> Tensor:
+    """The same on FP8 tensor cores, with `x` rounded as by `aotc.quant.packing.rounded_activations`."""
+    parts, rows = named_parts(layout, weight.tensors), x.shape[0]
+    scales = scale_values(layout, parts.scales).view(weight.outputs, -1)
+    if parts.row_scales is not None:
+        scales = scales * parts.row_scales[:, None]
+    if layout.group:
+        groups = pad(x, (0, 0, 0, -rows % 4)).float().unflatten(1, (-1, ACTIVATION_GROUP))
+    else:
+        groups = x.float().unsqueeze(1)
+    if parts.input_scales is None:
+        factors = (groups.abs().amax(2) / E4M3_MOST).clamp(min=torch.finfo(torch.float32).tiny)
+    else:
+        factors = parts.input_scales[:1].expand(rows, 1)
+    codes = (groups / factors.unsqueeze(2)).clamp(-E4M3_MOST, E4M3_MOST).to(torch.float8_e4m3fn)
+    left = contiguous(factors.T).T if layout.group else contiguous(factors)
+    out = torch._scaled_mm(codes.flatten(1), parts.values.T, left, contiguous(scales.T), out_dtype=x.dtype)
+    return out[:rows]

@@ -1,0 +1,93 @@
+"""aotc's Triton kernels for linear layers in plain torch, with the short sums of `graphs.py`.
+
+Each takes the arguments of its kernel by name, and writes to `out`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from aotc.compiler.element_numbers import ELEMENTS
+from aotc.quant.layout import PackedLayout, Scale
+from aotc.quant.packing import CODE_DTYPES, dequantize, part_types
+
+TERMS = 32
+
+
+def folded(x: Tensor) -> Tensor:
+    """`x` with its columns added up into at most `TERMS`."""
+    if x.shape[-1] <= TERMS:
+        return x
+    return functional.pad(x, (0, -x.shape[-1] % TERMS)).unflatten(-1, (-1, TERMS)).sum(-2)
+
+
+def _first_columns(given: dict[str, Any], expert: int) -> Tensor:
+    """What the first columns of one expert's weight stand for."""
+    outputs, columns, element = given["N"], min(given["K"], TERMS), ELEMENTS[given["ELEMENT"]]
+    if element is None:
+        return given["weight"].view(-1, outputs, given["K"])[expert, :, :columns].float()
+    scale: Scale = "e8m0" if given["E8M0"] else "e4m3" if given["scales"].dtype == torch.uint8 else "float32"
+    group = given["GROUP"] if 0 < given["GROUP"] <= given["STORED"] else None
+    layout = PackedLayout(element, group, scale, bool(given["ZEROS"]), bool(given["ROW_SCALED"]))
+    tensors = given | {"values": given["weight"].view(CODE_DTYPES[element])}
+    kept, parts = part_types(layout, 1, columns), []
+    for name, (shape, _) in part_types(layout, outputs, given["K"]).items():
+        part = tensors[name].view(-1, *shape)[expert]
+        parts.append(part[:, : kept[name][0][1]] if part.dim() > 1 else part)
+    return dequantize(layout, *parts)[:, :columns]
+
+
+def _products(x: Tensor, given: dict[str, Any], ids: Tensor | None) -> Tensor:
+    """Each row of `x` times its expert's weight."""
+    ids = torch.zeros(len(x), dtype=torch.int64) if ids is None else ids
+    rows, out = folded(x).repeat_interleave(given["FAN"], 0), x.new_empty(len(ids), given["N"])
+    for expert in ids.unique().tolist():
+        out[ids == expert] = rows[ids == expert] @ _first_columns(given, expert).T
+    return out
+
+
+def _row_products(**given: Any) -> None:
+    x = given["x"].view(-1, given["K"]).float()
+    if given["NORMED"]:
+        x = functional.rms_norm(x, (given["K"],), given["gain"].float(), given["EPSILON"])
+    result = _products(x, given, given["ids"] if given["ROUTED"] else None)
+    if given["BIASED"]:
+        result += given["bias"]
+    if given["GATE"]:
+        gate, value = result.chunk(2, -1)
+        opened = functional.silu(gate) if given["GATE"] == 1 else functional.gelu(gate, approximate="tanh")
+        result = opened * value
+    if given["ADDED"]:
+        result += given["added"]
+    given["out"].copy_(result.flatten())
+
+
+def _group_pairs(ids: Tensor, order: Tensor, bounds: Tensor, **given: Any) -> None:
+    counts = ids.bincount(minlength=len(bounds) // 2)
+    order.copy_(ids.argsort(stable=True))
+    bounds.copy_(torch.stack([counts.cumsum(0) - counts, counts.cumsum(0)], 1).flatten())
+
+
+def _tile_products(**given: Any) -> None:
+    ids = None
+    if given["ROUTED"]:
+        start, stop = given["bounds"].view(-1, 2).T
+        ids = torch.repeat_interleave((stop - start).long())[given["order"].argsort()]
+    result = _products(given["x"].view(-1, given["K"]).float(), given, ids)
+    parts = given["out"].view(-(-given["K"] // given["PART"]), *result.shape)
+    parts.copy_(result / len(parts))
+
+
+def _widen_weight(**given: Any) -> None:
+    given["out"].view(given["N"], given["K"])[:, :TERMS] = _first_columns(given, 0)
+
+
+STAND_INS: dict[str, Callable[..., None]] = {
+    "row_products": _row_products,
+    "group_pairs": _group_pairs,
+    "tile_products": _tile_products,
+    "widen_weight": _widen_weight,
+}
