@@ -18,6 +18,8 @@ _UNSET = {
     "lora_rank": 0,
     "max_model_len": None,
     "kv_cache_bytes": None,
+    "kv_cache_fraction": None,
+    "prefix_caching": True,
     "attention": None,
 }
 

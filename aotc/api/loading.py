@@ -29,6 +29,8 @@ def load(
     weights: "PathLike | Mapping[str, torch.Tensor] | None" = None,
     max_model_len: int | None = None,
     kv_cache_bytes: int | None = None,
+    kv_cache_fraction: float | None = None,
+    prefix_caching: bool = True,
     attention: str | Callable[..., "torch.Tensor"] | None = None,
     recipe: PathLike | None = None,
     **options: object,
@@ -73,10 +75,14 @@ def load(
                 weights=weights,
                 max_model_len=max_model_len,
                 kv_cache_bytes=kv_cache_bytes,
+                kv_cache_fraction=kv_cache_fraction,
+                prefix_caching=prefix_caching,
                 attention=attention if callable(attention) else wanted.get("attention"),
             )
         if max_model_len or kv_cache_bytes or attention:
             raise UsageError("max_model_len, kv_cache_bytes and attention are for decoders", "leave them out")
+        if kv_cache_fraction or not prefix_caching:
+            raise UsageError("kv_cache_fraction and prefix_caching are for decoders", "leave them out")
         with named.pristine():
             manifest = find()
         if isinstance(named, Live) and weights is None:

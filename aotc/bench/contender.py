@@ -87,8 +87,10 @@ def _serve(job: Job) -> None:
     generate = {"aotc": _load_aotc, "floor": _load_floor}.get(job["kind"], _load_transformers)(job)
     loaded_bytes = _bytes_in_use(job["device"]) - before
     for line in sys.stdin:
-        batch, length, count, profiled = json.loads(line)
-        call = partial(generate, [numbers.choices(_TOKENS, k=length) for _ in range(batch)], count)
+        batch, length, count, shared, profiled = json.loads(line)
+        start = numbers.choices(_TOKENS, k=shared)
+        prompts = [start + numbers.choices(_TOKENS, k=length - shared) for _ in range(batch)]
+        call = partial(generate, prompts, count)
         result = _kernels(call, count) if profiled else seconds_per_call(call, 1)
         used_bytes = _bytes_in_use(job["device"], reserved=True) - before
         # A weight that is mapped from its file counts only once it has been read.

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
@@ -46,11 +46,16 @@ class KernelTime(NamedTuple):
 
 @dataclass(frozen=True)
 class Load:
-    """One call of `generate`: how many prompts, and the tokens in and out of each."""
+    """One call of `generate`: how many prompts, and the tokens in and out of each.
+
+    Prompts are drawn afresh for each call, so none starts as an earlier one did. Those of one call have their
+    first `shared` tokens in common.
+    """
 
     batch: int
     prompt: int
     new: int
+    shared: int = field(default=0, repr=False)
 
 
 class Contender:
@@ -81,7 +86,7 @@ class Contender:
     def _ask(self, load: Load, profiled: bool) -> Any:
         with contextlib.suppress(BrokenPipeError):
             print(
-                json.dumps([load.batch, load.prompt, load.new, profiled]),
+                json.dumps([load.batch, load.prompt, load.new, load.shared, profiled]),
                 file=self._process.stdin,
                 flush=True,
             )

@@ -29,6 +29,10 @@ class Device(ABC):
         self.torch = device
 
     @abstractmethod
+    def free_bytes(self) -> int:
+        """All the memory that new tensors could take."""
+
+    @abstractmethod
     def spare_bytes(self) -> int:
         """What a KV store takes by default."""
 
@@ -81,6 +85,9 @@ class Cpu(Device):
     step_patches = 4096
     can_capture = False
 
+    def free_bytes(self) -> int:
+        return min(host.memory(), cgroups.memory_left() or host.memory())
+
     def spare_bytes(self) -> int:
         # Only the pages in use are ever touched.
         return host.memory() // 4
@@ -124,11 +131,13 @@ class Gpu(Device):
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._capturing = _capture_lock()
 
-    def spare_bytes(self) -> int:
+    def free_bytes(self) -> int:
         free, _ = torch.cuda.mem_get_info(self.torch)
-        cached = torch.cuda.memory_reserved(self.torch) - torch.cuda.memory_allocated(self.torch)
+        return free + torch.cuda.memory_reserved(self.torch) - torch.cuda.memory_allocated(self.torch)
+
+    def spare_bytes(self) -> int:
         # The rest is for activations, graphs and other models.
-        return int(0.6 * (free + cached))
+        return int(0.6 * self.free_bytes())
 
     def selected(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.torch)

@@ -32,7 +32,8 @@ class Rank:
     """Checks every file that this rank needs, before any code is loaded, and makes executors of its programs.
 
     `checkpoint` gives the weights, or `None` for random ones. It is asked afresh for each program, so that
-    no file stays mapped longer than its tensors are in use.
+    no file stays mapped longer than its tensors are in use. Once an executor is made, `borrows_weights`
+    says whether it may be running on the caller's tensors.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Rank:
         self.manifest, self.device, self.files, self.group = manifest, device, files, group
         self.stats = stats or Stats()
         self.checkpoint = checkpoint
-        self._borrows_weights = self._may_map_weights = False
+        self.borrows_weights = self._may_map_weights = False
         fit_threads()
         define_quantized()
         define_experts()
@@ -105,7 +106,7 @@ class Rank:
     def reader(self, name: str) -> Reader:
         """Reads a program's weights as the checkpoint holds them."""
         checkpoint, constants = self.checkpoint(), self.constants(name)
-        self._borrows_weights = checkpoint is not None and checkpoint.borrowed
+        self.borrows_weights = checkpoint is not None and checkpoint.borrowed
         self._may_map_weights = checkpoint is not None and self.device.type == "cpu"
         return (
             checkpoint_reader(checkpoint, constants) if checkpoint else random_reader(self.device, constants)
@@ -143,7 +144,7 @@ class Rank:
 
     def huge_pages(self, executor: Executor) -> HugePages:
         """What moves the executor's weights. Those of a state dict stay, or they would be held twice."""
-        movable = self.device.type == "cpu" and not self._borrows_weights
+        movable = self.device.type == "cpu" and not self.borrows_weights
         check = executor.mapped.check if isinstance(executor, MappedExecutor) else None
         return HugePages(executor.weights, executor.weights if movable else (), check)
 

@@ -7,7 +7,7 @@ import os
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -163,6 +163,31 @@ def report_throughput(run: Run) -> None:
     print_table(f"Throughput: {load}", ("seconds", "tok/s, in and out"), [(f"{seconds:.1f}", f"{rate:.0f}")])
 
 
+def report_prefix(run: Run) -> None:
+    """Every call has a prefix that no earlier call had, so only its own prompts share it."""
+    on_gpu = run.job["device"] == "cuda"
+    loads = [Load(64, 2112, 32, 2048)] if on_gpu else [Load(8, 528, 1, 512), Load(8, 528, 32, 512)]
+    rows = []
+    with run.alone() as contender:
+        for load in loads:
+            first = contender.generate(load)
+            calls = {"shared": load, "apart": replace(load, shared=0)}
+            timed = {name: partial(contender.generate, each) for name, each in calls.items()}
+            shared, apart = in_turns(timed, run.arguments.rounds).values()
+            figures = [f"{each:.2f}" for each in (first, shared, apart, shared / apart)]
+            rows.append((load.batch, f"{load.shared} of {load.prompt}", load.new, *figures))
+    header = (
+        "prompts",
+        "tokens shared",
+        "new",
+        "first call, s",
+        "later calls, s",
+        "sharing none, s",
+        "ratio",
+    )
+    print_table("Prompts that share a prefix", header, rows)
+
+
 def report_memory(run: Run) -> None:
     load = Load(1, run.arguments.prompt, run.arguments.new)
     token_bytes = sum(each.token_bytes for each in footprints_of(run.program.spec.layers))
@@ -185,6 +210,7 @@ SECTIONS: dict[str, Callable[[Run], None]] = {
     "prefill": report_prefill,
     "context": report_context,
     "throughput": report_throughput,
+    "prefix": report_prefix,
     "memory": report_memory,
     "scaling": lambda run: report_scaling(run.jobs["aotc"], run.scratch),
 }

@@ -117,6 +117,7 @@ class ToyRank:
         self.batches = []  # the rows of each forward pass
         self.before_cut = None
         self.pieces = {}
+        self.borrows_weights = False
         self._kernels = kernels or {}
 
     def program(self, name):

@@ -1,6 +1,7 @@
 """Runs a decoder's program, with each stateful layer's backend at its cuts."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -10,7 +11,7 @@ import torch
 from aotc.ir.specs.programs import BackboneSpec
 from aotc.layers.interface import Backend, BackendOptions, RunCut
 from aotc.layers.layout import Layout, Span, TwoWayRuns
-from aotc.layers.memory import Memory, pages_for
+from aotc.layers.memory import WHOLE, Footprint, Memory, Reach, pages_for
 from aotc.layers.table import LayerCuts, operator_of, read_layers
 from aotc.runtime.device import open_device
 from aotc.runtime.engine.image_embeddings import ImageEmbedder, ImageEmbeddings
@@ -33,6 +34,8 @@ class _Terms(NamedTuple):
     needs_memory: bool
     captures_decode: bool
     captures_prefill: bool
+    shares_prefixes: bool
+    reaches: Sequence[Reach]
 
 
 class Backbone:
@@ -40,13 +43,14 @@ class Backbone:
 
     `has_states` holds on every rank of a model in which some layer keeps a state for each sequence.
     `gap_objection` names the layers, if there are any, that cannot skip a masked token inside a sequence.
+    `reach_bytes` has what a token costs this rank, for each reach that a layer with pages has on any rank.
     Only a model that takes images has an `image_embedder`.
     """
 
     def __init__(self, rank: "Rank", attention: str | Callable[..., torch.Tensor]) -> None:
         program = rank.program("backbone")
         spec = program.spec_as(BackboneSpec)
-        self.vocab_size = spec.vocab_size
+        self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
         self.long_rope_from, self.recomputes = spec.long_rope_from, spec.recomputes
         self.device = open_device(rank.device)
 
@@ -54,9 +58,7 @@ class Backbone:
         self.specs = [each for cuts in layers.values() for each in cuts.specs]
         options = BackendOptions(ProgramKernels(program.kernels, rank), attention)
         self._backends = {kind: layer.backend(specs, options) for kind, (layer, specs) in layers.items()}
-        self._footprints = {
-            kind: self._backends[kind].footprints or cuts.footprints() for kind, cuts in layers.items()
-        }
+        self._footprints = {kind: _footprints(cuts, self._backends[kind]) for kind, cuts in layers.items()}
         footprints = [each for listed in self._footprints.values() for each in listed]
         self.token_bytes = sum(each.token_bytes for each in footprints)
         self.sequence_bytes = sum(each.sequence_bytes for each in footprints)
@@ -71,17 +73,25 @@ class Backbone:
         with preloading(self.device.torch, getattr(torch, rank.manifest.recipe.dtype)):
             self.executor = rank.executor("backbone", ops)
         self.huge_pages = rank.huge_pages(self.executor)
-        agreed = _agreed_terms(self._backends.values(), rank)
+        agreed = _agreed_terms(layers, self._backends.values(), footprints, rank)
+        self.shares_prefixes = agreed.shares_prefixes
+        self.reach_bytes = {
+            reach: sum(each.token_bytes for each in footprints if each.reach == reach)
+            for reach in agreed.reaches
+        }
         self.page_size, self.needs_memory = agreed.page_size or _USUAL_PAGE, agreed.needs_memory
         self.captures_decode, self.captures_prefill = agreed.captures_decode, agreed.captures_prefill
         self.gap_objection = "mixers" if spec.is_hybrid else _gap_objection(layers, rank)
 
-    def allocate(self, *, pages: int, slots: int, max_length: int, scratch: bool = False) -> Memory:
-        """What every layer keeps for `slots` sequences that share `pages`."""
+    def allocate(
+        self, *, pages: Mapping[Reach, int], slots: int, max_length: int, scratch: bool = False
+    ) -> Memory:
+        """What every layer keeps for `slots` sequences. A reach with no `pages` uses those of `WHOLE`."""
         return Memory(
             self._footprints,
             self.device,
-            pages=pages,
+            pages=pages.get(WHOLE, 0),
+            windowed={reach: count for reach, count in pages.items() if reach != WHOLE},
             page_size=self.page_size,
             slots=slots,
             max_length=max_length,
@@ -91,7 +101,9 @@ class Backbone:
     def lay_out_whole(self, lengths: Sequence[int]) -> tuple[Memory, list[Span]]:
         """The spans of whole sequences, in memory that no running generation shares."""
         counts = [pages_for(length, self.page_size) for length in lengths]
-        memory = self.allocate(pages=sum(counts), slots=len(lengths), max_length=max(lengths), scratch=True)
+        memory = self.allocate(
+            pages={WHOLE: sum(counts)}, slots=len(lengths), max_length=max(lengths), scratch=True
+        )
         spans = []
         row, page = 0, 1
         for slot, (length, count) in enumerate(zip(lengths, counts, strict=True), 1):
@@ -156,23 +168,39 @@ class Backbone:
             self._running.clear()
 
 
-def _agreed_terms(backends: Collection[Backend], rank: "Rank") -> _Terms:
+def _footprints(cuts: LayerCuts, backend: Backend) -> Sequence[Footprint]:
+    footprints = backend.footprints or cuts.footprints()
+    # A caller's backend is shown all of a sequence's slots, and may read any of them.
+    return footprints if backend.needs_store else [replace(each, reach=WHOLE) for each in footprints]
+
+
+def _agreed_terms(
+    layers: Mapping[str, LayerCuts],
+    backends: Collection[Backend],
+    footprints: Sequence[Footprint],
+    rank: "Rank",
+) -> _Terms:
     """What holds for every rank, so that all schedule alike even if some code failed its check on only one.
 
     The page size decides when a request is admitted, and graphs decide when its end token is seen.
     """
     # torch's kernels run a piece that has no artifact, and they may wait for the device.
     compiled = all(piece.artifacts for piece in rank.program("backbone").pieces.values())
+    # A caller's backend may keep memory of its own, which would lack the tokens that were skipped.
+    shares = all(each.needs_store for each in backends)
     ours = _Terms(
         max((each.page_size for each in backends), default=0),
         any(each.needs_store for each in backends),
         compiled and all(each.bind_decode for each in backends),
         compiled and all(each.bind_prefill for each in backends),
+        shares and all(layer.shares_prefixes(each) for layer, specs in layers.values() for each in specs),
+        sorted({each.reach for each in footprints if each.token_bytes}),
     )
     if rank.group is None:
         return ours
-    page_sizes, needs, decodes, prefills = zip(*rank.group.exchange(ours), strict=True)
-    return _Terms(max(page_sizes), any(needs), all(decodes), all(prefills))
+    page_sizes, needs, decodes, prefills, sharing, reaches = zip(*rank.group.exchange(ours), strict=True)
+    on_any = sorted({Reach(*each) for listed in reaches for each in listed})
+    return _Terms(max(page_sizes), any(needs), all(decodes), all(prefills), all(sharing), on_any)
 
 
 def _gap_objection(layers: Mapping[str, LayerCuts], rank: "Rank") -> str | None:

@@ -29,16 +29,37 @@ class PromptImages:
     """The `features` of the tokens at the rising `indices` of one prompt.
 
     `offsets` has a row for each token of the prompt, and one more, which holds for all that follow it.
+    Where prefixes are shared, `digests` identifies the picture of each of `indices`.
     """
 
     features: torch.Tensor
     indices: np.ndarray
     offsets: np.ndarray
     two_way: Sequence[TwoWayRun] = ()
+    digests: Sequence[bytes] = ()
 
     def chunk_end(self, wanted: int) -> int:
         """The first place from `wanted` on where a step may end. A two-way run needs all its keys at once."""
         return next((run.stop for run in self.two_way if run.start < wanted < run.stop), wanted)
+
+    def chunk_start(self, wanted: int) -> int:
+        """The last place up to `wanted` where a step may end."""
+        return next((run.start for run in self.two_way if run.start < wanted < run.stop), wanted)
+
+    def identity(self, start: int, stop: int) -> bytes:
+        """All that the keys from `start` up to `stop` owe to images, besides what earlier tokens do.
+
+        It is empty where they are as they would be in plain text.
+        """
+        assert len(self.digests) == len(self.indices)
+        stop = self.chunk_end(stop)
+        first, last = np.searchsorted(self.indices, [start, stop]).tolist()
+        offsets = self.offsets[np.minimum(np.arange(start, stop), len(self.offsets) - 1)]
+        if first == last and not offsets.any():
+            return b""
+        runs = [run for run in self.two_way if run.start < stop and start < run.stop]
+        placed = repr((stop, self.indices[first:last].tolist(), runs)).encode()
+        return b"".join([placed, offsets.astype(np.int64).tobytes(), *self.digests[first:last]])
 
 
 def two_way_runs(prompts: Iterable[tuple[PromptImages, Span]]) -> TwoWayRuns:

@@ -1,5 +1,6 @@
 """Runs a decoder's requests for an engine, in batches that share one paged KV store."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
@@ -7,14 +8,17 @@ from typing import TYPE_CHECKING
 import torch
 
 from aotc.runtime.engine.backbone import Backbone
-from aotc.runtime.engine.capacity import slot_count
+from aotc.runtime.engine.batch import Running
+from aotc.runtime.engine.capacity import Capacity
 from aotc.runtime.engine.engine import Accept
 from aotc.runtime.engine.graphs import Graphs, graph_sizes
 from aotc.runtime.engine.image_embeddings import PromptImages
+from aotc.runtime.engine.prefixes import DecoderState
 from aotc.runtime.engine.prompt_graphs import PromptGraphs
 from aotc.runtime.engine.runner import BatchRunner
 from aotc.runtime.engine.sampled import Sampled
-from aotc.runtime.engine.scheduler import DecoderState, Running, Scheduler
+from aotc.runtime.engine.scheduler import Policy, Scheduler, Waiting
+from aotc.runtime.engine.usage import Usage
 from aotc.runtime.sampling.sampler import Mode
 
 if TYPE_CHECKING:
@@ -24,14 +28,21 @@ if TYPE_CHECKING:
 class PagedBatcher:
     """Plans each batch anew, so a request joins once there are pages for it, and leaves when it ends."""
 
-    def __init__(self, rank: "Rank", backbone: Backbone, pages: int, context_length: int) -> None:
+    def __init__(
+        self,
+        rank: "Rank",
+        backbone: Backbone,
+        capacity: Capacity,
+        context_length: int,
+        prefix_caching: bool = True,
+    ) -> None:
         device = self._device = backbone.device
-        self._backbone, self._stats = backbone, rank.stats
-        slots = slot_count(backbone, rank.group, pages)
+        self._stats, slots = rank.stats, capacity.slots
+        self._borrows_weights = rank.borrows_weights
         with torch.inference_mode(), device.in_order():
-            memory = backbone.allocate(pages=pages, slots=slots, max_length=context_length)
+            memory = backbone.allocate(pages=capacity.pages, slots=slots, max_length=context_length)
             self._runner = BatchRunner(backbone, memory)
-        self.max_length = min(context_length, pages * backbone.page_size)
+        self.max_length = capacity.longest(context_length, backbone.page_size)
         cause = "the context length" if self.max_length == context_length else "all that the KV store holds"
         self.max_length_reason = f"{self.max_length} tokens is {cause}"
         self._graphs = self._prompt_graphs = None
@@ -46,7 +57,11 @@ class PagedBatcher:
             if backbone.captures_prefill and not backbone.image_embedder:
                 self._prompt_graphs = PromptGraphs(self._runner.prefill, device, rank.stats)
         self._launched: deque[tuple[dict[int, Running], Callable[[], Sampled]]] = deque()
-        self.restart(())
+        self.shares_prefixes = prefix_caching and backbone.shares_prefixes
+        policy = Policy(
+            device.step_tokens, self.shares_prefixes, backbone.long_rope_from, backbone.recomputes
+        )
+        self._scheduler = Scheduler(memory, policy)
 
     def capture_graphs(self) -> None:
         """Captures every graph that generation can use."""
@@ -56,16 +71,33 @@ class PagedBatcher:
             if self._prompt_graphs is not None:
                 self._prompt_graphs.capture_all()
 
+    def forget_prefixes(self) -> None:
+        """Lets no later request use what has been computed so far. Call it when the weights change."""
+        self._scheduler.forget_prefixes()
+
+    def usage(self) -> Usage:
+        """How busy the store is. Any thread may call this."""
+        return self._scheduler.usage()
+
+    def holds_at_once(self, rows: int, length: int) -> bool:
+        """Whether one step could take `rows` tokens that end a sequence of this length."""
+        memory = self._runner.memory
+        tables = [(reach, table) for reach, table in memory.tables.items() if table.pages]
+        return all(reach.pages(length, memory.page_size, rows) <= table.pages for reach, table in tables)
+
     def add(self, state: DecoderState) -> None:
-        self._scheduler.waiting.append(state)
+        # The caller can change its tensors between calls, in ways that leave no trace.
+        if self._borrows_weights:
+            self.forget_prefixes()
+        self._scheduler.waiting.append(Waiting(state))
 
     def run(self, accept: Accept[PromptImages | None]) -> None:
         batch = self._scheduler.next_batch()
         ahead = 0
         if batch is not None:
             with torch.inference_mode(), self._device.in_order():
-                for running in batch.admitted:
-                    self._runner.memory.assign(running.slot, running.pages)
+                for table in self._runner.memory.tables.values():
+                    table.send()
                 self._runner.launch(batch, self._graphs, self._prompt_graphs)
                 if batch.mode is Mode.RULED:
                     # The rules need the last step's tokens. The device runs this step's layers meanwhile.
@@ -84,18 +116,12 @@ class PagedBatcher:
         while len(self._launched) > ahead:
             sampling, wait = self._launched.popleft()
             tokens, best = wait()
+            # A NaN can pass a mask, and so spoil the keys of earlier tokens that a sound prompt shares.
+            if math.isnan(sum(best)):
+                self.forget_prefixes()
             for row, running in sampling.items():
                 accept(running.state, (tokens[running.slot],), best[row])
 
     def restart(self, states: Iterable[DecoderState]) -> None:
-        memory = self._runner.memory
         self._launched.clear()
-        self._scheduler = Scheduler(
-            pages=memory.pages,
-            page_size=memory.page_size,
-            slots=memory.slots,
-            step_tokens=self._device.step_tokens,
-            long_rope_from=self._backbone.long_rope_from,
-            recomputes=self._backbone.recomputes,
-        )
-        self._scheduler.waiting.extend(states)
+        self._scheduler.restart(states)

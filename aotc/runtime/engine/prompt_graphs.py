@@ -10,7 +10,7 @@ import torch
 from aotc.layers.layout import TILE_ROWS, Tile, prefill_tiles, row_indices
 from aotc.layers.memory import SPARE
 from aotc.runtime.device import Device
-from aotc.runtime.engine.scheduler import Batch
+from aotc.runtime.engine.batch import Batch
 from aotc.runtime.sampling.sampler import Mode
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import torch
 
 from aotc.layers.layout import Span
 from aotc.runtime.device import Device
-from aotc.runtime.engine.scheduler import DecoderState
+from aotc.runtime.engine.prefixes import DecoderState
 from aotc.runtime.sampling.logprobs import read_logprobs
 
 

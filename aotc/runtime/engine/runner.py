@@ -8,13 +8,13 @@ import torch
 from aotc.layers.layout import row_indices
 from aotc.layers.memory import Memory
 from aotc.runtime.engine.backbone import Backbone
+from aotc.runtime.engine.batch import Batch
 from aotc.runtime.engine.choosing import changed_scores, record_logprobs
 from aotc.runtime.engine.graphs import Graphs
 from aotc.runtime.engine.image_embeddings import RunningImages
 from aotc.runtime.engine.prompt_graphs import MOST_PROMPTS, PaddedPrompts, PromptGraphs
 from aotc.runtime.engine.prompt_scores import PromptScores, ScoredChunk
 from aotc.runtime.engine.sampled import Sampled, SampledBuffer
-from aotc.runtime.engine.scheduler import Batch
 from aotc.runtime.sampling.sampler import Mode, Sampler
 
 
@@ -39,7 +39,6 @@ class BatchRunner:
         self._records = []
         for running in batch.admitted:
             request = running.state.request
-            self.memory.assign(running.slot, running.pages)
             self._sampler.assign(running.slot, request.params, request.key)
             self._prompt_scores.assign(running.slot, running.state)
             if self._images:

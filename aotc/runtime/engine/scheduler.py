@@ -1,159 +1,215 @@
 """Decides what each step runs: one token of every running sequence, then as much of the prompts as fits."""
 
-from collections import deque
-from dataclasses import dataclass, field
-from typing import TypeAlias
-
-import numpy as np
+from collections import Counter, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from aotc.layers.layout import Span
-from aotc.layers.memory import pages_for
-from aotc.runtime.engine.image_embeddings import PromptImages
-from aotc.runtime.engine.page_pool import PagePool
-from aotc.runtime.engine.request import RequestState
-from aotc.runtime.sampling.sampler import Mode
-
-DecoderState: TypeAlias = RequestState[PromptImages | None]
+from aotc.layers.memory import WHOLE, Memory, pages_for
+from aotc.runtime.engine.batch import MOST_SCORED_ROWS, Batch, Running
+from aotc.runtime.engine.page_keeper import PageKeeper
+from aotc.runtime.engine.prefixes import DecoderState, PageNames
+from aotc.runtime.engine.usage import Usage
 
 
 @dataclass(eq=False, slots=True)
-class Running:
-    """A request that has a slot and pages. Steps have `computed` some of the `total` tokens that it needs.
-
-    After a restart, `prompt` also holds the output so far, which is computed again.
-    """
+class Waiting:
+    """A request with no slot. If it has had one, it goes on once `known` tokens have reached the host."""
 
     state: DecoderState
-    slot: int
-    pages: np.ndarray
-    prompt: np.ndarray
-    total: int
-    mode: Mode
-    computed: int = 0
+    resumes: bool = False
+    known: int = 0
+    names: PageNames | None = None
 
 
-@dataclass(slots=True)
-class Batch:
-    """One forward pass.
+@dataclass(frozen=True)
+class Policy:
+    """What a scheduler must know of the model and the device.
 
-    The first `decodes` spans continue from the token that their slot chose last, and `chunks` has the tokens
-    of the others. `sampling` has those that get a new token, by the index of their spans, and `mode`
-    serves them all. `long_spans` are the chunks of prompts that take RoPE's long form.
-    """
-
-    spans: list[Span] = field(default_factory=list)
-    decodes: int = 0
-    chunks: list[np.ndarray] = field(default_factory=list)
-    admitted: list[Running] = field(default_factory=list)
-    sampling: dict[int, Running] = field(default_factory=dict)
-    mode: Mode = Mode.GREEDY
-    long_spans: list[Span] = field(default_factory=list)
-
-
-class Scheduler:
-    """First come, first served. A request reserves all its pages on admission, so none is ever preempted.
-
-    Scheduling needs no token's value, so a step can be planned before the one ahead of it has run.
     If the model `recomputes` a sequence at `long_rope_from`, a request stops there and is admitted again.
     """
 
-    def __init__(
-        self,
-        *,
-        pages: int,
-        page_size: int,
-        slots: int,
-        step_tokens: int,
-        long_rope_from: int = 0,
-        recomputes: bool = False,
-    ) -> None:
-        self.waiting: deque[DecoderState] = deque()
+    step_tokens: int
+    shares_prefixes: bool
+    long_rope_from: int
+    recomputes: bool
+
+
+class Scheduler:
+    """First come, first served. When a sequence needs a page and there is none, the newest is preempted.
+
+    Any request fits alone, so the oldest always moves on. A step can be planned before the one ahead of it
+    has run. A page is named as soon as a step that fills it is planned, so if a step fails, `restart` must
+    follow.
+    """
+
+    def __init__(self, memory: Memory, policy: Policy) -> None:
+        self._memory, self._policy = memory, policy
+        self._counts: Counter[str] = Counter()
+        self.restart(())
+
+    def restart(self, states: Iterable[DecoderState]) -> None:
+        """Forgets what every page holds, and queues these requests to go on from their outputs."""
+        self.waiting = deque(Waiting(state, resumes=bool(state.output)) for state in states)
         self._running: list[Running] = []
-        self._pool = PagePool(pages)
-        self._page_size = page_size
-        self._free_slots = list(range(slots, 0, -1))
-        self._step_tokens = step_tokens
-        self._long_rope_from, self._recomputes = long_rope_from, recomputes
-        self._crossing: list[DecoderState] = []
+        self._keeper = PageKeeper(self._memory.tables, self._memory.page_size)
+        self._free_slots = list(range(self._memory.slots, 0, -1))
+
+    def forget_prefixes(self) -> None:
+        """Shares nothing that has been computed so far, nor anything that running requests add to it."""
+        for running in self._running:
+            running.names = None
+        for pool in self._keeper.pools:
+            pool.forget()
+
+    def usage(self) -> Usage:
+        """Any thread may call this, and gets numbers that are at most a step apart."""
+        pools = self._keeper.pools
+        return Usage(
+            pages_total=sum(pool.total for pool in pools),
+            pages_in_use=sum(pool.total - pool.available for pool in pools),
+            pages_cached=sum(pool.cached for pool in pools),
+            waiting=sum(not waiting.state.finished for waiting in self.waiting.copy()),
+            running=len(self._running),
+            **self._counts,
+        )
 
     def next_batch(self) -> Batch | None:
-        """Plans a step and counts it as done. There is none when every request has had its last."""
+        """Plans a step and counts it as done. There is none when no request can go on."""
         self._release()
-        if self._crossing:
-            self._requeue()
         batch = Batch()
-        row = 0
-        # Prompts are computed in order, so only the last of these can be partway through its prompt.
+        # Preemption shortens the list from its end. Only the last can be partway through its prompt.
         for running in self._running:
-            row += self._schedule(running, row, batch)
-        while row < self._step_tokens and (admitted := self._admit()):
+            if running.computed < len(running.prompt):
+                self._add_chunk(running, batch)
+            elif running.computed < running.settled or self._grow(running):
+                batch.sampling[batch.rows] = running
+                batch.spans.append(Span(batch.rows, 1, running.computed, running.slot, running.pages))
+                batch.decodes = batch.rows = batch.rows + 1
+                running.computed += 1
+                if running.mode > batch.mode:
+                    batch.mode = running.mode
+        while self.waiting and self._has_room(batch) and (admitted := self._admit()):
             batch.admitted.append(admitted)
-            row += self._schedule(admitted, row, batch)
+            self._add_chunk(admitted, batch)
         return batch if batch.spans else None
 
-    def _schedule(self, running: Running, row: int, batch: Batch) -> int:
-        left = len(running.prompt) - running.computed
-        if left > 0:
-            length = min(left, self._step_tokens - row)
-            if images := running.state.request.inputs:
-                length = images.chunk_end(running.computed + length) - running.computed
-            batch.chunks.append(running.prompt[running.computed : running.computed + length])
-        else:
-            length = 1
-            batch.decodes += 1
-        batch.spans.append(Span(row, length, running.computed, running.slot, running.pages))
-        if left > 0 and running.computed < self._long_rope_from < self._first_pass(running):
+    def _has_room(self, batch: Batch) -> bool:
+        in_prompt = self._running and self._running[-1].computed < len(self._running[-1].prompt)
+        return batch.rows < self._policy.step_tokens and not in_prompt
+
+    def _add_chunk(self, running: Running, batch: Batch) -> None:
+        """Adds as much of a prompt as the step and the free pages allow, which may be nothing."""
+        start, room = running.computed, self._keeper.room(running.holding)
+        stop = min(len(running.prompt), start + self._policy.step_tokens - batch.rows, room)
+        if scored := start < running.state.unscored.stop and bool(running.state.unscored):
+            stop = min(stop, start + MOST_SCORED_ROWS - batch.scored_rows)
+        if images := running.state.request.inputs:
+            stop = images.chunk_end(stop) if images.chunk_end(stop) <= room else images.chunk_start(stop)
+        if stop <= start:
+            return
+        self._keeper.grow(running.holding, stop)
+        running.computed = stop
+        self._name_pages(running)
+        batch.chunks.append(running.prompt[start:stop])
+        batch.spans.append(Span(batch.rows, stop - start, start, running.slot, running.pages))
+        batch.rows += stop - start
+        batch.scored_rows += stop - start if scored else 0
+        if start < self._policy.long_rope_from and self._takes_long_rope(running.state, len(running.prompt)):
             batch.long_spans.append(batch.spans[-1])
-        running.computed += length
-        if length >= left:
+        if stop == len(running.prompt):
             batch.sampling[len(batch.spans) - 1] = running
-            if running.mode > batch.mode:
-                batch.mode = running.mode
-        return length
+            batch.mode = max(batch.mode, running.mode)
 
-    def _first_pass(self, running: Running) -> int:
-        """How many tokens the eager model would have computed in one pass, along with the first."""
-        return len(running.prompt if self._recomputes else running.state.request.prompt)
+    def _takes_long_rope(self, state: DecoderState, known: int) -> bool:
+        """Whether the eager model's pass over the first token would have reached `long_rope_from`."""
+        return (
+            0
+            < self._policy.long_rope_from
+            < (known if self._policy.recomputes else len(state.request.prompt))
+        )
 
-    def _requeue(self) -> None:
-        """Puts each request that stopped at `long_rope_from` first in line, once its last token is known."""
-        crossing, self._crossing = self._crossing, []
-        for state in reversed(crossing):
-            if state.finished or len(state.request.prompt) + len(state.output) > self._long_rope_from:
-                self.waiting.appendleft(state)
-            else:
-                self._crossing.insert(0, state)
+    def _grow(self, running: Running) -> bool:
+        """Gets the pages of a sequence's next token, unless the sequence has to give way itself."""
+        while self._keeper.room(running.holding) <= running.computed:
+            newest = self._running.pop()
+            self._counts["preemptions"] += 1
+            self._free(newest)
+            self._requeue(newest)
+            if newest is running:
+                return False
+        self._keeper.grow(running.holding, running.computed + 1)
+        running.settled = pages_for(running.computed + 1, self._memory.page_size) * self._memory.page_size
+        return True
 
     def _release(self) -> None:
-        kept = []
+        """Takes back all that is no longer needed, before any sequence asks for more."""
+        kept, stopped = [], []
         for running in self._running:
             if running.computed == running.total or running.state.finished:
-                self._pool.give_back(running.pages)
-                self._free_slots.append(running.slot)
-                if running.total < _total(running.state):
-                    self._crossing.append(running.state)
-            else:
-                kept.append(running)
+                stopped.append(running)
+                continue
+            kept.append(running)
+            if running.computed >= running.settled:
+                self._name_pages(running)
+                self._keeper.trim(running.holding, running.computed)
         self._running = kept
+        for running in reversed(stopped):
+            self._free(running)
+            if running.total < _total(running.state):
+                self._requeue(running)
+
+    def _free(self, running: Running) -> None:
+        self._name_pages(running)
+        self._keeper.release(running.holding)
+        self._free_slots.append(running.slot)
+
+    def _requeue(self, running: Running) -> None:
+        # Past its prompt, it has a token on the way from the device.
+        known = running.computed + 1 if running.computed >= len(running.prompt) else 0
+        self.waiting.appendleft(Waiting(running.state, resumes=True, known=known))
+
+    def _name_pages(self, running: Running) -> None:
+        if running.names:
+            self._keeper.name(running.holding, running.names.between(running.holding.named, running.computed))
 
     def _admit(self) -> Running | None:
-        while self.waiting and self.waiting[0].finished:
+        while self.waiting and self.waiting[0].state.finished:
             self.waiting.popleft()
         if not self.waiting or not self._free_slots:
             return None
-        state = self.waiting[0]
-        total = _total(state)
-        if self._recomputes and len(state.request.prompt) + len(state.output) <= self._long_rope_from:
-            total = min(total, self._long_rope_from)
-        count = pages_for(total, self._page_size)
-        if count > self._pool.available:
+        waiting, state = self.waiting[0], self.waiting[0].state
+        length = len(state.request.prompt) + len(state.output)
+        if length < waiting.known:
+            return None
+        cached = self._cached_prefix(waiting, length)
+        holding = self._keeper.admit(self._free_slots[-1], cached, length, alone=not self._running)
+        if holding is None:
             return None
         self.waiting.popleft()
-        # A request has output already if it is starting again after an interrupted step.
-        prompt = state.tokens()
-        pages = self._pool.take(count)
-        self._running.append(Running(state, self._free_slots.pop(), pages, prompt, total, state.mode))
+        computed, total = len(cached) * self._memory.page_size, _total(state)
+        if self._policy.recomputes and length <= self._policy.long_rope_from:
+            total = min(total, self._policy.long_rope_from)
+        if not waiting.resumes:
+            state.report.cached_tokens = computed
+            self._counts.update(prompt_tokens=length, cached_tokens=computed)
+        slot = self._free_slots.pop()
+        pages = self._memory.tables[WHOLE].host[slot]
+        self._running.append(
+            Running(state, slot, pages, holding, waiting.names, state.tokens(), total, state.mode, computed)
+        )
         return self._running[-1]
+
+    def _cached_prefix(self, waiting: Waiting, length: int) -> list[bytes]:
+        """The names of the pages that a request need not compute. Its last token is always left to it."""
+        state, images = waiting.state, waiting.state.request.inputs
+        if not self._policy.shares_prefixes:
+            return []
+        if waiting.names is None:
+            waiting.names = PageNames(state, self._memory.page_size, self._takes_long_rope(state, length))
+        names = waiting.names.between(0, state.unscored.start if state.unscored else length - 1)
+        count = self._keeper.cached_pages(names, lambda start: not images or images.chunk_end(start) == start)
+        return names[:count]
 
 
 def _total(state: DecoderState) -> int:

@@ -99,6 +99,13 @@ def test_prompts_in_chunks_on_reused_slots_get_the_same_tokens(built, step_token
     assert model.generate(built.prompts[::-1], NEW, ignore_eos=True) == built.expected[::-1]
 
 
+def test_a_preempted_sequence_gets_its_state_back_and_no_prefix_is_shared(built):
+    prompts = [LONG[:30], LONG[:31]]
+    model = built.load(kv_cache_bytes=64 * built.load()._backbone.token_bytes or None)
+    assert model.generate(prompts, 4, ignore_eos=True) == [greedy(built.eager, ids, 4) for ids in prompts]
+    assert (model.usage().preemptions, model.usage().cached_tokens) == (int(built.kind != "mamba"), 0)
+
+
 def test_a_forward_pass_leaves_a_running_stream_as_it_was(built):
     model = built.load()
     stream = model.stream(PROMPTS[0], NEW, ignore_eos=True)

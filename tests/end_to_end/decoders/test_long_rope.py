@@ -6,6 +6,7 @@ import transformers
 
 import aotc
 from aotc.platform.packages import numbers
+from aotc.runtime.engine import backbone
 from aotc.runtime.engine.paged import PagedBatcher
 from tests.support.decoders import save_tiny
 from tests.support.passes import build
@@ -59,6 +60,17 @@ def test_each_request_of_a_batch_gets_what_eager_generates_for_it_alone(way, sav
 
         monkeypatch.setattr(PagedBatcher, "_read_launched", read_as_with_graphs)
     assert model.generate(PROMPTS, NEW, ignore_eos=True) == [generated(eager, each) for each in PROMPTS]
+
+
+@pytest.mark.parametrize("pages", [100, 7])
+def test_a_prefix_is_shared_only_on_its_own_side_and_preemption_keeps_the_side(pages, saved, monkeypatch):
+    eager, load = saved
+    monkeypatch.setattr(backbone, "_USUAL_PAGE", 4)
+    model = load(kv_cache_bytes=pages * 4 * load()._backbone.token_bytes)
+    prompts = [IDS[0, :n].tolist() for n in (LIMIT - 3, LIMIT + 1, LIMIT, 20, LIMIT - 1)]
+    answers = model.generate(prompts, NEW, ignore_eos=True, details=True)
+    assert [each.token_ids for each in answers] == [generated(eager, each) for each in prompts]
+    assert model.usage().preemptions if pages == 7 else [a.cached_tokens for a in answers] == [0, 0, 8, 12, 8]
 
 
 @torch.no_grad()

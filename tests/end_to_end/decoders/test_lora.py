@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import aotc
+from tests.support.decoders import greedy
 from tests.support.passes import ANSWERS, answers, assert_as_eager, build, round_weights, save_model
 from tests.support.processes import run_ranks
 
@@ -82,6 +83,23 @@ def test_an_adapter_takes_the_place_of_the_last_and_equals_peft(name, root, serv
     model.load_lora(root / name)
     assert answers(model) != before
     assert_as_eager(answers(model), adapted[name])
+
+
+def test_no_prefix_outlives_the_adapter_that_it_was_computed_with(root, served, bases, tmp_path):
+    model, ids = served["llama"], list(range(3, 43))
+    model.unload_lora()
+    stream = model.stream(ids[:30], 40, ignore_eos=True)
+    begun = [next(stream)]
+    for noise in (0.1, 0.3):
+        eager = save_adapter(bases["llama"], tmp_path, noise, r=2, target_modules=["k_proj", "v_proj"])
+        model.load_lora(tmp_path)
+        answers = [model.generate(ids, 4, ignore_eos=True, details=True) for _ in range(2)]
+        assert [each.token_ids for each in answers] == [greedy(eager, ids, 4)] * 2
+        assert [each.cached_tokens for each in answers] == [0, 32]
+    model.unload_lora()
+    # The stream's pages hold the keys of several adapters.
+    answer = model.generate(mixed := [*ids[:30], *begun, *stream], 4, ignore_eos=True, details=True)
+    assert (answer.token_ids, answer.cached_tokens) == (greedy(bases["llama"], mixed, 4), 0)
 
 
 def test_unloading_gives_the_base_model_back(root, served, bases, adapted):

@@ -66,6 +66,27 @@ def test_generation_matches_even_where_a_step_would_end_inside_an_image(built, m
     assert built.load().generate(**built.tensors, max_new_tokens=NEW, ignore_eos=True) == expected
 
 
+@only("qwen3_vl", "gemma4")
+def test_only_the_same_pixels_share_a_prefix_and_a_preempted_request_keeps_its_images(built):
+    image, text, new = towers.noise(50, 30), " ".join(["w7"] * 20), 20
+    images = [[image], [image.rotate(180)], [image]]
+    tensors = towers.tensors_of(built.processor, [text] * 3, images)
+    length = tensors["input_ids"].shape[1]
+    eager = built.eager.generate(
+        **tensors, max_new_tokens=new, eos_token_id=None, output_logits=True, return_dict_in_generate=True
+    )
+    expected = torch.stack(eager.logits, 1).log_softmax(-1).amax(-1)
+    assert not torch.allclose(expected[0], expected[1], atol=1e-3)
+    small = 2 * -(-length // 16) * 16 * built.model._backbone.token_bytes
+    for size in (small, None):
+        model = built.load(kv_cache_bytes=size)
+        answers = model.generate(**tensors, max_new_tokens=new, ignore_eos=True, logprobs=0, details=True)
+        logprobs = torch.tensor([[token.logprob for token in each.logprobs] for each in answers])
+        torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
+        assert bool(model.usage().preemptions) == (size == small)
+    assert [each.cached_tokens for each in answers] == [0, 0, (length - 1) // 16 * 16]
+
+
 @only("gemma3")
 def test_image_tokens_attend_both_ways_only_if_their_types_are_given(built):
     untyped = {name: tensor for name, tensor in built.tensors.items() if name != "token_type_ids"}

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 import torch
 
+from aotc.layers.memory import WHOLE
 from aotc.runtime.engine import client, engine
 from aotc.runtime.engine.backbone import Backbone
+from aotc.runtime.engine.capacity import Capacity
 from aotc.runtime.engine.engine import Engine
 from aotc.runtime.engine.paged import PagedBatcher
 from aotc.runtime.engine.request import FinishReason, Request
@@ -27,7 +29,7 @@ def toy():
 
 def start(toy, pages=16, context=30):
     rank = ToyRank(toy)
-    return Engine(PagedBatcher(rank, Backbone(rank, "paged"), pages, context)), rank
+    return Engine(PagedBatcher(rank, Backbone(rank, "paged"), Capacity({WHOLE: pages}, pages), context)), rank
 
 
 def request(ids, most, **settings):

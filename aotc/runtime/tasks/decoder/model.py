@@ -13,9 +13,10 @@ from aotc.layers.attention.spec import sites_among
 from aotc.layers.attention.user_backend import UserAttention
 from aotc.platform.paths import PathLike
 from aotc.runtime.engine.backbone import Backbone
-from aotc.runtime.engine.capacity import Limit, check_positive, context_limit
+from aotc.runtime.engine.capacity import Limit, StoreOptions, context_limit
 from aotc.runtime.engine.client import Client
 from aotc.runtime.engine.image_embeddings import PromptImages, two_way_runs
+from aotc.runtime.engine.usage import Usage
 from aotc.runtime.execute.inference import refuse_autocast
 from aotc.runtime.execute.outputs import Output
 from aotc.runtime.locks import FairLock
@@ -42,9 +43,11 @@ class Decoder(Generative[PromptImages | None]):
         *,
         max_model_len: int | None = None,
         kv_cache_bytes: int | None = None,
+        kv_cache_fraction: float | None = None,
+        prefix_caching: bool = True,
         attention: str | UserAttention | None = None,
     ) -> None:
-        check_positive("kv_cache_bytes", kv_cache_bytes)
+        store = StoreOptions(kv_cache_bytes, kv_cache_fraction, prefix_caching)
         self._spec = rank.program("backbone").spec_as(BackboneSpec)
         self._limit = context_limit(self._spec, max_model_len)
         if attention is None:
@@ -53,7 +56,7 @@ class Decoder(Generative[PromptImages | None]):
         self._config = GenerationConfig.read(rank.files)
         self._backbone = Backbone(rank, attention)
         self._lock = FairLock()
-        self._generation = Generation(rank, self._backbone, self._lock, self._limit, kv_cache_bytes)
+        self._generation = Generation(rank, self._backbone, self._lock, self._limit, store)
         self.stats = rank.stats
         self.manifest = rank.manifest
         self.device = rank.device
@@ -64,6 +67,10 @@ class Decoder(Generative[PromptImages | None]):
     def client(self) -> Client[PromptImages | None]:
         """What every call of this model runs its requests through."""
         return self._generation.client()
+
+    def usage(self) -> Usage:
+        """How full the KV cache and the queue are. Any thread may call it, and it waits for no step."""
+        return self._generation.usage()
 
     def __call__(
         self,
@@ -135,14 +142,14 @@ class Decoder(Generative[PromptImages | None]):
         from aotc.runtime.weights.lora import load_adapter
 
         with self._backbone.device.in_order():
-            self._lock.run(lambda: load_adapter(self._rank, self._backbone.executor, folder))
+            self._generation.change_weights(lambda: load_adapter(self._rank, self._backbone.executor, folder))
 
     def unload_lora(self) -> None:
         """Goes back to the base model's weights."""
         from aotc.runtime.weights.lora import unload_adapter
 
         with self._backbone.device.in_order():
-            self._lock.run(lambda: unload_adapter(self._rank, self._backbone.executor))
+            self._generation.change_weights(lambda: unload_adapter(self._rank, self._backbone.executor))
 
     def encode(self, text: object, chat: bool = False) -> list[int]:
         """The token ids of a string or of messages. With `chat`, a string is one message from the user."""

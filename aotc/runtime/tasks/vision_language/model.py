@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from aotc.runtime.tasks.decoder.generation import DecoderRequest
 from aotc.runtime.tasks.decoder.model import Decoder, with_prompts
 from aotc.runtime.tasks.generative import Prompted
 from aotc.runtime.tasks.vision_language import prompts as marks
-from aotc.runtime.tasks.vision_language.tower import Tower
+from aotc.runtime.tasks.vision_language.tower import Tower, token_digests
 from aotc.vision.architecture import AS_GIVEN, Picture, ProcessedImage, Token, TwoWay
 from aotc.vision.table import read_architecture
 
@@ -126,6 +127,10 @@ class VisionLanguage(Decoder):
         placed = self._place([request.prompt for request in requests], pictures, marked, on_grid=marked)
         if not placed:
             return requests
+        digests = iter(token_digests(pictures) if pictures and self._generation.shares_prefixes() else ())
+        placed = [each and replace(each, digests=[*islice(digests, len(each.indices))]) for each in placed]
+        for each in filter(None, placed):
+            self._generation.check_images(each)
         # The engine reads the embeddings on whichever stream it likes.
         self._backbone.device.finish()
         return [replace(request, inputs=each) for request, each in zip(requests, placed, strict=True)]

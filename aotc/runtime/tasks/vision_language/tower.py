@@ -1,5 +1,6 @@
 """Runs the `vision` program on any number of pictures."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -48,6 +49,24 @@ class Tower:
             device.upload(np.concatenate([picture.places for picture in pictures])),
             device.upload(np.concatenate(groups)),
         )
+
+
+def token_digests(pictures: Sequence[Picture]) -> list[bytes]:
+    """For each image token, the SHA-256 of all that the tower reads of its picture."""
+    digests = []
+    for picture in pictures:
+        patches, arrays = (
+            picture.patches.detach(),
+            (picture.places, picture.groups, picture.windows, picture.seen),
+        )
+        digest = hashlib.sha256(
+            repr((patches.dtype, patches.shape, [each.shape for each in arrays])).encode()
+        )
+        digest.update(patches.cpu().contiguous().view(torch.uint8).numpy().data)
+        for array in arrays:
+            digest.update(array.tobytes())
+        digests += [digest.digest()] * len(picture.groups)
+    return digests
 
 
 def _batches(pictures: Sequence[Picture], most: int) -> Iterator[list[Picture]]:
