@@ -86,7 +86,7 @@ def _absorbed(site: LatentSpec, role: str) -> dict[str, int | float]:
 TUNE = {
     "decode": dict(ROWS=32, BLOCK=32, FLIP=0, num_warps=4, num_stages=3),
     "prefill": dict(ROWS=32, BLOCK=32, FLIP=0, num_warps=4, num_stages=3),
-    "expanded": dict(ROWS=64, BLOCK=32, num_warps=4, num_stages=3),
+    "expanded": dict(ROWS=64, BLOCK=32, num_warps=4, num_stages=2),
 }
 
 
