@@ -28,10 +28,12 @@ _Step: TypeAlias = Sequence[tuple[int, int]]
 _PROMPTS = ([(0, 1)], [(0, 3), (61, 19), (130, 7)], [(0, 131), (67, 65)])
 _DECODES = [(0, 1), (1, 1), (63, 1), (64, 1), (391, 1)]
 _LONG_DECODE = [(MOST_SPLITS * 20, 1)]  # it fills more parts than are combined at a time
-# The CPU's library serves every site, so it is tried on a usual one and on one with odd sizes.
+# The CPU's library serves every site, so it is tried on usual ones and on ones with odd sizes.
 _LIBRARY_SITES = (
     LatentSpec(4, 4, 48, 32, "float32", 0.14, rank=64, shared_dim=16),
     LatentSpec(3, 3, 17, 11, "float32", 0.2, rank=21, shared_dim=6),
+    LatentSpec(4, 4, 48, 32, "bfloat16", 0.14, rank=64, shared_dim=16),
+    LatentSpec(3, 3, 17, 11, "float16", 0.2, rank=21, shared_dim=6),
 )
 
 
@@ -39,7 +41,7 @@ def check_library(library: ctypes.CDLL) -> None:
     """Raises `Wrong` if the CPU's kernel differs from torch's operators, for a weight of any dtype."""
     for site in _LIBRARY_SITES:
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
-            compare(site, CpuLatent([site], library), [*_DECODES, (61, 7)], torch.device("cpu"), dtype)
+            compare(site, CpuLatent([site], library), [*_DECODES, (62, 4)], torch.device("cpu"), dtype)
 
 
 def check_prefill(site: LatentSpec, launch: Launch, device: torch.device) -> None:

@@ -27,7 +27,7 @@ class Recording(TorchDispatchMode):
         elif op._schema.is_mutable:
             self.calls.append((lambda: op(*args, **kwargs), None))
             outputs = tuple(kwargs[each.name] for each in op._schema.arguments if each.is_out)
-            return outputs or args[0]
+            return outputs[0] if len(outputs) == 1 else outputs or args[0]
         else:
             result = op(*args, **kwargs)
         self.calls.append((lambda: op(*args, **kwargs), result))

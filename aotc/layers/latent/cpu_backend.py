@@ -23,8 +23,8 @@ KERNEL = CppKernel(
 )
 
 # The kernel reads a sequence's latents once for each of its rows, so torch is faster for a longer prompt.
-_MOST_ROWS_OF_A_SEQUENCE = 8
-_WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_MOST_ROWS_OF_A_SEQUENCE = 4
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SIZES = ("heads", "own_dim", "shared_dim", "value_dim", "rank")
 
 
@@ -35,13 +35,13 @@ class _CSite(ctypes.Structure):
 
 
 class CpuLatent:
-    """Makes each step's cut, for float32 sites."""
+    """Makes each step's cut."""
 
     def __init__(self, sites: Sequence[LatentSpec], library: ctypes.CDLL) -> None:
         self._sites = sites
         self._described = [_CSite(*[getattr(site, name) for name in _SIZES], site.scale) for site in sites]
         self._kernel = library.aotc_attend_latent
-        self._kernel.argtypes, self._kernel.restype = (*[c_void_p] * 7, c_int64), ctypes.c_bool
+        self._kernel.argtypes, self._kernel.restype = (*[c_void_p] * 7, c_int64, c_int64), ctypes.c_bool
 
     def __call__(self, layout: Layout) -> RunCut:
         store = layout.store
@@ -52,11 +52,11 @@ class CpuLatent:
 
         def attend(q: Tensor, latents: Tensor, weight: Tensor, number: int) -> Tensor:
             site = self._described[number]
-            out = q.new_empty(batch.rows, site.heads, site.value_dim)
-            tensors = [q.contiguous(), latents.contiguous(), weight.contiguous(), *store.layers[number], out]
+            out = q.new_empty(batch.rows, site.heads, site.value_dim, dtype=torch.float32)
+            tensors = [each.contiguous() for each in (q.float(), latents, weight, *store.layers[number], out)]
             places = ctypes.addressof(site), ctypes.addressof(batch), *[each.data_ptr() for each in tensors]
-            if not self._kernel(*places, _WEIGHT_DTYPES.index(weight.dtype)):
+            if not self._kernel(*places, _DTYPES.index(latents.dtype), _DTYPES.index(weight.dtype)):
                 raise MemoryError("there is no memory left for attention")
-            return out
+            return out.to(q.dtype)
 
         return attend

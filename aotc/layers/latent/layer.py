@@ -48,7 +48,7 @@ class LatentAttention(StatefulLayer[LatentSpec]):
         return triton_backend.kernels(specs)
 
     def cpu_kernels(self, specs: Sequence[LatentSpec]) -> list[CppKernel]:
-        return [cpu_backend.KERNEL] if all(spec.dtype == "float32" for spec in specs) else []
+        return [cpu_backend.KERNEL]
 
     def backend(self, specs: Sequence[LatentSpec], options: BackendOptions) -> Backend:
         choice, kernels = find_attention(options.attention), options.kernels

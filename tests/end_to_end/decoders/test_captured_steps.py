@@ -16,6 +16,7 @@ from tests.support import decoders, vision_language
 from tests.support.capture import Capturing, recordable
 from tests.support.hybrids import save_hybrid
 from tests.support.interpreted_kernels import stand_ins
+from tests.support.passes import save_model
 
 pytest.importorskip("triton")
 NEW = 4
@@ -64,6 +65,18 @@ def test_replays_carry_each_sequences_states_past_padding_rows(tmp_path, load_ca
             decoders.greedy(eager, p, NEW) for p in prompts
         ]
     assert aotc.stats(model)["graph_replays"] == 2 * (NEW - 1)
+
+
+def test_replays_read_the_latents_of_each_sequence(tmp_path, load_capturing, monkeypatch):
+    monkeypatch.setattr("aotc.compiler.backend.gpu.kernels.latent.launchers.shared_bytes", lambda: 99 << 10)
+    monkeypatch.setattr("aotc.layers.latent.triton_backend._BLOCKS_TO_FILL", 2)
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    eager = save_model(tmp_path, "glm4_moe_lite", num_hidden_layers=1, **heads)
+    model, long = load_capturing(tmp_path), decoders.PROMPTS[0] + decoders.PROMPTS[3]
+    for prompts in ([long], decoders.PROMPTS[:3]):
+        expected = [decoders.greedy(eager, prompt, NEW) for prompt in prompts]
+        assert model.generate(prompts, NEW, ignore_eos=True) == expected
+    assert aotc.stats(model)["prompt_graph_replays"] and aotc.stats(model)["graph_replays"] == 2 * (NEW - 1)
 
 
 def test_replays_go_on_from_the_positions_that_images_left(tmp_path, load_capturing):

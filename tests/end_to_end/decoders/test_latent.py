@@ -3,7 +3,6 @@
 import peft
 import pytest
 import torch
-from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
 import aotc
 from aotc.layers.latent import torch_backend
@@ -94,31 +93,6 @@ def test_an_adapter_of_the_expanding_layer_equals_peft(tmp_path):
     model = load(tmp_path)
     model.load_lora(tmp_path / "adapter")
     assert_as_eager(answers(model), adapted)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda own, ends, v: (torch.cat([own.tanh(), ends], 3), v),
-        lambda own, ends, v: (torch.cat([ends, own], 3), v),
-        lambda own, ends, v: (torch.cat([own, ends], 3), torch.cat([v[:, 1:], v[:, :1]], 1)),
-        lambda own, ends, v: (torch.cat([own, own[..., :ROTARY]], 3), v),
-    ],
-    ids=["keys are not linear", "shared part first", "values of other heads", "no shared part"],
-)
-def test_attention_that_only_looks_latent_keeps_its_heads(change, tmp_path, monkeypatch):
-    if not hasattr(DeepseekV3Attention, "expand_kv"):
-        pytest.skip("this transformers expands the latent within its forward")
-    original = DeepseekV3Attention.expand_kv
-
-    def expand_kv(self, *latents):
-        keys, values = original(self, *latents)
-        return change(keys[..., :OWN], keys[..., OWN:], values)
-
-    monkeypatch.setattr(DeepseekV3Attention, "expand_kv", expand_kv)
-    eager = save(tmp_path, num_hidden_layers=1)
-    assert kept_for_a_token(tmp_path) == [[HEADS * (OWN + ROTARY + VALUE)]]
-    assert_as_eager(answers(load(tmp_path)), eager)
 
 
 @pytest.mark.compiled

@@ -1,5 +1,5 @@
 // Float32 attention over the paged KV store, for steps with few rows. `layers/attention/cpu_backend.py`
-// calls it.
+// calls it. `latent.cpp` includes it, and may have a store of 16-bit numbers.
 #include <algorithm>
 #include <cmath>
 #include <memory>
@@ -18,7 +18,7 @@ constexpr int64_t WORTH_THREADS = 1 << 14;  // multiplications
 struct Layer {
     int64_t heads, kv_heads, head_dim, value_dim, window, chunk;
     float scale, softcap;
-    float *keys, *values;
+    void *keys, *values;
 };
 
 // Row `r` is the token at `indices[r]` of the sequence whose pages are in row `slots[r]` of `table`.
@@ -43,7 +43,8 @@ struct Context {
 };
 
 // `count` is rounded up to four, so `keys` must have that many.
-void dot_products(const float* query, const float* const* keys, int64_t at, int64_t count, int64_t size,
+template <class Kept>
+void dot_products(const float* query, const Kept* const* keys, int64_t at, int64_t count, int64_t size,
                   float* out) {
     for (int64_t key = 0; key < count; key += 4) {
         Lanes sums[4] = {};
@@ -54,12 +55,13 @@ void dot_products(const float* query, const float* const* keys, int64_t at, int6
                 sums[n] = multiply_add(load(query + d), load(keys[key + n] + at + d), sums[n]);
         _mm_storeu_ps(out + key, totals(sums));
         for (; d < size; d++)
-            for (int n = 0; n < 4; n++) out[key + n] += query[d] * keys[key + n][at + d];
+            for (int n = 0; n < 4; n++) out[key + n] += query[d] * widen(keys[key + n][at + d]);
     }
 }
 
 // sum = sum * kept + the `values`, each times its weight.
-void add_weighted(float* sum, float kept, const float* weights, const float* const* values, int64_t at,
+template <class Kept>
+void add_weighted(float* sum, float kept, const float* weights, const Kept* const* values, int64_t at,
                   int64_t count, int64_t size) {
     int64_t d = 0;
     for (; d + LANES <= size; d += LANES) {
@@ -72,18 +74,20 @@ void add_weighted(float* sum, float kept, const float* weights, const float* con
     }
     for (; d < size; d++) {
         sum[d] *= kept;
-        for (int64_t key = 0; key < count; key++) sum[d] += weights[key] * values[key][at + d];
+        for (int64_t key = 0; key < count; key++) sum[d] += weights[key] * widen(values[key][at + d]);
     }
 }
 
-void fetch(const float* at, int64_t count) {
-    for (int64_t d = 0; d < count; d += 16) __builtin_prefetch(at + d, 0, 2);
+template <class Kept>
+void fetch(const Kept* at, int64_t count) {
+    for (int64_t d = 0; d < count; d += 64 / sizeof(Kept)) __builtin_prefetch(at + d, 0, 2);
 }
 
 // Where a block's keys and values are. A short block is filled with its last token, as an unused slot may
 // hold NaN.
+template <class Kept>
 struct Block {
-    const float *keys[BLOCK], *values[BLOCK];
+    const Kept *keys[BLOCK], *values[BLOCK];
     int64_t count;
     Block(const Layer& layer, const Batch& batch, int64_t row, int64_t first, int64_t stop)
         : count(std::clamp<int64_t>(stop - first, 0, BLOCK)) {
@@ -94,8 +98,8 @@ struct Block {
             } else if (key < count) {
                 slot++;
             }
-            keys[key] = layer.keys + slot * layer.kv_heads * layer.head_dim;
-            values[key] = layer.values + slot * layer.kv_heads * layer.value_dim;
+            keys[key] = (const Kept*)layer.keys + slot * layer.kv_heads * layer.head_dim;
+            values[key] = (const Kept*)layer.values + slot * layer.kv_heads * layer.value_dim;
         }
     }
 };
@@ -122,6 +126,7 @@ float soften(const Layer& layer, float* scores, int64_t count, float* own) {
 }
 
 // For each head, `out` gets the top score, the sum of the weights relative to it, and the weighted values.
+template <class Kept>
 void attend_part(const Layer& layer, const Batch& batch, int64_t row, int64_t first, int64_t stop,
                  const float* q, float* out) {
     const int64_t width = layer.value_dim + 2, group = layer.heads / layer.kv_heads;
@@ -130,7 +135,7 @@ void attend_part(const Layer& layer, const Batch& batch, int64_t row, int64_t fi
     std::fill_n(out, layer.heads * width, 0.f);
     for (int64_t head = 0; head < layer.heads; head++) out[head * width] = -INFINITY;
     for (; first < stop; first += BLOCK) {
-        const Block block(layer, batch, row, first, stop), next(layer, batch, row, first + BLOCK, end);
+        const Block<Kept> block(layer, batch, row, first, stop), next(layer, batch, row, first + BLOCK, end);
         for (int64_t head = 0; head < layer.heads; head++) {
             // Each head asks memory for a share of the next block, which is likely this thread's too.
             const int64_t from = head * share, until = std::min(from + share, next.count);
@@ -160,24 +165,18 @@ void join_parts(const Layer& layer, const float* parts, int64_t count, float sin
     add_weighted(out, 0, shares, values, 2, count, layer.value_dim);
 }
 
-}  // namespace
-}  // namespace aotc
-
-using namespace aotc;
-
 // Writes `k` and `v` to the store, then attends. `sinks` may be null. Returns false if memory ran out.
-extern "C" bool aotc_attend(const void* layer_at, const void* step_at, const float* q, const float* k,
-                            const float* v, const float* sinks, float* out) {
-    const Layer& layer = *(const Layer*)layer_at;
-    const Batch& batch = *(const Batch*)step_at;
+template <class Kept>
+bool attend(const Layer& layer, const Batch& batch, const float* q, const Kept* k, const Kept* v,
+            const float* sinks, float* out) {
     const int64_t key_size = layer.kv_heads * layer.head_dim, value_size = layer.kv_heads * layer.value_dim;
     const int64_t width = layer.value_dim + 2;
     std::unique_ptr<int64_t[]> starts(new (std::nothrow) int64_t[batch.rows + 1]());
     if (!starts) return false;
     for (int64_t row = 0; row < batch.rows; row++) {
         const int64_t slot = batch.token_slot(row, batch.indices[row]);
-        std::copy_n(k + row * key_size, key_size, layer.keys + slot * key_size);
-        std::copy_n(v + row * value_size, value_size, layer.values + slot * value_size);
+        std::copy_n(k + row * key_size, key_size, (Kept*)layer.keys + slot * key_size);
+        std::copy_n(v + row * value_size, value_size, (Kept*)layer.values + slot * value_size);
         starts[row + 1] = starts[row] + Context(layer, batch.indices[row]).parts;
     }
     const int64_t tasks = starts[batch.rows];
@@ -190,8 +189,8 @@ extern "C" bool aotc_attend(const void* layer_at, const void* step_at, const flo
             const int64_t row = std::upper_bound(&starts[0], &starts[batch.rows], task) - &starts[1];
             const Context context(layer, batch.indices[row]);
             const int64_t first = context.first + (task - starts[row]) * context.part_length;
-            attend_part(layer, batch, row, first, std::min(first + context.part_length, context.stop),
-                        q + row * layer.heads * layer.head_dim, &parts[task * layer.heads * width]);
+            attend_part<Kept>(layer, batch, row, first, std::min(first + context.part_length, context.stop),
+                              q + row * layer.heads * layer.head_dim, &parts[task * layer.heads * width]);
         }
 #pragma omp for collapse(2) nowait
         for (int64_t row = 0; row < batch.rows; row++)
@@ -201,4 +200,14 @@ extern "C" bool aotc_attend(const void* layer_at, const void* step_at, const flo
                            out + (row * layer.heads + head) * layer.value_dim);
     }
     return true;
+}
+
+}  // namespace
+}  // namespace aotc
+
+using namespace aotc;
+
+extern "C" bool aotc_attend(const void* layer, const void* batch, const float* q, const float* k,
+                            const float* v, const float* sinks, float* out) {
+    return attend(*(const Layer*)layer, *(const Batch*)batch, q, k, v, sinks, out);
 }

@@ -1,6 +1,6 @@
-// Absorbed latent attention in float32, for steps with few rows. `layers/latent/cpu_backend.py` calls it.
+// Absorbed latent attention, for steps with few rows. `layers/latent/cpu_backend.py` calls it.
 // It is attention with one KV head, whose keys and values are both the latents, between two products with
-// the weight.
+// the weight. It computes in float32.
 #include "attention.cpp"
 
 namespace aotc {
@@ -12,6 +12,9 @@ constexpr int64_t STRIP = 8;  // rows of the weight, which stay in the cache whi
 struct Site {
     int64_t heads, own_dim, shared_dim, value_dim, rank;
     float scale;
+
+    int64_t width() const { return rank + shared_dim; }
+    int64_t head_size() const { return (own_dim + value_dim) * rank; }  // in the weight
 };
 
 // `count` rows of the weight. A short strip is filled with its last row.
@@ -27,7 +30,8 @@ struct Strip {
     void fetch_next(int64_t d) const {
         const char* next = (const char*)(rows[0] + (rank + d) * STRIP);
 #pragma GCC unroll 8
-        for (size_t at = 0; at < STRIP * LANES * sizeof(Stored); at += 64) __builtin_prefetch(next + at, 0, 2);
+        for (size_t at = 0; at < STRIP * LANES * sizeof(Stored); at += 64)
+            __builtin_prefetch(next + at, 0, 2);
     }
 
     // Adds the rows to `sum`, each times its factor.
@@ -65,51 +69,65 @@ struct Strip {
     }
 };
 
+// The `queries`, which count every head of every row, as they meet the latents.
 template <class Stored>
-bool attend_latent(const Site& site, const Batch& batch, const float* q, const float* latents,
-                   const Stored* weight, float* kept, float* out) {
-    const int64_t rank = site.rank, width = rank + site.shared_dim, head_dim = site.own_dim + site.shared_dim;
-    const int64_t queries = batch.rows * site.heads, head_size = (site.own_dim + site.value_dim) * rank;
-    std::unique_ptr<float[]> scratch(new (std::nothrow) float[2 * queries * width]);
-    if (!scratch) return false;
-    float *absorbed = scratch.get(), *mixed = absorbed + queries * width;
-    const bool is_worth_threads = queries * head_size > WORTH_THREADS;
-
-#pragma omp parallel for if (is_worth_threads)
+void absorb(const Site& site, int64_t queries, const float* q, const Stored* weight, float* out) {
+    const int64_t rank = site.rank, width = site.width(), head_dim = site.own_dim + site.shared_dim;
+#pragma omp parallel for if (queries * site.head_size() > WORTH_THREADS)
     for (int64_t head = 0; head < site.heads; head++) {
         for (int64_t query = head; query < queries; query += site.heads) {
-            std::fill_n(absorbed + query * width, rank, 0.f);
-            std::copy_n(q + query * head_dim + site.own_dim, site.shared_dim, absorbed + query * width + rank);
+            std::fill_n(out + query * width, rank, 0.f);
+            std::copy_n(q + query * head_dim + site.own_dim, site.shared_dim, out + query * width + rank);
         }
         for (int64_t first = 0; first < site.own_dim; first += STRIP) {
-            const Strip<Stored> strip(weight + head * head_size + first * rank, site.own_dim - first, rank);
+            const Stored* rows = weight + head * site.head_size() + first * rank;
+            const Strip<Stored> strip(rows, site.own_dim - first, rank);
             for (int64_t query = head; query < queries; query += site.heads)
-                strip.add_to(absorbed + query * width, q + query * head_dim + first);
+                strip.add_to(out + query * width, q + query * head_dim + first);
         }
     }
-    const Layer layer{site.heads, 1, width, width, 0, 0, site.scale, 0, kept, kept};
-    if (!aotc_attend(&layer, &batch, absorbed, latents, latents, nullptr, mixed)) return false;
-#pragma omp parallel for collapse(2) if (is_worth_threads)
+}
+
+// The values that each query's mean of latents expands to.
+template <class Stored>
+void expand(const Site& site, int64_t queries, const float* means, const Stored* weight, float* out) {
+#pragma omp parallel for collapse(2) if (queries * site.head_size() > WORTH_THREADS)
     for (int64_t head = 0; head < site.heads; head++)
         for (int64_t first = 0; first < site.value_dim; first += STRIP) {
-            const Stored* rows = weight + head * head_size + (site.own_dim + first) * rank;
-            const Strip<Stored> strip(rows, site.value_dim - first, rank);
+            const Stored* rows = weight + head * site.head_size() + (site.own_dim + first) * site.rank;
+            const Strip<Stored> strip(rows, site.value_dim - first, site.rank);
             for (int64_t query = head; query < queries; query += site.heads)
-                strip.multiply(mixed + query * width, out + query * site.value_dim + first);
+                strip.multiply(means + query * site.width(), out + query * site.value_dim + first);
         }
-    return true;
+}
+
+// Calls `work` with `data` as float32, bfloat16 or float16, for a `dtype` of 0, 1 or 2.
+template <class Work>
+auto as_dtype(int64_t dtype, const void* data, Work work) {
+    if (dtype == 0) return work((const float*)data);
+    return dtype == 1 ? work((const BFloat16*)data) : work((const Float16*)data);
 }
 
 }  // namespace
 }  // namespace aotc
 
-// Writes `latents` to `kept`, then attends. The weight is float32, bfloat16 or float16, for a `dtype` of 0, 1
-// or 2. Returns false if memory ran out.
-extern "C" bool aotc_attend_latent(const void* site, const void* batch, const float* q, const float* latents,
-                                   const void* weight, float* kept, float* out, int64_t dtype) {
-    const auto with = [&](auto* stored) {
-        return attend_latent(*(const Site*)site, *(const Batch*)batch, q, latents, stored, kept, out);
+// Writes `latents` to `kept`, which both have `dtype`, then attends. Returns false if memory ran out.
+extern "C" bool aotc_attend_latent(const void* site_at, const void* batch_at, const float* q,
+                                   const void* latents, const void* weight, void* kept, float* out,
+                                   int64_t dtype, int64_t weight_dtype) {
+    const Site& site = *(const Site*)site_at;
+    const Batch& batch = *(const Batch*)batch_at;
+    const int64_t queries = batch.rows * site.heads;
+    std::unique_ptr<float[]> scratch(new (std::nothrow) float[2 * queries * site.width()]);
+    if (!scratch) return false;
+    float *absorbed = scratch.get(), *means = absorbed + queries * site.width();
+    const Layer layer{site.heads, 1, site.width(), site.width(), 0, 0, site.scale, 0, kept, kept};
+    const auto mix = [&](auto* added) {
+        return attend(layer, batch, absorbed, added, added, nullptr, means);
     };
-    if (dtype == 0) return with((const float*)weight);
-    return dtype == 1 ? with((const BFloat16*)weight) : with((const Float16*)weight);
+
+    as_dtype(weight_dtype, weight, [&](auto* stored) { absorb(site, queries, q, stored, absorbed); });
+    if (!as_dtype(dtype, latents, mix)) return false;
+    as_dtype(weight_dtype, weight, [&](auto* stored) { expand(site, queries, means, stored, out); });
+    return true;
 }
