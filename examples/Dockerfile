@@ -1,7 +1,8 @@
-# A prewarmed image: the first stage compiles, and the second runs with no compiler and no network.
+# A prewarmed image: the first stage compiles, and the second serves with no compiler and no download.
 # From the root of an aotc checkout:
 #   docker build -f examples/Dockerfile -t smollm2 .
-#   docker run --rm --read-only --network none smollm2 --chat --prompt "Name three rivers."
+#   docker run --rm --read-only --publish 127.0.0.1:8000:8000 --env AOTC_API_KEY smollm2
+# Clients send the key that AOTC_API_KEY holds. Flags after the image's name go to aotc serve.
 ARG BASE=python:3.12-slim-bookworm
 ARG MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -32,4 +33,7 @@ USER 65532:65532
 # Fails the image's build, rather than its first start, if a load would miss.
 ARG TARGET=x86-64-v3
 RUN aotc explain --model "$MODEL" --target "$TARGET"
-ENTRYPOINT ["sh", "-c", "exec aotc run --model \"$MODEL\" \"$@\"", "aotc"]
+EXPOSE 8000
+HEALTHCHECK CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health', timeout=5)"]
+# With exec the server gets the SIGTERM of `docker stop`, and finishes its open requests.
+ENTRYPOINT ["sh", "-c", "exec aotc serve --model \"$MODEL\" --host 0.0.0.0 \"$@\"", "aotc"]

@@ -10,6 +10,7 @@ _COMMANDS = {
     "build": "build:build",
     "inspect": "inspect:inspect",
     "run": "run:run",
+    "serve": "serve:serve",
     "explain": "explain:explain",
     "verify": "verify:verify",
     "cache": "cache:cache",

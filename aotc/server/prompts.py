@@ -1,0 +1,29 @@
+"""A request's prompts as plain data, which every rank can turn into the same requests of its engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aotc.runtime.engine.reader import Prepared
+from aotc.runtime.locks import end_openmp_threads
+from aotc.server.images import open_images
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Each of `items` is text, token ids or messages. `images` are in base64, and belong to a lone chat."""
+
+    items: Sequence[object]
+    options: Mapping[str, object]
+    images: Sequence[str] = ()
+
+
+def prepare(model: Any, prompts: Prompts) -> list[Prepared]:
+    """Checks and tokenizes every prompt, and runs the tower on any images."""
+    images = {"images": open_images(prompts.images)} if prompts.images else {}
+    prepared = [model.prepare_request(item, **images, **prompts.options) for item in prompts.items]
+    if "logprobs" in prompts.options:
+        model.token_bytes(0)  # The first call reads the whole vocabulary, which the event loop should not do.
+    # A tower or an encoder leaves this thread a pool, beside which the engine's works more slowly.
+    end_openmp_threads()
+    return prepared
