@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from aotc.runtime.device import Device
+from aotc.runtime.sampling.nucleus import ValueCounts, lowest_on_host
 from aotc.runtime.sampling.params import SamplingParams
 from aotc.runtime.sampling.scores import log_min_p, lowest_kept
 
 # Odd multipliers that mix well, as signed 32-bit numbers: MurmurHash3's two, and the golden ratio.
 _MIX_A, _MIX_B, _GOLDEN = -2048144789, -1028477387, -1640531527
 _RUN = 128  # divides the usual vocabularies
-_ROWS_AT_ONCE = 64  # bounds the memory that sorting a large vocabulary takes
+_ROWS_AT_ONCE = 64  # bounds the memory that the scores of a large vocabulary take
 
 NoiseKey: TypeAlias = tuple[int, int]
 NO_NOISE: NoiseKey = (0, 0)  # for a request that samples nothing
@@ -61,6 +62,7 @@ class Sampler:
         greedy = self._row(SamplingParams(), NO_NOISE)
         self._settings = device.upload(np.tile(greedy, (slots + 1, 1)))
         self._random_slots: set[int] = set()
+        self._value_counts: ValueCounts | None = None
         self._token_keys = device.upload(np.arange(vocab_size, dtype=np.int32) * np.int32(_GOLDEN))
 
     def _row(self, params: SamplingParams, key: NoiseKey) -> np.ndarray:
@@ -109,24 +111,64 @@ class Sampler:
         mode: Mode,
     ) -> torch.Tensor:
         temperature, top_k, top_p, lowest, *key = self._settings.index_select(0, slots).split(1, dim=1)
-        scores = (logits.float() - best[:, None]).div_(temperature.float().clamp(min=1e-20))
+        divisor = temperature.float().clamp(min=1e-20)
+        scores = (logits.float() - best[:, None]).div_(divisor)
         lowest = lowest.float()
         if mode is Mode.FILTERED:
-            lowest = lowest.maximum(lowest_kept(scores, top_k.long(), top_p))
-        scores.masked_fill_(scores < lowest, -torch.inf)
+            lowest = lowest.maximum(self._lowest_kept(logits, scores, best, divisor, top_k.long(), top_p))
+        first, second, positions = key[0].int(), key[1].int(), positions.int()[:, None]
         # Gumbel-max. Unlike a search of cumulative sums, it rarely notices how a batch rounded the logits.
-        drawn = scores.add_(self._gumbel(key[0].int(), key[1].int(), positions.int()[:, None])).argmax(-1)
+        if mode is Mode.FILTERED and (few := self._few_kept(scores, lowest, temperature)) is not None:
+            rows, tokens = few
+            noise = _gumbel(self._token_keys[tokens], first[rows, 0], second[rows, 0], positions[rows, 0])
+            noisy = scores[rows, tokens].add_(noise)
+            drawn = torch.from_numpy(scores.fill_(-torch.inf).index_put_(few, noisy).numpy().argmax(1))
+        else:
+            scores.masked_fill_(scores < lowest, -torch.inf)
+            drawn = scores.add_(_gumbel(self._token_keys, first, second, positions)).argmax(-1)
         return torch.where(temperature[:, 0] > 0, drawn, likeliest)
 
-    def _gumbel(self, first: torch.Tensor, second: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """Noise for each row and token, from a hash of the key, the position and the token."""
-        bits = self._token_keys ^ first
-        bits = bits.bitwise_xor_(bits >> 16).mul_(_MIX_A).add_(second + positions * _GOLDEN)
-        for multiplier in (_MIX_B, _MIX_A):
-            bits = bits.bitwise_xor_(bits >> 15).mul_(multiplier)
-        uniform = bits.bitwise_and_(0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
-        # log1p keeps the precision of small values, which give the large noise that lets a rare token win.
-        return uniform.neg_().log1p_().neg_().log_().neg_()
+    def _lowest_kept(
+        self,
+        logits: torch.Tensor,
+        scores: torch.Tensor,
+        best: torch.Tensor,
+        temperature: torch.Tensor,
+        top_k: torch.Tensor,
+        top_p: torch.Tensor,
+    ) -> torch.Tensor:
+        if not self._device.can_capture:
+            return lowest_on_host(scores, top_k, top_p)
+        if logits.element_size() > 2:
+            return lowest_kept(scores, top_k, top_p)
+        # A step runs once before it is captured, so this is in no graph's memory.
+        self._value_counts = self._value_counts or ValueCounts(logits.dtype, logits.device)
+        return self._value_counts.lowest(logits, best[:, None], temperature, top_k, top_p)
+
+    def _few_kept(
+        self, scores: torch.Tensor, lowest: torch.Tensor, temperature: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The rows and tokens that may be drawn, if the host can list them and most need no noise."""
+        if self._device.can_capture:
+            return None
+        places = np.flatnonzero(scores.numpy() >= lowest.masked_fill(temperature == 0, 0).numpy())
+        if len(places) > scores.numel() // 4:
+            return None
+        rows, tokens = np.divmod(places, scores.shape[1])
+        return torch.from_numpy(rows), torch.from_numpy(tokens)
+
+
+def _gumbel(
+    token_keys: torch.Tensor, first: torch.Tensor, second: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    """Noise from a hash of the token, the request's key and the position, which broadcast together."""
+    bits = token_keys ^ first
+    bits = bits.bitwise_xor_(bits >> 16).mul_(_MIX_A).add_(second + positions * _GOLDEN)
+    for multiplier in (_MIX_B, _MIX_A):
+        bits = bits.bitwise_xor_(bits >> 15).mul_(multiplier)
+    uniform = bits.bitwise_and_(0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
+    # log1p keeps the precision of small values, which give the large noise that lets a rare token win.
+    return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
 def greatest(logits: torch.Tensor, best: torch.Tensor) -> torch.Tensor:

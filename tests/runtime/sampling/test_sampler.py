@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from aotc.runtime.device import Cpu
+from aotc.runtime.sampling.nucleus import ValueCounts, lowest_on_host
 from aotc.runtime.sampling.params import SamplingParams
 from aotc.runtime.sampling.sampler import Mode, Sampler, greatest, noise_key
 from aotc.runtime.tasks.decoder.model import Decoder
+from tests.support.capture import Capturing
 from tests.support.toy_decoder import ToyRank, prompt
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.02, 0.25, 0.0, 0.15, 0.08])
@@ -52,6 +55,48 @@ def test_draws_at_neighbouring_positions_are_independent():
 def test_a_row_is_unaffected_by_the_mode_that_other_rows_need():
     assert (draw(SamplingParams(), Mode.FILTERED) == 1).all()
     assert torch.equal(draw(SamplingParams(1.0), Mode.RANDOM), draw(SamplingParams(1.0), Mode.FILTERED))
+
+
+FILTERS = [(k, p) for k in (1, 7, 900, 5000) for p in (1e-9, 0.3, 0.9, 0.995, 2.0)]
+
+
+def varied_logits(spread, dtype):
+    logits = torch.randn(len(FILTERS), 5000, generator=torch.Generator().manual_seed(0)) * spread
+    logits[::3, ::2] = -torch.inf
+    return logits.to(dtype)
+
+
+@pytest.mark.parametrize("spread", [0.05, 1.0, 6.0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_filters_keep_the_tokens_that_transformers_keeps_and_their_ties(spread, dtype):
+    logits, temperature = varied_logits(spread, dtype), torch.full((len(FILTERS), 1), 0.7)
+    best = logits.amax(1, keepdim=True)
+    scores = (logits.float() - best) / temperature
+    top_k, top_p = (torch.tensor(column)[:, None] for column in zip(*FILTERS, strict=True))
+    found = [lowest_on_host(scores, top_k, top_p.double())]
+    if dtype != torch.float32:
+        found.append(ValueCounts(dtype, logits.device).lowest(logits, best, temperature, top_k, top_p))
+    for row, (k, p) in enumerate(FILTERS):
+        theirs = TopKLogitsWarper(k)(None, scores[row, None].double())
+        theirs = TopPLogitsWarper(p)(None, theirs) if p < 1 else theirs
+        expected = scores[row] >= theirs[theirs.isfinite()].min()
+        for lowest in found:
+            assert torch.equal((scores[row] >= lowest[row]) & scores[row].isfinite(), expected), (k, p)
+
+
+@pytest.mark.parametrize("spread", [1.0, 6.0])
+def test_every_way_of_filtering_draws_the_tokens_that_sorting_does(spread):
+    logits, slots = varied_logits(spread, torch.bfloat16), torch.arange(len(FILTERS))
+    logits[1, 0] = torch.nan  # That row's token means nothing, but it must not disturb the others.
+    drawn = []
+    for device, given in ((Capturing, logits.float()), (Capturing, logits), (Cpu, logits)):
+        sampler = Sampler(device(torch.device("cpu")), len(FILTERS), logits.shape[1])
+        for slot, (k, p) in enumerate(FILTERS):
+            sampler.assign(slot, SamplingParams(1.3, top_k=k, top_p=p), noise_key(slot, np.arange(3)))
+        steps = [sampler.choose(given, slots, torch.full_like(slots, at), Mode.FILTERED) for at in range(8)]
+        drawn.append(torch.stack(steps)[:, slots != 1])
+    assert torch.equal(drawn[0], drawn[1]) and torch.equal(drawn[0], drawn[2])
+    assert len(drawn[0].unique()) > 20
 
 
 def test_a_seed_fixes_the_tokens_and_without_one_they_differ(toy):
