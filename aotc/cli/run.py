@@ -3,7 +3,8 @@
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -18,6 +19,9 @@ from aotc.errors import UsageError
 from aotc.platform.world import world_rank, world_size
 from aotc.runtime.tasks.family import SAMPLING_FLAGS, Flags, RunResult, runtime_of
 from cache_store import Store
+
+if TYPE_CHECKING:
+    from aotc.runtime.io.completion import Completion
 
 _GIVEN = ("prompt", "pair", "context", "images", "audio", "language", "lora", *SAMPLING_FLAGS)
 _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
@@ -144,7 +148,7 @@ def run_rank(load: dict[str, Any], given: Flags, as_json: bool) -> None:
     if isinstance(answer, list):
         _print_results(answer, as_json)
     else:
-        _print_tokens(model, answer, as_json)
+        _print_answer(answer, as_json)
 
 
 def _print_results(results: list[RunResult], as_json: bool) -> None:
@@ -159,15 +163,27 @@ def _print_results(results: list[RunResult], as_json: bool) -> None:
             click.echo(printable(line))
 
 
-def _print_tokens(model: Any, stream: Iterator[int], as_json: bool) -> None:
+def _print_answer(parts: Iterator["Completion"], as_json: bool) -> None:
     if as_json or world_rank() != 0:
-        token_ids = list(stream)
+        listed = list(parts)
         if world_rank() == 0:
-            print_json({"text": model.decode(token_ids), "token_ids": token_ids})
+            print_json(_joined(listed))
     else:
-        for part in model.text_stream(stream):
-            click.echo(part, nl=False)
+        for part in parts:
+            click.echo(part.text, nl=False)
         click.echo()
+
+
+def _joined(parts: list["Completion"]) -> dict[str, object]:
+    """The text and the ids of an answer, and the log-probabilities that were asked for."""
+    fields: dict[str, object] = {
+        "text": "".join(part.text or "" for part in parts),
+        "token_ids": [token for part in parts for token in part.token_ids],
+    }
+    for name in ("logprobs", "prompt_logprobs"):
+        if getattr(parts[0], name) is not None:
+            fields[name] = [each and asdict(each) for part in parts for each in getattr(part, name) or ()]
+    return fields
 
 
 def _settings(pairs: tuple[str, ...]) -> dict[str, object]:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from aotc import Error, api
+from aotc import Completion, Error, api
 from aotc.api.launch import serve_rank
 
 
@@ -21,17 +21,14 @@ class Echo:
     def decode(self, ids):
         return "".join(map(chr, ids))
 
-    def text_stream(self, ids):
-        return map(chr, ids)
-
-    def stream(self, ids, max_new_tokens=128):
-        return iter(ids[:max_new_tokens])
+    def stream(self, ids, max_new_tokens=128, details=True):
+        return (Completion(chr(token), [token], None, len(ids)) for token in ids[:max_new_tokens])
 
 
 class RankedEcho(Echo):
     """Adds the number of threads that all ranks have together."""
 
-    def stream(self, ids, max_new_tokens=128):
+    def stream(self, ids, max_new_tokens=128, details=True):
         dist.init_process_group("gloo")
         if dist.get_rank() == 1 and self.decode(ids) == "raise":
             raise Error("rank 1 has bad weights", "replace them")

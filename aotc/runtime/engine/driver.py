@@ -69,9 +69,12 @@ class Feed(Generic[Inputs]):
             sleeper.set_result(None)
         return not is_over
 
-    def _sleep(self) -> "asyncio.Future[None]":
+    async def _sleep(self) -> None:
         self._sleeper = asyncio.get_running_loop().create_future()
-        return self._sleeper
+        try:
+            await self._sleeper
+        finally:
+            self._sleeper = None  # It would keep its loop alive.
 
 
 # Told of the feeds that were added and of those that were aborted, before each step.
@@ -98,8 +101,6 @@ class Driver(Generic[Inputs]):
         self._submitted: deque[Feed[Inputs]] = deque()
         self._open: list[Feed[Inputs]] = []  # only the loop uses this
         self._job_is_due = self._wake_is_due = False
-        # With two pools there are more OpenMP threads than cores, and then they sleep between operators.
-        end_openmp_threads()
 
     def __len__(self) -> int:
         return len(self._open)
@@ -107,6 +108,9 @@ class Driver(Generic[Inputs]):
     def submit(self, prepared: Prepared[Inputs], note: object = None) -> Feed[Inputs]:
         """Queues a request. Only the loop may call it."""
         feed = Feed(prepared, next(self._numbers), note)
+        if not self._open:
+            # With two pools there are more OpenMP threads than cores, and then they sleep between operators.
+            end_openmp_threads()
         self._open.append(feed)
         self._submitted.append(feed)
         # The running job may be about to end. If it takes this request, the next finds nothing to do.
@@ -136,6 +140,7 @@ class Driver(Generic[Inputs]):
             self._client.abandon([feed.reply for feed in running])
             if not loop.is_closed():
                 loop.call_soon_threadsafe(self._fail, running, failure)
+        end_openmp_threads()
 
     def _turn(self, running: list[Feed[Inputs]]) -> None:
         aborted = [feed for feed in running if feed.aborted]

@@ -59,10 +59,3 @@ class TextStream:
                 yield part
         if rest := self.finish():
             yield rest
-
-
-def stream_text(
-    ids: Iterable[int], decode: Callable[[Sequence[int]], str], unsettled: tuple[str, ...]
-) -> Iterator[str]:
-    """Yields parts of `decode(ids)`."""
-    return TextStream(decode, unsettled).follow(ids)

@@ -56,7 +56,8 @@ class Vocabulary:
         import llguidance
 
         self._tokens = tokens
-        limits = llguidance.LLParserLimits(verbose_errors=False)
+        # Each optional property of an object takes four items.
+        limits = llguidance.LLParserLimits(max_items_in_row=25_000, verbose_errors=False)
 
         @lru_cache(_MOST_REMEMBERED)
         def compiled(lark: str) -> "llguidance.LLMatcher":

@@ -10,7 +10,7 @@ _PATTERNS = 1 << 16
 
 
 def lowest_on_host(scores: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
-    """Ranks only the few scores that can be kept. Their number depends on the values, so no graph holds it."""
+    """Ranks only the few scores that can be kept. Their number varies, so no graph can hold this."""
     values, counts, shares = scores.numpy(), top_k.numpy(), top_p.numpy()
     width = values.shape[1]
     has_k, has_p = counts < width, shares < 1

@@ -7,6 +7,7 @@ from aotc.errors import UsageError
 
 _MOST_CHARACTERS = 256 * 1024
 _MOST_VALUES = 10_000
+_MOST_PROPERTIES = 5000  # the time to compile an object grows with the square of their number
 _MOST_LEVELS = 64
 _MOST_LEVELS_THROUGH_REFERENCES = 1500
 LONGEST_PATTERN = 2048
@@ -45,6 +46,8 @@ def _check_size(schema: Mapping[str, object], name: str) -> None:
             values += [(item, level + 1) for item in value.values()]
             if isinstance(target := value.get("$ref"), str):
                 deepest_use[target] = level
+            if isinstance(named := value.get("properties"), dict) and len(named) > _MOST_PROPERTIES:
+                raise _too_large(name, f"an object has more than {_MOST_PROPERTIES} properties")
             if any(len(pattern) > LONGEST_PATTERN for pattern in _patterns(value)):
                 raise _too_large(name, f"it has a pattern of more than {LONGEST_PATTERN} characters")
     # A reference is followed only once on any path, so no path is longer than this sum.

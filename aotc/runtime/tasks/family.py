@@ -11,6 +11,7 @@ from aotc.hf.files import ModelFiles
 
 if TYPE_CHECKING:
     from aotc.runtime.closing import Closable
+    from aotc.runtime.io.completion import Completion
     from aotc.runtime.rank import Rank
 
 # The flags of `aotc run` that were given, by the names of their parameters.
@@ -48,12 +49,12 @@ class FamilyRuntime:
 
     `load` makes the model from a rank and the options that the row lists. `hold_files` reads the small files
     that the model will need beside config.json, so that a later call needs neither the hub nor the folder.
-    `run` returns a result for each input, or an iterator of token ids that the model can decode.
+    `run` returns a result for each input, or an iterator of the parts of one answer.
     """
 
     load: Callable[..., "Closable"]
     hold_files: Callable[["Rank", ModelFiles], None] = lambda rank, files: None
-    run: Callable[[Any, Flags], list[RunResult] | Iterator[int]] = _cannot_run
+    run: Callable[[Any, Flags], list[RunResult] | Iterator["Completion"]] = _cannot_run
 
 
 def runtime_of(task: str) -> FamilyRuntime:

@@ -11,6 +11,7 @@ import aotc
 from aotc.runtime.device import Cpu
 from tests.support import vision_language
 from tests.support.decoders import PROMPTS, greedy, save_tiny
+from tests.support.options import assert_scored
 
 NEW = 14
 
@@ -137,4 +138,8 @@ def test_a_vision_language_model_follows_its_file(tmp_path):
     eager.generation_config.save_pretrained(tmp_path)
     aotc.build(tmp_path, level=0, target="cpu")
     expected = eager.generate(**inputs, max_new_tokens=NEW)[:, inputs["input_ids"].shape[1] :]
-    assert aotc.load(tmp_path).generate(**inputs, max_new_tokens=NEW) == expected.tolist()
+    model = aotc.load(tmp_path)
+    assert model.generate(**inputs, max_new_tokens=NEW) == expected.tolist()
+    (scored,) = model.generate(**inputs, max_new_tokens=0, prompt_logprobs=2, details=True)
+    logprobs = eager(**inputs).logits[0, :-1].detach().log_softmax(-1)
+    assert_scored(scored.prompt_logprobs[1:], inputs["input_ids"][0, 1:].tolist(), logprobs, 2)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import re
 import threading
 import weakref
@@ -14,6 +15,7 @@ from aotc.runtime.device import Cpu
 from aotc.runtime.engine.driver import Driver
 from aotc.runtime.engine.engine import Engine
 from aotc.runtime.engine.request import RequestState
+from tests.support.bundles import aotc_command
 from tests.support.decoders import PROMPTS, greedy
 from tests.support.options import (
     END,
@@ -277,6 +279,31 @@ def test_an_answer_is_the_same_if_a_step_loses_the_token_that_was_watched(option
     parts += stream
     assert "".join(part.text for part in parts) == expected.text
     assert [entry.token_id for part in parts for entry in part.logprobs] == expected.token_ids
+
+
+def test_the_command_leaves_a_stop_string_out_and_prints_logprobs(built, model):
+    options = {"logit_bias": WORDS, "frequency_penalty": 1.0, "logprobs": 1}
+    free = model.generate(TEXT, 12, details=True, **options)
+    stop = free.text[7:12]
+    settings = [f"--set={name}={json.dumps(value)}" for name, value in (options | {"stop": stop}).items()]
+    words = ["--model", built[0] / "model", "--cache-dir", built[0] / "cache", "--prompt", TEXT, "--json"]
+    printed = json.loads(aotc_command("run", *words, *settings).stdout)
+    assert printed["text"] == free.text[: free.text.index(stop)]
+    assert [entry["token_id"] for entry in printed["logprobs"]] == printed["token_ids"]
+
+
+def test_a_request_that_is_preempted_gives_the_same_answer(built, model):
+    options = {"json_schema": {"type": "array", "items": SCHEMA, "minItems": 9}, "stop": "\0", "seed": 3}
+    options |= {"temperature": 1.0, "logprobs": 1, "prompt_logprobs": 1, "presence_penalty": 1.0}
+    prompts = [LONG[:20], LONG[1:30], LONG[:20] + PROMPTS[0]]
+    small = aotc.load(built[0] / "model", cache_dir=built[0] / "cache", kv_cache_bytes=384 * 96)
+    answers, roomy = (each.generate(prompts, 40, details=True, **options) for each in (small, model))
+    assert small.usage().preemptions > 0
+    assert [(each.token_ids, each.text) for each in answers] == [
+        (each.token_ids, each.text) for each in roomy
+    ]
+    for ids, answer in zip(prompts, answers, strict=True):
+        assert_all_scored(answer, built[1], ids, 1)
 
 
 ON_RANKS = """

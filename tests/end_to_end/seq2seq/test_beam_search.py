@@ -1,5 +1,6 @@
 """Beam search of encoder-decoders, token for token with transformers."""
 
+import asyncio
 import json
 import random
 import shutil
@@ -14,6 +15,7 @@ from aotc.runtime.tasks.seq2seq.batcher import LockstepBatcher
 from aotc.runtime.tasks.seq2seq.steps import Decoding
 from tests.support.beams import eager_beams
 from tests.support.encoders import SETTINGS, save_tiny, save_tokenizer, tiny_inputs
+from tests.support.options import assert_scored
 
 # Each setting's values, of which the random test draws one or none. The end tokens are drawn apart.
 CHOICES = {
@@ -181,3 +183,26 @@ def test_one_engine_serves_several_calls_and_goes_on_after_a_step_that_failed(ba
     for update in updates + [update for _ in range(18) for update in engine.step()]:
         tokens[update.id] += update.tokens
     assert list(tokens.values()) == expected
+
+
+def test_a_search_without_beams_takes_the_options_of_a_request(bart):
+    *_, model, eager = bart
+    options = {"num_beams": 1, "max_new_tokens": 8, "ignore_eos": True, "frequency_penalty": 9.0}
+    answer, _ = model.generate(["w5 w9 w7", "w4 w4 w4 w4 w8"], details=True, logprobs=2, **options)
+    decoded = torch.tensor([[eager.generation_config.decoder_start_token_id, *answer.token_ids[:-1]]])
+    logits = eager(torch.tensor([[1, 5, 9, 7, 2]]), decoder_input_ids=decoded).logits[0].detach()
+    assert_scored(answer.logprobs, answer.token_ids, logits.log_softmax(-1), 2)
+    assert (answer.prompt_tokens, answer.finish_reason, len(set(answer.token_ids))) == (5, "length", 8)
+    stop = " ".join(answer.text.split()[2:4])
+
+    async def read():
+        return "".join([part async for part in model.astream("w5 w9 w7", stop=stop, **options)])
+
+    assert asyncio.run(read()) == answer.text[: answer.text.index(stop)]
+    for refused, message in [
+        ({"num_beams": 2, "stop": "w"}, "stop cannot be used in a search with beams"),
+        ({"prompt_logprobs": 0, "details": True}, "no probabilities"),
+        ({"regex": "w5", "num_beams": 1}, "needs the bytes of each token"),
+    ]:
+        with pytest.raises(aotc.UsageError, match=message):
+            model.generate("w5", **refused)

@@ -7,6 +7,7 @@ from aotc.hf.file_groups import GENERATION, PROCESSOR, PROCESSOR_TEMPLATE
 from aotc.hf.files import ModelFiles
 from aotc.hf.tokenizer_record import hold_tokenizer
 from aotc.ir.specs.programs import BackboneSpec
+from aotc.runtime.io.completion import Completion
 from aotc.runtime.rank import Rank
 from aotc.runtime.sampling.config import check_names
 from aotc.runtime.tasks.decoder.media import refuse_media
@@ -29,10 +30,11 @@ def prepare_run(model: Decoder, flags: Flags, more: tuple[str, ...] = ()) -> Non
         model.load_lora(flags["lora"])
 
 
-def run(model: Decoder, flags: Flags) -> Iterator[int]:
-    """The tokens that follow the prompt."""
+def run(model: Decoder, flags: Flags) -> Iterator[Completion]:
+    """The parts of what follows the prompt."""
     prepare_run(model, flags)
-    return model.stream(model.encode(flags["prompt"], chat="chat" in flags), **sampling_options(flags))
+    ids = model.encode(flags["prompt"], chat="chat" in flags)
+    return model.stream(ids, details=True, **sampling_options(flags))
 
 
 def _omits_towers(rank: Rank) -> bool:
@@ -43,7 +45,7 @@ def _load(rank: Rank, **options: Any) -> Decoder:
     return (TextOnly if _omits_towers(rank) else Decoder)(rank, **options)
 
 
-def _run_on_text(model: Decoder, flags: Flags) -> Iterator[int]:
+def _run_on_text(model: Decoder, flags: Flags) -> Iterator[Completion]:
     if isinstance(model, TextOnly):
         refuse_media(flags, omits_towers=True)
     return run(model, flags)

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,14 @@ class Seq2Seq(Generative[EncodedRow]):
         if len(transcription) != 1:
             raise InputMismatch("stream takes one prompt", "use generate for several")
         return transcription.follow()
+
+    def astream(
+        self, prompt: object = None, max_new_tokens: int | None = None, **options: Any
+    ) -> AsyncIterator[Any]:
+        """`stream` for `async for`."""
+        if not self.takes_audio:
+            return super().astream(prompt, max_new_tokens, **options)
+        return _in_threads(partial(self.stream, prompt, max_new_tokens, **options))
 
     def client(self) -> Client[EncodedRow]:
         """A new one each time, as calls share no batch."""
@@ -154,7 +162,7 @@ class Seq2Seq(Generative[EncodedRow]):
 
     def _inputs(self, prompts: Any, options: dict[str, object]) -> tuple[dict[str, object], set[int], bool]:
         """The encoder's arguments, the rows that came as text, and whether there was a single prompt."""
-        main, chat = self._main, bool(options.pop("chat", False))
+        main, chat = self._main, not self.takes_audio and bool(options.pop("chat", False))
         inputs = {name: options.pop(name) for name in (main, "attention_mask") if name in options}
         if prompts is None or isinstance(prompts, Mapping):
             return {**(prompts or {}), **inputs}, set(), False
@@ -174,7 +182,7 @@ class Seq2Seq(Generative[EncodedRow]):
         self, prompts: object, options: dict[str, Any]
     ) -> tuple[list[Prompted[EncodedRow]], bool]:
         if self.takes_audio:
-            raise UsageError(f"{self._files.name} has no astream", "call transcribe or stream in a thread")
+            raise UsageError(f"{self._files.name} takes sound, not text", "use transcribe")
         if options.get("prompt_logprobs") is not None:
             raise UsageError("an encoder gives its prompt no probabilities", "leave prompt_logprobs out")
         inputs, texts, single = self._inputs(prompts, options)
@@ -228,3 +236,12 @@ class Seq2Seq(Generative[EncodedRow]):
     @cached_property
     def _processor(self) -> AudioProcessor:
         return AudioProcessor(self._files)
+
+
+async def _in_threads(start: Callable[[], Iterator[int]]) -> AsyncIterator[int]:
+    """Waits for each token on another thread."""
+    import asyncio
+
+    tokens = await asyncio.to_thread(start)
+    while (token := await asyncio.to_thread(next, tokens, None)) is not None:
+        yield token
