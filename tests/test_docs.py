@@ -48,7 +48,8 @@ ENCODERS = {
     "openai/whisper-tiny": "WhisperForConditionalGeneration",
 }
 # The pages that take a bundle for granted, and its model.
-BUILT = {"generation": CHAT, "vision-language": VISION, "shipping": CHAT, "cache": CHAT, "checks": CHAT}
+BUILT = dict.fromkeys(["generation", "kv-cache", "shipping", "cache", "checks"], CHAT)
+BUILT["vision-language"] = VISION
 
 
 def blocks(text):

@@ -10,6 +10,7 @@ from aotc.runtime.engine.batch import MOST_SCORED_ROWS, Batch, Running
 from aotc.runtime.engine.page_keeper import PageKeeper
 from aotc.runtime.engine.prefixes import DecoderState, PageNames
 from aotc.runtime.engine.usage import Usage
+from aotc.runtime.sampling.sampler import Mode
 
 
 @dataclass(eq=False, slots=True)
@@ -76,27 +77,22 @@ class Scheduler:
 
     def next_batch(self) -> Batch | None:
         """Plans a step and counts it as done. There is none when no request can go on."""
-        self._release()
-        batch = Batch()
-        # Preemption shortens the list from its end. Only the last can be partway through its prompt.
-        for running in self._running:
-            if running.computed < len(running.prompt):
-                self._add_chunk(running, batch)
-            elif running.computed < running.settled or self._grow(running):
-                batch.sampling[batch.rows] = running
-                batch.spans.append(Span(batch.rows, 1, running.computed, running.slot, running.pages))
-                batch.decodes = batch.rows = batch.rows + 1
-                running.computed += 1
-                if running.mode > batch.mode:
-                    batch.mode = running.mode
-        while self.waiting and self._has_room(batch) and (admitted := self._admit()):
+        if unsettled := self._release():
+            self._grow(unsettled)
+        in_prompt = self._in_prompt()
+        batch = _decode_batch(self._running[:-1] if in_prompt else self._running)
+        if in_prompt:
+            self._add_chunk(self._running[-1], batch)
+        while self.waiting and batch.rows < self._policy.step_tokens and not self._in_prompt():
+            if not (admitted := self._admit()):
+                break
             batch.admitted.append(admitted)
             self._add_chunk(admitted, batch)
         return batch if batch.spans else None
 
-    def _has_room(self, batch: Batch) -> bool:
-        in_prompt = self._running and self._running[-1].computed < len(self._running[-1].prompt)
-        return batch.rows < self._policy.step_tokens and not in_prompt
+    def _in_prompt(self) -> bool:
+        """Whether the newest request is partway through its prompt. No other can be."""
+        return bool(self._running) and self._running[-1].computed < len(self._running[-1].prompt)
 
     def _add_chunk(self, running: Running, batch: Batch) -> None:
         """Adds as much of a prompt as the step and the free pages allow, which may be nothing."""
@@ -129,35 +125,35 @@ class Scheduler:
             < (known if self._policy.recomputes else len(state.request.prompt))
         )
 
-    def _grow(self, running: Running) -> bool:
-        """Gets the pages of a sequence's next token, unless the sequence has to give way itself."""
-        while self._keeper.room(running.holding) <= running.computed:
-            newest = self._running.pop()
-            self._counts["preemptions"] += 1
-            self._free(newest)
-            self._requeue(newest)
-            if newest is running:
-                return False
-        self._keeper.grow(running.holding, running.computed + 1)
-        running.settled = pages_for(running.computed + 1, self._memory.page_size) * self._memory.page_size
-        return True
+    def _grow(self, decoding: list[Running]) -> None:
+        """Gets the pages of the next token of each, oldest first. The newest requests give way if need be."""
+        size = self._memory.page_size
+        preempted: set[Running] = set()
+        for running in decoding:
+            while running not in preempted and self._keeper.room(running.holding) <= running.computed:
+                preempted.add(newest := self._running.pop())
+                self._counts["preemptions"] += 1
+                self._free(newest)
+                self._requeue(newest)
+            if running not in preempted:
+                self._keeper.grow(running.holding, running.computed + 1)
+                running.settled = min(pages_for(running.computed + 1, size) * size, running.total)
 
-    def _release(self) -> None:
-        """Takes back all that is no longer needed, before any sequence asks for more."""
-        kept, stopped = [], []
-        for running in self._running:
+    def _release(self) -> list[Running]:
+        """Takes back all that is no longer needed, and lists the decoding sequences that may need a page."""
+        unsettled = []
+        for running in [r for r in self._running if r.computed >= r.settled or r.state.finished][::-1]:
             if running.computed == running.total or running.state.finished:
-                stopped.append(running)
-                continue
-            kept.append(running)
-            if running.computed >= running.settled:
+                self._running.remove(running)
+                self._free(running)
+                if running.total < _total(running.state):
+                    self._requeue(running)
+            else:
                 self._name_pages(running)
                 self._keeper.trim(running.holding, running.computed)
-        self._running = kept
-        for running in reversed(stopped):
-            self._free(running)
-            if running.total < _total(running.state):
-                self._requeue(running)
+                if running.computed >= len(running.prompt):
+                    unsettled.append(running)
+        return unsettled[::-1]
 
     def _free(self, running: Running) -> None:
         self._name_pages(running)
@@ -210,6 +206,18 @@ class Scheduler:
         names = waiting.names.between(0, state.unscored.start if state.unscored else length - 1)
         count = self._keeper.cached_pages(names, lambda start: not images or images.chunk_end(start) == start)
         return names[:count]
+
+
+def _decode_batch(decoding: list[Running]) -> Batch:
+    """A step of one token of each of these sequences, which it counts as computed."""
+    spans, mode = [], Mode.GREEDY
+    for row, running in enumerate(decoding):
+        # `Span(...)` takes twice as long, and this loop is most of what a decode step costs the host.
+        spans.append(tuple.__new__(Span, (row, 1, running.computed, running.slot, running.pages)))
+        running.computed += 1
+        if running.mode > mode:
+            mode = running.mode
+    return Batch(spans, len(spans), sampling=dict(enumerate(decoding)), mode=mode, rows=len(spans))
 
 
 def _total(state: DecoderState) -> int:

@@ -75,7 +75,7 @@ def test_the_most_prompts_and_their_padding_have_tiles_and_more_run_plainly(toy,
     monkeypatch.setattr(Capturing, "max_sequences", 9)
     model, rank = load(pages=10)
     for count, rows in ((8, 128), (9, 73)):
-        prompts = [prompt(65), *[prompt(1, seed) for seed in range(count - 1)]]
+        prompts = [prompt(65, count), *[prompt(1, seed) for seed in range(count - 1)]]
         assert model.generate(prompts, 1) == [toy.greedy(ids, 1) for ids in prompts]
         assert rank.batches[-1] == rows
 
@@ -89,7 +89,7 @@ def test_each_decode_step_is_launched_before_the_last_is_read(load):
 def test_padding_rows_and_captures_leave_running_sequences_alone(toy, load):
     prompts = [prompt(length) for length in (3, 60, 1, 9, 4)]
     ends = [toy.greedy(prompts[0], 3)[-1], toy.greedy(prompts[3], 5)[-1]]
-    model, rank = load(pages=4, end_tokens=ends)
+    model, rank = load(pages=3, end_tokens=ends)
     expected = [toy.greedy(ids, 8, ends) for ids in prompts]
     assert len({len(tokens) for tokens in expected}) > 2
     assert model.generate(prompts, 8) == expected
