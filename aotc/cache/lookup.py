@@ -10,7 +10,7 @@ from aotc.cache.source_digests import changed_sources, model_sources
 from aotc.errors import Error
 from aotc.hf.config import ABSENT, changes, config_changes, significant
 from aotc.hf.files import ModelFiles
-from aotc.hf.image_size import config_with_image_size
+from aotc.hf.identity import whole_config
 from aotc.platform import host
 from aotc.platform.packages import numbers, torch_build
 from aotc.platform.target import Target
@@ -73,7 +73,7 @@ class Lookup:
 
 def pretrained_identity(files: ModelFiles) -> Identity:
     """What is known of a Hugging Face model without transformers."""
-    return Identity("transformers", files.name, significant(config_with_image_size(files)), {}, {})
+    return Identity("transformers", files.name, significant(whole_config(files)), {}, {})
 
 
 def build_query(identity: Identity, recipe: Recipe, target: Target) -> Query:

@@ -18,6 +18,7 @@ from aotc.cli.contents import CodeFile, ProgramContents, program_contents, range
 from aotc.cli.options import describe_recipe
 from aotc.cli.text import plural, printable, size, table
 from aotc.errors import Error
+from aotc.hf.quantized.config import method_of
 from cache_store import Store
 
 _MODULES_SHOWN = 6
@@ -55,6 +56,7 @@ def _record(manifest: Manifest) -> dict[str, object]:
         "model": manifest.identity.name,
         "target": manifest.target.name,
         **asdict(manifest.recipe),
+        "checkpoint_format": method_of(manifest.identity.given),
         "task": manifest.task,
         "artifacts": len(manifest.artifacts),
         "bytes": manifest.stored.bytes,
@@ -103,7 +105,7 @@ def _row(manifest: Manifest) -> tuple[object, ...]:
         manifest.key[:12],
         manifest.identity.name,
         manifest.target,
-        f"{recipe.dtype}+{recipe.quantize}" if recipe.quantize else recipe.dtype,
+        "+".join(filter(None, (recipe.dtype, recipe.quantize, method_of(manifest.identity.given)))),
         recipe.tp,
         recipe.pp,
         f"O{recipe.level}",
@@ -142,6 +144,8 @@ def _facts(store: Store, manifest: Manifest) -> Iterator[tuple[str, object]]:
     yield "digest", manifest.digest
     yield "target", manifest.target
     yield "recipe", describe_recipe(manifest.recipe)
+    if method := method_of(manifest.identity.given):
+        yield "checkpoint", f"quantized with {method}"
     yield "built with", ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     if manifest.requires:
         yield "needs", ", ".join(f"{name} {version} or later" for name, version in manifest.requires.items())

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from aotc.errors import CorruptArtifact
 from aotc.ir import plan
-from aotc.ir.specs import adapters, kernels, programs
+from aotc.ir.specs import adapters, kernels, packing, programs
 from aotc.ir.specs.stored import StoredSpec
 
 T = TypeVar("T")
@@ -38,6 +38,9 @@ _RECORDS: dict[str, type] = {
     "Merge": plan.Merge,
     "View": plan.View,
     "Weight": plan.Weight,
+    "Packing": packing.Packing,
+    "Scheme": packing.Scheme,
+    "StoredPart": packing.StoredPart,
     "Assumption": plan.Assumption,
     "Variant": plan.Variant,
     "Program": plan.Program,

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from aotc.errors import CorruptArtifact
 from aotc.ir.expr import Expr, symbols
 from aotc.ir.specs.kernels import StoredKernel
+from aotc.ir.specs.packing import Packing
 from aotc.ir.specs.programs import ProgramSpec
 
 S = TypeVar("S", bound=ProgramSpec)
@@ -196,7 +197,7 @@ class Weight:
     a checkpoint may use. Each slice is a dimension, a start and a stop. A `stored` weight is in the
     program's constants file, which serves when no checkpoint has it. `tied` has the spellings of the weights
     that the model ties it to, itself among them. The first that a checkpoint holds serves if it has none of
-    `sources`.
+    `sources`. A weight with a `packing` is quantized in the checkpoint.
     """
 
     name: str
@@ -205,6 +206,7 @@ class Weight:
     slices: tuple[tuple[int, int, int], ...] = ()
     stored: bool = False
     tied: tuple[Source, ...] = ()
+    packing: Packing | None = None
 
 
 @dataclass(frozen=True)
@@ -265,6 +267,13 @@ class Program:
         if not isinstance(self.spec, cls):
             raise CorruptArtifact(f"a program of this bundle has no {cls.__name__}", "run aotc build again")
         return self.spec
+
+
+def source_keys(source: Source) -> list[str]:
+    """The names of the checkpoint's tensors that `source` reads."""
+    if isinstance(source, Merge):
+        return [key for part in source.parts for key in source_keys(part)]
+    return source_keys(source.part) if isinstance(source, View) else [source]
 
 
 def leaves(arg: Arg) -> Iterator[Arg]:

@@ -18,6 +18,7 @@ ALL_GATHER = "aotc.all_gather.default"
 SEND = "aotc.send.default"
 RECEIVE = "aotc.receive.default"
 QUANTIZE = "aotc.quantize.default"
+REPACK = "aotc.repack.default"
 QUANTIZED_LINEAR = "aotc.quantized_linear.default"
 EXPERT_LINEAR = "aotc.expert_linear.default"
 # These may stay inside a piece: the compiler has code of its own for them.

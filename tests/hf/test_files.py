@@ -47,7 +47,8 @@ def test_a_build_asks_only_for_the_config_and_the_tokenizer_to_look_up(hub, tmp_
         "build", "--model", "org/tiny", "--target", "cpu", "--cache-dir", tmp_path / "cache"
     )
     assert "Up to date" in result.stdout
-    assert {name for _, name in hub.requests} == {"config.json", *TOKENIZER, *VOCABULARIES, NAMED_TEMPLATE}
+    configs = {"config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json"}
+    assert {name for _, name in hub.requests} == {*configs, *TOKENIZER, *VOCABULARIES, NAMED_TEMPLATE}
 
 
 def test_the_hub_is_asked_once_for_what_a_model_has_and_lacks(hub):

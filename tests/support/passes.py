@@ -1,6 +1,10 @@
 """What the tests of pipelines, adapters, quantization and experts share."""
 
+import copy
+import json
+
 import torch
+from safetensors.torch import save_file
 
 import aotc
 from aotc.cache.manifest import read_program
@@ -92,3 +96,22 @@ def round_weights(eager, kind):
             if weight.dim() > 1 and weight not in tables and "Router" not in name and "bias" not in key:
                 weight.copy_(rounded(weight.mT, kind).mT if flipped else rounded(weight, kind))
     return eager
+
+
+@torch.no_grad()
+def save_adapter(base, folder, rank):
+    """Writes an adapter of every linear layer in peft's format, and returns `base` with it merged in."""
+    merged, tensors = copy.deepcopy(base), {}
+    for name, module in merged.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            a, b = torch.randn(rank, module.in_features) / 8, torch.randn(module.out_features, rank) / 8
+            tensors |= {
+                f"base_model.model.{name}.lora_A.weight": a,
+                f"base_model.model.{name}.lora_B.weight": b,
+            }
+            module.weight += 2 * b @ a
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": r".*(_proj|lm_head)"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return merged

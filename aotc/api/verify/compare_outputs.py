@@ -5,6 +5,7 @@ import copy
 import json
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
@@ -17,16 +18,18 @@ from aotc.api.verify.compare_text import check_tokenizer, prompt_distance
 from aotc.cache.location import open_store
 from aotc.cache.manifest import Manifest, read_manifest
 from aotc.errors import Error, UsageError
+from aotc.families import family_of
 from aotc.frontend.families.family import frontend_of
 from aotc.frontend.families.samples import ModelPair, SampleInputs, SamplePrompt
 from aotc.hf.auto_tokenizer import make_tokenizer, quiet
 from aotc.hf.files import ModelFiles, open_model
+from aotc.hf.quantized.config import FIELD, method_of
 from aotc.hf.tokenizer_record import has_tokenizer
 from aotc.modules.containers import map_tensors
 from aotc.quant.format import find_format
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 # Relative L2 distances from eager in float32. A GPU's float32 convolutions round as float16 does.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
@@ -95,9 +98,17 @@ def _pretrained_distances(
             (Path(folder) / "config.json").write_text(json.dumps(manifest.report["config"]))
         files = open_model(name or folder, trusted)
         is_saved = _has_weights(files)
-        eager = _eager_model(files, manifest.task, is_saved)
-        weights = None if is_saved else _saved(eager, Path(folder) / "weights")
-        model = api.load(name or folder, cache_dir=cache_dir, key=manifest.key, weights=weights)
+        # Samples may start alike, and each must be computed whole.
+        is_decoder = "prefix_caching" in family_of(manifest.task).options
+        load = partial(
+            api.load, name or folder, cache_dir=cache_dir, key=manifest.key, prefix_caching=not is_decoder
+        )
+        if method_of(manifest.identity.given):
+            model = load(weights=None if is_saved else "random")
+            eager = _widened_model(files, manifest, is_saved, model.device)
+        else:
+            eager = _eager_model(files, manifest.task, is_saved)
+            model = load(weights=None if is_saved else _saved(eager, Path(folder) / "weights"))
         eager.to(model.device)
         pair = ModelPair(model, eager, make_tokenizer(files) if _has_text(files) else None, files)
         check_tokenizer(pair)
@@ -132,7 +143,7 @@ def _no_progress_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> "PreTrainedModel":
+def _model_class(files: ModelFiles, task: str) -> "tuple[type[PreTrainedModel], PreTrainedConfig]":
     import transformers
 
     from aotc.frontend.hf.remote_classes import remote_classes
@@ -141,7 +152,14 @@ def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> "PreTrainedMod
 
     remote = remote_classes(files)
     config, _ = read_config(files, remote.config if remote else None)
-    cls = remote.model if remote else getattr(transformers, class_name(config, task))
+    return remote.model if remote else getattr(transformers, class_name(config, task)), config
+
+
+def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> "PreTrainedModel":
+    import transformers
+
+    cls, config = _model_class(files, task)
+    vars(config).pop(FIELD, None)
     # A decoder's other attention functions leave out logit caps and sinks.
     options: dict[str, object] = {"attn_implementation": "eager", "dtype": torch.float32}
     # The grouped kernel for experts takes only some widths.
@@ -154,6 +172,30 @@ def _eager_model(files: ModelFiles, task: str, is_saved: bool) -> "PreTrainedMod
     return cls.from_pretrained(
         folder, config=config, use_safetensors=True, trust_remote_code=False, **options
     ).eval()
+
+
+def _widened_model(
+    files: ModelFiles, manifest: Manifest, is_saved: bool, device: torch.device
+) -> "PreTrainedModel":
+    """The eager model of a quantized checkpoint, which transformers may not be able to read here."""
+    import transformers
+
+    from aotc.api.verify.widened import fill_widened
+    from aotc.frontend.hf.weightless import instantiate
+    from aotc.runtime.weights.checkpoint import Checkpoint
+
+    eager = _eager_model(files, manifest.task, is_saved=False)
+    # Random weights depend on their dtype.
+    weightless = instantiate(
+        *_model_class(files, manifest.task), "float32" if is_saved else manifest.recipe.dtype
+    )
+    checkpoint = Checkpoint.from_files(files.checkpoint(), files.spec) if is_saved else None
+    fill_widened(eager, weightless, checkpoint, device)
+    if settings := files.json("generation_config.json"):
+        eager.generation_config = transformers.GenerationConfig.from_dict(settings)
+    if adapter := files.find("adapter_config.json"):
+        eager.load_adapter(str(adapter.parent))
+    return eager
 
 
 def _saved(eager: "PreTrainedModel", folder: Path) -> Path:

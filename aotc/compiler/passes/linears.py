@@ -2,12 +2,14 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from aotc.compiler.graph import Graph, resized
 from aotc.compiler.operators import named_arguments
 from aotc.compiler.passes.simplify import RESHAPE, SLICE, shape_arg
 from aotc.ir.plan import Op, Ref, Step, leaves, tensors_read, writes
+from aotc.ir.specs.packing import Scheme
 from aotc.ops.library import EXPERT_LINEAR
 
 LINEAR = "aten.linear.default"
@@ -97,12 +99,21 @@ def _as_experts(graph: Graph, op: Op) -> Linear | None:
     return linear if weight in graph.weights else None
 
 
-def split_fused(graph: Graph) -> None:
+def kept_scheme(graph: Graph, linear: Linear) -> Scheme | None:
+    """How the checkpoint has quantized this layer's weight, if it can stay so."""
+    packing = graph.weights[linear.weight].packing
+    if packing is None or len(packing.schemes) > 1 or packing.transposed != linear.transposed:
+        return None
+    scheme = packing.schemes[0]
+    return None if scheme is None or scheme.optional else scheme
+
+
+def split_fused(graph: Graph, wanted: Callable[[Linear], bool] = lambda linear: True) -> None:
     """Makes separate layers of one whose result is only ever used in slices, such as a fused q, k and v."""
     users, changes = graph.users(), {}
     for step in graph.steps:
         linear = as_linear(graph, step)
-        if linear is None:
+        if linear is None or not wanted(linear):
             continue
         whole, width = linear.out, graph.shape(linear.out)[-1]
         while len(users[whole]) == 1 and _is(users[whole][0], RESHAPE):
@@ -123,6 +134,14 @@ def split_fused(graph: Graph) -> None:
 
 def join_linears(graph: Graph) -> list[Joined]:
     """Makes one layer of those that read the same input, and makes every weight `[out, in]`, at load."""
+
+    def is_reordered(linear: Linear) -> bool:
+        scheme = kept_scheme(graph, linear)
+        return scheme is not None and scheme.reordered
+
+    # Each stored matrix may have its inputs in an order of its own.
+    if any(weight.packing for weight in graph.weights.values()):
+        split_fused(graph, lambda linear: bool(linear.routing) and is_reordered(linear))
     users, choosing, groups, layers = graph.users(), routers(graph), defaultdict(list), []
     for step in graph.steps:
         linear = as_linear(graph, step)
@@ -131,7 +150,8 @@ def join_linears(graph: Graph) -> list[Joined]:
         if linear and (is_shared or linear.out in choosing):
             layers.append(Joined(linear, (linear,), fixed=True))
         elif linear:
-            groups[linear.x, linear.bias is None, linear.routing].append(linear)
+            stored = linear.out if is_reordered(linear) else kept_scheme(graph, linear)
+            groups[linear.x, linear.bias is None, linear.routing, stored].append(linear)
     changes: dict[str, list[Op]] = {}
     for group in groups.values():
         first, dim = group[0], len(graph.shape(group[0].weight)) - 2

@@ -10,11 +10,12 @@ layer. Each such sum costs one more all-reduce, which buys a split of the layer'
 
 import heapq
 import itertools
+import math
 from dataclasses import dataclass, field, replace
 
 from aotc.compiler.graph import Graph, resized
 from aotc.compiler.operators import base_name, is_pointwise, named_arguments
-from aotc.compiler.passes.linears import Linear, as_linear, replace_steps, routers, split_fused
+from aotc.compiler.passes.linears import Linear, as_linear, kept_scheme, replace_steps, routers, split_fused
 from aotc.compiler.passes.separate import operand_splits, separate_slices, unfold_heads, with_operands
 from aotc.compiler.passes.simplify import RESHAPE, shape_arg
 from aotc.compiler.passes.stateful import example_arguments, layer_of
@@ -88,13 +89,21 @@ class _Search:
         recurrent = {writes(op)[0] for op in graph.ops() if _is_recurrent(op)}
         # Mixers come first, since a gate's two small layers would make a block that kept its mixer whole.
         for mixers, linear in itertools.product((True, False) if recurrent else (False,), self.linears):
-            for parts in (_even(graph.shape(linear.x)[-1], self._ranks), *offered):
+            for parts in (*self._by_groups(linear), _even(graph.shape(linear.x)[-1], self._ranks), *offered):
                 block = self._follow(linear, parts, may_sum=mixers)
                 if block and (not mixers or recurrent.intersection(block.operands)):
                     blocks.append(block)
                     self.taken |= {*[last.out for last in block.lasts], *block.operands}
                     break
         return blocks
+
+    def _by_groups(self, linear: Linear) -> list[Parts]:
+        """Parts of a quantized layer's inputs that cut none of its groups, if they are about even."""
+        scheme, size = kept_scheme(self._graph, linear), self._graph.shape(linear.x)[-1]
+        group = scheme.block[1] if scheme else 0
+        if not group or size % group or size // group < 4 * self._ranks:
+            return []
+        return [even_parts(size // math.lcm(group, math.gcd(size, 64)), self._ranks)]
 
     def _follow(self, last: Linear, parts: Parts, may_sum: bool) -> _Block | None:
         graph = self._graph

@@ -8,6 +8,7 @@ from aotc.compiler.passes.linears import join_linears
 from aotc.compiler.passes.lora import add_adapters
 from aotc.compiler.passes.pipeline import split_stages
 from aotc.compiler.passes.quantize import quantize
+from aotc.compiler.passes.repack import keep_packed
 from aotc.compiler.passes.shared_keys import share_keys
 from aotc.compiler.passes.stateful import Surveyed, number_cuts
 from aotc.compiler.passes.tensor_parallel import split_tensors
@@ -48,6 +49,7 @@ def transform(
             keep_latents(local, latents)
         layers = join_linears(local)
         modules, slots = add_adapters(local, layers, recipe.lora_rank) if recipe.lora_rank else ([], [])
+        keep_packed(local, layers)
         if recipe.quantize:
             quantize(local, layers, recipe.quantize)
         numbers = range(part, recipe.ranks, recipe.tp)

@@ -15,6 +15,7 @@ from transformers import AttentionMaskInterface, PreTrainedConfig, PreTrainedMod
 from aotc.compiler.graph import Graph
 from aotc.compiler.passes.dense_attention import cut_views, share_masks
 from aotc.compiler.passes.linears import join_linears
+from aotc.compiler.passes.repack import keep_packed
 from aotc.compiler.passes.simplify import simplify
 from aotc.compiler.trace.convert import convert
 from aotc.compiler.trace.dynamo import export, quietly
@@ -162,7 +163,7 @@ def trace(
 
 def finish(graph: Graph) -> Graph:
     """`graph` with its linear layers joined, and with no copies around attention."""
-    join_linears(graph)
+    keep_packed(graph, join_linears(graph))
     cut_views(graph)
     return graph
 

@@ -14,6 +14,7 @@ from aotc.compiler.build import TracedProgram
 from aotc.compiler.cut_kinds import ATTENDS
 from aotc.compiler.graph import Graph, resized
 from aotc.compiler.passes.linears import LINEAR, join_linears
+from aotc.compiler.passes.repack import keep_packed
 from aotc.compiler.passes.simplify import simplify
 from aotc.compiler.trace.convert import convert
 from aotc.compiler.trace.dynamo import export
@@ -59,7 +60,7 @@ def trace_tower(
     name_sources(model, [graph])
     simplify(graph)
     _as_flat_batch(graph)
-    join_linears(graph)
+    keep_packed(graph, join_linears(graph))
     if recipe.dtype != "float32":
         _align_linears(graph)
     spec = VisionSpec(model.config.image_token_id, store_architecture(architecture))

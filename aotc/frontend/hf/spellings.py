@@ -12,6 +12,8 @@ from aotc.compiler.graph import Graph
 from aotc.errors import BuildError
 from aotc.frontend.hf.compat import optional_key_patterns, unsaved_keys
 from aotc.frontend.hf.conversions import record_conversions
+from aotc.frontend.hf.packings import Packings
+from aotc.hf.quantized.config import FIELD
 from aotc.ir.plan import Source
 
 
@@ -51,6 +53,10 @@ def name_sources(model: PreTrainedModel, graphs: list[Graph]) -> None:
                 same[ref] = first
         graph.rename(same)
         graph.prune()
+    if getattr(model.config, FIELD, None):
+        packings = Packings(model)
+        for graph in graphs:
+            graph.weights = {ref: packings.packed(weight) for ref, weight in graph.weights.items()}
 
 
 def declared_ties(model: torch.nn.Module) -> Mapping[str, str]:

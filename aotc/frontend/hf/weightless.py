@@ -20,6 +20,7 @@ from aotc.frontend.hf.compat import PARAMETERS_ON_META, constructor_of, float32_
 from aotc.frontend.hf.config_faults import check_names, check_numbers, naming_lines
 from aotc.frontend.hf.spellings import declared_ties
 from aotc.hf.files import ModelFiles
+from aotc.hf.quantized.config import FIELD, with_quantization
 from aotc.hf.remote_code import FLAG, offers_code
 from aotc.ops.dispatch import find_dtype
 
@@ -30,7 +31,9 @@ def read_config(
     files: ModelFiles, remote_class: type[PreTrainedConfig] | None = None
 ) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """The model's config as transformers, or its `remote_class`, reads it, and as it would be saved again."""
-    given = files.config
+    given = dict(with_quantization(files.config, files))
+    # Some configs look into this field, and expect it as its library wrote it.
+    quantization = given.pop(FIELD, None)
     kind = given.get("model_type")
     if remote_class is None and not (isinstance(kind, str) and kind in transformers.CONFIG_MAPPING):
         if offers_code(files) and not files.trusted:
@@ -43,12 +46,6 @@ def read_config(
                 f"transformers {transformers.__version__} does not know the model_type {kind!r}",
                 "check config.json, or upgrade transformers",
             )
-    if quantized := given.get("quantization_config"):
-        method = quantized.get("quant_method", "bitsandbytes") if isinstance(quantized, dict) else quantized
-        raise BuildError(
-            f"{files.spec} is quantized with {method}, a format that aotc does not read",
-            "use the model's unquantized checkpoint",
-        )
     check_numbers(files)
     # From a clean copy, since transformers reads no BOM. Through AutoConfig, since it may pick another class
     # than model_type names.
@@ -61,6 +58,8 @@ def read_config(
     check_names(files, config.to_dict())
     config.name_or_path = ""
     saved = json.loads(config.to_json_string())
+    if quantization:
+        saved[FIELD] = vars(config)[FIELD] = quantization
     # With this, an auto class that has no model for the config would ask on the terminal whether to run code.
     vars(config).pop("auto_map", None)
     return config, saved
@@ -72,6 +71,9 @@ def instantiate(cls: Any, config: PreTrainedConfig, dtype: str, **options: objec
     failure = f"transformers cannot make a {config.model_type} model for aotc"
     with patched([PARAMETERS_ON_META]), _refusing(failure):
         model = make(copy.deepcopy(config), dtype=find_dtype(dtype), **options)
+    if quantization := getattr(config, FIELD, None):
+        # An auto class may give the model only a part of the config.
+        vars(model.config)[FIELD] = quantization
     _untie(model)
     _keep_in_float32(model, dtype)
     _fake_parameters(model)

@@ -10,6 +10,7 @@ from aotc.families import family_of
 from aotc.hf.as_folder import as_folder
 from aotc.hf.config import ABSENT, ConfigChange, changes, is_for_generation, significant
 from aotc.hf.files import ModelFiles
+from aotc.hf.quantized.config import FIELD, method_of, with_quantization
 from aotc.runtime.io.processors import processor_class
 
 
@@ -21,26 +22,42 @@ def check_same_model(manifest: Manifest, files: ModelFiles, tuned: ModelFiles) -
     def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[ConfigChange]:
         return [change for change in changes(ours, theirs) if not _is_harmless(change.field, manifest)]
 
+    def contradiction(name: str, built: object, wanted: object) -> UsageError:
+        return UsageError(
+            f"the config.json of {tuned.spec} has {name} = {wanted!r:.80}, "
+            f"and the bundle of {files.name} was built with {built!r:.80}",
+            "build that model, and load it by its own name",
+        )
+
     def gaps(ours: dict[str, Any], theirs: dict[str, Any]) -> list[ConfigChange]:
         """The fields that only one of the two has, once it is known that they agree on the others."""
         found = differences(ours, theirs)
         for name, built, wanted in found:
             if ABSENT not in (built, wanted):
-                raise UsageError(
-                    f"the config.json of {tuned.spec} has {name} = {wanted!r:.80}, "
-                    f"and the bundle of {files.name} was built with {built!r:.80}",
-                    "build that model, and load it by its own name",
-                )
+                raise contradiction(name, built, wanted)
         return found
 
-    given, saved, theirs = significant(files.config), manifest.identity.saved, significant(tuned.config)
+    given, theirs = (significant(with_quantization(each.config, each)) for each in (files, tuned))
+    saved = manifest.identity.saved
+    if method_of(given) != method_of(theirs):
+        raise UsageError(
+            f"{tuned.spec} is {_form(theirs)}, "
+            f"and the bundle of {files.name} is for weights that are {_form(given)}",
+            "build that model, and load it by its own name",
+        )
+    for name, built, wanted in changes(given.get(FIELD), theirs.get(FIELD), FIELD):
+        raise contradiction(name, built, wanted)
     adds = any(built is ABSENT and wanted is not None for _, built, wanted in gaps(saved | given, theirs))
     lacks = all(
         any(wanted is ABSENT for _, _, wanted in differences(form, theirs)) for form in (given, saved)
     )
     # Only transformers knows a field's default, or that `rope_scaling` is another name of `rope_parameters`.
     if (adds or lacks) and not has_remote_code(manifest):
-        gaps(saved, significant(_as_saved(tuned)))
+        gaps(saved, significant(with_quantization(_as_saved(tuned), tuned)))
+
+
+def _form(config: dict[str, Any]) -> str:
+    return f"quantized with {method}" if (method := method_of(config)) else "not quantized"
 
 
 def _as_saved(tuned: ModelFiles) -> dict[str, Any]:

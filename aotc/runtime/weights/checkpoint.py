@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from aotc.compat.private_torch import is_from_state_dict
 from aotc.errors import Error
-from aotc.ir.plan import Merge, Source, View, Weight
+from aotc.ir.plan import Source, View, Weight, source_keys
 from aotc.ops.dispatch import dtype_name
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -58,6 +58,13 @@ class Checkpoint:
 
         return cls(dict.fromkeys(tensors, read), origin, borrowed=True, of_module=is_from_state_dict(tensors))
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._readers
+
+    def tensor(self, key: str) -> torch.Tensor:
+        """The tensor of this name, as it is stored."""
+        return self._readers[key](key)
+
     def find(self, weight: Weight) -> torch.Tensor | None:
         """The slice that `weight` names, in the checkpoint's dtype, or `None` if it is not here."""
         present = self._as_held(weight) or self._present(weight.sources, weight)
@@ -66,18 +73,20 @@ class Checkpoint:
             present = self._present(weight.tied, weight)[:1]
         if not present:
             return None
-        name, shape = _keys(present[0])[0], self._check_shape(present[0], weight.type.shape)
+        name, shape = source_keys(present[0])[0], self._check_shape(present[0], weight.type.shape)
         tensor = self._read(present[0], _spans(weight, shape))
         if "float" in weight.type.dtype and not (tensor.is_floating_point() and tensor.itemsize > 1):
             raise Error(
-                f"{name} in {self.origin} is quantized to {dtype_name(tensor.dtype)}",
-                "use the model's unquantized checkpoint",
+                f"{name} in {self.origin} is quantized to {dtype_name(tensor.dtype)}, "
+                "and the bundle's config does not say so",
+                "build that checkpoint by its own name, with its quantization config and any file beside it",
             )
         for other in present[1:]:
             twin = self._read(other, _spans(weight, shape)) if self._shape(other) == shape else None
             if twin is None or not are_equal(twin, tensor):
                 raise Error(
-                    f"{name} and {_keys(other)[0]} differ in {self.origin}, and the bundle reads them as one",
+                    f"{name} and {source_keys(other)[0]} differ in {self.origin}, "
+                    "and the bundle reads them as one",
                     "build it again if an earlier release built it; otherwise remove one of the two",
                 )
         return tensor
@@ -88,13 +97,13 @@ class Checkpoint:
         if not (self.borrowed and sources) or name in sources:
             return []
         # The name may have gained or lost the base model's prefix.
-        spellings = [key for source in sources for key in _keys(source) if _differ_by_prefix(key, name)]
+        spellings = [key for source in sources for key in source_keys(source) if _differ_by_prefix(key, name)]
         key = next(
             (key for key in (name, *spellings) if key not in sources and self._fits(key, weight)), None
         )
         if key is None:
             return []
-        is_saved_name = any(_differ_by_prefix(saved, name) for saved in _keys(sources[0]))
+        is_saved_name = any(_differ_by_prefix(saved, name) for saved in source_keys(sources[0]))
         if not self._of_module and is_saved_name and any(self._fits(each, weight) for each in sources):
             raise Error(
                 f"transformers rearranges {key} as it loads it, and keeps its name and shape, "
@@ -109,8 +118,8 @@ class Checkpoint:
         if len(here) < 2:
             return here
         fitting = [source for source in here if self._fits(source, weight)]
-        used = {key for source in fitting for key in _keys(source)}
-        return [source for source in here if source in fitting or used.isdisjoint(_keys(source))]
+        used = {key for source in fitting for key in source_keys(source)}
+        return [source for source in here if source in fitting or used.isdisjoint(source_keys(source))]
 
     def _fits(self, source: Source, weight: Weight) -> bool:
         with contextlib.suppress(Error):
@@ -120,27 +129,28 @@ class Checkpoint:
     def _refuse_part(self, weight: Weight) -> None:
         """Raises if some of the parts of `weight` are here, naming one that is not."""
         for source in weight.sources:
-            missing = [key for key in _keys(source) if key not in self._readers]
-            if len(missing) < len(_keys(source)):
+            missing = [key for key in source_keys(source) if key not in self._readers]
+            if len(missing) < len(source_keys(source)):
                 raise Error(
                     f"{self.origin} has no tensor {missing[0]}",
                     "check that the checkpoint is complete and belongs to this model",
                 )
 
     def _has(self, source: Source) -> bool:
-        return all(key in self._readers for key in _keys(source))
+        return all(key in self._readers for key in source_keys(source))
 
     def _check_shape(self, source: Source, needed: tuple[object, ...]) -> list[int]:
         if tuple(shape := self._shape(source)) != needed:
             raise Error(
-                f"{_keys(source)[0]} in {self.origin} has shape {shape}, and the model needs {list(needed)}",
+                f"{source_keys(source)[0]} in {self.origin} has shape {shape}, "
+                f"and the model needs {list(needed)}",
                 "check that these weights belong to this model",
             )
         return shape
 
     def _shape(self, source: Source) -> list[int]:
         if isinstance(source, str):
-            return list(self._readers[source](source).shape)
+            return list(self.tensor(source).shape)
         if isinstance(source, View):
             self._check_shape(source.part, source.shape)
             return _viewed_shape(source)
@@ -151,7 +161,7 @@ class Checkpoint:
         for part, other in zip(source.parts, others, strict=True):
             if other != others[0]:
                 raise Error(
-                    f"{_keys(part)[0]} and {_keys(source)[0]} in {self.origin} differ in shape",
+                    f"{source_keys(part)[0]} and {source_keys(source)[0]} in {self.origin} differ in shape",
                     "check that these weights belong to this model",
                 )
         return [*others[0][:dim], sum(shape[dim] for shape in shapes), *others[0][dim:]]
@@ -159,7 +169,7 @@ class Checkpoint:
     def _read(self, source: Source, spans: list[range]) -> torch.Tensor:
         """One range of each dimension. Parts are cut before they are merged, so no more than that is read."""
         if isinstance(source, str):
-            return _cut(self._readers[source](source), spans)
+            return _cut(self.tensor(source), spans)
         if isinstance(source, View):
             return self._read_view(source, spans)
         before, (wanted, *after) = spans[: source.dim], spans[source.dim :]
@@ -211,12 +221,6 @@ def _spans(weight: Weight, shape: list[int]) -> list[range]:
     for dim, start, stop in weight.slices:
         spans[dim] = spans[dim][start:stop]
     return spans
-
-
-def _keys(source: Source) -> list[str]:
-    if isinstance(source, Merge):
-        return [key for part in source.parts for key in _keys(part)]
-    return _keys(source.part) if isinstance(source, View) else [source]
 
 
 def _differ_by_prefix(one: str, other: str) -> bool:

@@ -11,6 +11,7 @@ from aotc.ir.specs.adapters import Adaptable, LoraSlot
 from aotc.ir.specs.programs import BackboneSpec
 from aotc.runtime.execute.executor import Executor
 from aotc.runtime.weights.peft_files import Adapter, read_adapter
+from aotc.runtime.weights.reading import whole_values
 
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
@@ -72,7 +73,7 @@ def _check_base_weights(rank: "Rank", adapter: Adapter, modules: dict[str, Adapt
         weight = next((weight for weight in weights if weight.name == modules[module].weight), None)
         if weight is None:
             continue
-        current = rank.reader(_PROGRAM)(replace(weight, slices=())).cpu()
+        current = whole_values(rank.reader(_PROGRAM), replace(weight, slices=()), torch.device("cpu"))
         coarser = min(current.dtype, saved.dtype, key=lambda dtype: dtype.itemsize)
         if not torch.equal(current.to(coarser), saved.to(coarser)):
             raise Error(

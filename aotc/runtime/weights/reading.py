@@ -9,47 +9,77 @@ import torch
 
 from aotc.errors import Error
 from aotc.ir.expr import evaluate
-from aotc.ir.plan import Call, Op, Program, Ref, Step, Weight, reads, tensors_read, walk, writes
+from aotc.ir.plan import Call, Op, Program, Ref, Step, Weight, leaves, reads, tensors_read, walk, writes
 from aotc.layers.table import find_layer, kind_of
 from aotc.ops.dispatch import find_dtype
+from aotc.ops.library import REPACK
+from aotc.quant.format import find_format
 from aotc.runtime.execute.steps import Scope, bind_step, conform
 from aotc.runtime.weights.checkpoint import Checkpoint, are_equal
+from aotc.runtime.weights.packed.finding import PackedWeight, absence, find_packed, random_packed
+from aotc.runtime.weights.packed.repacking import repack, widen
 from aotc.runtime.weights.uploads import Uploads
 
-# Gives the slice that a weight names, on any device and in any dtype.
-Reader: TypeAlias = Callable[[Weight], torch.Tensor]
+# Gives the slice that a weight names, on any device and in any dtype, or the tensors of a quantized one.
+Reader: TypeAlias = Callable[[Weight], torch.Tensor | PackedWeight]
 _MOVES = ("aten.cat.default", "aten.transpose.int")
 
 
 def checkpoint_reader(checkpoint: Checkpoint, constants: Mapping[str, torch.Tensor]) -> Reader:
     """Reads from `checkpoint`, and from the bundle's constants what a checkpoint need not hold."""
 
-    def read(weight: Weight) -> torch.Tensor:
-        tensor = checkpoint.find(weight)
-        if tensor is not None:
-            return tensor
-        if weight.stored:
-            return _sliced(constants[weight.name], weight)
-        raise Error(
-            f"{checkpoint.origin} has no tensor {weight.name}",
-            "check that the checkpoint is complete and belongs to this model",
-        )
+    def read(weight: Weight) -> torch.Tensor | PackedWeight:
+        if packed := find_packed(checkpoint, weight):
+            return packed
+        if weight.packing and weight.packing.is_certain:
+            raise absence(checkpoint, weight)
+        return plain_weight(checkpoint, weight, constants)
 
     return read
+
+
+def plain_weight(
+    checkpoint: Checkpoint, weight: Weight, constants: Mapping[str, torch.Tensor]
+) -> torch.Tensor:
+    """Reads a weight that is not quantized."""
+    tensor = checkpoint.find(weight)
+    if tensor is not None:
+        return tensor
+    if weight.stored:
+        return _sliced(constants[weight.name], weight)
+    raise Error(
+        f"{checkpoint.origin} has no tensor {weight.name}",
+        "check that the checkpoint is complete and belongs to this model",
+    )
+
+
+def whole_values(read: Reader, weight: Weight, device: torch.device) -> torch.Tensor:
+    """The values of a weight on `device`, widened if it is quantized."""
+    found, uploads = read(weight), Uploads()
+    values = widen(found, device, uploads) if isinstance(found, PackedWeight) else found.to(device)
+    uploads.finish()
+    return values
+
+
+def holds(checkpoint: Checkpoint, weight: Weight) -> bool:
+    """Whether `checkpoint` has this weight, quantized or not."""
+    return find_packed(checkpoint, weight) is not None or checkpoint.find(weight) is not None
 
 
 def random_reader(device: torch.device, constants: Mapping[str, torch.Tensor]) -> Reader:
     """Makes up weights for benchmarks: the same on every rank and in every process."""
 
-    def read(weight: Weight) -> torch.Tensor:
+    def read(weight: Weight) -> torch.Tensor | PackedWeight:
         if weight.stored:
             return _sliced(constants[weight.name], weight)
+        seed = zlib.crc32(min(map(str, weight.tied), default=weight.name).encode())
+        generator = torch.Generator(device).manual_seed(seed)
+        if weight.packing and weight.packing.is_certain:
+            return random_packed(weight, generator)
         shape = [evaluate(size, {}) for size in weight.type.shape]
         tensor = torch.zeros(shape, dtype=find_dtype(weight.type.dtype), device=device)
         if not tensor.is_floating_point():
             return _sliced(tensor, weight)
-        seed = zlib.crc32(min(map(str, weight.tied), default=weight.name).encode())
-        generator = torch.Generator(device).manual_seed(seed)
         is_scale = tensor.dim() == 1 and not weight.name.endswith("bias")
         return _sliced(tensor.normal_(float(is_scale), 0.02, generator=generator), weight)
 
@@ -73,6 +103,9 @@ def load_weights(
             return
         weight = program.weights[name]
         tensor = read(weight)
+        if isinstance(tensor, PackedWeight):
+            values[name] = conform(widen(tensor, device, uploads))
+            return
         group = frozenset(weight.tied), weight.type, weight.slices, name in narrow
         twins = tied[group] if weight.tied else []
         placed = next((placed for twin, placed in twins if are_equal(twin, tensor)), None)
@@ -82,19 +115,33 @@ def load_weights(
         values[name] = placed
 
     for step in program.setup:
-        for name in tensors_read(step):
-            fetch(name)
-        bind_step(step, Scope(device, ops, {}))(values)
+        if step.op == REPACK:
+            values.update(zip(writes(step), _repacked(step, program, read, device, uploads), strict=True))
+        else:
+            for name in tensors_read(step):
+                fetch(name)
+            bind_step(step, Scope(device, ops, {}))(values)
         for name in writes(step):
             values[name] = conform(values[name])
         for name in tensors_read(step):
             if last_use[name] is step and name not in needed:
-                del values[name]
+                values.pop(name, None)
     for name in program.weights:
         if name in needed:
             fetch(name)
     uploads.finish()
     return values
+
+
+def _repacked(
+    step: Op, program: Program, read: Reader, device: torch.device, uploads: Uploads
+) -> list[torch.Tensor]:
+    """The results of a step that joins quantized weights in a layout. It never widens them."""
+    weights = [program.weights[ref.name] for ref in leaves(step.args[0]) if isinstance(ref, Ref)]
+    parts, layout = [read(weight) for weight in weights], find_format(str(step.args[1])).layout
+    packed = [part for part in parts if isinstance(part, PackedWeight)]
+    assert layout is not None and len(packed) == len(parts)
+    return repack(packed, layout, device, uploads)
 
 
 def narrow_values(program: Program) -> set[str]:

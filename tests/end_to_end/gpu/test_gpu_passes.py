@@ -1,16 +1,20 @@
 """Experts, adapters, quantized weights and pipelines on a GPU, against transformers."""
 
-import copy
-import json
-
 import pytest
 import torch
-from safetensors.torch import save_file
 
 import aotc
 from tests.support.decoders import PROMPTS, greedy
 from tests.support.gpu import build_for_gpu, need_gpu
-from tests.support.passes import ANSWERS, NEW, answers, assert_as_eager, round_weights, save_model
+from tests.support.passes import (
+    ANSWERS,
+    NEW,
+    answers,
+    assert_as_eager,
+    round_weights,
+    save_adapter,
+    save_model,
+)
 from tests.support.processes import run_ranks
 
 pytestmark = [
@@ -64,25 +68,6 @@ def test_longrope_changes_its_form_between_replays_of_a_graph(tmp_path, build):
         expected.append(whole[0, -NEW:].tolist())
     assert model.generate(prompts, NEW, ignore_eos=True) == expected
     assert aotc.stats(model)["graph_replays"] >= NEW - 1
-
-
-@torch.no_grad()
-def save_adapter(base, folder, rank):
-    """Writes an adapter of every linear layer in peft's format, and returns `base` with it merged in."""
-    merged, tensors = copy.deepcopy(base), {}
-    for name, module in merged.named_modules():
-        if isinstance(module, torch.nn.Linear):
-            a, b = torch.randn(rank, module.in_features) / 8, torch.randn(module.out_features, rank) / 8
-            tensors |= {
-                f"base_model.model.{name}.lora_A.weight": a,
-                f"base_model.model.{name}.lora_B.weight": b,
-            }
-            module.weight += 2 * b @ a
-    folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": r".*(_proj|lm_head)"}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return merged
 
 
 def test_adapters_are_swapped_on_int8_weights_after_capture(tmp_path, build):

@@ -26,7 +26,8 @@ from aotc.runtime.tasks.encoder.sentences import Sentences, read_cross_encoder, 
 from aotc.runtime.tasks.encoder.windows import Window, split_windows
 from aotc.runtime.tasks.padded import PaddedProgram, by_name
 from aotc.runtime.weights.checkpoint import Checkpoint
-from aotc.runtime.weights.reading import load_weights
+from aotc.runtime.weights.packed.finding import PackedWeight
+from aotc.runtime.weights.reading import holds, load_weights
 
 
 class Encoder(Closable):
@@ -278,14 +279,14 @@ class Encoder(Closable):
 
 
 def _holds(checkpoint: Checkpoint, weights: Sequence[Weight]) -> bool:
-    return all(weight.stored or checkpoint.find(weight) is not None for weight in weights)
+    return all(weight.stored or holds(checkpoint, weight) for weight in weights)
 
 
 def _with_zeros(rank: Rank, program: Program, absent: Sequence[Weight]) -> Executor:
     """`forward`, with zeros for the weights of an output that the caller will not get."""
     present = rank.reader("forward")
 
-    def read(weight: Weight) -> torch.Tensor:
+    def read(weight: Weight) -> torch.Tensor | PackedWeight:
         if weight in absent:
             shape = [evaluate(size, {}) for size in weight.type.shape]
             return torch.zeros(shape, dtype=find_dtype(weight.type.dtype))

@@ -11,7 +11,7 @@ from aotc.errors import UsageError
 from aotc.hf.files import ModelFiles
 from aotc.ir.plan import TensorType, Weight
 from aotc.runtime.weights.checkpoint import Checkpoint
-from aotc.runtime.weights.reading import checkpoint_reader
+from aotc.runtime.weights.reading import plain_weight
 
 VectorFunction: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 BY_HAND = (
@@ -173,10 +173,11 @@ def _reader(files: ModelFiles, folder: str, device: torch.device) -> Callable[..
             f"{folder} of {files.name} has no model.safetensors, and aotc does not read pickles",
             "load the model with sentence-transformers and call save_pretrained, which writes safetensors",
         )
-    read = checkpoint_reader(Checkpoint.from_files([path], str(path)), {})
+    checkpoint = Checkpoint.from_files([path], str(path))
 
     def tensor(key: str, *sizes: int) -> torch.Tensor:
-        return read(Weight(key, TensorType(sizes, "float32"), (key,))).to(device, torch.float32, copy=True)
+        weight = Weight(key, TensorType(sizes, "float32"), (key,))
+        return plain_weight(checkpoint, weight, {}).to(device, torch.float32, copy=True)
 
     return tensor
 

@@ -1,0 +1,1 @@
+"""Reads the weights of quantized checkpoints, and repacks them on the device."""

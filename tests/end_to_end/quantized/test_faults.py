@@ -1,0 +1,72 @@
+"""Quantized checkpoints that are damaged, or that meet the wrong bundle."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import aotc
+from tests.support.passes import build
+
+CHECKPOINTS = Path(__file__).with_name("checkpoints")
+UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+    for name in ("gptq-v2", "modelopt-fp8"):
+        build(CHECKPOINTS / name, cache)
+    return cache
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("gptq-v2", {f"{UP}.scales": None}, f"has no tensor {UP}.scales"),
+        ("gptq-v2", {f"{UP}.qweight": None}, f"has no tensor {UP}.qweight"),
+        ("gptq-v2", {f"{UP}.scales": torch.ones(96, 2)}, rf"{UP}.scales .* \[96, 2\], .* needs \[2, 96\]"),
+        ("gptq-v2", {f"{UP}.qzeros": torch.ones(2, 12)}, f"{UP}.qzeros .* is float32, .* calls for int32"),
+        ("gptq-v2", {f"{UP}.g_idx": torch.arange(64) % 2}, f"{UP}.g_idx .* out of order"),
+        ("gptq-v2", {f"{UP}.g_idx": torch.arange(64) // 8}, f"{UP}.g_idx .* does not put 32 inputs"),
+        ("modelopt-fp8", {f"{DOWN}.input_scale": None}, f"has no tensor {DOWN}.input_scale"),
+        ("modelopt-fp8", {f"{DOWN}.weight_scale": torch.ones(64)}, f"{DOWN}.weight_scale .* has shape"),
+        ("modelopt-fp8", {f"{DOWN}.weight": torch.ones(64, 96)}, f"{DOWN}.weight .* is not quantized"),
+    ],
+)
+def test_a_bad_tensor_is_named(name, change, message, cache):
+    tensors = load_file(CHECKPOINTS / name / "model.safetensors") | change
+    weights = {key: tensor for key, tensor in tensors.items() if tensor is not None}
+    with pytest.raises(aotc.Error, match=message):
+        aotc.load(CHECKPOINTS / name, cache_dir=cache, device="cpu", weights=weights)
+
+
+def test_a_bundle_serves_only_checkpoints_of_its_own_format(cache, tmp_path):
+    quantized, plain = CHECKPOINTS / "modelopt-fp8", tmp_path / "plain"
+    shutil.copytree(quantized, plain, ignore=shutil.ignore_patterns("hf_quant_config.json"))
+    with pytest.raises(aotc.CacheMiss, match="quantization_config"):
+        aotc.load(plain, cache_dir=cache, device="cpu")
+    with pytest.raises(aotc.Error, match=r"plain is not quantized, .* are quantized with modelopt"):
+        aotc.load(quantized, cache_dir=cache, device="cpu", weights=plain)
+    build(plain, tmp_path / "cache")
+    with pytest.raises(aotc.CacheMiss, match="quantization_config"):
+        aotc.load(quantized, cache_dir=tmp_path / "cache", device="cpu")
+    with pytest.raises(aotc.Error, match=r"proj.weight .* is quantized to float8_e4m3fn"):
+        aotc.load(plain, cache_dir=tmp_path / "cache", device="cpu")
+
+
+def test_a_quantized_checkpoint_is_not_quantized_again(tmp_path):
+    with pytest.raises(aotc.BuildError, match="quantized already, with awq"):
+        build(CHECKPOINTS / "awq", tmp_path, quantize="int8")
+
+
+def test_awq_with_a_scaled_activation_is_refused(tmp_path):
+    config = dict(model_type="starcoder2", num_hidden_layers=1, hidden_size=48, intermediate_size=32)
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "awq"}})
+    )
+    with pytest.raises(aotc.BuildError, match=r"act\.scales"):
+        build(tmp_path, tmp_path / "cache")
