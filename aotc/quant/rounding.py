@@ -9,8 +9,9 @@ from aotc.quant.packing import CODE_DTYPES, E4M3_MOST, SCALE_DTYPES, Parts, pack
 
 _MOST = {"int4": 7.0, "int8": 127.0, "e4m3": E4M3_MOST, "e2m1": 6.0}
 _TINY = torch.finfo(torch.float32).tiny
-# The levels at which a search tries a group's largest element. The last level is 8, so 8.5 clips it.
-_TRIED_LEVELS = (8.0, 7.0, 7.5, 8.5)
+# The levels at which a search tries a group's largest element. The last level is 8, so 8.6 clips it.
+# Seven trials would take a further 0.5% off the error, and twice the time.
+_TRIED_LEVELS = (8.0, 7.0, 8.6)
 # Activations of up to this size fit the stored scale of a weight that was not calibrated.
 _STATIC_RANGE = 16.0
 
@@ -72,11 +73,13 @@ def _searched_scales(groups: Tensor) -> Tensor:
     largest = torch.where(high > -low, high, low)
     units = groups / largest.masked_fill(largest == 0, 1)
     best, best_fit = torch.zeros_like(largest), torch.zeros_like(largest)
+    levels = torch.empty_like(units)
     for level in _TRIED_LEVELS:
-        levels = (units * -level).round_().clamp_(-8, 7)
-        overlap = (levels * units).sum(2, keepdim=True)
+        torch.mul(units, -level, out=levels).round_().clamp_(-8, 7)
+        squares = torch.linalg.vector_norm(levels, dim=2, keepdim=True).square_().clamp_(min=1)
+        overlap = levels.mul_(units).sum(2, keepdim=True)
         # By least squares, this scale suits these levels best, and takes `fit` off the squared error.
-        scale = overlap / levels.square_().sum(2, keepdim=True).clamp_(min=1)
+        scale = overlap / squares
         fit = scale * overlap
         best, best_fit = torch.where(fit > best_fit, scale, best), torch.maximum(fit, best_fit)
     return best * largest

@@ -12,14 +12,19 @@ from safetensors.torch import load_file
 
 from aotc.bench.race import Load
 
+# For each value of `--quantize`, the types of the linear layers and of the embedding.
+_TYPES = {None: ("F32", "F32"), "int8": ("Q8_0", "Q8_0"), "int4": ("Q4_0", "Q8_0")}
+
 
 class LlamaCpp:
-    """A llama checkpoint, at the precision that it is stored in. Its times leave out sampling."""
+    """A llama checkpoint, in float32 or in the like of a format of aotc's. Its times leave out sampling."""
 
-    def __init__(self, checkpoint: Path, load: Load) -> None:
-        self._file = checkpoint / "model.gguf"
+    def __init__(self, checkpoint: Path, load: Load, quantize: str | None = None) -> None:
+        if quantize not in _TYPES:
+            raise SystemExit(f"llama.cpp has nothing like {quantize}")
+        self._file = checkpoint / f"{_TYPES[quantize][0]}.gguf"
         if not self._file.exists():
-            _convert(checkpoint, self._file)
+            _convert(checkpoint, self._file, *_TYPES[quantize])
         self._flash = min(("on", "off"), key=lambda flash: self._seconds(load, flash))
 
     def generate(self, load: Load) -> float:
@@ -35,7 +40,7 @@ class LlamaCpp:
         return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["t"]
 
 
-def _convert(checkpoint: Path, file: Path) -> None:
+def _convert(checkpoint: Path, file: Path, linears: str, embedding: str) -> None:
     """Writes the sizes and the weights, which is all that decides its speed."""
     import gguf
 
@@ -59,7 +64,10 @@ def _convert(checkpoint: Path, file: Path) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for path in checkpoint.glob("*.safetensors"):
         for key, tensor in load_file(path).items():
-            writer.add_tensor(names.get_name(key, try_suffixes=(".weight",)), tensor.numpy())
+            name = names.get_name(key, try_suffixes=(".weight",))
+            stored = "F32" if tensor.dim() == 1 else embedding if name == "token_embd.weight" else linears
+            kind = gguf.GGMLQuantizationType[stored]
+            writer.add_tensor(name, gguf.quants.quantize(tensor.numpy(), kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
