@@ -5,7 +5,7 @@ import shlex
 from dataclasses import asdict
 
 from aotc.cache.location import open_store
-from aotc.cache.lookup import Difference, Lookup, Query
+from aotc.cache.lookup import Difference, Lookup
 from aotc.cache.manifest import Manifest
 from aotc.cache.remote_sources import has_remote_code
 from aotc.errors import CacheMiss, CorruptArtifact, Error, UsageError
@@ -13,7 +13,6 @@ from aotc.hf.config import ABSENT
 from aotc.platform.packages import source_file
 from aotc.platform.target import Target
 from aotc.recipes.options import Options
-from aotc.recipes.weight_formats import format_for, unmet_need
 from cache_store import Store
 
 _FLAGS = ("tp", "pp", "dtype", "batch_sizes", "task", "attention", "quantize", "lora_rank")
@@ -34,8 +33,6 @@ def build_command(store: Store, lookup: Lookup, model: str, recipe: str | None =
     """The shell command that builds what was looked for. With no `model`, it is a Python call."""
     query = lookup.query
     options = {"tp": query.ranks, **query.options}
-    if _unmet_need(query):
-        options["quantize"] = format_for(query.hardware[0])
     trusted = _needs_remote_code(lookup)
     return _command(store, model, recipe, options, query.hardware[0], trusted)
 
@@ -68,11 +65,6 @@ def _command(
     if store.root != open_store().root:
         words += ["--cache-dir", str(store.root)]
     return shlex.join(words)
-
-
-def _unmet_need(query: Query) -> str | None:
-    """What the weight format that was asked for needs, if this hardware lacks it."""
-    return unmet_need(query.options.get("quantize"), query.hardware[0])
 
 
 def _needs_remote_code(lookup: Lookup) -> bool:
@@ -109,9 +101,7 @@ def failure(store: Store, lookup: Lookup, command: str) -> Error | None:
 
 def _cause(store: Store, lookup: Lookup) -> str:
     causes = [error.message for error in lookup.unreadable[:1]]
-    if need := _unmet_need(lookup.query):
-        causes.append(f"{need}, and this is {lookup.query.hardware[0]}")
-    elif lookup.refused:
+    if lookup.refused:
         manifest, found = lookup.refused[0]
         listed = [phrase(difference) for difference in found[:_SHOWN]]
         listed += [f"{len(found) - _SHOWN} more that aotc explain lists"] if len(found) > _SHOWN else []
@@ -128,9 +118,6 @@ def _hint(lookup: Lookup, command: str) -> str:
     # What is not part of the command comes after a `#`, so that the whole line can be pasted into a shell.
     query = lookup.query
     only = {found[0].field: manifest for manifest, found in reversed(lookup.refused) if len(found) == 1}
-    if _unmet_need(query):
-        other = format_for(query.hardware[0])
-        return f'{command}  # then load with --quantize {other}, or quantize="{other}" in Python'
     if "digest" in only and all(manifest.digest != query.digest for manifest, _ in lookup.refused):
         return "fetch the pinned bundle again; change the pin only if you trust this one"
     if query.key or query.digest:

@@ -11,20 +11,20 @@ import torch
 
 from aotc.cache.manifest import Identity, publish_bundle
 from aotc.compiler.assemble import Compiled, Need, calls_of, label, layer_kernels, piece_jobs
+from aotc.compiler.backend.cxx import has_custom_kernels
 from aotc.compiler.backend.jobs import Job
 from aotc.compiler.backend.pool import Pool, is_cached
 from aotc.compiler.dump import dump_piece, dump_program
 from aotc.compiler.graph import Graph
 from aotc.compiler.partition.pieces import partition
 from aotc.compiler.passes.linears import unjoin_linears
-from aotc.errors import BuildError
 from aotc.events import BuildSettings, Outcome
 from aotc.ir.plan import Cut, Op, Piece, Program
 from aotc.ir.specs.programs import ProgramSpec
 from aotc.ops.library import EXPERT_LINEAR
 from aotc.platform.target import Target
+from aotc.quant.format import find_format
 from aotc.recipes.recipe import Recipe
-from aotc.recipes.weight_formats import format_for, unmet_need
 from cache_store import Store, Writer, open_writer
 
 
@@ -54,7 +54,6 @@ def build_bundle(
     trace: Callable[[], TracedModel], recipe: Recipe, target: Target, store: Store, settings: BuildSettings
 ) -> Outcome:
     """Traces, while the compile workers start, and publishes the bundle unless this is a dry run."""
-    _check_target(recipe, target)
     with contextlib.ExitStack() as stack:
         writer = None if settings.dry_run else stack.enter_context(open_writer(store))
         pool = None
@@ -100,13 +99,8 @@ def build_bundle(
         return replace(outcome, manifest=manifest, compiled=len(jobs) - reused, reused=reused, notes=notes)
 
 
-def _check_target(recipe: Recipe, target: Target) -> None:
-    if need := unmet_need(recipe.quantize, target):
-        raise BuildError(f"{need}, and the target is {target.name}", f"use --quantize {format_for(target)}")
-
-
 def _partition(traced: TracedProgram, recipe: Recipe, target: Target) -> Program:
-    graphs = [_for_cpu(graph, recipe) if target.device == "cpu" else graph for graph in traced.graphs]
+    graphs = [_for_cpu(graph, recipe, target) if target.device == "cpu" else graph for graph in traced.graphs]
     pieces: dict[str, Piece] = {}
     variants = tuple(partition(graph, recipe, pieces) for graph in graphs)
     weights = {name: weight for graph in graphs for name, weight in graph.weights.items()}
@@ -114,18 +108,25 @@ def _partition(traced: TracedProgram, recipe: Recipe, target: Target) -> Program
     return Program(variants, weights, tuple(setup.values()), pieces, spec=traced.spec)
 
 
-def _for_cpu(graph: Graph, recipe: Recipe) -> Graph:
+def _for_cpu(graph: Graph, recipe: Recipe, target: Target) -> Graph:
     graph = graph.copy()
     # A launch costs a CPU little, and copying the weights delays the first token. -O0 keeps the joins, to
     # show what the passes made.
     if recipe.level and graph.setup:
         unjoin_linears(graph)
-    # Tokens are sorted by expert outside compiled code, and each expert is one BLAS call.
     graph.steps = [
-        replace(step, cut=Cut("experts")) if isinstance(step, Op) and step.op == EXPERT_LINEAR else step
+        replace(step, cut=Cut("experts")) if isinstance(step, Op) and _is_left_to_blas(step, target) else step
         for step in graph.steps
     ]
     return graph
+
+
+def _is_left_to_blas(op: Op, target: Target) -> bool:
+    """Whether `op` is experts with no kernel. Tokens are then sorted outside compiled code, for BLAS."""
+    if op.op != EXPERT_LINEAR:
+        return False
+    format = op.args[2]
+    return not (isinstance(format, str) and find_format(format).layout and has_custom_kernels(target))
 
 
 def _jobs(programs: list[Program], recipe: Recipe, target: Target) -> dict[Need, Job]:

@@ -100,7 +100,7 @@ def report_speed(run: Run) -> None:
         with warmed(jobs, load) as contenders:
             rivals: dict[str, Any] = dict(contenders)
             if "llama.cpp" in arguments.peers:
-                rivals["llama.cpp"] = LlamaCpp(run.copy, load)
+                rivals["llama.cpp"] = LlamaCpp(run.copy, load, arguments.quantize)
             pass_gate(arguments.wait_for)
             _print_race(run, rivals, load)
             if arguments.profile:

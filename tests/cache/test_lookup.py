@@ -204,16 +204,12 @@ def test_a_quantized_bundle_is_taken_only_when_asked_for(store, find):
     assert (find().key, find(quantize="int8").key) == (plain.key, small.key)
 
 
-def test_no_hint_offers_a_format_that_the_hardware_lacks(store, find, machine):
+def test_the_hint_offers_a_format_only_if_it_was_asked_for_and_on_any_hardware(store, find, machine):
     publish(store, quantize="fp8", target="sm_90")
     assert "fp8" not in miss(find).hint
-    for gpu in (None, "sm_80"):
+    for gpu in (None, "sm_80", "sm_89"):
         machine(gpu=gpu)
-        error = miss(find, quantize="fp8")
-        assert "fp8 needs a GPU of sm_89" in error.message
-        assert "--quantize int8" in error.hint and "fp8" not in error.hint
-    machine(gpu="sm_89")
-    assert "--quantize fp8" in miss(find, quantize="fp8").hint
+        assert "--quantize fp8" in miss(find, quantize="fp8").hint
 
 
 def test_the_hint_trusts_a_models_code_only_where_the_build_needs_it(store, find):

@@ -9,6 +9,8 @@ import torch
 import transformers
 
 import aotc
+from aotc.ir.plan import Op
+from aotc.ops.library import EXPERT_LINEAR
 from aotc.quant import operators
 from aotc.runtime.weights.reading import load_weights, random_reader
 from tests.support.decoders import PROMPTS
@@ -91,10 +93,19 @@ def test_a_load_holds_one_layer_at_full_size_at_a_time(root, models):
     ]
 
 
-@pytest.mark.parametrize("target", ["x86-64-v3", "sm_80"])
-def test_fp8_is_refused_where_the_target_lacks_it(target, root, models):
-    with pytest.raises(aotc.Error, match=f"fp8 needs a GPU of sm_89 or later, and the target is {target}"):
-        build(root / "llama", root / "cache", quantize="fp8", target=target)
+def test_fp8_equals_eager_on_rounded_weights_on_a_cpu(root, models):
+    build(root / "llama", root / "cache", quantize="fp8")
+    model = aotc.load(root / "llama", cache_dir=root / "cache", device="cpu", quantize="fp8")
+    assert_as_eager(answers(model), round_weights(copy.deepcopy(models["llama"]), "fp8"))
+
+
+def test_packed_experts_are_compiled_where_the_cpu_has_kernels(root, models):
+    def cuts(target):
+        outcome = build(root / "gpt_oss", root / "cache", quantize="int4", target=target)
+        (program,) = programs(root / "cache", outcome.manifest)
+        return {step.op for step in program.variants[0].steps if isinstance(step, Op)}
+
+    assert cuts("x86-64-v2") - cuts("x86-64-v3") == {EXPERT_LINEAR}
 
 
 @pytest.mark.compiled

@@ -2,7 +2,7 @@
 
 A format's kernel for `cpu` is a function like `GpuKernels.linear`, used where aotc has C++ for the target.
 Its kernel for `cuda` is a class like `GpuKernels`, which is made with the keywords `overlap` and `tuned`,
-and with the `layout` of a format that has one.
+and with the `layout` of a format that has one. On a CPU, `cpu/packed.py` serves every such format.
 """
 
 import pkgutil
@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from aotc.compiler.backend.cpu import packed
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR
 from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 from aotc.quant.format import find_format
@@ -36,13 +37,15 @@ class GpuKernels(Protocol):
 
 
 def cpu_lowerings(has_kernels: bool) -> dict[str, Callable[..., Tensor]]:
-    """What stands in for each operator on a CPU. Experts are cuts there."""
+    """What stands in for each operator on a CPU. Experts that `packed.py` cannot serve are cuts there."""
 
     def linear(x: Tensor, weight: Sequence[Tensor], format: str, bias: Tensor | None) -> Tensor:
+        if has_kernels and (layout := find_format(format).layout):
+            return packed.linear(layout, x, weight, bias)
         place = find_format(format).kernels.get("cpu") if has_kernels else None
         return pkgutil.resolve_name(place)(x, weight, bias) if place else _widened(x, weight, format, bias)
 
-    return {QUANTIZED_LINEAR: linear}
+    return {QUANTIZED_LINEAR: linear, EXPERT_LINEAR: packed.expert_linear}
 
 
 def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from aotc.compat.private_torch import TorchDispatchMode, schema_of, tree_map_only
 from aotc.compiler.check.compat import LAUNCH, kernel_and_arguments
-from aotc.compiler.check.packed import first_columns, packed_weight
+from aotc.compiler.check.packed import first_columns, packed_linear_as_step, packed_weight
 from aotc.compiler.check.reference import work
 from aotc.compiler.check.stand_ins import STAND_INS, TERMS, folded
 from aotc.compiler.check.trials import Candidate, check_piece
@@ -81,6 +81,9 @@ class _ShortSums(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, args = schema_of(func).name, list(args)
+        if name == "aotc::packed_linear":
+            with self:
+                return packed_linear_as_step(*args)
         if name in _PRODUCTS:
             place, dim = _PRODUCTS[name]
             left, right = args[place : place + 2]
