@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from aotc.api.verify.bundles import VerifyResult, verify
     from aotc.layers.attention.user_backend import register_attention
     from aotc.modules.marks import compilable, eager, register, unregister
+    from aotc.runtime.io.chat.calls import ToolCall
     from aotc.runtime.io.completion import Completion
     from aotc.runtime.sampling.logprobs import Logprob
 
@@ -32,6 +33,7 @@ __all__ = [
     "FallbackWarning",
     "InputMismatch",
     "Logprob",
+    "ToolCall",
     "UsageError",
     "VerifyResult",
     "__version__",
@@ -55,6 +57,7 @@ _HOMES = {
     **dict.fromkeys(("compilable", "eager", "register", "unregister"), "aotc.modules.marks"),
     "register_attention": "aotc.layers.attention.user_backend",
     "Completion": "aotc.runtime.io.completion",
+    "ToolCall": "aotc.runtime.io.chat.calls",
     "Logprob": "aotc.runtime.sampling.logprobs",
 }
 

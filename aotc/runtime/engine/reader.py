@@ -6,6 +6,7 @@ from typing import Generic, Self
 
 from aotc.runtime.engine.client import Reply
 from aotc.runtime.engine.request import FinishReason, Inputs, Request
+from aotc.runtime.io.chat.replies import Splitter
 from aotc.runtime.io.completion import Completion
 from aotc.runtime.io.stop_strings import StopTrimmer
 from aotc.runtime.io.text_stream import TextStream
@@ -19,6 +20,7 @@ class Prepared(Generic[Inputs]):
     request: Request[Inputs]
     prompt_tokens: int
     new_text: Callable[[], TextStream] | None
+    new_splitter: Callable[[], Splitter] | None = None
 
     def with_seed(self, seed: int) -> Self:
         """The same request with other random numbers."""
@@ -35,6 +37,7 @@ class Reader(Generic[Inputs]):
         self._prompt_tokens = prepared.prompt_tokens
         self._text = prepared.new_text() if prepared.new_text else None
         self._trimmer = StopTrimmer(self._params.stop) if self._params.stop else None
+        self._splitter = prepared.new_splitter() if prepared.new_splitter else None
         self._count = 0
         self.done = False
 
@@ -58,7 +61,7 @@ class Reader(Generic[Inputs]):
         self.done = reason is not None
         report = reply.report
         has_prompt = params.prompt_logprobs is not None and not start
-        return Completion(
+        part = Completion(
             self._text_of(tokens),
             tokens,
             None if reason is None else "stop" if reason is FinishReason.STOP else "length",
@@ -66,6 +69,22 @@ class Reader(Generic[Inputs]):
             report.cached_tokens,
             None if params.logprobs is None else report.logprobs[start : self._count],
             [None, *report.prompt_logprobs] if has_prompt else None,
+        )
+        return self._split(part, self._splitter) if self._splitter else part
+
+    def _split(self, part: Completion, splitter: Splitter) -> Completion:
+        text, reasoning, _ = splitter.feed(part.text or "")
+        if not self.done:
+            return replace(part, text=text, reasoning=reasoning or None)
+        last = splitter.finish()
+        return replace(
+            part,
+            text=text + last.text,
+            reasoning=reasoning + last.reasoning or None,
+            tool_calls=last.tool_calls,
+            finish_reason="tool_calls"
+            if last.tool_calls and part.finish_reason == "stop"
+            else part.finish_reason,
         )
 
     def _text_of(self, tokens: list[int]) -> str | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from aotc.runtime.io.chat.calls import ToolCall
 from aotc.runtime.sampling.logprobs import Logprob
 
 
@@ -23,4 +24,4 @@ class Completion:
     logprobs: list[Logprob] | None = None
     prompt_logprobs: list[Logprob | None] | None = None
     reasoning: str | None = None
-    tool_calls: tuple[object, ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()

@@ -119,12 +119,6 @@ class Tokenizer:
             return getattr(self._theirs, f"{role}_id")
         return self._backend.token_to_id(self._settings.special_tokens[role])
 
-    def token_name(self, id: int) -> str | None:
-        """The vocabulary's own entry for a token, if it has one."""
-        if self.backend:
-            return self.backend.id_to_token(id)
-        return self._theirs.convert_ids_to_tokens(id) if id < len(self._theirs) else None
-
     @cached_property
     def marks_subwords(self) -> bool:
         """Whether a token says that it continues a word, as WordPiece's `##` does."""

@@ -81,9 +81,11 @@ class Vocabulary:
         """What one token stands for."""
         return self._tokens.decode_bytes([token])
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], kept: Collection[int] = ()) -> str:
         """The very text that a grammar matched, in which no tokenizer has tidied or dropped a space."""
-        return self._tokens.decode_str([token for token in ids if not self._tokens.is_special_token(token)])
+        return self._tokens.decode_str(
+            [token for token in ids if token in kept or not self._tokens.is_special_token(token)]
+        )
 
 
 class Grammar:

@@ -16,6 +16,8 @@ from aotc.runtime.engine.client import Client, Reply
 from aotc.runtime.engine.reader import Prepared, Reader
 from aotc.runtime.engine.request import Inputs, Request
 from aotc.runtime.execute.inference import refuse_autocast
+from aotc.runtime.io.chat.options import ChatOptions
+from aotc.runtime.io.chat.template import is_chat
 from aotc.runtime.io.completion import Completion
 from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.io.text_stream import TextStream
@@ -30,11 +32,12 @@ if TYPE_CHECKING:
 
 
 class Prompted(NamedTuple, Generic[Inputs]):
-    """The request for one prompt of a call, that prompt's length, and whether it came as text."""
+    """The request for one prompt of a call, that prompt's length, and whether it is text and a chat."""
 
     request: Request[Inputs]
     tokens: int
     is_text: bool
+    is_chat: bool
 
 
 # Gives what a stream yields for one part of an answer.
@@ -60,8 +63,9 @@ class Generative(Closable, ABC, Generic[Inputs]):
         `options`, such as `temperature` and `stop`, override the model's generation config. With `details`,
         each answer is a `Completion`.
         """
-        prompted, single = self._requests_of(prompts, {**options, "max_new_tokens": max_new_tokens})
-        prepared = [self._prepared(each, details) for each in prompted]
+        chat = ChatOptions.take(options)
+        prompted, single = self._requests_of(prompts, {**options, "max_new_tokens": max_new_tokens}, chat)
+        prepared = [self._prepared(each, details, chat) for each in prompted]
         replies = self.client().complete([each.request for each in prepared])
         answers = [Reader(*pair).read() for pair in zip(prepared, replies, strict=True)]
         results = [
@@ -118,6 +122,13 @@ class Generative(Closable, ABC, Generic[Inputs]):
         """Does all for one prompt that needs no engine. Any thread may call it, and a `Driver` runs it."""
         return self._prepare_stream(prompt, max_new_tokens, True, options)[0]
 
+    def encode(self, text: object, chat: bool = False, **options: Any) -> list[int]:
+        """The token ids of a string or of messages. With `chat`, a string is one message from the user.
+
+        `options` are those that go to the chat template, such as `tools`.
+        """
+        return self._encode(text, ChatOptions.only({**options, "chat": chat}))
+
     @property
     def tokenizer(self) -> Tokenizer:
         """The model's tokenizer, which is read when it is first needed."""
@@ -134,8 +145,22 @@ class Generative(Closable, ABC, Generic[Inputs]):
         """What a call runs its requests through."""
 
     @abstractmethod
-    def _requests_of(self, prompts: object, options: dict[str, Any]) -> tuple[list[Prompted[Inputs]], bool]:
+    def _requests_of(
+        self, prompts: object, options: dict[str, Any], chat: ChatOptions
+    ) -> tuple[list[Prompted[Inputs]], bool]:
         """Checks a call. Gives a request for each prompt, and whether there was a single prompt."""
+
+    def _encode(self, text: object, chat: ChatOptions) -> list[int]:
+        if is_chat(text):
+            return self._tokenizer.encode_chat(text, options=chat)
+        if not isinstance(text, str):
+            raise InputMismatch(
+                f"cannot encode a {type(text).__name__}", "pass a string or a list of messages"
+            )
+        if chat.wraps_text:
+            return self._tokenizer.encode_chat([{"role": "user", "content": text}], options=chat)
+        chat.refuse_for_raw_prompt()
+        return self._tokenizer.encode(text)
 
     @cached_property
     def _config(self) -> GenerationConfig:
@@ -166,32 +191,43 @@ class Generative(Closable, ABC, Generic[Inputs]):
     def _prepare_stream(
         self, prompt: object, max_new_tokens: int | None, details: bool, options: dict[str, Any]
     ) -> tuple[Prepared[Inputs], _Form]:
-        prompted, _ = self._requests_of(prompt, {**options, "max_new_tokens": max_new_tokens})
+        chat = ChatOptions.take(options)
+        prompted, _ = self._requests_of(prompt, {**options, "max_new_tokens": max_new_tokens}, chat)
         if len(prompted) != 1:
             raise InputMismatch(f"stream takes one prompt, not {len(prompted)}", "use generate for several")
         form = _as_details if details else _as_text if prompted[0].is_text else _as_ids
-        return self._prepared(prompted[0], details), form
+        return self._prepared(prompted[0], details, chat), form
 
-    def _prepared(self, prompted: Prompted[Inputs], details: bool) -> Prepared[Inputs]:
-        """Adds to a request what needs the tokenizer: its grammar, and how its stop strings are found."""
+    def _prepared(self, prompted: Prompted[Inputs], details: bool, chat: ChatOptions) -> Prepared[Inputs]:
+        """Adds to a request what needs the tokenizer: its grammar, and how its answer is read."""
         request, params = prompted.request, prompted.request.params
         _check_options(params, details, self.vocab_size)
+        expression, reply = lark_expression(params), None
+        if not prompted.is_chat:
+            chat.refuse_for_raw_prompt()
+        elif details or expression or chat.must_call:
+            reply = self._tokenizer.chat.reply(request.prompt, chat)
+        kept = reply.kept if reply else frozenset()
         new_text: Callable[[], TextStream] | None = None
-        if expression := lark_expression(params):
-            name = "regex" if params.json_schema is None else "json_schema"
+        if lark := reply.grammar(expression) if reply else expression and f"start: {expression}":
+            name = "tools" if chat.tools else "regex" if params.json_schema is None else "json_schema"
             if params.forced_bos_token_id and len(request.prompt) == 1:
                 raise UsageError(
                     f"{name} and forced_bos_token_id both decide the first token",
                     "pass forced_bos_token_id=None",
                 )
             vocabulary = self._vocabulary_for(name)
-            request = replace(request, grammar=vocabulary.grammar(f"start: {expression}", name))
-            new_text = partial(TextStream, vocabulary.decode, ("\ufffd",))
+            request = replace(request, grammar=vocabulary.grammar(lark, name))
+            new_text = partial(TextStream, partial(vocabulary.decode, kept=kept), ("\ufffd",))
         elif prompted.is_text or params.stop or (details and self._has_tokenizer):
-            new_text = self._tokenizer.new_stream
+            new_text = partial(self._tokenizer.new_stream, kept)
         if params.stop:
             request = replace(request, new_text=new_text)
-        return Prepared(request, prompted.tokens, new_text if details or prompted.is_text else None)
+        if not (details or prompted.is_text):
+            return Prepared(request, prompted.tokens, None)
+        # Without details, calls could only be lost, so they stay in the text.
+        splitter = reply.splitter if reply and (details or not chat.tools) else None
+        return Prepared(request, prompted.tokens, new_text, splitter)
 
     def _vocabulary_for(self, option: str) -> Vocabulary:
         if self._vocabulary is None:

@@ -1,5 +1,6 @@
 """A model's side of a chat: the prompt for some messages, and the format of the answer to it."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -16,10 +17,12 @@ from aotc.runtime.io.chat.replies import Reply
 from aotc.runtime.io.chat.template import ChatTemplate, Message
 
 if TYPE_CHECKING:
+    import numpy as np
     import tokenizers
 
 # More tokens than any marker of reasoning and its white space take.
 _PROMPT_END = 24
+_IMAGE_MARK = re.compile("image|vision|img", re.IGNORECASE)
 
 
 class Chat:
@@ -37,6 +40,7 @@ class Chat:
         self._special = {token.content: number for number, token in added.items() if token.special}
         bracketed = {t.content: n for n, t in added.items() if t.content[:1] + t.content[-1:] == "<>"}
         self._tags = bracketed | self._special
+        self._image_marks = {tag for tag in self._tags if _IMAGE_MARK.search(tag)}
         self._markers = reasoning_markers(template.source)
         self._has_channels = channels.has_channels(template.source, self._special)
 
@@ -45,10 +49,10 @@ class Chat:
         messages: Sequence[Mapping[str, object]],
         options: ChatOptions,
         rewrite: Callable[[str], str] | None = None,
-        spared: Collection[str] = (),
     ) -> list[int]:
-        """The ids of the prompt. Control tokens in the caller's text stay text, but for those `spared`."""
+        """The ids of the prompt. Control tokens in the caller's text stay text."""
         template, control = self._for_tools if options.declared else self._template, self._control
+        spared = self._image_marks if options.marks_images else ()
         disarmed = [self._disarm(message, spared) for message in template.adapt(messages)]
         options = replace(
             options, declared=control.disarm(options.declared), variables=control.disarm(options.variables)
@@ -59,7 +63,7 @@ class Chat:
             raise InputMismatch(control.restore(error.message), error.hint) from None
         return control.encode(rewrite(text) if rewrite else text)
 
-    def reply(self, prompt: Sequence[int], options: ChatOptions) -> Reply | None:
+    def reply(self, prompt: "Sequence[int] | np.ndarray", options: ChatOptions) -> Reply | None:
         """How to read the answer to `prompt`, unless it can only be text."""
         if self._has_channels:
             return channels.ChannelReply(options, self._tags, self._ids_in("".join(channels.MARKERS)))
@@ -96,4 +100,4 @@ class Chat:
         return self._ids_in(self._calls.literals if self._calls else "")
 
     def _ids_in(self, text: str) -> frozenset[int]:
-        return frozenset(number for token, number in self._special.items() if token in text)
+        return frozenset(number for token, number in self._tags.items() if token in text)

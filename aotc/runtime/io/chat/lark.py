@@ -7,6 +7,7 @@ from typing import Any
 
 from aotc.errors import UsageError
 from aotc.runtime.io.chat.literals import atoms
+from aotc.runtime.sampling.schemas import schema_text
 
 ANY_TEXT = r"/(?s:.*)/"
 SPACE = r"/\s{0,4}/"
@@ -40,13 +41,15 @@ class Lark:
     def json(self, schema: Mapping[str, Any]) -> str:
         """An expression for the JSON that matches `schema`, spaced as templates write it."""
         spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': spacing})}")
+        checked = json.loads(schema_text(schema, "a schema in tools"))
+        return self.rule(f"%json {json.dumps({**checked, 'x-guidance': spacing})}")
 
     def text_through(self, end: str) -> str:
         """An expression for any text up to the first `end`, and that too."""
+        end = end.lstrip()
         plain = next((end[: end.index(atom)] for atom in atoms(end) if atom in self._tags), end)
-        if not plain.strip():
-            return f"{ANY_TEXT} {self.literal(end.lstrip())}"
+        if not plain:
+            return f"{ANY_TEXT} {self.literal(end)}"
         return f"{self.rule(f'{ANY_TEXT} {_quoted(plain)}', '[lazy]')} {self.literal(end[len(plain) :])}"
 
     def text_without(self, marker: str) -> str:

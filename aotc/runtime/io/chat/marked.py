@@ -92,7 +92,7 @@ class _Splitter:
     def __init__(self, reply: MarkedReply) -> None:
         self._markers, self._calls, self._options = reply.markers, reply.calls, reply.options
         self._place, self._held = reply.first_place, ""
-        self._has_reasoned = False
+        self._has_reasoned = self._has_text = False
 
     def feed(self, text: str) -> Parts:
         self._held += text
@@ -112,6 +112,8 @@ class _Splitter:
         if self._place is not _Place.CALLS or self._calls is None:
             return Parts(held)
         calls, text = self._calls.read(held, self._options.tools)
+        if calls and text and self._has_text:
+            text = f"\n{text}"
         return Parts(text, "", tuple(calls if self._options.parallel else calls[:1]))
 
     def _start(self) -> None:
@@ -141,6 +143,7 @@ class _Splitter:
             text, self._held = self._held, ""
             return text
         text, found = self._up_to(self._calls.opener)
+        self._has_text |= bool(text)
         if found:
             self._place = _Place.CALLS
         return text

@@ -8,7 +8,7 @@ from typing import Any
 
 from aotc.errors import UsageError
 
-NAMES = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "continue_final_message")
+_NAMES = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "continue_final_message")
 TOOL_NAME = r"[\w.-]+"
 # What the template is given in any case.
 _TAKEN = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize")
@@ -26,7 +26,11 @@ class Tool:
 
 @dataclass(frozen=True)
 class ChatOptions:
-    """`declared` is what the template is told of the tools, and `tools` are those that may be called."""
+    """`declared` is what the template is told of the tools, and `tools` are those that may be called.
+
+    With `wraps_text`, a string is one message from the user. With `marks_images`, the image tokens that are
+    typed in a message stand for images.
+    """
 
     given: tuple[str, ...] = ()
     declared: list[dict[str, Any]] | None = None
@@ -35,14 +39,13 @@ class ChatOptions:
     parallel: bool = True
     variables: Mapping[str, object] = field(default_factory=dict)
     continues: bool = False
-
-    def __bool__(self) -> bool:
-        return bool(self.given)
+    wraps_text: bool = False
+    marks_images: bool = False
 
     @staticmethod
     def take(options: MutableMapping[str, Any]) -> "ChatOptions":
         """Takes the chat's options out of `options`, and checks them."""
-        given = {name: value for name in NAMES if (value := options.pop(name, None)) is not None}
+        given = {name: value for name in _NAMES if (value := options.pop(name, None)) is not None}
         for name in ("parallel_tool_calls", "continue_final_message"):
             if not isinstance(given.get(name, False), bool):
                 raise UsageError(f"{name} must be true or false, not {given[name]!r:.80}")
@@ -57,7 +60,21 @@ class ChatOptions:
             parallel=given.get("parallel_tool_calls", True) and isinstance(choice, str),
             variables=_variables(given.get("chat_template_kwargs", {})),
             continues=given.get("continue_final_message", False),
+            wraps_text=bool(options.pop("chat", False)),
         )
+
+    @staticmethod
+    def only(options: dict[str, Any]) -> "ChatOptions":
+        """Refuses any other option."""
+        taken = ChatOptions.take(options)
+        if options:
+            raise UsageError(f"there is no option {next(iter(options))!r:.80}", f"use {', '.join(_NAMES)}")
+        return taken
+
+    def refuse_for_raw_prompt(self) -> None:
+        """Refuses these options for a prompt that goes through no template."""
+        if self.given:
+            raise UsageError(f"{self.given[0]} needs a chat", "pass messages, or a string with chat=True")
 
 
 def plain(value: object) -> Any:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from aotc.errors import Error, InputMismatch, UsageError
 from aotc.runtime.io.chat.options import ChatOptions, plain
@@ -16,6 +16,11 @@ Render: TypeAlias = Callable[..., str]
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _CONTINUE_HERE = "CONTINUE_HERE "
 _WORD = "zebra"
+
+
+def is_chat(prompt: object) -> TypeGuard[Sequence[Mapping[str, object]]]:
+    """Whether `prompt` is a list of messages."""
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 class ChatTemplate:

@@ -1,14 +1,14 @@
 """Checks what callers pass to a decoder, because compiled code checks nothing."""
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
-from typing import TypeGuard
 
 import numpy as np
 import torch
 
 from aotc.errors import InputMismatch
 from aotc.runtime.engine.capacity import Limit
+from aotc.runtime.io.chat.template import is_chat
 
 # Arguments of transformers' `forward` that change nothing in the logits.
 _HARMLESS = ("use_cache", "return_dict")
@@ -37,11 +37,6 @@ class Flattened:
     lengths: list[int]
     kept: np.ndarray
     last_position: int
-
-
-def is_chat(prompt: object) -> TypeGuard[Sequence[Mapping[str, object]]]:
-    """Whether `prompt` is a list of messages."""
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def is_text(prompt: object) -> bool:

@@ -19,6 +19,7 @@ from aotc.runtime.engine.image_embeddings import PromptImages, two_way_runs
 from aotc.runtime.engine.usage import Usage
 from aotc.runtime.execute.inference import refuse_autocast
 from aotc.runtime.execute.outputs import Output
+from aotc.runtime.io.chat.options import ChatOptions
 from aotc.runtime.locks import FairLock
 from aotc.runtime.sampling.config import GenerationConfig
 from aotc.runtime.sampling.params import SamplingParams, is_integer
@@ -134,7 +135,7 @@ class Decoder(Generative[PromptImages | None]):
         with suppress(Error):
             _ = self._tokenizer
         if self._generation.limit().tokens >= 4:
-            requests = self._prepare([[0, 0]], SamplingParams(max_new_tokens=2), chat=False)
+            requests = self._prepare([[0, 0]], SamplingParams(max_new_tokens=2), ChatOptions())
             self._generation.client().complete(requests)
 
     def load_lora(self, folder: PathLike) -> None:
@@ -151,22 +152,6 @@ class Decoder(Generative[PromptImages | None]):
         with self._backbone.device.in_order():
             self._generation.change_weights(lambda: unload_adapter(self._rank, self._backbone.executor))
 
-    def encode(self, text: object, chat: bool = False) -> list[int]:
-        """The token ids of a string or of messages. With `chat`, a string is one message from the user."""
-        if inputs.is_chat(text):
-            if self._backbone.image_embedder is None:
-                refuse_media(names_in(text), self._spec.omits_towers)
-            return self._tokenizer.encode_chat(text)
-        if not isinstance(text, str):
-            raise InputMismatch(
-                f"cannot encode a {type(text).__name__}", "pass a string or a list of messages"
-            )
-        return (
-            self._tokenizer.encode_chat([{"role": "user", "content": text}])
-            if chat
-            else self._tokenizer.encode(text)
-        )
-
     def decode(self, ids: object) -> str:
         """The text of `ids`, without special tokens."""
         if inputs.is_empty(ids):
@@ -178,6 +163,11 @@ class Decoder(Generative[PromptImages | None]):
     def text_stream(self, ids: Iterable[int]) -> Iterator[str]:
         """Yields the text of `ids` as they come, never splitting a character."""
         return self._tokenizer.decode_stream(ids)
+
+    def _encode(self, text: object, chat: ChatOptions) -> list[int]:
+        if inputs.is_chat(text) and self._backbone.image_embedder is None:
+            refuse_media(names_in(text), self._spec.omits_towers)
+        return super()._encode(text, chat)
 
     def _stop(self) -> None:
         self._generation.close()
@@ -211,15 +201,16 @@ class Decoder(Generative[PromptImages | None]):
         return (logits,) if return_dict is False else Output(logits=logits)
 
     def _requests_of(
-        self, prompts: object, options: dict[str, Any]
+        self, prompts: object, options: dict[str, Any], chat: ChatOptions
     ) -> tuple[list[Prompted[PromptImages | None]], bool]:
-        chat = options.pop("chat", False)
         refuse_media(options, self._spec.omits_towers)
         params = self._config.params(options)
         listed, single = inputs.split_prompts(prompts)
-        return with_prompts(self._prepare(listed, params, chat), listed), single
+        return with_prompts(self._prepare(listed, params, chat), listed, chat), single
 
-    def _prepare(self, prompts: list[object], params: SamplingParams, chat: bool) -> list[DecoderRequest]:
+    def _prepare(
+        self, prompts: list[object], params: SamplingParams, chat: ChatOptions
+    ) -> list[DecoderRequest]:
         """Checks every prompt before any of them runs."""
         refuse_autocast(self.device)
         limit = self._generation.limit()
@@ -229,11 +220,11 @@ class Decoder(Generative[PromptImages | None]):
         ]
         return self._generation.requests(ids, params)
 
-    def _prompt_ids(self, prompt: object, name: str, limit: Limit, chat: bool) -> np.ndarray:
+    def _prompt_ids(self, prompt: object, name: str, limit: Limit, chat: ChatOptions) -> np.ndarray:
         if isinstance(prompt, str) and not prompt:
             raise InputMismatch(f"{name} is empty", "pass some text")
-        ids = inputs.integers(self.encode(prompt, chat) if inputs.is_text(prompt) else prompt, name, 1)
-        if chat and not inputs.is_text(prompt):
+        ids = inputs.integers(self._encode(prompt, chat) if inputs.is_text(prompt) else prompt, name, 1)
+        if chat.wraps_text and not inputs.is_text(prompt):
             raise UsageError("chat=True needs text, but the prompt is token ids", "pass a string or messages")
         inputs.check_length(len(ids), name, limit)
         inputs.check_token_ids(ids, name, self.vocab_size)
@@ -273,8 +264,13 @@ class Decoder(Generative[PromptImages | None]):
 
 
 def with_prompts(
-    requests: Sequence[DecoderRequest], prompts: Sequence[object]
+    requests: Sequence[DecoderRequest], prompts: Sequence[object], chat: ChatOptions
 ) -> list[Prompted[PromptImages | None]]:
     """Each request with what its answer's form depends on."""
     pairs = zip(requests, prompts, strict=True)
-    return [Prompted(request, len(request.prompt), inputs.is_text(prompt)) for request, prompt in pairs]
+    return [
+        Prompted(
+            request, len(request.prompt), inputs.is_text(prompt), chat.wraps_text or inputs.is_chat(prompt)
+        )
+        for request, prompt in pairs
+    ]

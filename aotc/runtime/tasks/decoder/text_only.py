@@ -7,6 +7,7 @@ from typing import Any
 
 from aotc.errors import InputMismatch
 from aotc.hf.processor_files import processor_template
+from aotc.runtime.io.chat.options import ChatOptions
 from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.tasks.decoder import inputs
 from aotc.runtime.tasks.decoder.model import Decoder
@@ -25,13 +26,12 @@ class TextOnly(Decoder):
                 del others[name]
         return super().__call__(*args, **others)
 
-    def encode(self, text: object, chat: bool = False) -> list[int]:
-        """The token ids of a string or of messages. With `chat`, a string is one message from the user."""
-        if chat and isinstance(text, str):
+    def _encode(self, text: object, chat: ChatOptions) -> list[int]:
+        if chat.wraps_text and isinstance(text, str):
             text = [{"role": "user", "content": text}]
         if inputs.is_chat(text) and self.template_needs_parts:
             text = [_in_parts(message) for message in text]
-        return super().encode(text)
+        return super()._encode(text, chat)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -14,6 +14,8 @@ from aotc.hf.files import ModelFiles
 from aotc.runtime.engine.client import Client
 from aotc.runtime.engine.request import Request
 from aotc.runtime.execute.outputs import Output
+from aotc.runtime.io.chat.options import ChatOptions
+from aotc.runtime.io.chat.template import is_chat
 from aotc.runtime.io.processors import AudioProcessor
 from aotc.runtime.rank import Rank
 from aotc.runtime.sampling.config import GenerationConfig
@@ -21,7 +23,6 @@ from aotc.runtime.sampling.params import DEFAULT_NEW_TOKENS, is_integer
 from aotc.runtime.tasks.decoder.inputs import (
     check_token_ids,
     integers,
-    is_chat,
     is_empty,
     is_text,
     split_prompts,
@@ -57,7 +58,7 @@ class Seq2Seq(Generative[EncodedRow]):
         """
         if not self.takes_audio:
             return super().generate(prompts, max_new_tokens, **options)
-        inputs, _, single = self._inputs(prompts, options)
+        inputs, _, single = self._inputs(prompts, options, ChatOptions())
         answers = self._transcription(inputs, {**options, "max_new_tokens": max_new_tokens}).complete()
         return answers[0] if single else answers
 
@@ -67,7 +68,7 @@ class Seq2Seq(Generative[EncodedRow]):
         """Yields the answer to one prompt as it becomes certain. It takes what `generate` takes."""
         if not self.takes_audio:
             return super().stream(prompt, max_new_tokens, **options)
-        inputs, _, _ = self._inputs(prompt, options)
+        inputs, _, _ = self._inputs(prompt, options, ChatOptions())
         transcription = self._transcription(inputs, {**options, "max_new_tokens": max_new_tokens})
         if len(transcription) != 1:
             raise InputMismatch("stream takes one prompt", "use generate for several")
@@ -138,15 +139,6 @@ class Seq2Seq(Generative[EncodedRow]):
             decoder_input_ids=[[0]],
         )
 
-    def encode(self, text: object, chat: bool = False) -> list[int]:
-        """The token ids of a string or of messages. With `chat`, a string is one message from the user."""
-        if is_chat(text):
-            return self._tokenizer.encode_chat(text)
-        if not isinstance(text, str) or not text:
-            raise InputMismatch("the prompt is empty or not a string", "pass some text")
-        messages = [{"role": "user", "content": text}]
-        return self._tokenizer.encode_chat(messages) if chat else self._tokenizer.encode(text)
-
     def decode(self, ids: object) -> str:
         """The text of `ids`, without special tokens or timestamps."""
         array = np.zeros(0, np.int64) if is_empty(ids) else integers(ids, "ids", 1)
@@ -160,37 +152,47 @@ class Seq2Seq(Generative[EncodedRow]):
     def _stop(self) -> None:
         self._stepper.close()
 
-    def _inputs(self, prompts: Any, options: dict[str, object]) -> tuple[dict[str, object], set[int], bool]:
-        """The encoder's arguments, the rows that came as text, and whether there was a single prompt."""
-        main, chat = self._main, not self.takes_audio and bool(options.pop("chat", False))
+    def _encode(self, text: object, chat: ChatOptions) -> list[int]:
+        if isinstance(text, str) and not text:
+            raise InputMismatch("the prompt is empty", "pass some text")
+        return super()._encode(text, chat)
+
+    def _inputs(
+        self, prompts: Any, options: dict[str, object], chat: ChatOptions
+    ) -> tuple[dict[str, object], dict[int, bool], bool]:
+        """The encoder's arguments, whether each row of text is a chat, and whether there was one prompt."""
+        main = self._main
         inputs = {name: options.pop(name) for name in (main, "attention_mask") if name in options}
         if prompts is None or isinstance(prompts, Mapping):
-            return {**(prompts or {}), **inputs}, set(), False
+            return {**(prompts or {}), **inputs}, {}, False
         if self.takes_audio and isinstance(prompts, str | os.PathLike):
             raise InputMismatch(
                 f"{self._files.name} takes sound, not text", "pass a sound file to transcribe"
             )
         if self.takes_audio or inputs:
             single = self.takes_audio and getattr(prompts, "ndim", 0) == 2
-            return by_name((main,), [prompts[None] if single else prompts], inputs), set(), single
+            return by_name((main,), [prompts[None] if single else prompts], inputs), {}, single
         prompts, single = split_prompts(prompts)
-        texts = {row for row, prompt in enumerate(prompts) if is_text(prompt)}
-        rows = [integers(self.encode(p, chat) if is_text(p) else p, "a prompt", 1).tolist() for p in prompts]
+        texts = {row: chat.wraps_text or is_chat(p) for row, p in enumerate(prompts) if is_text(p)}
+        rows = [integers(self._encode(p, chat) if is_text(p) else p, "a prompt", 1).tolist() for p in prompts]
         return dict(padded_ids(rows, max(map(len, rows), default=0), self._files.config)), texts, single
 
     def _requests_of(
-        self, prompts: object, options: dict[str, Any]
+        self, prompts: object, options: dict[str, Any], chat: ChatOptions
     ) -> tuple[list[Prompted[EncodedRow]], bool]:
         if self.takes_audio:
             raise UsageError(f"{self._files.name} takes sound, not text", "use transcribe")
         if options.get("prompt_logprobs") is not None:
             raise UsageError("an encoder gives its prompt no probabilities", "leave prompt_logprobs out")
-        inputs, texts, single = self._inputs(prompts, options)
+        inputs, texts, single = self._inputs(prompts, options, chat)
         requests = self._requests(inputs, options)
         mask = inputs.get("attention_mask")
         kept = torch.ones_like(torch.as_tensor(inputs[self._main])) if mask is None else torch.as_tensor(mask)
         lengths = kept.count_nonzero(1).tolist()
-        return [Prompted(request, lengths[row], row in texts) for row, request in enumerate(requests)], single
+        return [
+            Prompted(request, lengths[row], row in texts, texts.get(row, False))
+            for row, request in enumerate(requests)
+        ], single
 
     def _requests(self, inputs: dict[str, object], options: dict[str, object]) -> list[Request[EncodedRow]]:
         """Checks a call with text, and runs the encoder."""

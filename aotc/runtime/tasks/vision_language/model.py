@@ -15,6 +15,7 @@ from aotc.ir.specs.programs import VisionSpec
 from aotc.recipes.options import ATTENTION_BACKENDS
 from aotc.runtime.engine.image_embeddings import PromptImages
 from aotc.runtime.execute.inference import refuse_autocast
+from aotc.runtime.io.chat.options import ChatOptions
 from aotc.runtime.io.processors import bare_image_processor, open_image
 from aotc.runtime.io.text import Tokenizer
 from aotc.runtime.tasks.decoder import inputs
@@ -78,16 +79,16 @@ class VisionLanguage(Decoder):
     def prepare(self, prompt: Any, images: Any, chat: bool = False) -> dict[str, torch.Tensor]:
         """What the model's processor gives for one prompt and its images, which are files or PIL images."""
         (listed,) = marks.images_by_prompt(images, 1)
-        ids, processed = self._illustrate(prompt, listed, chat)
+        ids, processed = self._illustrate(prompt, listed, ChatOptions(wraps_text=chat))
         input_ids = torch.from_numpy(ids)[None]
         tensors = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
         return tensors | self._architecture.call_tensors(input_ids == self._image_token, processed)
 
-    def encode(self, text: Any, chat: bool = False) -> list[int]:
-        """The token ids of a string or of messages, with one image token for each image."""
-        if chat and isinstance(text, str):
-            text = marks.with_images(text, 0)
-        return super().encode(marks.in_parts(text) if inputs.is_chat(text) else text)
+    def _encode(self, text: Any, chat: ChatOptions) -> list[int]:
+        """Gives one image token for each image."""
+        if chat.wraps_text and isinstance(text, str):
+            text, chat = marks.with_images(text, 0), replace(chat, marks_images=True)
+        return super()._encode(marks.in_parts(text) if inputs.is_chat(text) else text, chat)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -101,16 +102,18 @@ class VisionLanguage(Decoder):
         return bare_image_processor(files, self._architecture.processors[files.config["model_type"]])
 
     def _requests_of(
-        self, prompts: object, options: dict[str, Any]
+        self, prompts: object, options: dict[str, Any], chat: ChatOptions
     ) -> tuple[list[Prompted[PromptImages | None]], bool]:
         given, single, padded = _prompts(prompts, options)
         as_ids = options.pop("ids", False)
-        prompted = with_prompts(self._requests(given, padded, options), given)
+        prompted = with_prompts(self._requests(given, padded, options, chat), given, chat)
         return [each._replace(is_text=False) for each in prompted] if as_ids else prompted, single
 
-    def _requests(self, prompts: list[Any], padded: object, options: dict[str, Any]) -> list[DecoderRequest]:
+    def _requests(
+        self, prompts: list[Any], padded: object, options: dict[str, Any], chat: ChatOptions
+    ) -> list[DecoderRequest]:
         """Checks every prompt, and then runs the tower on the images of all."""
-        chat, images = options.pop("chat", False), options.pop("images", None)
+        images = options.pop("images", None)
         pictures = self._take_pictures(options)
         marked = self._take_types(options, padded, pictures)
         params = self._config.params(options)
@@ -119,7 +122,7 @@ class VisionLanguage(Decoder):
                 raise UsageError("both images and pixel_values are given", "pass one of them")
             pairs = zip(prompts, marks.images_by_prompt(images, len(prompts)), strict=True)
             made = [self._illustrate(prompt, shown, chat) for prompt, shown in pairs]
-            prompts, chat, marked = [ids for ids, _ in made], False, True
+            prompts, chat, marked = [ids for ids, _ in made], ChatOptions(), True
             pictures = [
                 p for _, shown in made for tensors in shown for p in self._take_pictures(tensors) or ()
             ]
@@ -136,11 +139,11 @@ class VisionLanguage(Decoder):
         return [replace(request, inputs=each) for request, each in zip(requests, placed, strict=True)]
 
     def _illustrate(
-        self, prompt: Any, images: Sequence[object], chat: bool
+        self, prompt: Any, images: Sequence[object], chat: ChatOptions
     ) -> tuple[np.ndarray, list[dict[str, torch.Tensor]]]:
         """The ids of `prompt` with its images' tokens in their places, and the tensors of each image."""
         if images and inputs.is_text(prompt):
-            prompt, chat = self._encode_for_images(prompt, len(images), chat), False
+            prompt, chat = self._encode_for_images(prompt, len(images), chat), ChatOptions()
         ids = self._prompt_ids(prompt, "the prompt", self._limit, chat)
         processed = [self._process(image) for image in images]
         placeholders = [
@@ -148,16 +151,20 @@ class VisionLanguage(Decoder):
         ]
         return marks.expand(ids, self._image_token, placeholders), [each.tensors for each in processed]
 
-    def _encode_for_images(self, prompt: Any, count: int, chat: bool) -> list[int]:
+    def _encode_for_images(self, prompt: Any, count: int, chat: ChatOptions) -> list[int]:
         """The ids of a string or of messages. A string that marks no image gets all `count` before it."""
         tokenizer, spell_out = self._tokenizer, self._architecture.spell_out
         if not isinstance(prompt, str):
-            return tokenizer.encode_chat(marks.in_parts(prompt), spell_out)
+            return tokenizer.encode_chat(marks.in_parts(prompt), spell_out, chat)
         ids = tokenizer.encode(spell_out(prompt))
         if self._image_token in ids:
-            return tokenizer.encode_chat(marks.with_images(prompt, 0), spell_out) if chat else ids
+            if not chat.wraps_text:
+                return ids
+            return tokenizer.encode_chat(
+                marks.with_images(prompt, 0), spell_out, replace(chat, marks_images=True)
+            )
         try:
-            return tokenizer.encode_chat(marks.with_images(prompt, count), spell_out)
+            return tokenizer.encode_chat(marks.with_images(prompt, count), spell_out, chat)
         except UsageError as error:
             raise UsageError(error.message, "put an image token in the text for each image") from None
 
