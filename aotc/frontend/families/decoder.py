@@ -15,8 +15,8 @@ from aotc.compiler.passes.normalize.normal_form import normalise
 from aotc.compiler.passes.positions import add_last_positions, index_by_positions
 from aotc.compiler.passes.stateful import match_surveys
 from aotc.compiler.passes.transform import RankGraph, transform
-from aotc.compiler.trace.convert import convert
-from aotc.compiler.trace.dynamo import export, quietly
+from aotc.compiler.trace.dynamo import quietly
+from aotc.compiler.trace.repeats import trace_layers
 from aotc.compiler.trace.size_one import check_size_one
 from aotc.errors import BuildError
 from aotc.frontend.families.family import FamilyFrontend, FamilyTrace, ModelSource
@@ -117,10 +117,9 @@ def trace_backbone(
     example = tuple(inputs.values())
     with cutting_mixers(model) as has_mixers:
         surveys = survey_layers(lambda: _run_without_weights(forward, example), length, has_mixers)
-        exported = export(forward, example, [[0]] * len(example))
+        graph, code = trace_layers(forward, inputs)
     if not any(surveys.values()) and not named_length(model):
         length = _LENGTH_WITHOUT_ATTENTION
-    graph = convert(exported.program, tuple(inputs), torch.device("cpu"), prefix="root.")
     as_traced = graph.copy()
     name_sources(model, [graph])
     normalise(graph)
@@ -150,7 +149,7 @@ def trace_backbone(
         recomputes=context.recomputes,
         counts_tokens=counts_tokens,
     )
-    return FamilyTrace([{"backbone": _program(rank, spec)} for rank in ranks], exported.code, notes)
+    return FamilyTrace([{"backbone": _program(rank, spec)} for rank in ranks], code, notes)
 
 
 def _program(rank: RankGraph, spec: BackboneSpec) -> TracedProgram:

@@ -5,16 +5,17 @@ import copy
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from aotc.compat.patches import patched
-from aotc.compat.private_torch import FakeTensorMode
+from aotc.compat.private_torch import FakeTensorMode, tree_leaves
 from aotc.errors import BadConfig, BuildError
 from aotc.frontend.hf.compat import PARAMETERS_ON_META, constructor_of, float32_patterns
 from aotc.frontend.hf.config_faults import check_names, check_numbers, naming_lines
@@ -24,6 +25,8 @@ from aotc.hf.quantized.config import FIELD, with_quantization
 from aotc.hf.remote_code import FLAG, offers_code
 from aotc.ops.dispatch import find_dtype
 
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+_LARGE = 1 << 24  # elements
 _KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 
 
@@ -70,7 +73,7 @@ def instantiate(cls: Any, config: PreTrainedConfig, dtype: str, **options: objec
     make = getattr(cls, "from_config", None) or constructor_of(cls)
     failure = f"transformers cannot make a {config.model_type} model for aotc"
     with patched([PARAMETERS_ON_META]), _refusing(failure):
-        model = make(copy.deepcopy(config), dtype=find_dtype(dtype), **options)
+        model = _sparing_memory(lambda: make(copy.deepcopy(config), dtype=find_dtype(dtype), **options))
     if quantization := getattr(config, FIELD, None):
         # An auto class may give the model only a part of the config.
         vars(model.config)[FIELD] = quantization
@@ -78,6 +81,31 @@ def instantiate(cls: Any, config: PreTrainedConfig, dtype: str, **options: objec
     _keep_in_float32(model, dtype)
     _fake_parameters(model)
     return model.eval()
+
+
+class _LargeOnMeta(TorchFunctionMode):
+    """Gives no memory to a large new tensor. One layer's experts can be larger than the machine's memory."""
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Sequence[object] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if function in _FACTORIES and "out" not in kwargs:
+            tensor = function(*args, **kwargs | {"device": "meta"})
+            if tensor.numel() >= _LARGE:
+                return tensor
+        return function(*args, **kwargs)
+
+
+def _sparing_memory(make: Callable[[], PreTrainedModel]) -> PreTrainedModel:
+    """Takes each large tensor for a parameter, and makes the model again if one was needed for its values."""
+    with contextlib.suppress(RuntimeError, TypeError):
+        with _LargeOnMeta():
+            model = make()
+        held = tree_leaves([vars(each) for each in model.modules()])
+        if not any(type(each) is torch.Tensor and each.is_meta for each in held):
+            return model
+    return make()
 
 
 def _untie(model: PreTrainedModel) -> None:
