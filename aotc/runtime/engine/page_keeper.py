@@ -73,7 +73,8 @@ class PageKeeper:
             plans.append((range(first, stop), shared))
         for (_, table, pool), (places, shared) in zip(self._groups, plans, strict=True):
             pool.share(shared)
-            table.set(slot, places.start, shared + pool.take(len(places) - len(shared)))
+            taken = pool.take(len(places) - len(shared), after=shared[-1] if shared else None)
+            table.set(slot, places.start, shared + taken)
         return Holding(slot, [places for places, _ in plans], len(cached))
 
     def room(self, holding: Holding) -> int:
@@ -89,7 +90,8 @@ class PageKeeper:
         for number, (_, table, pool) in enumerate(self._groups):
             held = holding.held[number]
             if held.stop < stop:
-                table.set(holding.slot, held.stop, pool.take(stop - held.stop))
+                last = table.host.item(holding.slot, held.stop - 1)
+                table.set(holding.slot, held.stop, pool.take(stop - held.stop, after=last))
                 holding.held[number] = range(held.start, stop)
 
     def name(self, holding: Holding, names: Sequence[bytes]) -> None:

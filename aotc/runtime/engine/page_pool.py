@@ -3,6 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+_EMPTY = b"\1"
+_ROOM = 32  # the empty pages that a new sequence would like to grow into
+
 
 class PagePool:
     """Counts each page's users. Pages count from 1.
@@ -17,9 +20,7 @@ class PagePool:
         self._names: dict[int, bytes] = {}
         self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._empty: list[int] = []
-        # On a CPU a page costs no memory until it is written, so those given back are taken first.
-        self._touched = 0
+        self._is_empty = bytearray(b"\0" + _EMPTY * pages)
 
     @property
     def cached(self) -> int:
@@ -30,9 +31,21 @@ class PagePool:
         """How many of these named pages have no user, so that to share them leaves fewer available."""
         return sum(page in self._idle for page in pages)
 
-    def take(self, count: int) -> list[int]:
-        """`count` of the available pages, in rising order, since a run of them can be read with no gather."""
-        pages = sorted([self._take_one() for _ in range(count)])
+    def take(self, count: int, after: int | None = None) -> list[int]:
+        """`count` of the available pages, for a sequence that is new or whose last page is `after`.
+
+        They continue it, or start a run with room to grow, if that evicts nothing: torch's operators read a
+        run in place. Low pages come first, as on a CPU a page costs no memory until it is written.
+        """
+        wanted = _EMPTY * count
+        first = self._roomy_run(count) if after is None else after + 1
+        if first < 0 or not self._is_empty.startswith(wanted, first):
+            first = self._is_empty.find(wanted)
+        if first < 0:
+            pages = sorted([self._take_one() for _ in range(count)])
+        else:
+            pages = list(range(first, first + count))
+            self._is_empty[first : first + count] = bytes(count)
         self._users.update(dict.fromkeys(pages, 1))
         self.available -= count
         return pages
@@ -55,7 +68,7 @@ class PagePool:
                 if page in self._names:
                     self._idle[page] = None
                 else:
-                    self._empty.append(page)
+                    self._is_empty[page] = True
 
     def name(self, page: int, name: bytes) -> None:
         """Records what a page in use holds, unless another page holds the same."""
@@ -64,15 +77,24 @@ class PagePool:
 
     def forget(self) -> None:
         """Drops every name, so that no page is shared again."""
-        # One statement, so that Ctrl-C cannot leave a page in two lists.
-        self.named, self._names, self._empty, self._idle = {}, {}, [*self._empty, *self._idle], OrderedDict()
+        is_empty = self._is_empty.copy()
+        for page in self._idle:
+            is_empty[page] = True
+        # One statement, so that Ctrl-C cannot leave a page both empty and cached.
+        self.named, self._names, self._is_empty, self._idle = {}, {}, is_empty, OrderedDict()
+
+    def _roomy_run(self, count: int) -> int:
+        """The start of `count` empty pages with room after them, and after any in use before them, or -1."""
+        wanted = _EMPTY * (count + _ROOM)
+        first = self._is_empty.find(wanted)
+        while first - 1 in self._users:
+            first = self._is_empty.find(wanted, first + _ROOM)
+        return first
 
     def _take_one(self) -> int:
-        if self._empty:
-            return self._empty.pop()
-        if self._touched < self.total:
-            self._touched += 1
-            return self._touched
-        page, _ = self._idle.popitem(last=False)
-        del self.named[self._names.pop(page)]
+        page = self._is_empty.find(_EMPTY)
+        if page < 0:
+            page, _ = self._idle.popitem(last=False)
+            del self.named[self._names.pop(page)]
+        self._is_empty[page] = False
         return page

@@ -110,6 +110,7 @@ class PagedBatcher:
             last_prompt = bool(batch.chunks) and not self._scheduler.waiting
             ahead = int(self._graphs is not None and not last_prompt)
         self._read_launched(accept, ahead)
+        self._scheduler.release_if_idle()
 
     def _read_launched(self, accept: Accept[PromptImages | None], ahead: int) -> None:
         """Waits for all launched steps but the last `ahead`, and passes on their tokens."""

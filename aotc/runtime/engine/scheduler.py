@@ -90,6 +90,11 @@ class Scheduler:
             self._add_chunk(admitted, batch)
         return batch if batch.spans else None
 
+    def release_if_idle(self) -> None:
+        """Takes the pages back now if every running request has ended, since no step may follow for long."""
+        if all(running.state.finished for running in self._running):
+            self._release()
+
     def _in_prompt(self) -> bool:
         """Whether the newest request is partway through its prompt. No other can be."""
         return bool(self._running) and self._running[-1].computed < len(self._running[-1].prompt)

@@ -24,17 +24,22 @@ CASES = {
     "gemma3_text": dict(layer_types=["full_attention", "full_attention", "sliding_attention"]),
     "mixtral": {},
 }
+ALIKE = [[*range(3, 32), last] for last in (40, 50, 60)]
 SERVE = """
     result = {}
     for kind in given["kinds"]:
-        root = given["root"]
-        model = aotc.load(f"{root}/{kind}", cache_dir=f"{root}/cache", device="cpu", **given["split"])
+        folder, options = f"{given['root']}/{kind}", {"cache_dir": f"{given['root']}/cache", **given["split"]}
+        model = aotc.load(folder, device="cpu", **options)
         try:
             takes_gaps = bool(model([[4, 5, 6]], [[1, 0, 1]]))
         except aotc.InputMismatch:
             takes_gaps = False
         sampled = model.generate([4, 5], 8, temperature=1.0, ignore_eos=True)
         result[kind] = answers(model) | {"sites": len(model.sites), "sampled": sampled, "gaps": takes_gaps}
+        size = 4 * 16 * model._backbone.token_bytes
+        small = aotc.load(folder, device="cpu", kv_cache_bytes=size, **options)
+        result[kind]["crowded"] = small.generate(given["alike"], 6, ignore_eos=True)
+        result[kind]["usage"] = vars(small.usage())
 """
 
 
@@ -57,9 +62,12 @@ def models(root):
 def test_every_rank_gets_the_results_of_transformers(tp, pp, kinds, layers, root, models):
     for kind in kinds:
         build(root / kind, root / "cache", tp=tp, pp=pp)
-    ranks = run_ranks(tp * pp, ANSWERS + SERVE, {"root": root, "kinds": kinds, "split": {"tp": tp, "pp": pp}})
+    given = {"root": root, "kinds": kinds, "split": {"tp": tp, "pp": pp}, "alike": ALIKE}
+    ranks = run_ranks(tp * pp, ANSWERS + SERVE, given)
     for kind in kinds:
         assert_as_eager(ranks[0][kind], models[kind])
+        assert ranks[0][kind]["crowded"] == [greedy(models[kind], ids, 6) for ids in ALIKE]
+        assert ranks[0][kind]["usage"]["preemptions"] and ranks[0][kind]["usage"]["cached_tokens"]
         # Only the last stage has a window, and every stage must refuse what that cannot honour.
         assert ranks[0][kind]["gaps"] == (kind != "gemma3_text")
         assert [rank[kind].pop("sites") for rank in ranks] == layers

@@ -46,6 +46,7 @@ def poison(monkeypatch):
         layers = batcher._runner.memory.stores["attention"].layers
         take, give_back = PagePool.take, PagePool.give_back
 
+        @torch.inference_mode()
         def spoil(pool, pages):
             (reach,) = [group.reach for group in batcher._scheduler._keeper._groups if group.pool is pool]
             for footprint, tensors in zip(footprints, layers, strict=True):
@@ -54,13 +55,13 @@ def poison(monkeypatch):
             return pages
 
         def give_back_spoiled(pool, pages):
-            before = len(pool._empty)
-            give_back(pool, pages)
-            spoil(pool, pool._empty[before:])
+            give_back(pool, pages := list(pages))
+            spoil(pool, [page for page in pages if pool._is_empty[page]])
 
-        monkeypatch.setattr(PagePool, "take", lambda pool, count: spoil(pool, take(pool, count)))
-        monkeypatch.setattr(PagePool, "give_back", torch.inference_mode()(give_back_spoiled))
-        monkeypatch.setattr(PagePool, "take", torch.inference_mode()(PagePool.take))
+        monkeypatch.setattr(
+            PagePool, "take", lambda pool, count, after: spoil(pool, take(pool, count, after))
+        )
+        monkeypatch.setattr(PagePool, "give_back", give_back_spoiled)
 
     return watch
 
@@ -134,6 +135,16 @@ def test_a_large_limit_takes_no_pages_until_it_is_used():
     assert model.usage() == Usage(pages_total=13, pages_in_use=10, running=10, prompt_tokens=50)
 
 
+def test_sequences_that_grow_side_by_side_each_keep_one_run_of_pages():
+    pool = PagePool(200)
+    sequences = [pool.take(count) for count in (3, 1, 5)]
+    for _ in range(20):
+        for pages in sequences:
+            pages += pool.take(1, after=pages[-1])
+    assert all(set(np.diff(pages)) == {1} for pages in sequences)
+    assert sorted([*pool.take(pool.available), *np.concatenate(sequences)]) == list(range(1, 201))
+
+
 def test_the_newest_request_gives_way_and_resumes_from_the_pages_that_are_left():
     toy = Toy([PLAIN])
     model, rank = load(toy, pages=4)
@@ -161,6 +172,7 @@ def test_prompts_share_a_prefix_within_a_step_and_between_calls(toy):
     prompts = [prompt(40) + prompt(3, seed) for seed in range(3)]
     first = model.generate(prompts, 8, details=True)
     assert [each.cached_tokens for each in first] == [0, 32, 32] and rank.batches[0] == 43 + 11 + 11
+    assert (model.usage().running, model.usage().pages_in_use) == (0, 0)
     assert all(is_greedy(toy, ids, each.token_ids) for ids, each in zip(prompts, first, strict=True))
     # An answer is part of the next turn's prompt, and a prompt's last token is always computed.
     turn = [*prompts[1], *first[1].token_ids]
