@@ -23,7 +23,7 @@ from aotc.api import building
 from aotc.cache.location import open_store
 from aotc.cache.query import list_builds
 from aotc.cli import main
-from tests.support import decoders, encoders, vision_language
+from tests.support import chat_formats, decoders, encoders, vision_language
 from tests.support.bundles import aotc_command
 from tests.support.hub import set_offline
 from tests.support.processes import ROOT
@@ -37,6 +37,7 @@ RELEASE = "d6b799c"
 _, *_SECTIONS = re.split(r"^## (.+)$", (ROOT / "tests/formats/released_examples.md").read_text(), flags=re.M)
 RELEASED = dict(zip(_SECTIONS[::2], _SECTIONS[1::2], strict=True))
 CHAT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+TOOLS = "Qwen/Qwen3-0.6B"
 ENCODERS = {
     "sentence-transformers/all-MiniLM-L6-v2": "BertModel",
     "cross-encoder/ms-marco-MiniLM-L6-v2": "BertForSequenceClassification",
@@ -49,7 +50,7 @@ ENCODERS = {
 }
 # The pages that take a bundle for granted, and its model.
 BUILT = dict.fromkeys(["generation", "kv-cache", "shipping", "cache", "checks"], CHAT)
-BUILT["vision-language"] = VISION
+BUILT |= {"vision-language": VISION, "chats": TOOLS}
 
 
 def blocks(text):
@@ -93,6 +94,10 @@ def files(tmp_path_factory):
         encoders.save_tokenizer(root / name)
     for name in ("org/name", "distilbert/distilgpt2", "fine-tune"):
         shutil.copytree(root / CHAT, root / name)
+    decoders.save_tiny(root / TOOLS, "llama", vocab_size=320, max_position_embeddings=2048)
+    config = (root / TOOLS / "config.json").read_text()
+    chat_formats.save_chat_tokenizer(root / TOOLS, chat_formats.FORMATS["qwen"])
+    (root / TOOLS / "config.json").write_text(config)
     vision_language.save_tiny(root / VISION, "idefics3")
     vision_language.save_processor(root / VISION, "idefics3")
     for name in ("google/vit-base-patch16-224", "openai/clip-vit-base-patch32"):
