@@ -73,7 +73,7 @@ def _group_pairs(ids: Tensor, order: Tensor, bounds: Tensor, **given: Any) -> No
 
 def _tile_products(**given: Any) -> None:
     ids = None
-    if given["ROUTED"]:
+    if given["EXPERTS"]:
         start, stop = given["bounds"].view(-1, 2).T
         ids = torch.repeat_interleave((stop - start).long())[given["order"].argsort()]
     result = _products(given["x"].view(-1, given["K"]).float(), given, ids)

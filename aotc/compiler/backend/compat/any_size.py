@@ -101,11 +101,6 @@ _PATCHES = (
         "it would guard on whether a view is possible at the example size",
         around(_general_view_strides),
     ),
-    Patch(
-        "torch._meta_registrations:_check_scaled_mm_sizes",
-        "it asks whether there is one scale or one for each row, and with one row both are right",
-        _unguarded,
-    ),
     Patch("torch._C:_select_conv_backend", _LAYOUT_ONLY, _unguarded),
     Patch("torch._C:_conv_determine_backend_memory_format", _LAYOUT_ONLY, _unguarded),
     Patch("torch._inductor.ir:argsort", _LAYOUT_ONLY, _unguarded),

@@ -13,7 +13,11 @@ from aotc.compiler.backend.gpu.stored import Stored
 # A block of the one-row kernel: its rows, the bytes of each that it has in flight, and its warps. With less,
 # latency bounds it, and not bandwidth. The first is the fastest, and -O3 times them all.
 _PLAIN_ROWS = ((2, 4096, 4), (4, 4096, 4), (4, 8192, 8), (8, 2048, 4))
-_OTHER_ROWS = ((8, 2048, 4), (4, 2048, 4), (4, 4096, 4), (8, 4096, 8))
+_PLAIN_EXPERT_ROWS = ((8, 2048, 4), (4, 2048, 4), (4, 4096, 4), (8, 4096, 8))
+_ROWS_BY_BITS = {
+    8: ((8, 4096, 8), (8, 2048, 4), (4, 2048, 4), (4, 4096, 8)),
+    4: ((8, 1024, 2), (8, 2048, 4), (4, 1024, 2), (4, 2048, 4)),
+}
 _LEAST_COLUMNS = 32
 _MOST_PARTS = 8
 
@@ -32,10 +36,15 @@ class Tile(NamedTuple):
 def row_blocks(weight: Stored, is_routed: bool) -> list[triton.Config]:
     """The candidates for `row_products`, best first."""
     widest = max(triton.next_power_of_2(weight.inputs), _LEAST_COLUMNS)
-    return [
-        triton.Config({"BLOCK_N": rows, "BLOCK_K": min(size * 8 // weight.bits, widest)}, warps, 1)
-        for rows, size, warps in (_OTHER_ROWS if weight.layout or is_routed else _PLAIN_ROWS)
-    ]
+    plain = _PLAIN_EXPERT_ROWS if is_routed else _PLAIN_ROWS
+    configs = []
+    for rows, size, warps in _ROWS_BY_BITS.get(weight.bits, plain):
+        wanted = size * 8 // weight.bits
+        columns = min(wanted, widest)
+        # The threads of a block of packed weights all lie along one row.
+        warps = max(warps * columns // wanted, 1) if weight.layout else warps
+        configs.append(triton.Config({"BLOCK_N": rows, "BLOCK_K": columns}, warps, 1))
+    return configs
 
 
 def tile(weight: Stored, dtype: torch.dtype, tokens: float) -> Tile:
@@ -44,11 +53,13 @@ def tile(weight: Stored, dtype: torch.dtype, tokens: float) -> Tile:
         return Tile(16 if tokens <= 16 else 32, 32, 32, 4, 2)
     if weight.layout is None or weight.capability < (8, 0):
         return Tile(16, 32, 256, 4, 4) if tokens <= 16 else Tile(64, 64, 128, 4, 3)
+    if tokens <= 8 and weight.bits == 8:
+        return Tile(8, 64, 256, 4, 3, 528)
     if tokens <= 16:
         return Tile(16, 64, 128, 4, 4, 528)
     if tokens <= 64:
-        return Tile(64, 64, 128, 4, 3, 264)
-    return Tile(128, 128, 64, 8, 4)
+        return Tile(64, 128, 128, 8, 3, 264)
+    return Tile(128, 128, 64, 8, 3, 264)
 
 
 def part_width(weight: Stored, block: Tile, tokens: float) -> int:

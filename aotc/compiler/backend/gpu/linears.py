@@ -22,11 +22,13 @@ from aotc.compiler.backend.gpu.kernels.linear import row_products
 from aotc.compiler.backend.gpu.kernels.tiles import group_pairs, tile_products
 from aotc.compiler.backend.gpu.many_rows import rounded_products, widened_products
 from aotc.compiler.backend.gpu.stored import FIRST_WITH_FP8, Stored, flat
-from aotc.compiler.backend.token_counts import FEW_TOKENS, SOME_TOKENS
+from aotc.compiler.backend.token_counts import SOME_TOKENS
 from aotc.layers.experts import add_up
 from aotc.quant.layout import PackedLayout
 
 _GATES = (None, "silu", "gelu")
+_HOPPER = (9, 0)
+_MOST_EXACT = 16  # rows for which FP8 activations gain nothing
 # The elements of a weight that is widened whole. A larger one is a head, which has few rows even in a prompt.
 _MOST_WIDENED = 500_000_000
 
@@ -54,7 +56,7 @@ class GpuLinears:
         """As `aotc.quant.operators.quantized_linear`."""
         stored, rows = Stored(weight, self.layout, int(x.shape[-1])), math.prod(x.shape[:-1])
         matrix, usual = contiguous(x).view(rows, stored.inputs), example_of(rows)
-        if self.layout and usual > FEW_TOKENS and _can_round(self.layout, stored, x.dtype):
+        if self.layout and usual > _MOST_EXACT and _can_round(self.layout, stored, x.dtype):
             out = rounded_products(matrix, stored, self.layout)
         elif usual > SOME_TOKENS and stored.outputs * stored.inputs <= _MOST_WIDENED:
             out = widened_products(matrix, stored)
@@ -123,14 +125,15 @@ class GpuLinears:
             wrap_triton(group_pairs)[weight.experts,](
                 flat(ids), order, bounds, pairs, BLOCK=1024, num_warps=4
             )
-            width, grid = (
-                triton.cdiv(weight.inputs, block.columns) * block.columns,
-                (tiles, weight.experts, 1),
-            )
+            # Only the last tile of each chosen expert can be short.
+            most = pairs // block.tokens + torch.sym_min(pairs, weight.experts)
+            width, grid = triton.cdiv(weight.inputs, block.columns) * block.columns, (most * tiles, 1, 1)
         parts = grid[2]
         out = x.new_empty(parts * pairs * weight.outputs, dtype=torch.float32 if parts > 1 else x.dtype)
         constants = weight.tile_constants(x.dtype, block.columns)
-        constants |= {"FAN": fan, "ROUTED": int(ids is not None), "OVERLAP": int(self.overlap), "PART": width}
+        constants |= {"FAN": fan, "OVERLAP": int(self.overlap), "PART": width}
+        constants |= {"EXPERTS": 0 if ids is None else weight.experts}
+        constants |= {"WAITS": int(self.layout is not None and weight.capability == _HOPPER)}
         constants |= {"BLOCK_M": block.tokens, "BLOCK_N": block.outputs}
         constants |= {"num_warps": block.warps, "num_stages": block.stages}
         wrap_triton(tile_products)[grid](*weight.arguments(), flat(x), order, bounds, out, pairs, **constants)
@@ -140,7 +143,7 @@ class GpuLinears:
 
 def _can_round(layout: PackedLayout, weight: Stored, dtype: torch.dtype) -> bool:
     """cuBLAS takes scales for groups on Hopper alone."""
-    has_kernel = weight.capability == (9, 0) if layout.group else weight.capability >= FIRST_WITH_FP8
+    has_kernel = weight.capability == _HOPPER if layout.group else weight.capability >= FIRST_WITH_FP8
     return has_kernel and dtype.itemsize == 2 and layout.can_round(weight.outputs, weight.inputs)
 
 

@@ -31,14 +31,23 @@ def rounded_products(x: Tensor, weight: Stored, layout: PackedLayout) -> Tensor:
     if parts.row_scales is not None:
         scales = scales * parts.row_scales[:, None]
     if layout.group:
+        # cuBLAS takes rows in fours, and each operand's scales by group and then by row.
         groups = pad(x, (0, 0, 0, -rows % 4)).float().unflatten(1, (-1, ACTIVATION_GROUP))
-    else:
-        groups = x.float().unsqueeze(1)
-    if parts.input_scales is None:
-        factors = (groups.abs().amax(2) / E4M3_MOST).clamp(min=torch.finfo(torch.float32).tiny)
-    else:
-        factors = parts.input_scales[:1].expand(rows, 1)
-    codes = (groups / factors.unsqueeze(2)).clamp(-E4M3_MOST, E4M3_MOST).to(torch.float8_e4m3fn)
-    left = contiguous(factors.T).T if layout.group else contiguous(factors)
-    out = torch._scaled_mm(codes.flatten(1), parts.values.T, left, contiguous(scales.T), out_dtype=x.dtype)
-    return out[:rows]
+        factors = _factors(groups)
+        both = contiguous(factors.squeeze(2).T).T, contiguous(scales.T)
+        return torch._scaled_mm(_codes(groups, factors).flatten(1), parts.values.T, *both, out_dtype=x.dtype)[
+            :rows
+        ]
+    factors = _factors(x.float()) if parts.input_scales is None else parts.input_scales[0]
+    # With scales for rows, torch has only a slower kernel. So the kernel that reads the sums scales them.
+    one, dtype = scales.new_ones(()), torch.float32 if x.dtype == torch.float16 else x.dtype
+    sums = torch._scaled_mm(_codes(x.float(), factors), parts.values.T, one, one, out_dtype=dtype)
+    return (sums.float() * factors * scales.T).to(x.dtype)
+
+
+def _factors(x: Tensor) -> Tensor:
+    return (x.abs().amax(-1, keepdim=True) / E4M3_MOST).clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def _codes(x: Tensor, factors: Tensor) -> Tensor:
+    return (x / factors).clamp(-E4M3_MOST, E4M3_MOST).to(torch.float8_e4m3fn)

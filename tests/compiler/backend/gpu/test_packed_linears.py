@@ -106,8 +106,21 @@ def test_each_expert_has_its_own_scales(interpreter, format, tokens):
 def test_each_layout_is_right_on_a_gpu(format, dtype):
     shape = (6144, 4096) if format in PUBLISHED else (1030, 2101)
     check_fused_row(format, shape, dtype, "cuda")
-    for tokens in (5, 50, 300, 600):
+    for tokens in (5, 12, 50, 300, 600):
         check_linear(format, tokens, shape, dtype, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [12, 50, 300])
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_products_are_the_same_each_time_beside_other_work(format, tokens):
+    weight, x = packed((6144, 4096), format, "cuda"), torch.randn(tokens, 4096, device="cuda").half()
+    first, other = LOWERED[QUANTIZED_LINEAR](x, weight, format, None), torch.cuda.Stream()
+    other.wait_stream(torch.cuda.current_stream())
+    for _ in range(50):
+        with torch.cuda.stream(other):
+            x.T @ x
+        assert torch.equal(LOWERED[QUANTIZED_LINEAR](x, weight, format, None), first)
 
 
 @pytest.mark.gpu
@@ -127,4 +140,4 @@ def test_many_rows_are_rounded_where_the_layout_asks(format, dtype):
     weight, x = packed((6144, 4096), format, "cuda"), torch.randn(301, 4096, device="cuda").to(dtype)
     expected = rounded_activations(read_key(format), x, weight) @ dequantized(weight, format, x.float()).T
     assert_close(LOWERED[QUANTIZED_LINEAR](x, weight, format, None), expected, dtype)
-    check_linear(format, 64, (6144, 4096), dtype, "cuda")
+    check_linear(format, 16, (6144, 4096), dtype, "cuda")

@@ -26,6 +26,18 @@ def group_pairs(ids, order, bounds, pairs, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _find_tile(bounds, tile, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
+    # Each expert's pairs are cut into tiles. A tile's expert and its part of `order`, if it exists.
+    expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    start = tl.load(bounds + 2 * expert, expert < EXPERTS, 0)
+    stop = tl.load(bounds + 2 * expert + 1, expert < EXPERTS, 0)
+    tiles = tl.cdiv(stop - start, BLOCK_M)
+    number = tile - (tl.cumsum(tiles, 0) - tiles)
+    is_own = ((number >= 0) & (number < tiles)).to(tl.int32)
+    return tl.sum(is_own * expert), tl.sum(is_own * (start + number * BLOCK_M)), tl.sum(is_own * stop)
+
+
+@triton.jit
 def tile_products(
     weight,
     scales,
@@ -47,60 +59,64 @@ def tile_products(
     SPAN: tl.constexpr,
     PAIRED: tl.constexpr,
     FAN: tl.constexpr,
-    ROUTED: tl.constexpr,
+    EXPERTS: tl.constexpr,
     OVERLAP: tl.constexpr,
+    WAITS: tl.constexpr,
     PART: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    # A block makes some outputs of one tile of tokens, or of all the pairs of one expert: none, if unchosen.
-    # It sums over one PART of the columns, and `out` has a matrix for each part.
-    own, tile = tl.program_id(1 if ROUTED else 0), tl.program_id(0 if ROUTED else 1)
-    n = tile * BLOCK_N + tl.arange(0, BLOCK_N)
-    rows = tl.minimum(n, N - 1).to(tl.int64)
+    # A block makes some outputs of one tile of pairs, which have the same expert. It sums over one PART of
+    # the columns, and `out` has a matrix for each part. Neighbouring blocks share their larger operand.
     ready = wait_for_earlier(OVERLAP)
-    x += ready
-    if ROUTED:
-        rows += own * N
-        start, stop = tl.load(bounds + ready + 2 * own), tl.load(bounds + ready + 2 * own + 1)
+    if EXPERTS:
+        tile, outputs = tl.program_id(0) // tl.cdiv(N, BLOCK_N), tl.program_id(0) % tl.cdiv(N, BLOCK_N)
+        expert, start, stop = _find_tile(bounds + ready, tile, EXPERTS, BLOCK_M)
+        if start == stop:
+            return
     else:
-        start = own * BLOCK_M
-        stop = start + 1
+        outputs, expert, start, stop = tl.program_id(1), 0, tl.program_id(0) * BLOCK_M, pairs
+    n = outputs * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows = (expert * N + (n if N % BLOCK_N == 0 else tl.minimum(n, N - 1))).to(tl.int64)
+    pair = start + tl.arange(0, BLOCK_M)
+    is_real = pair < stop
+    if EXPERTS:
+        pair = tl.load(order + pair, is_real, 0)
+    pair = pair.to(tl.int64)
+
+    # The weight is the left operand, which tensor cores can take from the registers where it is widened.
+    sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     low = tl.program_id(2) * PART
-    out += tl.program_id(2).to(tl.int64) * pairs * N
-    for first in range(start, stop, BLOCK_M):
-        pair = first + tl.arange(0, BLOCK_M)
-        is_real = pair < (stop if ROUTED else pairs)
-        if ROUTED:
-            pair = tl.load(order + pair, is_real, 0)
-        pair = pair.to(tl.int64)
-        # The weight is the left operand, which tensor cores can take from the registers where it is widened.
-        sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-        for column in range(low, tl.minimum(low + PART, K), BLOCK_K):
-            k = tl.multiple_of(column, BLOCK_K) + tl.arange(0, BLOCK_K)[:, None]
-            is_read = is_real[None, :] if K % BLOCK_K == 0 else is_real[None, :] & (k < K)
-            inputs = tl.load(x + (pair // FAN)[None, :] * K + k, is_read, 0.0)
-            wide = widened_tile(
-                weight,
-                scales,
-                zeros,
-                rows,
-                column,
-                inputs.dtype,
-                ELEMENT,
-                STORED,
-                GROUP,
-                SPAN,
-                E8M0,
-                ZEROS,
-                PAIRED,
-                BLOCK_K,
-            )
-            sums = tl.dot(wide, inputs, sums, input_precision="ieee")
-        sums *= row_factors(scales, row_scales, rows, ELEMENT, GROUP, E8M0, ROW_SCALED)[:, None]
-        written = (n < N)[:, None] & is_real[None, :]
-        tl.store(out + pair[None, :] * N + n[:, None], sums.to(out.dtype.element_ty), written)
+    for offset in range(0, tl.minimum(PART, K - low), BLOCK_K):
+        column = tl.multiple_of(low + offset, BLOCK_K)
+        k = column + tl.arange(0, BLOCK_K)[:, None]
+        is_read = is_real[None, :] if K % BLOCK_K == 0 else is_real[None, :] & (k < K)
+        inputs = tl.load(x + ready + (pair // FAN)[None, :] * K + k, is_read, 0.0)
+        wide = widened_tile(
+            weight,
+            scales,
+            zeros,
+            rows,
+            column,
+            inputs.dtype,
+            ELEMENT,
+            STORED,
+            GROUP,
+            SPAN,
+            E8M0,
+            ZEROS,
+            PAIRED,
+            BLOCK_K,
+        )
+        sums = tl.dot(wide, inputs, sums, input_precision="ieee")
+        if WAITS:
+            # Hopper's products run in the background. Triton 3.6 lets the next step overwrite the registers
+            # that they are still reading, unless this step uses their result.
+            sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1)
+    sums *= row_factors(scales, row_scales, rows, ELEMENT, GROUP, E8M0, ROW_SCALED)[:, None]
+    places = (tl.program_id(2).to(tl.int64) * pairs + pair[None, :]) * N + n[:, None]
+    tl.store(out + places, sums.to(out.dtype.element_ty), (n < N)[:, None] & is_real[None, :])
 
 
 @triton.jit
