@@ -3,11 +3,14 @@
 import contextlib
 import functools
 import pkgutil
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
 from aotc.layers.attention.triton_backend import kernels
+
+_HOPPER = SimpleNamespace(major=9, shared_memory_per_block_optin=227 << 10)
 
 
 @contextlib.contextmanager
@@ -83,7 +86,8 @@ def interpreted_kernels(sites):
 
 def stand_ins(listed):
     """The same for any layer's Triton kernels."""
-    return {each.name: _launcher(pkgutil.resolve_name(each.launcher)(each.spec)) for each in listed}
+    with mock.patch("torch.cuda.get_device_properties", return_value=_HOPPER):
+        return {each.name: _launcher(pkgutil.resolve_name(each.launcher)(each.spec)) for each in listed}
 
 
 def _launcher(launcher):

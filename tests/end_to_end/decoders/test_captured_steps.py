@@ -68,7 +68,6 @@ def test_replays_carry_each_sequences_states_past_padding_rows(tmp_path, load_ca
 
 
 def test_replays_read_the_latents_of_each_sequence(tmp_path, load_capturing, monkeypatch):
-    monkeypatch.setattr("aotc.compiler.backend.gpu.kernels.latent.launchers.shared_bytes", lambda: 99 << 10)
     monkeypatch.setattr("aotc.layers.latent.triton_backend._BLOCKS_TO_FILL", 2)
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     eager = save_model(tmp_path, "glm4_moe_lite", num_hidden_layers=1, **heads)

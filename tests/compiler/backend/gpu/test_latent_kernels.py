@@ -19,7 +19,7 @@ from aotc.runtime.execute.artifacts import open_artifact
 from cache_store import Store, open_writer
 from tests.support.interpreted_kernels import stand_ins
 
-launchers = pytest.importorskip("aotc.compiler.backend.gpu.kernels.latent.launchers")
+pytest.importorskip("triton")
 
 CPU = torch.device("cpu")
 ODD = LatentSpec(3, 3, 17, 11, "float32", 0.2, rank=21, shared_dim=6)
@@ -27,7 +27,8 @@ SITES = {
     "glm": LatentSpec(20, 20, 256, 256, "bfloat16", 1 / 16, rank=512, shared_dim=64),
     "deepseek": LatentSpec(128, 128, 192, 128, "bfloat16", 192**-0.5, rank=512, shared_dim=64),
     "minicpm3": LatentSpec(40, 40, 96, 64, "float16", 96**-0.5, rank=256, shared_dim=32),
-    "odd": ODD,
+    "odd": replace(ODD, dtype="bfloat16"),
+    "float32": replace(ODD, shared_dim=0),
 }
 
 
@@ -41,14 +42,12 @@ def compare_step(site, kernels, device, decodes, prompts):
     compare(site, bind, [*[(cached, 1) for cached in decodes], *prompts], device)
 
 
-@pytest.fixture
-def interpreted(monkeypatch):
-    monkeypatch.setattr(launchers, "shared_bytes", lambda: 227 << 10)
-    return lambda site: stand_ins(triton_backend.kernels([site]))
+def interpreted(site):
+    return stand_ins(triton_backend.kernels([site]))
 
 
 @pytest.mark.parametrize("site", [ODD, replace(ODD, dtype="bfloat16", shared_dim=0)], ids=["odd", "no ends"])
-def test_interpreted_kernels_serve_decodes_beside_short_and_long_prompts(site, interpreted, monkeypatch):
+def test_interpreted_kernels_serve_decodes_beside_short_and_long_prompts(site, monkeypatch):
     monkeypatch.setattr(triton_backend, "_BLOCKS_TO_FILL", 3)
     monkeypatch.setattr(torch_backend, "_EXPANDED_BYTES", 1)
     short, long = [(130, 3), (0, 1)], [(0, 2), (5, 70)]
@@ -59,7 +58,7 @@ def test_interpreted_kernels_serve_decodes_beside_short_and_long_prompts(site, i
     assert used == set(kernels)
 
 
-def test_the_check_passes_a_right_kernel_and_fails_one_that_stores_nothing(interpreted):
+def test_the_check_passes_a_right_kernel_and_fails_one_that_stores_nothing():
     kernel = triton_backend.kernel("decode", ODD)
     check, code = pkgutil.resolve_name(kernel.check), interpreted(ODD)[kernel.name]
     check(ODD, code, CPU)

@@ -50,15 +50,12 @@ def add_latents(
     SCALE: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
-    FLIP: tl.constexpr,
 ):
     # Takes in the tokens from `start`, a multiple of BLOCK, to `stop`. A query sees those up to its `last`.
     token = tl.arange(0, BLOCK)
     dr = tl.arange(0, RANK_PAD)[None, :]
     ds = tl.arange(0, SHARED_PAD)[None, :]
     offsets = token[:, None] * (RANK + SHARED)
-    if FLIP:
-        acc = tl.trans(acc)
     for at in range(start, stop, BLOCK):
         # BLOCK divides PAGE, so a block lies within one page.
         block = kept + (tl.load(pages + at // PAGE).to(tl.int64) * PAGE + at % PAGE) * (RANK + SHARED)
@@ -66,33 +63,17 @@ def add_latents(
         written = (at + token < stop)[:, None]
         latents = tl.load(block + offsets + dr, written & (dr < RANK), 0.0)
         ends = tl.load(block + offsets + RANK + ds, written & (ds < SHARED), 0.0)
-        if FLIP:
-            products = tl.dot(ends, tl.trans(shared), input_precision="ieee")
-            products = tl.dot(latents, tl.trans(own), products, input_precision="ieee")
-            scores = tl.where(
-                (at + token)[:, None] <= last[None, :], to_scores(products, SCALE, 0), float("-inf")
-            )
-            new_top = tl.maximum(top, tl.max(scores, 0))
-            fade = tl.exp2(top - new_top)
-            weights = tl.exp2(scores - new_top[None, :])
-            total = total * fade + tl.sum(weights, 0)
-            acc = tl.dot(
-                tl.trans(latents), weights.to(latents.dtype), acc * fade[None, :], input_precision="ieee"
-            )
-        else:
-            products = tl.dot(shared, tl.trans(ends), input_precision="ieee")
-            products = tl.dot(own, tl.trans(latents), products, input_precision="ieee")
-            scores = tl.where(
-                (at + token)[None, :] <= last[:, None], to_scores(products, SCALE, 0), float("-inf")
-            )
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            fade = tl.exp2(top - new_top)
-            weights = tl.exp2(scores - new_top[:, None])
-            total = total * fade + tl.sum(weights, 1)
-            acc = tl.dot(weights.to(latents.dtype), latents, acc * fade[:, None], input_precision="ieee")
+        products = tl.dot(shared, tl.trans(ends), input_precision="ieee")
+        products = tl.dot(own, tl.trans(latents), products, input_precision="ieee")
+        scores = tl.where(
+            (at + token)[None, :] <= last[:, None], to_scores(products, SCALE, 0), float("-inf")
+        )
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        fade = tl.exp2(top - new_top)
+        weights = tl.exp2(scores - new_top[:, None])
+        total = total * fade + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(latents.dtype), latents, acc * fade[:, None], input_precision="ieee")
         top = new_top
-    if FLIP:
-        acc = tl.trans(acc)
     return top, total, acc
 
 
@@ -119,7 +100,6 @@ def decode_latent(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     SPLIT: tl.constexpr,
-    FLIP: tl.constexpr,
 ):
     # A block serves up to ROWS heads, over one split of one sequence's context.
     BANDS: tl.constexpr = (HEADS + ROWS - 1) // ROWS
@@ -157,7 +137,7 @@ def decode_latent(
         acc = tl.zeros([ROWS, RANK_PAD], tl.float32) + tl.where(leads, latent.to(tl.float32), 0.0)[None, :]
         top, total, acc = add_latents(
             top, total, acc, own, shared, kept, pages, start, stop, tl.zeros([ROWS], tl.int32) + stop - 1,
-            RANK, SHARED, RANK_PAD, SHARED_PAD, SCALE, PAGE, BLOCK, FLIP,
+            RANK, SHARED, RANK_PAD, SHARED_PAD, SCALE, PAGE, BLOCK,
         )  # fmt: skip
         part = query * splits + split
         if SPLIT:
@@ -241,7 +221,6 @@ def prefill_latent(
     BLOCK: tl.constexpr,
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
-    FLIP: tl.constexpr,
 ):
     # A block serves ROWS of a tile's queries, counting every head of every row, so none is spent on padding.
     BANDS: tl.constexpr = TILE * HEADS // ROWS
@@ -258,7 +237,7 @@ def prefill_latent(
         stop = start + tl.minimum(tl.cdiv(first + ROWS, HEADS), count)
         top, total, acc = add_latents(
             top, total, acc, own, shared, kept, pages, 0, stop, start + within // HEADS,
-            RANK, SHARED, RANK_PAD, SHARED_PAD, SCALE, PAGE, BLOCK, FLIP,
+            RANK, SHARED, RANK_PAD, SHARED_PAD, SCALE, PAGE, BLOCK,
         )  # fmt: skip
         dr = tl.arange(0, RANK_PAD)[None, :]
         result = (acc / total[:, None]).to(out.dtype.element_ty)

@@ -1,4 +1,4 @@
-"""Makes the launcher of each kernel of latent attention, with blocks that fit the target's shared memory."""
+"""Makes the launcher of each kernel of latent attention."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,12 @@ from aotc.compiler.backend.gpu.kernels.latent.absorbed import (
     decode_latent,
     prefill_latent,
     store_latents,
+)
+from aotc.compiler.backend.gpu.kernels.latent.blocks import (
+    Blocks,
+    decode_blocks,
+    expanded_blocks,
+    prefill_blocks,
 )
 from aotc.compiler.backend.gpu.kernels.latent.expanded import expanded_latent
 from aotc.compiler.backend.gpu.kernels.online_softmax import padded
@@ -22,11 +28,6 @@ _EACH_ROW = TensorType(("rows",), "int64")
 _TILES = TensorType(("tiles", 4), "int32")
 _STORED_ROWS = 8
 _COMBINED = {"MOST_SPLITS": MOST_SPLITS, "SPLITS": 32, "WIDTH": 128}
-
-
-def shared_bytes() -> int:
-    """The shared memory of a block on the target. A worker answers this even if it has no GPU."""
-    return int(torch.cuda.get_device_properties(0).shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
 
 def prefill(site: LatentSpec) -> Launcher:
@@ -78,16 +79,9 @@ def _sizes(site: LatentSpec) -> dict[str, int | float]:
     }
 
 
-def _absorbed(site: LatentSpec, role: str) -> dict[str, int | float]:
+def _absorbed(site: LatentSpec, blocks: Blocks) -> dict[str, int | float]:
     sizes = {"HEADS": site.heads, "DK": site.head_dim, "RANK_PAD": padded(site.rank), "PAGE": PAGE_SIZE}
-    return {**_sizes(site), **sizes, **TUNE[role]}
-
-
-TUNE = {
-    "decode": dict(ROWS=32, BLOCK=32, FLIP=0, num_warps=4, num_stages=3),
-    "prefill": dict(ROWS=32, BLOCK=32, FLIP=0, num_warps=4, num_stages=3),
-    "expanded": dict(ROWS=64, BLOCK=32, num_warps=4, num_stages=2),
-}
+    return {**_sizes(site), **sizes, **blocks._asdict()}
 
 
 class _Decode(torch.nn.Module):
@@ -95,7 +89,7 @@ class _Decode(torch.nn.Module):
 
     def __init__(self, site: LatentSpec) -> None:
         super().__init__()
-        self.constants = _absorbed(site, "decode")
+        self.constants = _absorbed(site, decode_blocks(site))
         self.bands = -(-site.heads // int(self.constants["ROWS"]))
         self.combining = {"RANK": site.rank, **_COMBINED}
         self.strips = -(-site.rank // _COMBINED["WIDTH"])
@@ -121,7 +115,7 @@ class _Prefill(torch.nn.Module):
 
     def __init__(self, site: LatentSpec) -> None:
         super().__init__()
-        self.constants = {**_absorbed(site, "prefill"), "TILE": TILE_ROWS}
+        self.constants = {**_absorbed(site, prefill_blocks(site)), "TILE": TILE_ROWS}
         self.bands = TILE_ROWS * site.heads // int(self.constants["ROWS"])
         widths = {"WIDTH": site.latent_dim, "WIDTH_PAD": padded(site.latent_dim)}
         self.storing = {**widths, "PAGE": PAGE_SIZE, "TILE": TILE_ROWS, "ROWS": _STORED_ROWS}
@@ -141,7 +135,7 @@ class _Expanded(torch.nn.Module):
         super().__init__()
         own, values = padded(site.own_dim), padded(site.value_dim)
         widths = {"OWN": site.own_dim, "OWN_PAD": own, "DV": site.value_dim, "DV_PAD": values}
-        self.constants = {**_sizes(site), **widths, "TILE": TILE_ROWS, **TUNE["expanded"]}
+        self.constants = {**_sizes(site), **widths, "TILE": TILE_ROWS, **expanded_blocks(site)._asdict()}
         self.bands = TILE_ROWS // int(self.constants["ROWS"])
         self.value_dim = site.value_dim
 
