@@ -130,8 +130,15 @@ def compare(
         kept.fill_(torch.nan)[torch.from_numpy(filled)] = earlier
         cut = backend(Layout(store.device.upload(row_indices(spans)), spans, store))
         results.append([cut(q, latents, weight.to(weight_dtype or dtype), 0), kept])
-    # The two may round at different places: the keys and values, or the absorbed queries and their results.
-    parts = {"its result": 4 * TOLERANCES[dtype], "the store": 0}
-    for (name, tolerance), got, wanted in zip(parts.items(), *results, strict=True):
-        if difference := form_difference(got, wanted) or value_difference(got, wanted, tolerance):
+    (got, stored), (wanted, twin) = results
+    # A long context has a small result, so each row is judged by its own size. The two may round at different
+    # places: the keys and values, or the absorbed queries and their results.
+    sizes = wanted.float().abs().mean((1, 2), keepdim=True)
+    differences = {
+        "its result": form_difference(got, wanted)
+        or value_difference(got / sizes, wanted / sizes, 2 * TOLERANCES[dtype]),
+        "the store": value_difference(stored, twin, 0),
+    }
+    for name, difference in differences.items():
+        if difference:
             raise Wrong(f"for {rows} tokens of {len(step)} sequences, {name} {difference}")

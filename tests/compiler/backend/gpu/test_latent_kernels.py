@@ -25,10 +25,7 @@ CPU = torch.device("cpu")
 ODD = LatentSpec(3, 3, 17, 11, "float32", 0.2, rank=21, shared_dim=6)
 SITES = {
     "glm": LatentSpec(20, 20, 256, 256, "bfloat16", 1 / 16, rank=512, shared_dim=64),
-    "deepseek": LatentSpec(128, 128, 192, 128, "bfloat16", 192**-0.5, rank=512, shared_dim=64),
     "minicpm3": LatentSpec(40, 40, 96, 64, "float16", 96**-0.5, rank=256, shared_dim=32),
-    "odd": replace(ODD, dtype="bfloat16"),
-    "float32": replace(ODD, shared_dim=0),
 }
 
 

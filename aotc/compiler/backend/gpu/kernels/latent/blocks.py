@@ -58,7 +58,9 @@ def prefill_blocks(site: LatentSpec) -> Blocks:
 def expanded_blocks(site: LatentSpec) -> Blocks:
     """For expanded attention. Two blocks that share a processor are faster than one of twice the size."""
     key = 2 * (padded(site.own_dim) + padded(site.shared_dim))
-    for blocks in (Blocks(64, 64), Blocks(64, 32), Blocks(32, 32)):
+    # Narrow heads keep clear of Hopper's instructions for 64 rows, which were only tried on wide ones.
+    large = [Blocks(64, 64), Blocks(64, 32)] if min(site.own_dim, site.value_dim) >= 64 else []
+    for blocks in (*large, Blocks(32, 32)):
         needed = blocks.ROWS * key + 2 * blocks.BLOCK * (key + 2 * padded(site.value_dim))
         if needed <= _HALF_A_PROCESSOR and _fits(site, needed):
             return blocks
