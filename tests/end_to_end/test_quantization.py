@@ -14,7 +14,17 @@ from aotc.ops.library import EXPERT_LINEAR
 from aotc.quant import operators
 from aotc.runtime.weights.reading import load_weights, random_reader
 from tests.support.decoders import PROMPTS
-from tests.support.passes import ANSWERS, answers, assert_as_eager, build, programs, round_weights, save_model
+from tests.support.passes import (
+    ANSWERS,
+    answers,
+    assert_as_eager,
+    build,
+    programs,
+    round_weights,
+    rounded,
+    save_adapter,
+    save_model,
+)
 from tests.support.processes import run_ranks
 
 MODELS = ["llama", "gpt2", "qwen2_moe", "gpt_oss"]
@@ -93,10 +103,29 @@ def test_a_load_holds_one_layer_at_full_size_at_a_time(root, models):
     ]
 
 
-def test_fp8_equals_eager_on_rounded_weights_on_a_cpu(root, models):
-    build(root / "llama", root / "cache", quantize="fp8")
-    model = aotc.load(root / "llama", cache_dir=root / "cache", device="cpu", quantize="fp8")
-    assert_as_eager(answers(model), round_weights(copy.deepcopy(models["llama"]), "fp8"))
+@pytest.mark.parametrize(("kind", "format"), [("llama", "fp8"), ("llama", "int4"), ("gpt_oss", "int4")])
+def test_other_formats_equal_eager_on_rounded_weights(kind, format, root, models):
+    build(root / kind, root / "cache", quantize=format)
+    model = aotc.load(root / kind, cache_dir=root / "cache", device="cpu", quantize=format)
+    assert_as_eager(answers(model), round_weights(copy.deepcopy(models[kind]), format))
+
+
+def test_int4_with_a_tied_head_in_int8_takes_two_ranks_and_an_adapter(tmp_path):
+    # Each rank's part of a row is whole groups, so the rounding is that of one rank.
+    eager = save_model(tmp_path / "model", "qwen2", hidden_size=192, intermediate_size=128, noise=0.05)
+    round_weights(eager, "int4")
+    eager.lm_head.weight = torch.nn.Parameter(rounded(eager.lm_head.weight.detach(), "int8"))
+    merged = save_adapter(eager, tmp_path / "adapter", 2)
+    build(tmp_path / "model", tmp_path / "cache", quantize="int4", tp=2, lora_rank=2)
+    code = """
+    model = aotc.load(f"{given}/model", cache_dir=f"{given}/cache", device="cpu", quantize="int4")
+    result = [answers(model)]
+    model.load_lora(f"{given}/adapter")
+    result.append(answers(model))
+    """
+    (plain, adapted), _ = run_ranks(2, ANSWERS + code, tmp_path)
+    assert_as_eager(plain, eager)
+    assert_as_eager(adapted, merged, tolerance=1e-3)
 
 
 def test_packed_experts_are_compiled_where_the_cpu_has_kernels(root, models):
@@ -141,6 +170,6 @@ def test_int8_raises_the_perplexity_of_smollm2_by_less_than_2_percent(tmp_path):
         losses = [
             torch.nn.functional.cross_entropy(m(ids).logits[0, :-1], ids[0, 1:]) for m in (eager, model)
         ]
-    exact, rounded = map(math.exp, losses)
-    print(f"perplexity over {ids.numel()} tokens: eager {exact:.3f}, int8 {rounded:.3f}")
-    assert 1e-5 < abs(rounded / exact - 1) < 0.02
+    exact, packed = map(math.exp, losses)
+    print(f"perplexity over {ids.numel()} tokens: eager {exact:.3f}, int8 {packed:.3f}")
+    assert 1e-5 < abs(packed / exact - 1) < 0.02

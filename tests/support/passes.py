@@ -8,6 +8,8 @@ from safetensors.torch import save_file
 
 import aotc
 from aotc.cache.manifest import read_program
+from aotc.quant.format import find_format
+from aotc.quant.operators import quantize
 from cache_store import Store
 from tests.support.decoders import PROMPTS, greedy, save_tiny
 
@@ -79,7 +81,10 @@ def programs(cache, manifest):
 
 
 def rounded(weight, kind):
-    """`weight` as quantization by rows leaves it, worked out apart from aotc."""
+    """`weight` as quantization by rows leaves it, worked out apart from aotc. int4's search is aotc's own."""
+    if kind == "int4":
+        rows = weight.flatten(0, -2)
+        return find_format(kind).dequantize(*quantize(rows, kind))[:, : weight.shape[-1]].view(weight.shape)
     scale = weight.abs().amax(-1, keepdim=True) / {"int8": 127, "fp8": 448}[kind]
     steps = weight / scale
     return (steps.round() if kind == "int8" else steps.to(torch.float8_e4m3fn).to(weight.dtype)) * scale
