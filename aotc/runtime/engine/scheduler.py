@@ -103,7 +103,7 @@ class Scheduler:
         """Adds as much of a prompt as the step and the free pages allow, which may be nothing."""
         start, room = running.computed, self._keeper.room(running.holding)
         stop = min(len(running.prompt), start + self._policy.step_tokens - batch.rows, room)
-        if scored := start < running.state.unscored.stop and bool(running.state.unscored):
+        if scored := bool(running.state.unscored):
             stop = min(stop, start + MOST_SCORED_ROWS - batch.scored_rows)
         if images := running.state.request.inputs:
             stop = images.chunk_end(stop) if images.chunk_end(stop) <= room else images.chunk_start(stop)
@@ -124,11 +124,8 @@ class Scheduler:
 
     def _takes_long_rope(self, state: DecoderState, known: int) -> bool:
         """Whether the eager model's pass over the first token would have reached `long_rope_from`."""
-        return (
-            0
-            < self._policy.long_rope_from
-            < (known if self._policy.recomputes else len(state.request.prompt))
-        )
+        first_pass = known if self._policy.recomputes else len(state.request.prompt)
+        return 0 < self._policy.long_rope_from < first_pass
 
     def _grow(self, decoding: list[Running]) -> None:
         """Gets the pages of the next token of each, oldest first. The newest requests give way if need be."""
