@@ -11,6 +11,7 @@ from aotc.runtime.sampling.schemas import LONGEST_PATTERN, schema_text
 
 DEFAULT_NEW_TOKENS = 128
 _MOST_LOGPROBS = 20
+_LARGEST_CHANGE = 1e20  # of a score. Past this the token no longer changes, but float32 may overflow
 _MOST_STOPS, _LONGEST_STOP = 64, 1024
 Tokens: TypeAlias = tuple[int, ...]
 
@@ -127,6 +128,10 @@ def _is_biases(value: object) -> bool:
     )
 
 
+def _change(value: float) -> float:
+    return float(value) if value == -math.inf else float(min(max(value, -_LARGEST_CHANGE), _LARGEST_CHANGE))
+
+
 def _tokens(value: int | Sequence[int]) -> Tokens:
     return tuple(map(int, value)) if isinstance(value, Sequence) else (int(value),)
 
@@ -142,7 +147,7 @@ class Kind(NamedTuple):
 _COUNT = Kind("a whole number from 0 up", lambda v: is_integer(v) and v >= 0, int)
 _POSITIVE_COUNT = Kind("a whole number above 0", lambda v: is_integer(v) and v > 0, int)
 _PENALTY = Kind("a number above 0", lambda v: _is_number(v) and v > 0, float)
-_FINITE = Kind("a number", lambda v: _is_number(v) and v > -math.inf, float)
+_FINITE = Kind("a number", lambda v: _is_number(v) and v > -math.inf, _change)
 _LOGPROBS = Kind(
     f"a whole number from 0 to {_MOST_LOGPROBS}", lambda v: is_integer(v) and 0 <= v <= _MOST_LOGPROBS, int
 )
@@ -189,7 +194,7 @@ CALL_KINDS = {
     "logit_bias": Kind(
         "a dict from token ids to numbers",
         _is_biases,
-        lambda v: tuple({int(token): float(bias) for token, bias in v.items()}.items()),
+        lambda v: tuple({int(token): _change(bias) for token, bias in v.items()}.items()),
     ),
 }
 KINDS = {

@@ -1,5 +1,6 @@
 """Transcripts of a tiny random Whisper, token for token with transformers. Its window is one second."""
 
+import asyncio
 import json
 import shutil
 from typing import NamedTuple
@@ -104,6 +105,13 @@ def test_options_override_the_generation_config(load):
     pair = load()
     plain = assert_same(pair)
     assert list(pair.model.stream(features(0, WINDOW + 1))) == plain[0]
+
+    async def read():
+        return [token async for token in pair.model.astream(features(0, WINDOW + 1))]
+
+    assert asyncio.run(read()) == plain[0]
+    with pytest.raises(aotc.UsageError, match="stop does not apply to a transcription"):
+        pair.model.generate(features(0, WINDOW), stop="w5")
     for options in [{"language": "de", "task": "translate"}, {"num_beams": 2}, {"max_new_tokens": 3}]:
         assert assert_same(pair, **options) != plain
 
