@@ -34,6 +34,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "frequency_penalty": {"frequency_penalty": 0.5},
     "logprobs=5": {"logprobs": 5},
     "stop": {"stop": "\0\0\0"},
+    "astream": {},
 }
 
 
@@ -52,19 +53,24 @@ def astream(model: Any, runner: asyncio.Runner, prompts: list[list[int]], option
 
 
 def report(model: Any, runner: asyncio.Runner, batch: int, new: int, rounds: int) -> None:
-    plain = {"max_new_tokens": new, "temperature": 0, "ignore_eos": True, "details": True}
-    ways = {name: partial(generate, model, options=plain | more) for name, more in OPTIONS.items()}
-    ways["astream"] = partial(astream, model, runner, options=plain)
+    plain = {"temperature": 0, "ignore_eos": True, "details": True}
     draw = random.Random(batch)
 
-    def rate(name: str) -> float:
-        prompts = [draw.choices(range(100, 1000), k=16) for _ in range(batch)]
+    def rate(name: str, count: int) -> float:
+        prompts = [draw.choices(range(100, 300), k=4) for _ in range(batch)]
+        options = plain | {"max_new_tokens": count} | OPTIONS[name]
         started = time.perf_counter()
-        return ways[name](prompts) / (time.perf_counter() - started)
+        made = (
+            astream(model, runner, prompts, options)
+            if name == "astream"
+            else generate(model, prompts, options)
+        )
+        return made / (time.perf_counter() - started)
 
-    for name in ways:
-        rate(name)
-    rates = in_turns({name: partial(rate, name) for name in ways}, rounds)
+    # A size of prompt is captured when it comes a second time.
+    for name in [*OPTIONS, *OPTIONS]:
+        rate(name, 3)
+    rates = in_turns({name: partial(rate, name, new) for name in OPTIONS}, rounds)
     rows = [(name, f"{each:.1f}", f"{each / rates['free']:.0%}") for name, each in rates.items()]
     print_table(f"{batch} requests of {new} new tokens", ("", "tok/s", "share of the free rate"), rows)
 
@@ -88,11 +94,19 @@ def main() -> None:
         if arguments.tokenizer:
             name = shutil.copytree(arguments.tokenizer, Path(scratch, "model"))
             shutil.copy(Path(arguments.model, "config.json"), name)
-        aotc.build(name, cache_dir=cache, target=arguments.build_for or arguments.device, batch_sizes=[1])
+        target = arguments.build_for or arguments.device
+        build = partial(aotc.build, name, cache_dir=cache, target=target, batch_sizes=[1])
         if arguments.build_for:
+            build()
             return
         options = {"device": arguments.device, "kv_cache_bytes": arguments.kv_cache_bytes}
-        model = aotc.load(name, cache_dir=cache, weights="random" if arguments.tokenizer else None, **options)
+        options["weights"] = "random" if arguments.tokenizer else None
+        try:
+            model = aotc.load(name, cache_dir=cache, **options)
+        except aotc.CacheMiss:
+            build()
+            model = aotc.load(name, cache_dir=cache, **options)
+        model.generate([100], 1, **OPTIONS["json_schema"])  # Reads the tokenizer and indexes its vocabulary.
         pass_gate(arguments.wait_for)
         for batch in arguments.batch or [1, 8]:
             report(model, runner, batch, arguments.new, arguments.rounds)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from aotc.errors import Error, UsageError
+from aotc.platform import host
 from aotc.runtime.device import open_device
 from aotc.runtime.sampling.params import SamplingParams
 
@@ -154,7 +155,7 @@ def _threads(pid: int) -> "llguidance.LLExecutor":
     """A forked child has none of its parent's threads."""
     import llguidance
 
-    return llguidance.LLExecutor(num_threads=min(torch.get_num_threads(), 8))
+    return llguidance.LLExecutor(num_threads=min(host.cores(), 8))
 
 
 def _cause(message: str) -> str:

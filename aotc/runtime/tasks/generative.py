@@ -208,6 +208,12 @@ class Generative(Closable, ABC, Generic[Inputs]):
         elif details or expression or chat.must_call:
             reply = self._tokenizer.chat.reply(request.prompt, chat)
         kept = reply.kept if reply else frozenset()
+        # An answer's text would never show a special token that a stop string names.
+        if ends := tuple(self._special_ids[stop] for stop in params.stop if stop in self._special_ids):
+            params = replace(
+                params, eos_token_id=params.eos_token_id + ends, stop_token_ids=params.stop_token_ids + ends
+            )
+            request = replace(request, params=params)
         new_text: Callable[[], TextStream] | None = None
         if lark := reply.grammar(expression) if reply else expression and f"start: {expression}":
             name = "tools" if chat.tools else "regex" if params.json_schema is None else "json_schema"
@@ -218,7 +224,9 @@ class Generative(Closable, ABC, Generic[Inputs]):
                 )
             vocabulary = self._vocabulary_for(name)
             request = replace(request, grammar=vocabulary.grammar(lark, name))
-            new_text = partial(TextStream, partial(vocabulary.decode, kept=kept), ("\ufffd",))
+            # An end token is no part of the match, even if it has text.
+            decode, skipped = partial(vocabulary.decode, kept=kept), set(params.eos_token_id) - kept
+            new_text = partial(TextStream, decode, ("\ufffd",), skipped)
         elif prompted.is_text or params.stop or (details and self._has_tokenizer):
             new_text = partial(self._tokenizer.new_stream, kept)
         if params.stop:
@@ -228,6 +236,12 @@ class Generative(Closable, ABC, Generic[Inputs]):
         # Without details, calls could only be lost, so they stay in the text.
         splitter = reply.splitter if reply and (details or not chat.tools) else None
         return Prepared(request, prompted.tokens, new_text, splitter)
+
+    @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        backend = self._tokenizer.backend
+        added = backend.get_added_tokens_decoder() if backend else {}
+        return {token.content: id for id, token in added.items() if token.special}
 
     def _vocabulary_for(self, option: str) -> Vocabulary:
         if self._vocabulary is None:

@@ -108,6 +108,11 @@ def test_a_stop_token_ends_the_ids_and_is_left_out_of_the_text(model, tokenizer)
     assert answer.text == tokenizer.decode(free[:3])
 
 
+def test_a_stop_string_may_name_a_special_token(model):
+    assert model.generate(PROMPTS[0], 5, logit_bias={1: 100}) == [1] * 5
+    assert model.generate(PROMPTS[0], 5, logit_bias={1: 100}, stop="<s>") == [1]
+
+
 def test_logprobs_are_the_models_own_through_chunks_rules_and_sampling(model, eager):
     options = {"logprobs": 3, "prompt_logprobs": 3, "details": True, "temperature": 2.0, "seed": 1}
     prompts = [LONG, *PROMPTS, LONG[:17], LONG]
@@ -155,8 +160,8 @@ def test_a_regex_takes_the_best_token_that_keeps_to_it(model, eager, tokenizer):
 def test_an_answer_may_end_only_where_it_matches(options, last, model):
     bias = {END: 50, 70: 60}
     answer = model.generate(TEXT, 9, regex="[0-9]{4,}", logit_bias=bias, details=True, **options)
-    assert re.match("[0-9]{4}", answer.text)
-    assert answer.token_ids[4:] == [last] if last else re.fullmatch("[0-9]{9}", answer.text)
+    assert re.fullmatch("[0-9]{4}" if last else "[0-9]{9}", answer.text)
+    assert answer.token_ids[len(answer.text) :] == ([last] if last else [])
 
 
 def test_sampled_answers_fit_their_schema(model):

@@ -15,6 +15,7 @@ from aotc.runtime.engine import backbone, graphs
 from aotc.runtime.tasks.decoder.model import Decoder
 from tests.support.capture import Capturing, recordable
 from tests.support.interpreted_kernels import interpreted_kernels
+from tests.support.options import assert_scored
 from tests.support.toy_decoder import Toy, ToyRank, prompt, token_bytes
 
 pytest.importorskip("triton")
@@ -51,6 +52,17 @@ def test_a_graph_is_captured_once_and_then_runs_without_the_host(toy, load):
     )
     assert model.generate(prompt(6), 3) == toy.greedy(prompt(6), 3)
     assert rank.counts["graph_captures"] == 1
+
+
+def test_logprobs_stay_with_their_tokens_though_steps_are_read_late(toy, load):
+    model, rank = load()
+    ids = prompt(20)
+    other = model.stream(prompt(3), 9)
+    first = next(other)
+    answer = model.generate(ids, 3, details=True, logprobs=2, prompt_logprobs=2)
+    expected = toy.logits([*ids, *answer.token_ids[:-1]]).log_softmax(-1)
+    assert_scored([*answer.prompt_logprobs[1:], *answer.logprobs], ids[1:] + toy.greedy(ids, 3), expected, 2)
+    assert [first, *other] == toy.greedy(prompt(3), 9) and rank.counts["graph_replays"] > 2
 
 
 def test_a_size_of_prompt_is_captured_when_it_comes_again(toy, load):
