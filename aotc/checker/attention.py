@@ -1,24 +1,23 @@
 """Runs an attention kernel beside torch's operators, each on its own copy of a KV store."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 
+from aotc.checker.paged import PagedStep, filled_store, scattered_spans
 from aotc.compiler.check.compare import TOLERANCES, form_difference, value_difference
 from aotc.compiler.check.trials import Wrong
 from aotc.layers.attention.cpu_backend import CpuAttention
 from aotc.layers.attention.layer import Attention
 from aotc.layers.attention.spec import AttentionSpec
 from aotc.layers.attention.torch_backend import TorchAttention
-from aotc.layers.attention.triton_backend import PAGE_SIZE, TritonAttention, kernel
+from aotc.layers.attention.triton_backend import TritonAttention, kernel
 from aotc.layers.interface import RunCut
 from aotc.layers.kernels import Launch
-from aotc.layers.layout import Layout, Span, row_indices
-from aotc.layers.memory import Memory, pages_for
-from aotc.runtime.device import open_device
+from aotc.layers.layout import Layout, row_indices
 
 # For each sequence of a step: the tokens that it has in the store, and the new ones.
 _PROMPTS = ([(0, 1)], [(0, 3), (61, 19), (130, 7)])
@@ -68,7 +67,7 @@ def _with_only(role: str, site: AttentionSpec, launch: Launch) -> TritonAttentio
 def _compare(
     site: AttentionSpec,
     bind: Callable[[Layout], RunCut],
-    step: Sequence[tuple[int, int]],
+    step: PagedStep,
     is_decode: bool,
     device: torch.device,
 ) -> None:
@@ -77,39 +76,18 @@ def _compare(
     def random(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator, device=device).to(dtype)
 
-    counts = [pages_for(cached + new, PAGE_SIZE) for cached, new in step]
-    pages = np.split(np.random.default_rng(0).permutation(sum(counts)) + 1, np.cumsum(counts)[:-1])
-    spans: list[Span] = []
-    for slot, ((cached, new), held) in enumerate(zip(step, pages, strict=True), 1):
-        spans.append(Span(sum(span.length for span in spans), new, cached, slot, np.sort(held)))
+    spans = scattered_spans(step)
     rows = sum(span.length for span in spans)
     # Scores of about 1, so that no single key decides the result.
     q = random(rows, site.heads, site.head_dim) / (site.scale * site.head_dim**0.5)
     k, v = random(rows, site.kv_heads, site.head_dim), random(rows, site.kv_heads, site.value_dim)
     sinks = random(site.heads) if site.sinks else None
-
-    memories = [
-        Memory(
-            {"site": [Attention().footprint(site)]},
-            open_device(device),
-            pages=sum(counts),
-            page_size=PAGE_SIZE,
-            slots=len(step),
-            max_length=max(counts) * PAGE_SIZE,
-        )
-        for _ in range(2)
-    ]
-    stores = [memory.stores["site"] for memory in memories]
-    filled = np.concatenate([stores[0].token_slots(span.pages, np.arange(span.cached)) for span in spans])
-    for kept, twin in zip(stores[0].layers[0], stores[1].layers[0], strict=True):
-        kept.fill_(torch.nan)[torch.from_numpy(filled)] = random(len(filled), *kept.shape[1:])
-        twin.copy_(kept)
+    earlier = [random(sum(span.cached for span in spans), *new.shape[1:]) for new in (k, v)]
 
     results = []
     backends: list[Callable[[Layout], RunCut]] = [bind, partial(TorchAttention, [site])]
-    for memory, store, backend in zip(memories, stores, backends, strict=True):
-        for span in spans:
-            memory.assign(span.slot, span.pages)
+    for backend in backends:
+        store = filled_store(Attention().footprint(site), spans, earlier)
         slots = store.device.upload(np.array([span.slot for span in spans])) if is_decode else None
         layout = Layout(store.device.upload(row_indices(spans)), spans, store, slots)
         results.append([backend(layout)(q, k, v, sinks, 0), *store.layers[0]])

@@ -1,16 +1,15 @@
 """Runs a kernel of latent attention beside torch's operators, each on its own copy of a store."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 import torch
 
+from aotc.checker.paged import PagedStep, filled_store, scattered_spans
 from aotc.compiler.check.compare import TOLERANCES, form_difference, value_difference
 from aotc.compiler.check.trials import Wrong
-from aotc.layers.attention.triton_backend import PAGE_SIZE
 from aotc.layers.interface import RunCut
 from aotc.layers.kernels import Launch
 from aotc.layers.latent.cpu_backend import CpuLatent
@@ -18,13 +17,10 @@ from aotc.layers.latent.layer import LatentAttention
 from aotc.layers.latent.spec import LatentSpec
 from aotc.layers.latent.torch_backend import TorchLatent
 from aotc.layers.latent.triton_backend import MOST_SPLITS, TritonLatent
-from aotc.layers.layout import Layout, Span, prefill_tiles, row_indices
-from aotc.layers.memory import LayerStore, Memory, pages_for
-from aotc.runtime.device import open_device
+from aotc.layers.layout import Layout, prefill_tiles, row_indices
+from aotc.layers.memory import LayerStore
 
 # For each sequence of a step: the tokens that it has in the store, and the new ones.
-_Step: TypeAlias = Sequence[tuple[int, int]]
-
 _PROMPTS = ([(0, 1)], [(0, 3), (61, 19), (130, 7)], [(0, 131), (67, 65)])
 _DECODES = [(0, 1), (1, 1), (63, 1), (64, 1), (391, 1)]
 _LONG_DECODE = [(MOST_SPLITS * 20, 1)]  # it fills more parts than are combined at a time
@@ -90,7 +86,7 @@ def _bind_decode(backend: TritonLatent, splits: int, layout: Layout) -> RunCut:
 def compare(
     site: LatentSpec,
     bind: Callable[[Layout], RunCut],
-    step: _Step,
+    step: PagedStep,
     device: torch.device,
     weight_dtype: torch.dtype | None = None,
 ) -> None:
@@ -100,11 +96,7 @@ def compare(
     def random(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator, device=device).to(dtype)
 
-    counts = [pages_for(cached + new, PAGE_SIZE) for cached, new in step]
-    pages = np.split(np.random.default_rng(0).permutation(sum(counts)) + 1, np.cumsum(counts)[:-1])
-    spans: list[Span] = []
-    for slot, ((cached, new), held) in enumerate(zip(step, pages, strict=True), 1):
-        spans.append(Span(sum(span.length for span in spans), new, cached, slot, held))
+    spans = scattered_spans(step)
     rows = sum(span.length for span in spans)
     # Scores of about 1, so that no single key decides the result.
     q = random(rows, site.heads, site.head_dim) / (site.scale * site.head_dim**0.5)
@@ -114,22 +106,9 @@ def compare(
     results = []
     backends: list[Callable[[Layout], RunCut]] = [bind, partial(TorchLatent, [site])]
     for backend in backends:
-        memory = Memory(
-            {"site": [LatentAttention().footprint(site)]},
-            open_device(device),
-            pages=sum(counts),
-            page_size=PAGE_SIZE,
-            slots=len(step),
-            max_length=max(counts) * PAGE_SIZE,
-        )
-        for span in spans:
-            memory.assign(span.slot, span.pages)
-        store = memory.stores["site"]
-        [kept] = store.layers[0]
-        filled = np.concatenate([store.token_slots(span.pages, np.arange(span.cached)) for span in spans])
-        kept.fill_(torch.nan)[torch.from_numpy(filled)] = earlier
+        store = filled_store(LatentAttention().footprint(site), spans, [earlier])
         cut = backend(Layout(store.device.upload(row_indices(spans)), spans, store))
-        results.append([cut(q, latents, weight.to(weight_dtype or dtype), 0), kept])
+        results.append([cut(q, latents, weight.to(weight_dtype or dtype), 0), *store.layers[0]])
     (got, stored), (wanted, twin) = results
     # A long context has a small result, so each row is judged by its own size. The two may round at different
     # places: the keys and values, or the absorbed queries and their results.

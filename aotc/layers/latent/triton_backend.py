@@ -1,5 +1,6 @@
 """Latent attention with the bundle's compiled Triton kernels. cuBLAS does what involves the weight."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -50,8 +51,7 @@ class TritonLatent:
 
     def __init__(self, sites: Sequence[LatentSpec], find: Callable[[str], Launch]) -> None:
         self._sites = sites
-        self._find = find
-        self._opened: dict[tuple[str, int], Launch] = {}
+        self._launch = functools.cache(lambda role, number: find(kernel(role, sites[number]).name))
 
     def __call__(self, layout: Layout) -> RunCut:
         store, slots, count = layout.store, layout.decode_slots, layout.decodes
@@ -138,11 +138,6 @@ class TritonLatent:
         for_queries, for_results = site.split_weight(weight)
         absorbed = _by_head(q[..., : site.own_dim], for_queries)
         return _by_head(self._launch(role, number)([absorbed, q, *inputs])[0], for_results)
-
-    def _launch(self, role: str, number: int) -> Launch:
-        if (role, number) not in self._opened:
-            self._opened[role, number] = self._find(kernel(role, self._sites[number]).name)
-        return self._opened[role, number]
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:

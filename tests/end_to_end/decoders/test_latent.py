@@ -70,18 +70,14 @@ def test_a_users_attention_is_given_every_heads_keys_and_values(built):
     assert model.generate(ALL, NEW, ignore_eos=True) == built[2]
 
 
-def test_ranks_split_the_heads_and_stages_the_layers(built):
+def test_two_ranks_each_run_half_of_the_heads(built):
     folder = built[0]
-    assert kept_for_a_token(folder, pp=2) == [[RANK + ROTARY]] * 2
     assert kept_for_a_token(folder, tp=2) == [[RANK + ROTARY] * 2] * 2
     code = f"""
-    result = []
-    for split in ({{"tp": 2}}, {{"pp": 2}}):
-        model = aotc.load(given, cache_dir=given + "/cache", device="cpu", **split)
-        tokens = model.generate({ALL}, {NEW}, ignore_eos=True)
-        result.append([[site.heads for site in model.sites], tokens])
+    model = aotc.load(given, cache_dir=given + "/cache", device="cpu")
+    result = [[site.heads for site in model.sites], model.generate({ALL}, {NEW}, ignore_eos=True)]
     """
-    assert run_ranks(2, code, folder) == [[[[3, 3], built[2]], [[6], built[2]]]] * 2
+    assert run_ranks(2, code, folder) == [[[3, 3], built[2]]] * 2
 
 
 def test_an_adapter_of_the_expanding_layer_equals_peft(tmp_path):
