@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -33,7 +34,7 @@ def load(toy, monkeypatch):
     monkeypatch.setattr(backbone, "open_device", Capturing)
     monkeypatch.setattr(triton_backend, "_BLOCKS_TO_FILL", 2)
 
-    def load(pages=8, attention=None, pieces=(), **options):
+    def load(pages=8, attention=None, pieces=(), toy=toy, **options):
         kernels = {name: recordable(kernel) for name, kernel in interpreted_kernels(toy.sites).items()}
         rank = ToyRank(toy, kernels=kernels, **options)
         rank.pieces.update(pieces)
@@ -106,6 +107,17 @@ def test_padding_rows_and_captures_leave_running_sequences_alone(toy, load):
     assert len({len(tokens) for tokens in expected}) > 2
     assert model.generate(prompts, 8) == expected
     assert rank.counts["graph_captures"] > 1
+
+
+def test_graphs_follow_the_page_tables_through_sharing_sliding_and_preemption(load, monkeypatch):
+    monkeypatch.setattr(Capturing, "step_tokens", 256)
+    toy = Toy([replace(SITE, window=9), SITE])
+    model, rank = load(pages=4, toy=toy)
+    prompts = [prompt(126), [*prompt(126)[:64], *prompt(63)]]
+    assert model.generate(prompts, 5) == [toy.greedy(ids, 5) for ids in prompts]
+    usage = model.usage()
+    assert (usage.cached_tokens, usage.preemptions, usage.pages_in_use) == (64, 1, 0)
+    assert rank.counts["graph_replays"] >= 4
 
 
 def test_sampling_inside_a_graph_gives_the_tokens_of_the_plain_path(toy, load):
