@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 # Relative L2 distances from eager in float32. A GPU's float32 convolutions round as float16 does.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
 _CUDA_FLOAT32 = 5e-3
+# How much further it may be from code that rounds its activations, as its checkpoint asks.
+_FP8_ACTIVATIONS = 0.1
 
 
 class Agreement(TypedDict):
@@ -60,9 +62,11 @@ def compare(cache_dir: str, key: str, model: str | None, trusted: bool) -> Agree
         else:
             distances = _pretrained_distances(manifest, cache_dir, model, trusted)
         what, worst = max(distances, key=lambda pair: pair[1])
-    if faulty := next((each for each in pieces if each.distance > tolerance), None):
+    limits = {False: tolerance, True: tolerance + _FP8_ACTIVATIONS}
+    if faulty := next((each for each in pieces if each.distance > limits[each.may_round]), None):
         raise Error(_blame(faulty), "build with --dump DIR to see its code, or with -O0 to do without it")
     quantize = manifest.recipe.quantize
+    tolerance = limits[any(each.may_round for each in pieces)]
     if worst > tolerance + (find_format(quantize).tolerance if quantize else 0):
         raise Error(
             f"{what} differs from the eager model's by {worst:.2g}, but every piece agrees with its steps",

@@ -13,6 +13,7 @@ import torch
 
 from aotc.cache.manifest import rank_programs
 from aotc.compiler.check.compare import gap
+from aotc.compiler.check.packed import may_round
 from aotc.ir.plan import Call, walk
 from aotc.runtime.execute.artifacts import ArtifactCall
 from aotc.runtime.execute.pieces import PieceRunner
@@ -21,13 +22,17 @@ from aotc.runtime.rank import Rank
 
 @dataclass(frozen=True)
 class Comparison:
-    """One call of an artifact, and how far its results were from those of torch's kernels."""
+    """One call of an artifact, and how far its results were from those of torch's kernels.
+
+    One that `may_round` its activations to FP8 is compared with kernels that do not.
+    """
 
     program: str
     piece: str
     modules: tuple[str, ...]
     file: str
     distance: float
+    may_round: bool
 
 
 def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -54,6 +59,7 @@ def audit() -> Iterator[list[Comparison]]:
         steps = PieceRunner(replace(piece, artifacts=()), rank.device, rank.artifact, rank.stats)
         # A weight that the artifact widens as it reads it may come in 16 bits. The steps need float32.
         widened = {place for each in piece.artifacts for place in each.widens}
+        rounds = rank.device.type == "cuda" and any(map(may_round, piece.steps))
 
         def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
             # A capture cannot read values, and a real run comes just before it.
@@ -62,7 +68,7 @@ def audit() -> Iterator[list[Comparison]]:
             expected = steps([each.float() if at in widened else each for at, each in enumerate(tensors)])
             results = compiled(tensors)
             worst = max(map(distance, results, expected))
-            comparisons.append(Comparison(name, call.piece, call.modules, file, worst))
+            comparisons.append(Comparison(name, call.piece, call.modules, file, worst, rounds))
             return results
 
         return run

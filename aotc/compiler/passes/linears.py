@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from aotc.compiler.graph import Graph, resized
 from aotc.compiler.operators import named_arguments
 from aotc.compiler.passes.simplify import RESHAPE, SLICE, shape_arg
-from aotc.ir.plan import Op, Ref, Step, leaves, tensors_read, writes
+from aotc.ir.plan import Arg, Op, Ref, Step, leaves, tensors_read, writes
 from aotc.ir.specs.packing import Scheme
-from aotc.ops.library import EXPERT_LINEAR
+from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR, REPACK
 
 LINEAR = "aten.linear.default"
 _CAT = "aten.cat.default"
@@ -175,9 +175,13 @@ def unjoin_linears(graph: Graph) -> None:
     """Undoes each join that no other pass has built on, so that its weights can stay mapped."""
     users, changes = graph.users(), {}
     joins = {op.out[0]: op for op in graph.setup if op.op == _CAT and op.args[1] == 0}
+    joins |= {op.out[0]: op for op in graph.setup if op.op == REPACK and len(tensors_read(op)) > 1}
     for op in graph.ops():
-        weight, *bias = tensors_read(op)[1:] or [""]
-        if op.op != LINEAR or not all(name in joins for name in (weight, *bias)):
+        if op.op not in (LINEAR, QUANTIZED_LINEAR):
+            continue
+        # A packed weight is known by its first tensor, and a bias is the last argument of either operator.
+        weight, *bias = [x.name for x in (next(leaves(op.args[1])), *op.args[2:]) if isinstance(x, Ref)]
+        if not all(name in joins for name in (weight, *bias)):
             continue
         parts = list(zip(*[leaves(joins[name].args[0]) for name in (weight, *bias)], strict=True))
         ends = list(itertools.accumulate((graph.shape(part[0])[0] for part in parts), initial=0))
@@ -187,11 +191,19 @@ def unjoin_linears(graph: Graph) -> None:
         if all(parts_read):
             for reader, part in zip(readers, filter(None, parts_read), strict=True):
                 name = writes(reader)[0]
-                changes[name] = [
-                    Op(LINEAR, (op.args[0], *part), (name,), module=getattr(reader, "module", ""))
-                ]
+                args = _packed_alone(graph, joins[weight], *part) if op.op == QUANTIZED_LINEAR else part
+                module = getattr(reader, "module", "")
+                changes[name] = [Op(op.op, (op.args[0], *args), (name,), module=module)]
                 del graph.bases[name]
     replace_steps(graph, changes)
+
+
+def _packed_alone(graph: Graph, join: Op, weight: Arg, bias: Arg = None) -> tuple[Arg, ...]:
+    """Repacks one of the weights of `join` by itself, and gives a layer's arguments after its input."""
+    rows = graph.shape(weight)[0]
+    names = tuple(graph.new_name(resized(graph.types[name], 0, rows)) for name in writes(join))
+    graph.setup.append(replace(join, args=((weight,), join.args[1]), out=names))
+    return tuple(map(Ref, names)), join.args[1], bias
 
 
 def routers(graph: Graph) -> set[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from aotc.compiler.graph import Graph, resized
-from aotc.compiler.passes.linears import Joined, Linear, kept_scheme, replace_steps
+from aotc.compiler.passes.linears import Joined, Linear, kept_scheme, replace_steps, routers
 from aotc.compiler.passes.quantize import reading_packed
 from aotc.compiler.passes.simplify import RESHAPE, shape_arg
 from aotc.ir.plan import Op, Ref, TensorType, leaves, writes
@@ -49,7 +49,12 @@ def keep_packed(graph: Graph, layers: Iterable[Joined]) -> None:
 
 def widened_weights(graph: Graph) -> list[str]:
     """The weights that are surely quantized, and that a load has to widen."""
+    if not any(weight.packing for weight in graph.weights.values()):
+        return []
     kept = {leaf for op in graph.setup if op.op == REPACK for leaf in leaves(op.args[0])}
+    # A router is small, and a library may have skipped it.
+    choosing = routers(graph)
+    kept |= {op.args[1] for op in graph.ops() if choosing.intersection(writes(op))}
     weights = [weight for name, weight in graph.weights.items() if Ref(name) not in kept]
     return [weight.name for weight in weights if weight.packing and weight.packing.is_certain]
 

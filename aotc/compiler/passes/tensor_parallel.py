@@ -100,10 +100,9 @@ class _Search:
     def _by_groups(self, linear: Linear) -> list[Parts]:
         """Parts of a quantized layer's inputs that cut none of its groups, if they are about even."""
         scheme, size = kept_scheme(self._graph, linear), self._graph.shape(linear.x)[-1]
-        group = scheme.block[1] if scheme else 0
-        if not group or size % group or size // group < 4 * self._ranks:
-            return []
-        return [even_parts(size // math.lcm(group, math.gcd(size, 64)), self._ranks)]
+        unit = math.lcm(scheme.block[1], 64) if scheme else 0
+        is_even = unit and size % unit == 0 and size // unit >= 4 * self._ranks
+        return [even_parts(size // unit, self._ranks)] if is_even else []
 
     def _follow(self, last: Linear, parts: Parts, may_sum: bool) -> _Block | None:
         graph = self._graph

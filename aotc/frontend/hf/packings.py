@@ -9,6 +9,7 @@ from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 from transformers.pytorch_utils import Conv1D
 
 from aotc.errors import BuildError
+from aotc.frontend.hf.compat import float32_patterns
 from aotc.hf.quantized.config import FIELD, TEXT_ONLY, rule_of
 from aotc.hf.quantized.fields import OTHER_CHECKPOINT
 from aotc.hf.quantized.rules import Layer, perhaps
@@ -57,7 +58,7 @@ class Packings:
         if isinstance(module, torch.nn.Embedding):
             return Layer((), "embedding", classes, in_block)
         # Libraries take experts apart into linear layers, and a router may once have been one.
-        classes += ("Linear",)
+        classes += () if isinstance(module, Conv1D) else ("Linear",)
         if is_experts:
             return Layer((), "expert", classes, in_block)
         return Layer((), "head" if module is self._head else "linear", classes, in_block)
@@ -65,6 +66,11 @@ class Packings:
     def _is_certain(self, weight: Weight, module: torch.nn.Module, transposed: bool) -> bool:
         """Whether every library would have quantized this matrix, if its config says so."""
         if weight.tied or not isinstance(module, torch.nn.Linear | Conv1D):
+            return False
+        if any(
+            re.search(each.replace("*", ".*"), weight.name)
+            for each in float32_patterns(self._model, "float16")
+        ):
             return False
         rows, columns = module.get_parameter("weight").shape
         outputs, inputs = (columns, rows) if transposed else (rows, columns)

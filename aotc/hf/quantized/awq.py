@@ -32,6 +32,6 @@ def read(fields: Fields) -> Rule:
             return None
         # AutoAWQ skips a name that has a listed one anywhere in it, and transformers only some of those.
         is_listed = any(each in name for each in skipped for name in layer.names)
-        return scheme if layer.in_block and not is_listed else perhaps(scheme)
+        return scheme if layer.in_block and "Linear" in layer.classes and not is_listed else perhaps(scheme)
 
     return rule

@@ -39,8 +39,10 @@ class Fields:
         raise self.refusal(name, given, choices)
 
     def names(self, name: str, *aliases: str) -> list[str]:
-        """A list of modules' names or patterns, whose order means nothing."""
-        found = self.take(name, list, [], *aliases)
+        """A list of modules' names or patterns, in any order, under its name and its older ones."""
+        found = [entry for each in (name, *aliases) for entry in self.take(each, list, [])]
+        for each in aliases:
+            self.kept.pop(each, None)
         if not all(isinstance(each, str) for each in found):
             raise self.refusal(name, found)
         if found:

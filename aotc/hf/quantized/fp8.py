@@ -9,7 +9,13 @@ _CODES = StoredPart(("weight",), ("float8_e4m3fn",))
 _SCALES = ("weight_scale_inv", "weight_scale")
 _INPUT_SCALE = StoredPart(("activation_scale", "input_scale"))
 _BLOCK = [128, 128]
-_HARMLESS = ("dequantize", "kv_cache_scheme", "kv_cache_quant_algo", "act_per_tensor")
+_HARMLESS = (
+    "dequantize",
+    "kv_cache_scheme",
+    "kv_cache_quant_algo",
+    "act_per_tensor",
+    "is_checkpoint_fp8_serialized",
+)
 
 
 def read(fields: Fields) -> Rule:
@@ -34,8 +40,9 @@ def read(fields: Fields) -> Rule:
     def rule(layer: Layer) -> Scheme | None:
         if skipped(layer) or (layer.kind == "embedding" and not added(layer)):
             return None
-        # Few checkpoints quantize the head, and many do not list it.
-        return perhaps(scheme) if layer.kind == "head" else scheme
+        # Few checkpoints quantize the head, and many do not list it. transformers skips other classes.
+        is_certain = layer.kind == "expert" or (layer.kind == "linear" and layer.classes[0] == "Linear")
+        return scheme if is_certain else perhaps(scheme)
 
     return rule
 

@@ -56,7 +56,7 @@ def read(fields: Fields) -> Rule:
         if scheme or not usual or layer.kind == "embedding" or any(map(excluded.match, names)):
             return scheme
         # Older releases leave the head alone, and do not say so.
-        return perhaps(usual) if layer.kind == "head" else usual
+        return perhaps(usual) if layer.kind == "head" or "Linear" not in layer.classes else usual
 
     return rule
 

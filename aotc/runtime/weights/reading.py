@@ -16,7 +16,7 @@ from aotc.ops.library import REPACK
 from aotc.quant.format import find_format
 from aotc.runtime.execute.steps import Scope, bind_step, conform
 from aotc.runtime.weights.checkpoint import Checkpoint, are_equal
-from aotc.runtime.weights.packed.finding import PackedWeight, absence, find_packed, random_packed
+from aotc.runtime.weights.packed.finding import PackedWeight, find_packed, random_packed, refuse_absent
 from aotc.runtime.weights.packed.repacking import repack, widen
 from aotc.runtime.weights.uploads import Uploads
 
@@ -31,8 +31,7 @@ def checkpoint_reader(checkpoint: Checkpoint, constants: Mapping[str, torch.Tens
     def read(weight: Weight) -> torch.Tensor | PackedWeight:
         if packed := find_packed(checkpoint, weight):
             return packed
-        if weight.packing and weight.packing.is_certain:
-            raise absence(checkpoint, weight)
+        refuse_absent(checkpoint, weight)
         return plain_weight(checkpoint, weight, constants)
 
     return read
@@ -137,11 +136,16 @@ def _repacked(
     step: Op, program: Program, read: Reader, device: torch.device, uploads: Uploads
 ) -> list[torch.Tensor]:
     """The results of a step that joins quantized weights in a layout. It never widens them."""
-    weights = [program.weights[ref.name] for ref in leaves(step.args[0]) if isinstance(ref, Ref)]
-    parts, layout = [read(weight) for weight in weights], find_format(str(step.args[1])).layout
-    packed = [part for part in parts if isinstance(part, PackedWeight)]
-    assert layout is not None and len(packed) == len(parts)
-    return repack(packed, layout, device, uploads)
+    parts, layout = [], find_format(str(step.args[1])).layout
+    for weight in [program.weights[ref.name] for ref in leaves(step.args[0]) if isinstance(ref, Ref)]:
+        if not isinstance(part := read(weight), PackedWeight):
+            raise Error(
+                f"{weight.name} of these weights is not quantized, and the bundle's config says that it is",
+                "use that config's own weights, or list the module among those that it leaves alone",
+            )
+        parts.append(part)
+    assert layout is not None
+    return repack(parts, layout, device, uploads)
 
 
 def narrow_values(program: Program) -> set[str]:

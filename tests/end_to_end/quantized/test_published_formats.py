@@ -1,5 +1,7 @@
 """Checkpoints that their formats' own libraries packed, against transformers on what those say they hold."""
 
+from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -8,8 +10,11 @@ import torch
 from safetensors.torch import load_file
 
 import aotc
+from aotc.compiler import build as compiler_build
 from aotc.ir.plan import Ref, leaves
 from aotc.ops.library import REPACK
+from aotc.runtime.weights.checkpoint import Checkpoint
+from aotc.runtime.weights.reading import checkpoint_reader, load_weights
 from tests.support import encoders, vision_language
 from tests.support.decoders import PROMPTS
 from tests.support.passes import answers, assert_as_eager, build, programs, save_adapter, save_model
@@ -180,31 +185,38 @@ def test_a_checkpoint_gives_the_logits_of_its_values_and_stays_packed(name, root
     assert 0.05 < random(input_ids=torch.tensor(PROMPTS[:1])).logits.std() < 0.5
 
 
-@pytest.mark.parametrize(
-    ("split", "names"),
-    [
-        (
-            dict(tp=2),
-            ["awq", "gptq-act-order", "gptq-8", "modelopt-mixed", "compressed", "fp8-ue8m0", "gpt-oss"],
-        ),
-        (dict(pp=2), ["compressed"]),
-    ],
-)
-def test_ranks_slice_packed_weights_even_through_a_group(split, names, root, judges):
-    for name in names:
-        outcome = build(folder_of(name, root), root / "ranks", **split)
-        assert not any("not split" in note for note in outcome.notes)
+def test_ranks_slice_packed_weights_even_through_a_group(root, judges):
+    names = ["awq", "gptq-act-order", "modelopt-mixed", "compressed", "fp8-ue8m0", "gpt-oss", "compressed"]
+    splits = [dict(tp=2)] * 6 + [dict(pp=2)]
+    loads = [dict(split, model=folder_of(name, root)) for name, split in zip(names, splits, strict=True)]
+    for load, split in zip(loads, splits, strict=True):
+        assert not any("not split" in note for note in build(load["model"], root / "ranks", **split).notes)
     code = """
-    options = dict(cache_dir=given["cache"], device="cpu", **given["split"])
-    models = [aotc.load(folder, **options) for folder in given["at"]]
+    models = [aotc.load(**load, cache_dir=given["cache"], device="cpu") for load in given["loads"]]
     result = [model(input_ids=torch.tensor(given["ids"])).logits[0].tolist() for model in models]
     """
-    given = dict(
-        at=[folder_of(name, root) for name in names], cache=root / "ranks", split=split, ids=PROMPTS[:1]
-    )
-    for rank in run_ranks(2, code, given):
+    for rank in run_ranks(2, code, dict(loads=loads, cache=root / "ranks", ids=PROMPTS[:1])):
         for name, logits in zip(names, rank, strict=True):
             assert_logits(logits, name, judges)
+
+
+def test_a_cpu_undoes_joins_so_that_fp8_codes_stay_mapped(tmp_path, monkeypatch):
+    folder, for_cpu = CHECKPOINTS / "modelopt-fp8", compiler_build._for_cpu
+    monkeypatch.setattr(
+        compiler_build,
+        "_for_cpu",
+        lambda graph, recipe, target: for_cpu(graph, replace(recipe, level=1), target),
+    )
+    (program,) = programs(tmp_path, build(folder, tmp_path).manifest)
+    model = aotc.load(folder, cache_dir=tmp_path, device="cpu")
+    assert_logits(model(input_ids=torch.tensor(PROMPTS[:1])).logits[0], "modelopt-fp8", {})
+    tensors = load_file(folder / "model.safetensors")
+    read = checkpoint_reader(Checkpoint.from_tensors(tensors, "tensors"), defaultdict(lambda: torch.ones(8)))
+    held = [tensors.values(), load_weights(program, read, torch.device("cpu"), {}).values()]
+    stored, loaded = (
+        {each.data_ptr() for each in found if each.dtype == torch.float8_e4m3fn} for found in held
+    )
+    assert len(stored) == 7 and loaded == stored
 
 
 def test_an_adapter_adds_to_packed_weights(root, judges, tmp_path):

@@ -52,18 +52,16 @@ def find_packed(checkpoint: Checkpoint, weight: Weight) -> PackedWeight | None:
     return None
 
 
-def absence(checkpoint: Checkpoint, weight: Weight) -> Error:
-    """The error for a weight that must be quantized, and that `find_packed` did not find."""
-    stored = [pair for source in weight.sources for pair in _schemes(weight, source)]
-    if plain := next((key for key, _ in stored if key in checkpoint), None):
-        return Error(
-            f"{plain} in {checkpoint.origin} is not quantized, and the bundle's config says that it is",
-            "use that config's own weights, or list the module among those that it leaves alone",
-        )
-    pairs = [(key, scheme) for key, scheme in stored if scheme]
+def refuse_absent(checkpoint: Checkpoint, weight: Weight) -> None:
+    """Raises if `weight` should be quantized and is not here in any form, naming the codes that it lacks."""
+    if not (weight.packing and weight.packing.is_certain):
+        return
+    pairs = [(key, scheme) for source in weight.sources for key, scheme in _schemes(weight, source) if scheme]
+    if any(key in checkpoint for key, _ in pairs):
+        return
     beside = [(k, s) for k, s in pairs if any(name in checkpoint for name in part_names(k, s.scales))]
     key, scheme = (beside or pairs)[0]
-    return Error(
+    raise Error(
         f"{checkpoint.origin} has no tensor {part_names(key, scheme.codes)[0]}",
         "check that the checkpoint is complete and belongs to this model",
     )

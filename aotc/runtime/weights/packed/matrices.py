@@ -166,9 +166,11 @@ def _checked(
 def _check_groups(groups: Tensor, scheme: Scheme, what: str) -> None:
     inputs = groups.shape[-1]
     in_order = torch.arange(inputs, device=groups.device) // (scheme.block[1] or inputs)
+    if (groups == in_order).all():
+        return
     if not (groups.sort().values == in_order).all():
         raise Error(f"{what} does not put {scheme.block[1] or inputs} inputs in each group", _INCOMPLETE)
-    if not scheme.reordered and not (groups == in_order).all():
+    if not scheme.reordered:
         raise Error(
             f"{what} has the inputs out of order, and its quantization config does not say so",
             "set desc_act or actorder in that config, and build again",
