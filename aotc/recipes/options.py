@@ -120,7 +120,8 @@ def _config_dtype(config: Mapping[str, Any]) -> str:
     for part in (config, config.get("text_config")):
         if isinstance(part, Mapping) and (name := part.get("dtype") or part.get("torch_dtype")):
             return _DTYPES.get(str(name).removeprefix("torch."), "float32")
-    return "float32"
+    # gpt-oss names none, and transformers then runs its quantized checkpoint in bfloat16.
+    return "bfloat16" if config.get("quantization_config") else "float32"
 
 
 def _items(value: object) -> list[Any]:

@@ -183,6 +183,11 @@ def test_defaults_follow_the_target():
     )
 
 
+def test_a_quantized_config_with_no_dtype_is_built_in_bfloat16_for_a_gpu():
+    configs = [{}, {"quantization_config": {"quant_method": "mxfp4"}}]
+    assert [resolve_recipe({}, Target("sm_90"), each).dtype for each in configs] == ["float32", "bfloat16"]
+
+
 def test_shipped_recipes_are_found_by_name():
     targets = {name: list_builds({"model": "m"}, name.upper())[0]["target"] for name in shipped_recipes()}
     assert targets == {"cpu": "cpu", "gpu-latency": "cuda", "gpu-throughput": "cuda"}
