@@ -1,15 +1,18 @@
 """Turns the bytes of a request into fields, from JSON or from a form."""
 
+import itertools
 import json
+import math
 from email.message import Message
 from email.parser import BytesHeaderParser
-from typing import NoReturn
 
 from aotc.server import limits
 from aotc.server.fields import Fields
 from aotc.server.refusals import Refusal, check_limit
 
 _PART_HEADER_BYTES = 8192
+_NESTING = (dict, list)
+_TOO_DEEP = f"the body has more than {limits.JSON_DEPTH} levels"
 
 
 def json_fields(body: bytes, content_type: str) -> Fields:
@@ -19,11 +22,17 @@ def json_fields(body: bytes, content_type: str) -> Fields:
         marks = sum(map(body.count, (b",", b"[", b"{")))
         check_limit(marks, limits.JSON_VALUES, "commas and opening brackets", None, 413)
     try:
-        return Fields(json.loads(body, parse_constant=_refuse_constant))
+        given = json.loads(body, parse_constant=_finite, parse_float=_finite)
     except ValueError as error:
         raise Refusal(f"the body is not valid JSON: {error}") from None
     except RecursionError:
-        raise Refusal("the body is nested too deeply") from None
+        raise Refusal(_TOO_DEEP) from None
+    level = [given]
+    for _ in range(limits.JSON_DEPTH):
+        inside = (each.values() if type(each) is dict else each for each in level if type(each) in _NESTING)
+        if not (level := list(itertools.chain.from_iterable(inside))):
+            return Fields(given)
+    raise Refusal(_TOO_DEEP)
 
 
 def form_fields(body: bytes, content_type: str) -> Fields:
@@ -51,5 +60,7 @@ def _form_field(part: bytes) -> tuple[str, str | bytes]:
     return name.removesuffix("[]"), content if name == "file" else content.decode(errors="replace")
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a number")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.20} is not a finite number")
+    return number

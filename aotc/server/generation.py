@@ -14,14 +14,14 @@ from aotc.runtime.engine.driver import Driver, Feed
 from aotc.server import limits
 from aotc.server.endpoints import check_queue
 from aotc.server.metrics import Metrics
-from aotc.server.prompts import Prompts, prepare
+from aotc.server.prompts import Prompts, prepare, seeded
 from aotc.server.ranks import Leader, Note, Ticket
 from aotc.server.refusals import check_limit
 from aotc.server.settings import Settings
 from aotc.server.tokens import TokenTexts
 from aotc.server.visits import Visit
 
-_PREPARING_THREADS = 4
+_PREPARING_THREADS = 8
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the second choice of one seed is not the first of the next
 # The engine's thread needs the GIL too. With many streams, each therefore pauses after a write, and then
 # sends all that has gathered. That holds the writes of them all to about 6,000 a second.
@@ -93,7 +93,7 @@ class Generation:
             # A caller's seed gives a prompt the same choices wherever it stands in a list.
             offset = index if given is None else choice
             note = Note(ticket, place, (seed + offset * _SEED_STRIDE) % (1 << 63) if offset else None)
-            feeds.append(self._driver.submit(note.pick(prepared), note))
+            feeds.append(self._driver.submit(seeded(prepared[place], note.seed), note))
             visit.cleanup.callback(feeds[-1].abort)
         return feeds, ids
 

@@ -4,6 +4,7 @@ BODY_BYTES = 64 << 20
 ALL_BODY_BYTES = 1 << 30  # of all the requests that are open
 BODY_PAUSE_SECONDS = 60
 JSON_VALUES = 2_000_000
+JSON_DEPTH = 128
 FORM_FIELDS = 64
 
 CHOICES = 128

@@ -20,7 +20,7 @@ from aotc.server import limits
 from aotc.server.app import handlers_for, make_app
 from aotc.server.endpoints import Traffic
 from aotc.server.metrics import Metrics
-from aotc.server.ranks import Leader, Watch, follow
+from aotc.server.ranks import Follower, Leader, Watch
 from aotc.server.refusals import Refusal
 from aotc.server.settings import BACKLOG, Settings
 from aotc.server.visits import log
@@ -41,10 +41,14 @@ def serve(model: Any, settings: Settings, listener: socket.socket) -> None:
 def serve_as_follower(model: Any) -> None:
     """Does the part of a rank other than 0, which a signal does not stop before rank 0 has finished."""
     _set_up_process()
+    follower = Follower(model)
     watch = Watch(on_stop=lambda: None, on_loss=_die)
     for number in _SIGNALS:
         signal.signal(number, lambda *_: watch.ask_to_stop())
-    follow(model)
+    try:
+        follower.follow()
+    except Exception as error:
+        _die(as_error(error))
     watch.close()
 
 
@@ -65,15 +69,14 @@ class _Service:
 
     async def run(self, listener: socket.socket) -> None:
         loop, model, settings = asyncio.get_running_loop(), self._model, self._settings
-        watch = leader = None
-        if model.manifest.recipe.ranks > 1:
+        metrics, watch = Metrics(), None
+        leader = Leader(model) if model.manifest.recipe.ranks > 1 else None
+        handlers, runner = handlers_for(model, settings, metrics, self._fail, leader)
+        if leader:
             watch = Watch(
                 on_stop=lambda: loop.call_soon_threadsafe(self._stopping.set),
                 on_loss=lambda error: loop.call_soon_threadsafe(self._fail, error),
             )
-            leader = Leader(model)
-        metrics = Metrics()
-        handlers, runner = handlers_for(model, settings, metrics, self._fail, leader)
         config = uvicorn.Config(
             make_app(model, handlers, settings, metrics, self._traffic),
             interface="asgi3",

@@ -27,3 +27,8 @@ def prepare(model: Any, prompts: Prompts) -> list[Prepared]:
     # A tower or an encoder leaves this thread a pool, beside which the engine's works more slowly.
     end_openmp_threads()
     return prepared
+
+
+def seeded(prepared: Prepared, seed: int | None) -> Prepared:
+    """The request with this seed, or as it is for None."""
+    return prepared if seed is None else prepared.with_seed(seed)

@@ -20,7 +20,7 @@ from aotc.errors import Error
 from aotc.runtime.engine.client import Reply
 from aotc.runtime.engine.driver import Feed
 from aotc.runtime.engine.reader import Prepared
-from aotc.server.prompts import Prompts, prepare
+from aotc.server.prompts import Prompts, prepare, seeded
 
 # A server may be idle for any time. It is the watch that notices a lost rank.
 _NO_TIMEOUT = timedelta(days=3650)
@@ -42,10 +42,6 @@ class Note:
     ticket: Ticket
     place: int
     seed: int | None
-
-    def pick(self, prepared: Sequence[Prepared]) -> Prepared:
-        """What the engine is given for this sequence."""
-        return prepared[self.place] if self.seed is None else prepared[self.place].with_seed(self.seed)
 
 
 def _lost_rank(cause: BaseException) -> Error:
@@ -127,27 +123,33 @@ class Leader:
         self._channel.broadcast({**message, "expired": expired})
 
 
-def follow(model: Any) -> None:
-    """Does as rank 0 says, until it is dismissed."""
-    client, channel = model.client(), _Channel()
-    prepared: dict[int, list[Prepared]] = {}
-    replies: dict[int, Reply] = {}
-    while "dismissed" not in (message := channel.broadcast() or {}):
-        for number in message.get("expired", ()):
-            prepared.pop(number, None)
-        if "prompts" in message:
-            with suppress(Exception):  # Rank 0 raises too, and tells the client.
-                prepared[message["ticket"]] = channel.prepare(model, Prompts(**message["prompts"]))
-            continue
-        added = []
-        for number, ticket, place, seed in message.get("added", ()):
+class Follower:
+    """The end of any other rank."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._client, self._channel = model, model.client(), _Channel()
+        self._prepared: dict[int, list[Prepared]] = {}
+        self._replies: dict[int, Reply] = {}
+
+    def follow(self) -> None:
+        """Does as rank 0 says, until it is dismissed."""
+        while "dismissed" not in (message := self._channel.broadcast() or {}):
+            for ticket in message.get("expired", ()):
+                self._prepared.pop(ticket, None)
+            if "prompts" in message:
+                with suppress(Exception):  # Rank 0 raises too, and tells the client.
+                    prepared = self._channel.prepare(self._model, Prompts(**message["prompts"]))
+                    self._prepared[message["ticket"]] = prepared
+            else:
+                self._turn(message.get("added", ()), message.get("aborted", ()))
+
+    def _turn(self, added: Sequence[tuple[int, int, int, int | None]], aborted: Sequence[int]) -> None:
+        replies, requests = self._replies, []
+        for number, ticket, place, seed in added:
             replies[number] = Reply()
-            added.append((Note(Ticket(), place, seed).pick(prepared[ticket]).request, replies[number]))
-        client.turn(
-            added, [replies.pop(number) for number in message.get("aborted", ()) if number in replies]
-        )
-        if message:
-            replies = {number: reply for number, reply in replies.items() if reply.finish_reason is None}
+            requests.append((seeded(self._prepared[ticket][place], seed).request, replies[number]))
+        self._client.turn(requests, [replies.pop(number) for number in aborted])
+        self._replies = {number: reply for number, reply in replies.items() if reply.finish_reason is None}
 
 
 class Watch:

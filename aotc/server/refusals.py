@@ -33,7 +33,10 @@ class Refusal(Exception):
 def refusal_of(error: Error) -> Refusal:
     """A 400 for what the model refuses of a call, and a 500 for any other error of aotc's."""
     message = f"{error.message}; {error.hint}" if error.hint else error.message
-    return Refusal(message, status=400 if isinstance(error, UsageError | InputMismatch) else 500)
+    if not isinstance(error, UsageError | InputMismatch):
+        return Refusal(message, status=500)
+    # Clients shorten a chat when they see this code.
+    return Refusal(message, code="context_length_exceeded" if "past the context length" in message else None)
 
 
 def check_limit(count: int, most: int, what: str, param: str | None, status: int = 400) -> None:

@@ -53,6 +53,10 @@ class _Tally:
         self._metrics, self._feeds, self._choices, self._visit = generation.metrics, feeds, choices, visit
         self._counts = [0 for _ in feeds]
 
+        @visit.cleanup.callback
+        def count_unread_too() -> None:
+            visit.new_tokens = sum(len(feed.reply.tokens) for feed in feeds)
+
     def count(self, index: int, part: Completion) -> Completion:
         visit, feed = self._visit, self._feeds[index]
         if not self._counts[index]:

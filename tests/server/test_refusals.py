@@ -65,6 +65,7 @@ def test_a_bad_field_is_a_400_that_names_it(path, changes, named, server):
     status, text, _ = server.fetch(path, GOOD[path] | changes)
     error = json.loads(text)["error"]
     assert (status, error["type"]) == (400, "invalid_request_error") and named in error["message"]
+    assert (error["code"] == "context_length_exceeded") == (named == "context length")
     assert error.keys() == {"message", "type", "param", "code"}
 
 
@@ -76,6 +77,8 @@ def test_fields_that_change_nothing_are_taken(server):
 def test_a_body_that_is_no_json_object_or_is_too_large_is_refused(server):
     for body in (b"", b"{", b"[]", b"\xff", b'{"prompt": "a", "temperature": NaN}', b"[" * 100_000):
         assert server.fetch(TEXT, body)[0] == 400
+    nested = b"[" * limits.JSON_DEPTH + b"]" * limits.JSON_DEPTH
+    assert "levels" in server.fetch(TEXT, b'{"prompt": "a", "metadata": %s}' % nested)[1]
     assert server.fetch(TEXT, b"[" + b"1," * limits.JSON_VALUES + b"1]")[0] == 413
     # The answer comes before any of the body is sent.
     assert server.fetch(TEXT, b"", {"content-length": limits.BODY_BYTES + 1})[0] == 413
