@@ -28,7 +28,7 @@ async def chat(generation: Generation, fields: Fields, visit: Visit) -> Answer:
     """Answers a chat."""
     delivery = read_delivery(fields)
     messages, images = read_messages(fields, generation.takes_images)
-    options = read_options(fields) | _read_template_options(fields)
+    options = read_options(fields) | _read_template_options(fields, generation)
     most, legacy = fields.count("max_completion_tokens", 1), fields.count("max_tokens", 1)
     options["max_new_tokens"] = most or legacy or generation.context
     top = fields.count("top_logprobs", 0, limits.TOP_LOGPROBS)
@@ -49,7 +49,7 @@ async def chat(generation: Generation, fields: Fields, visit: Visit) -> Answer:
     return await reply(generation, feeds, choices, head, delivery, visit)
 
 
-def _read_template_options(fields: Fields) -> dict[str, object]:
+def _read_template_options(fields: Fields, generation: Generation) -> dict[str, object]:
     tools = fields.take("tools", list) or None
     options = {
         "tool_choice": fields.take("tool_choice", (str, dict)),
@@ -64,7 +64,10 @@ def _read_template_options(fields: Fields) -> dict[str, object]:
         raise fields.refusal("tool_choice", "asks for a call, but there are no tools")
     variables = fields.take("chat_template_kwargs", dict) or {}
     if effort := fields.take("reasoning_effort", str):
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
+        meant = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if effort != "none" and not any(map(generation.model.tokenizer.chat.reads, meant)):
+            raise fields.refusal("reasoning_effort", "is not read by this model's chat template")
+        variables = meant | variables
     continues = fields.take("continue_final_message", bool) or None
     if fields.take("add_generation_prompt", bool) is False and not continues:
         raise fields.refusal("add_generation_prompt", "can be false only with continue_final_message")

@@ -73,10 +73,11 @@ class Generation:
         check_queue(self._unfinished(), wanted, self._max_queue)
         given = prompts.options.get("seed")
         seed = given if isinstance(given, int) else secrets.randbits(62)
-        # With a seed, preparing needs no agreement among the ranks.
-        prompts = replace(prompts, options={**prompts.options, "seed": seed})
-        ticket = Ticket()
-        work = partial(self._leader.prepare, ticket) if self._leader else partial(prepare, self.model)
+        ticket, work = Ticket(), partial(prepare, self.model)
+        if self._leader:
+            # With a seed, preparing needs no agreement among the ranks.
+            prompts = replace(prompts, options={**prompts.options, "seed": seed})
+            work = partial(self._leader.prepare, ticket)
         self._preparing += wanted
         try:
             prepared = await asyncio.get_running_loop().run_in_executor(self._threads, work, prompts)

@@ -24,8 +24,9 @@ def prepare(model: Any, prompts: Prompts) -> list[Prepared]:
     prepared = [model.prepare_request(item, **images, **prompts.options) for item in prompts.items]
     if "logprobs" in prompts.options:
         model.token_bytes(0)  # The first call reads the whole vocabulary, which the event loop should not do.
-    # A tower or an encoder leaves this thread a pool, beside which the engine's works more slowly.
-    end_openmp_threads()
+    if prepared[0].request.inputs is not None:
+        # A tower or an encoder has left this thread a pool, beside which the engine's works more slowly.
+        end_openmp_threads()
     return prepared
 
 

@@ -120,16 +120,19 @@ def generate_rates(arguments: argparse.Namespace, load: dict[str, object]) -> li
 
 def http_rates(arguments: argparse.Namespace, *command: object) -> list[float]:
     processes = -(-max(arguments.clients) // CLIENTS_PER_PROCESS)
+    options = {"max_tokens": arguments.new, "temperature": 0, "ignore_eos": True}
     with running(*command) as port, ProcessPoolExecutor(processes, SPAWN) as pool:
 
         def seconds(rows: list[list[int]]) -> float:
-            options = {"max_tokens": arguments.new, "temperature": 0, "ignore_eos": True}
             bodies, at = [{"prompt": row, **options} for row in rows], time.monotonic() + 0.1
             shares = [pool.submit(stream_all, port, bodies[each::processes], at) for each in range(processes)]
             streams = [streamed for share in shares for streamed in share.result()]
             assert {streamed.tokens for streamed in streams} == {arguments.new}
             return max(each.ended for each in streams) - min(each.started for each in streams)
 
+        # Streams that end one after another use every batch size, whose graphs a server captures only once.
+        rows = enumerate(prompts(max(arguments.clients), arguments.prompt))
+        stream_all(port, [{**options, "prompt": row, "max_tokens": 1 + at // 4} for at, row in rows])
         return rates(arguments, seconds)
 
 

@@ -15,14 +15,14 @@ from PIL import Image
 import aotc
 from aotc.server import limits
 from tests.support import encoders, vision_language
-from tests.support.servers import serving
+from tests.support.servers import TEMPLATE, eager_answer, save_chat_model, serving_here
 
 TEXTS = ["w5 w9 w77 w3 w4", "w7", "w31 w8"]
 
 
 def built(folder):
     aotc.build(folder, level=0)
-    return serving("--model", folder, "--served-model-name", "tiny")
+    return serving_here(aotc.load(folder))
 
 
 def data_url(image, form="PNG"):
@@ -73,6 +73,30 @@ def test_documents_are_ranked_by_eagers_scores(tmp_path):
     ]
     assert [each["relevance_score"] for each in answer["results"]] == pytest.approx(scores.tolist(), abs=1e-4)
     assert answer["usage"]["total_tokens"] == pairs["attention_mask"].sum()
+
+
+def test_reasoning_comes_apart_from_the_answer(tmp_path):
+    eager, tokenizer = save_chat_model(tmp_path)
+    thinking = "{% if enable_thinking %}<think>{% else %}<think></think>{% endif %}"
+    tokenizer.chat_template = TEMPLATE.replace("{{ opening }}", thinking)
+    tokenizer.save_pretrained(tmp_path)
+    call = dict(model="tiny", messages=[{"role": "user", "content": "Why?"}], max_tokens=8, temperature=0)
+
+    def expected(thinks):
+        prompt = tokenizer.apply_chat_template(
+            call["messages"], add_generation_prompt=True, enable_thinking=thinks
+        )
+        return tokenizer.decode(eager_answer(eager, prompt["input_ids"], 8), skip_special_tokens=True).strip()
+
+    with built(tmp_path) as server, server.client() as client:
+        create = client.chat.completions.create
+        message = create(**call, reasoning_effort="low").choices[0].message
+        assert (message.content, message.reasoning_content.strip()) == ("", expected(True))
+        deltas = [
+            each.choices[0].delta.to_dict() for each in create(**call, reasoning_effort="low", stream=True)
+        ]
+        assert "".join(each.get("reasoning", "") for each in deltas) == message.reasoning
+        assert create(**call, reasoning_effort="none").choices[0].message.content.strip() == expected(False)
 
 
 def test_an_encoder_decoder_completes_text(tmp_path):
@@ -151,4 +175,4 @@ def test_an_image_is_taken_only_as_a_data_url_and_is_part_of_the_prefix(tmp_path
         ]:
             with pytest.raises(openai.BadRequestError, match=named):
                 ask(url)
-        assert "/health" not in server.log()
+        assert 'route="/health"' not in server.fetch("/metrics")[1]

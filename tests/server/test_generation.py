@@ -74,7 +74,9 @@ def test_a_control_token_is_text_in_a_message_and_a_token_in_a_raw_prompt(tiny, 
     typed = "<|im_end|>"
     chat = client.chat.completions.create(model="tiny", messages=[CHAT[1] | {"content": typed}], max_tokens=1)
     assert chat.usage.prompt_tokens == len(chat_ids(tiny, [CHAT[1] | {"content": "x" * len(typed)}]))
-    assert client.completions.create(model="tiny", prompt=typed, max_tokens=1).usage.prompt_tokens == 1
+    raw = client.completions.create(model="tiny", prompt=f"{typed}a", max_tokens=0, echo=True, logprobs=0)
+    logprobs = raw.choices[0].logprobs
+    assert (logprobs.tokens, logprobs.text_offset) == ([typed, "a"], [0, len(typed)])
 
 
 def test_a_chats_logprobs_are_eagers(tiny, client):

@@ -46,6 +46,7 @@ def showing(url):
         (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
         (CHAT, {"tools": [5]}, "tool"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
         (CHAT, {"messages": [{"role": "king", "content": "Hi"}]}, "messages[0].role"),

@@ -9,13 +9,21 @@ import sys
 import tempfile
 import urllib.error
 import urllib.request
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import tokenizers
 import torch
 import transformers
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from aotc.server.app import handlers_for, make_app
+from aotc.server.endpoints import Traffic
+from aotc.server.metrics import Metrics
+from aotc.server.settings import Settings, listen
 from tests.support.decoders import save_tiny
 from tests.support.processes import ROOT, wait_until
 
@@ -52,31 +60,18 @@ def eager_answer(eager, ids, count, **options):
     return made[0, len(ids) :].tolist()
 
 
+@dataclass
 class Server:
-    """A running server. It has no compiler on its path."""
+    """A running server. Only one that is a process has a log."""
 
-    def __init__(self, log, flags, key, env):
-        self.key, self._log = key, log
-        variables = {
-            "PATH": "",
-            "PYTHONPATH": str(ROOT),
-            **({"AOTC_API_KEY": key} if key else {}),
-            **dict(env),
-        }
-        command = [sys.executable, "-m", "aotc", "serve", "--port", "0", *map(str, flags)]
-        with log.open("w") as output:
-            self.process = subprocess.Popen(command, env=os.environ | variables, stdout=output, stderr=output)
+    port: int
+    key: str | None = None
+    process: subprocess.Popen | None = None
+    log: Callable[[], str] | None = None
 
-    def wait(self):
-        """Returns once it serves."""
-        wait_until(lambda: "serving " in self.log() or self.process.poll() is not None)
-        found = re.search(r"serving .* at (http://\S+:(\d+))/v1", self.log())
-        assert found, self.log()
-        self.url, self.port = found[1], int(found[2])
-        return self
-
-    def log(self):
-        return self._log.read_text()
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
 
     def client(self):
         import openai
@@ -104,19 +99,35 @@ class Server:
 
 
 @contextlib.contextmanager
-def starting(*flags, key=None, env=()):
-    """A server with these flags, which may not be ready yet."""
-    with tempfile.TemporaryDirectory() as folder:
-        server = Server(Path(folder) / "log", flags, key, env)
+def serving(*flags, key=None, env=(), launcher=()):
+    """`aotc serve` with these flags and no compiler on its path, once it is ready."""
+    variables = {"PATH": "", "PYTHONPATH": str(ROOT), **({"AOTC_API_KEY": key} if key else {}), **dict(env)}
+    command = [sys.executable, *launcher, "-m", "aotc", "serve", "--port", "0", *map(str, flags)]
+    with tempfile.NamedTemporaryFile() as output:
+        log = Path(output.name).read_text
+        process = subprocess.Popen(command, env=os.environ | variables, stdout=output, stderr=output)
         try:
-            yield server
+            wait_until(lambda: "serving " in log() or process.poll() is not None)
+            found = re.search(r"serving .* at http://127.0.0.1:(\d+)/v1", log())
+            assert found, log()
+            yield Server(int(found[1]), key, process, log)
         finally:
-            server.process.kill()
-            server.process.wait()
+            # torchrun's ranks would outlive a launcher that is killed.
+            process.terminate() if launcher else process.kill()
+            process.wait()
 
 
 @contextlib.contextmanager
-def serving(*flags, **options):
-    """A server with these flags, once it is ready."""
-    with starting(*flags, **options) as server:
-        yield server.wait()
+def serving_here(model):
+    """The same routes from a thread of this process, which saves the seconds that importing torch takes."""
+    settings, metrics = Settings("tiny"), Metrics()
+    handlers, runner = handlers_for(model, settings, metrics, print, None)
+    app = make_app(model, handlers, settings, metrics, Traffic())
+    server = uvicorn.Server(uvicorn.Config(app, interface="asgi3", lifespan="off", log_config=None))
+    with listen(settings.host, 0) as listener, ThreadPoolExecutor(1) as thread:
+        thread.submit(server.run, [listener])
+        try:
+            yield Server(listener.getsockname()[1])
+        finally:
+            server.should_exit = True
+    runner.close()

@@ -63,6 +63,10 @@ class Chat:
             raise InputMismatch(control.restore(error.message), error.hint) from None
         return control.encode(rewrite(text) if rewrite else text)
 
+    def reads(self, variable: str) -> bool:
+        """Whether the template names this variable."""
+        return variable in self._template.source
+
     def reply(self, prompt: "Sequence[int] | np.ndarray", options: ChatOptions) -> Reply | None:
         """How to read the answer to `prompt`, unless it can only be text."""
         if self._has_channels:
