@@ -7,13 +7,13 @@ It exits with 1 if any type gives a wrong result, or fails with anything but an 
 
 import argparse
 import collections
-import multiprocessing
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import transformers
+from apart import apart, prepare
 from table import MATCHES, cause, with_results
 from tiny import VOCAB, causal_types, save_tiny
 
@@ -25,7 +25,7 @@ WRONG, CRASHES, NO_REFERENCE = (
     "crashes",
     "not compared: its tiny model fails in eager mode",
 )
-LENGTHS, NEW_TOKENS, TOLERANCE, SECONDS = (21, 1, 6), 10, 1e-3, 300
+LENGTHS, NEW_TOKENS, TOLERANCE = (21, 1, 6), 10, 1e-3
 
 
 class Outcome(NamedTuple):
@@ -80,19 +80,10 @@ def compare(kind, root):
 
 
 def compare_apart(kind):
-    """`compare` in a fork, so that a type which hangs, dies or leaves state behind affects no other."""
-    context = multiprocessing.get_context("fork")
-    outcomes = context.SimpleQueue()
-    with tempfile.TemporaryDirectory() as root:
-        process = context.Process(target=lambda: outcomes.put(compare(kind, Path(root))))
-        process.start()
-        process.join(SECONDS)
-        is_late = process.is_alive()
-        process.kill()
-        process.join()
-    if outcomes.empty():
-        return Outcome(CRASHES, f"no result in {SECONDS} s" if is_late else f"exit code {process.exitcode}")
-    return outcomes.get()
+    try:
+        return apart(compare, kind)
+    except ChildProcessError as error:
+        return Outcome(CRASHES, str(error))
 
 
 def main():
@@ -102,10 +93,7 @@ def main():
     arguments = parser.parse_args()
     if unknown := [kind for kind in arguments.kinds if kind not in transformers.CONFIG_MAPPING]:
         parser.error(f"transformers {transformers.__version__} has no model type {unknown[0]!r}")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    # A fork cannot use its parent's OpenMP threads.
-    torch.set_num_threads(1)
+    prepare()
     kinds = arguments.kinds or causal_types()
     if len(kinds) > 1:
         # This does the imports once, for all the forks.
