@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import aotc
-from aotc.frontend.hf.weightless import read_config
+from aotc.frontend.hf.weightless import instantiate, read_config
 from aotc.hf.files import open_model
 from tests.support.bundles import model_folder
 from tests.support.decoders import PROMPTS, save_tiny, tiny_config
@@ -80,3 +80,23 @@ def test_a_bad_field_is_refused_with_its_line(tmp_path, name, text, says):
 def test_infinity_may_stand_for_no_bound(tmp_path, infinity):
     folder = model_folder(tmp_path, {"model_type": "bamba", "time_step_limit": [0.0, infinity]})
     assert list(read_config(open_model(folder))[0].time_step_limit) == [0.0, math.inf]
+
+
+class Large(torch.nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.experts = torch.nn.Parameter(torch.zeros(1 << 20, 1 << 20) if not table else torch.zeros(2))
+        self.register_buffer("table", torch.full([table], 3, dtype=torch.uint8))
+
+    @classmethod
+    def from_config(cls, config, dtype):
+        model = cls(config.table)
+        model._keep_in_fp32_modules_strict = None
+        return model
+
+
+@pytest.mark.parametrize("table", [0, 1 << 24])
+def test_a_parameter_takes_no_memory_and_a_large_buffer_keeps_its_values(table):
+    model = instantiate(Large, transformers.PreTrainedConfig(table=table), "float32")
+    assert model.experts.numel() == (2 if table else 1 << 40)
+    assert torch.equal(model.table, torch.full([table], 3, dtype=torch.uint8))

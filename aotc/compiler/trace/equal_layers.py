@@ -18,6 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from aotc.compat.patches import patched
 from aotc.compiler.trace.compat.exporting import AS_IF_TRACING
+from aotc.compiler.trace.compat.fake_results import FakeResults
 from aotc.compiler.trace.dynamo import quietly
 from aotc.compiler.trace.layer_state import Attribute, LayerState, layout_of, state_of, uses, weights_of
 
@@ -53,12 +54,15 @@ def find_equal_layers(module: nn.Module, example: Sequence[Tensor]) -> list[Equa
     sorter = _Sorter({path: state_of(layer) for path, layer in layers.items()})
     if not sorter.differing:
         return []
-    with contextlib.ExitStack() as hooks, torch.no_grad(), quietly(), patched(AS_IF_TRACING):
+    with contextlib.ExitStack() as hooks, torch.no_grad(), quietly(), patched(AS_IF_TRACING), FakeResults():
         for path in sorter.differing:
-            layer = layers[path]
+            layer, after = layers[path], partial(sorter.after, path)
             hooks.enter_context(layer.register_forward_pre_hook(sorter.before, with_kwargs=True))
-            hooks.enter_context(layer.register_forward_hook(partial(sorter.after, path), with_kwargs=True))
-        module(*example)
+            hooks.enter_context(layer.register_forward_hook(after, prepend=True, with_kwargs=True))
+        try:
+            module(*example)
+        except Exception:  # the trace says what is wrong, and where
+            return []
     groups = [group for similar in sorter.groups.values() for group in similar]
     return [each for each in groups if len(each.paths) > 1 and {sorter.calls[p] for p in each.paths} == {1}]
 

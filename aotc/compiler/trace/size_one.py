@@ -12,9 +12,10 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from aotc.compat.patches import patched
-from aotc.compat.private_torch import OpOverload, TorchDispatchMode, is_fake, tree_leaves, tree_map_only
+from aotc.compat.private_torch import OpOverload, is_fake, tree_leaves
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.compat.exporting import AS_IF_TRACING
+from aotc.compiler.trace.compat.fake_results import FakeResults
 from aotc.compiler.trace.dynamo import quietly
 from aotc.errors import BuildError
 from aotc.ir.expr import evaluate
@@ -81,7 +82,7 @@ def _check_shapes(graph: Graph, op: Op, values: Mapping[str, Any]) -> None:
             raise BuildError(f"{op.op} in {where} gives {list(values[name].shape)}, not {traced}")
 
 
-class _Origins(TorchDispatchMode):
+class _Origins(FakeResults):
     """Hashes the operators that filled each piece of memory, from the inputs and the weights on.
 
     A view is its memory and its layout. What depends on neither an input nor a weight is its values.
@@ -104,6 +105,11 @@ class _Origins(TorchDispatchMode):
             self._filled.get(memory, memory.cdata),
         )
 
+    def _described(self, value: object) -> object:
+        if isinstance(value, list | tuple):
+            return [self._described(item) for item in value]
+        return self.of(value) if isinstance(value, torch.Tensor) else value
+
     def _varies(self, tensor: torch.Tensor) -> bool:
         return is_fake(tensor) or _memory(tensor) in self._filled
 
@@ -115,17 +121,19 @@ class _Origins(TorchDispatchMode):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if op.is_view or not any(map(self._varies, _tensors((args, kwargs)))):
-            return op(*args, **kwargs)
-        call = repr((op, tree_map_only(torch.Tensor, self.of, (args, sorted(kwargs.items())))))
-        result = op(*args, **kwargs)
+        if op.is_view or not any(map(self._varies, _tensors((args, [*kwargs.values()])))):
+            return self.run(op, args, kwargs)
+        call = repr((op, self._described((args, sorted(kwargs.items())))))
+        result = self.run(op, args, kwargs)
         for index, tensor in enumerate(_tensors(result)):
             self._filled[_memory(tensor)] = hashlib.sha256(f"{index} {call}".encode()).hexdigest()
         return result
 
 
 def _tensors(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def _memory(tensor: torch.Tensor) -> StorageWeakRef:

@@ -1,6 +1,7 @@
 """The decoder family: one program, `backbone`, from a flat batch of tokens to logits."""
 
 import itertools
+import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -15,7 +16,9 @@ from aotc.compiler.passes.normalize.normal_form import normalise
 from aotc.compiler.passes.positions import add_last_positions, index_by_positions
 from aotc.compiler.passes.stateful import match_surveys
 from aotc.compiler.passes.transform import RankGraph, transform
+from aotc.compiler.trace.compat.fake_results import FakeResults
 from aotc.compiler.trace.dynamo import quietly
+from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.repeats import trace_layers
 from aotc.compiler.trace.size_one import check_size_one
 from aotc.errors import BuildError
@@ -29,6 +32,7 @@ from aotc.frontend.families.samples import (
     text_prompts,
     token_batches,
 )
+from aotc.frontend.hf.compat import NEEDS_VALUES
 from aotc.frontend.hf.experts import implementation_options
 from aotc.frontend.hf.long_rope import fix_rope, named_length
 from aotc.frontend.hf.sparse_attention import refuse_indexers
@@ -117,7 +121,12 @@ def trace_backbone(
     example = tuple(inputs.values())
     with cutting_mixers(model) as has_mixers:
         surveys = survey_layers(lambda: _run_without_weights(forward, example), length, has_mixers)
-        graph, code = trace_layers(forward, inputs)
+        try:
+            graph, code = trace_layers(forward, inputs)
+        except TraceError as error:
+            if not error.where:
+                raise
+            raise BuildError(f"torch cannot trace a line of its code ({error.message})") from error
     if not any(surveys.values()) and not named_length(model):
         length = _LENGTH_WITHOUT_ATTENTION
     as_traced = graph.copy()
@@ -159,10 +168,17 @@ def _program(rank: RankGraph, spec: BackboneSpec) -> TracedProgram:
 
 def _run_without_weights(forward: torch.nn.Module, example: tuple[torch.Tensor, ...]) -> None:
     try:
-        with torch.no_grad(), quietly():
+        with torch.no_grad(), quietly(), FakeResults():
             forward(*example)
     except BuildError:
         raise
+    except NEEDS_VALUES as error:
+        selves = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        name = [type(each).__name__ for each in selves if isinstance(each, torch.nn.Module)][-1]
+        raise BuildError(
+            f"{name} takes its sizes or its branches from a tensor's values, as a loop over the chosen "
+            f"experts does ({error})"
+        ) from error
     except Exception as error:
         cause = str(error).partition("\n")[0][:200]
         raise BuildError(

@@ -16,8 +16,8 @@ from aotc.compiler.graph import Graph, resized
 from aotc.compiler.passes.linears import LINEAR, join_linears
 from aotc.compiler.passes.repack import keep_packed
 from aotc.compiler.passes.simplify import simplify
-from aotc.compiler.trace.convert import convert
-from aotc.compiler.trace.dynamo import export
+from aotc.compiler.trace.repeats import trace_layers
+from aotc.compiler.trace.size_one import check_size_one
 from aotc.errors import BuildError
 from aotc.frontend.hf.compat import set_attention
 from aotc.frontend.hf.spellings import name_sources
@@ -55,8 +55,10 @@ def trace_tower(
         "places": torch.zeros(11, *architecture.place_shape, dtype=torch.long),
         "groups": torch.zeros(3, architecture.merge**2, dtype=torch.long),
     }
-    exported = export(_TowerForward(model, architecture), tuple(inputs.values()), [[0]] * 3)
-    graph = convert(exported.program, tuple(inputs), torch.device("cpu"), prefix="root.")
+    forward = _TowerForward(model, architecture)
+    graph, code = trace_layers(forward, inputs)
+    # This compares every layer with the eager model's, those that were copied too.
+    check_size_one(graph, forward, list(inputs.values()), "the patches of an image")
     name_sources(model, [graph])
     simplify(graph)
     _as_flat_batch(graph)
@@ -64,7 +66,7 @@ def trace_tower(
     if recipe.dtype != "float32":
         _align_linears(graph)
     spec = VisionSpec(model.config.image_token_id, store_architecture(architecture))
-    return TracedProgram([graph], spec), exported.code
+    return TracedProgram([graph], spec), code
 
 
 def _cut(

@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightTransform, revert_weight_conversion
 
 from aotc.compat.patches import Patch, around
+
+# What a model without weights raises when its code needs a tensor's values.
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 def _register_on_meta(

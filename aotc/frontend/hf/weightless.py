@@ -5,7 +5,7 @@ import copy
 import json
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +72,7 @@ def instantiate(cls: Any, config: PreTrainedConfig, dtype: str, **options: objec
     """The model that an auto class or a model's class would load for `config`, with fake weights."""
     make = getattr(cls, "from_config", None) or constructor_of(cls)
     failure = f"transformers cannot make a {config.model_type} model for aotc"
-    with patched([PARAMETERS_ON_META]), _refusing(failure):
+    with patched([PARAMETERS_ON_META]), _refusing(failure), _naming_own_attention(options):
         model = _sparing_memory(lambda: make(copy.deepcopy(config), dtype=find_dtype(dtype), **options))
     if quantization := getattr(config, FIELD, None):
         # An auto class may give the model only a part of the config.
@@ -153,9 +153,22 @@ def _without_kernels(config: object) -> object:
 
 
 @contextlib.contextmanager
+def _naming_own_attention(options: Mapping[str, object]) -> Iterator[None]:
+    """Some models look the name of the attention up in a table of their own classes."""
+    try:
+        yield
+    except KeyError as error:
+        if error.args and error.args[0] in tree_leaves(options.get("attn_implementation", ())):
+            raise BuildError("its attention does not go through transformers' attention interface") from error
+        raise
+
+
+@contextlib.contextmanager
 def _refusing(what: str) -> Iterator[None]:
     try:
         yield
+    except BuildError:
+        raise
     except Exception as error:
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise BadConfig(f"{what}: {type(error).__name__}: {cause}", "check config.json") from error

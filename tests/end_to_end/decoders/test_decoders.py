@@ -119,7 +119,15 @@ def test_a_block_that_cannot_be_split_is_reported(models, cache, two_ranks):
     assert "run whole on each rank" in note and "self_attn" in note
 
 
-@pytest.mark.parametrize(("kind", "reason"), [("bloom", "attention interface"), ("rwkv", "cannot be served")])
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        ("bloom", "attention interface"),
+        ("git", "served: its attention does not go through"),
+        ("jetmoe", "JetMoeTopKGating takes its sizes or its branches from a tensor's values"),
+        ("rwkv", "cannot be served"),
+    ],
+)
 def test_a_model_that_would_be_wrong_is_refused(kind, reason, tmp_path):
     tiny_config(kind).save_pretrained(tmp_path / "model")
     with pytest.raises(aotc.BuildError, match=reason):
