@@ -69,11 +69,18 @@ def find_equal_layers(module: nn.Module, example: Sequence[Tensor]) -> list[Equa
 
 def tensors_in(value: object) -> list[Tensor]:
     """The tensors among a layer's arguments or results, in order. Dynamo traces this too."""
-    if isinstance(value, Tensor):
-        return [value]
+    return [each for each in _leaves(value) if isinstance(each, Tensor)]
+
+
+def integers_in(value: object) -> list[int]:
+    """Two of these that are equal in one run may depend on its sizes in other ways, which a trace shows."""
+    return [each for each in _leaves(value) if isinstance(each, int) and not isinstance(each, bool)]
+
+
+def _leaves(value: object) -> list[object]:
     if isinstance(value, Mapping):
-        return tensors_in([value[key] for key in value])
-    return [each for item in value for each in tensors_in(item)] if isinstance(value, tuple | list) else []
+        return _leaves([value[key] for key in value])
+    return [each for item in value for each in _leaves(item)] if isinstance(value, tuple | list) else [value]
 
 
 def _layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
@@ -128,15 +135,14 @@ class _Sorter:
 
 
 def _form(argument: object) -> Hashable:
-    """A number has no form, since two that are equal in this run may depend on its sizes in other ways."""
     if isinstance(argument, Tensor):
         return layout_of(argument)
     if isinstance(argument, Mapping):
         return type(argument), *[(key, _form(item)) for key, item in argument.items()]
     if isinstance(argument, tuple | list):
         return type(argument), *map(_form, argument)
-    if argument is None or isinstance(argument, bool | str):
-        return argument
+    if argument is None or isinstance(argument, int | str):
+        return type(argument), argument
     raise _Unlike
 
 

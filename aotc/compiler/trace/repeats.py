@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.convert import convert
 from aotc.compiler.trace.dynamo import export
-from aotc.compiler.trace.equal_layers import EqualLayers, Result, find_equal_layers, tensors_in
+from aotc.compiler.trace.equal_layers import EqualLayers, Result, find_equal_layers, integers_in, tensors_in
 from aotc.compiler.trace.errors import TraceError
 from aotc.ir.plan import Arg, Op, Ref, Step, leaves, map_args, tensors_read, writes
 from aotc.ops.library import define
@@ -28,12 +28,13 @@ _ROOT = "root."
 
 @dataclass(frozen=True)
 class _Span:
-    """The places of one layer's two marks among a graph's steps, and the tensors that they name."""
+    """The places of one layer's two marks among a graph's steps, and the arguments and results they name."""
 
     start: int
     stop: int
     inputs: list[str]
     outputs: list[str]
+    integers: Arg
 
 
 def trace_layers(call: nn.Module, inputs: dict[str, Tensor]) -> tuple[Graph, list[CodeType]]:
@@ -56,7 +57,7 @@ def trace_layers(call: nn.Module, inputs: dict[str, Tensor]) -> tuple[Graph, lis
 
 @contextlib.contextmanager
 def _marking(call: nn.Module, groups: Sequence[EqualLayers]) -> Iterator[None]:
-    define("mark(Tensor[] tensors, str layer) -> ()", lambda tensors, layer: None)
+    define("mark(Tensor[] tensors, str layer, SymInt[] integers) -> ()", lambda *args: None)
     with contextlib.ExitStack() as undo:
         for group in groups:
             for path in group.paths:
@@ -69,9 +70,9 @@ def _marking(call: nn.Module, groups: Sequence[EqualLayers]) -> Iterator[None]:
 def _marked(cls: type[nn.Module], path: str, is_first: bool, form: Result) -> type[nn.Module]:
     def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
         inputs = tensors_in((args, kwargs))
-        torch.ops.aotc.mark(inputs, path)
+        torch.ops.aotc.mark(inputs, path, integers_in((args, kwargs)))
         result = cls.forward(self, *args, **kwargs) if is_first else _empty(form, inputs)
-        torch.ops.aotc.mark(tensors_in(result), path)
+        torch.ops.aotc.mark(tensors_in(result), path, [])
         return result
 
     return type(cls.__name__, (cls,), {"forward": forward})
@@ -111,7 +112,7 @@ def _spans(graph: Graph) -> dict[str, _Span]:
         path = opening.args[1]
         if path != closing.args[1] or path in spans:
             raise TraceError(f"{path} runs twice, or runs another layer")
-        spans[path] = _Span(start, stop, _marked_tensors(opening), _marked_tensors(closing))
+        spans[path] = _Span(start, stop, _marked_tensors(opening), _marked_tensors(closing), opening.args[2])
     return spans
 
 
@@ -131,6 +132,8 @@ class _Copier:
         if (len(first.inputs), len(first.outputs)) != (len(span.inputs), len(span.outputs)):
             raise self._unlike()
         # The eager run compared these at one size, and the trace does so for all sizes.
+        if first.integers != span.integers:
+            raise self._unlike()
         for old, new in zip([*first.inputs, *first.outputs], [*span.inputs, *span.outputs], strict=True):
             alike = graph.types[old] == graph.types[new] and graph.orders.get(old) == graph.orders.get(new)
             if not alike or names.setdefault(old, new) != new:

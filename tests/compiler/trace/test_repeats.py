@@ -7,7 +7,7 @@ from torch import nn
 from aotc.compiler.trace import repeats
 from aotc.compiler.trace.equal_layers import find_equal_layers
 from aotc.compiler.trace.errors import TraceError
-from aotc.ir.plan import Ref, map_args, writes
+from aotc.ir.plan import Ref, Sym, map_args, writes
 
 X = torch.ones(7, 4)
 
@@ -31,7 +31,7 @@ class Stack(nn.Module):
             change(self.root.layers)
 
     def forward(self, x):
-        shared = {"scale": x + 1}
+        shared = {"scale": x + 1, "rows": x.shape[0]}
         for layer in self.root.layers:
             x = layer(x, shared)
         return (x,)
@@ -42,7 +42,7 @@ def ignoring(x, index):
 
 
 def plain(layer, x, shared):
-    return ignoring(x, layer.index).mul_(shared["scale"])
+    return ignoring(x, layer.index).mul_(shared["scale"]) + shared["rows"]
 
 
 def swallowing(layer, x, shared):
@@ -133,6 +133,21 @@ def test_the_graph_is_that_of_a_whole_trace(compute, exports, monkeypatch):
     assert {type(layer) for layer in model.root.layers} == {Layer}
     monkeypatch.setattr(repeats, "find_equal_layers", lambda *args: [])
     assert described(graph) == described(repeats.trace_layers(model, {"x": X})[0])
+
+
+def test_arguments_that_are_equal_at_only_the_traced_size_are_told_apart():
+    rows = len(X)
+
+    class Capped(Stack):
+        def forward(self, x):
+            x = self.root.layers[0](x, {"scale": x + 1, "rows": x.shape[0]})
+            return (self.root.layers[1](x, {"scale": x + 1, "rows": rows}),)
+
+    model = Capped(plain)
+    assert groups(model) == [[0, 1]]
+    graph, _ = repeats.trace_layers(model, {"x": X})
+    added = [op.args[1] for op in graph.ops() if op.op == "aten.add.Tensor"]
+    assert Sym("s0") in added and rows in added
 
 
 def test_a_layer_that_does_not_trace_is_refused_for_its_own_cause():
