@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR
 from aotc.compiler.backend.linears import gpu_lowerings
+from aotc.compiler.check.stand_ins import STAND_INS, TERMS
 from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 from aotc.quant.layout import read_key
 from aotc.quant.operators import dequantized, dequantized_experts, quantize
@@ -98,6 +99,26 @@ def test_each_number_of_rows_is_right(interpreter, format, tokens, shape, dtype)
 @pytest.mark.parametrize(("format", "tokens"), [(MXFP4, 1), (AWQ, 9), (NVFP4, 40)])
 def test_each_expert_has_its_own_scales(interpreter, format, tokens):
     check_experts(format, tokens, (4, 12, 160), torch.float16, "cpu")
+
+
+class StandIn:
+    """Launches what the check of a graph runs in place of a kernel."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        run, names = STAND_INS[self.kernel.fn.__name__], self.kernel.arg_names
+        return lambda *args, **constants: run(**dict(zip(names, args, strict=False)), **constants)
+
+
+@pytest.mark.parametrize("format", PUBLISHED + UNUSUAL)
+def test_the_check_of_a_graph_reads_each_layout_from_the_arguments_of_a_kernel(monkeypatch, format):
+    for module in (linears, many_rows):
+        monkeypatch.setattr(module, "wrap_triton", StandIn)
+    check_fused_row(format, (10, TERMS), torch.float32, "cpu")
+    check_linear(format, 513, (10, TERMS), torch.float32, "cpu")
+    check_experts(format, 9, (4, 10, TERMS), torch.float32, "cpu")
 
 
 @pytest.mark.gpu

@@ -1,0 +1,58 @@
+"""Which artifacts a piece gets, and which of them a call takes."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from aotc.cache.checks import RUN, Check
+from aotc.compiler.assemble import Compiled, piece_jobs
+from aotc.compiler.backend.jobs import Built, describe
+from aotc.ir.plan import Call, Op, Piece, Program, Ref, TensorType, Variant
+from aotc.ops.library import QUANTIZED_LINEAR
+from aotc.platform.target import Target
+from aotc.runtime.execute.pieces import PieceRunner
+from aotc.runtime.stats import Stats
+from tests.support.pieces import layer
+
+GPU = Target("sm_90")
+PACKED = Piece(
+    {
+        "x": TensorType(("n", 4), "bfloat16"),
+        "weight": TensorType((4, 4), "int8"),
+        "scale": TensorType((4,), "float32"),
+    },
+    (Op(QUANTIZED_LINEAR, (Ref("x"), (Ref("weight"), Ref("scale")), "int8", None), ("y",)),),
+    ("y",),
+    batch=("n",),
+)
+
+
+def program_and_jobs(piece, target):
+    program = Program((Variant({}, {}, (), (Call("piece", (), ()),)),), pieces={"piece": piece})
+    return program, piece_jobs([program], SimpleNamespace(batch_sizes=(1, 8), level=2), target)
+
+
+@pytest.mark.parametrize(
+    ("piece", "target", "count"), [(PACKED, GPU, 5), (PACKED, Target("x86-64-v3"), 3), (layer(), GPU, 3)]
+)
+def test_only_packed_weights_on_a_gpu_get_code_for_ranges_of_tokens(piece, target, count):
+    _, jobs = program_and_jobs(piece, target)
+    assert len(jobs) == len({repr(describe(job)) for job in jobs.values()}) == count
+
+
+def test_a_call_takes_the_code_for_its_size_or_else_for_the_narrowest_range():
+    program, jobs = program_and_jobs(PACKED, GPU)
+    jobs = dict(reversed(jobs.items()))
+    built = [Built(job.label.partition(", ")[2], (), {}, False, (), Check(RUN)) for job in jobs.values()]
+    piece = Compiled(jobs, built).complete(program, GPU).pieces["piece"]
+    run = PieceRunner(piece, torch.device("cpu"), lambda file: lambda tensors: file, Stats())
+    assert {tokens: run([torch.empty(tokens, 4)]) for tokens in (2, 8, 64, 65, 512, 513, 9000)} == {
+        2: "up to 64 tokens",
+        8: "batch 8",
+        64: "up to 64 tokens",
+        65: "up to 512 tokens",
+        512: "up to 512 tokens",
+        513: "dynamic",
+        9000: "dynamic",
+    }
