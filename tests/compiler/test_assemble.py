@@ -47,12 +47,12 @@ def test_a_call_takes_the_code_for_its_size_or_else_for_the_narrowest_range():
     built = [Built(job.label.partition(", ")[2], (), {}, False, (), Check(RUN)) for job in jobs.values()]
     piece = Compiled(jobs, built).complete(program, GPU).pieces["piece"]
     run = PieceRunner(piece, torch.device("cpu"), lambda file: lambda tensors: file, Stats())
-    assert {tokens: run([torch.empty(tokens, 4)]) for tokens in (2, 8, 64, 65, 512, 513, 9000)} == {
+    assert {tokens: run([torch.empty(tokens, 4)]) for tokens in (2, 8, 64, 65, 256, 257, 9000)} == {
         2: "up to 64 tokens",
         8: "batch 8",
         64: "up to 64 tokens",
-        65: "up to 512 tokens",
-        512: "up to 512 tokens",
-        513: "dynamic",
+        65: "up to 256 tokens",
+        256: "up to 256 tokens",
+        257: "dynamic",
         9000: "dynamic",
     }

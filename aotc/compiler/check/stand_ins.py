@@ -87,6 +87,7 @@ def _widen_weight(**given: Any) -> None:
 
 STAND_INS: dict[str, Callable[..., None]] = {
     "row_products": _row_products,
+    "tall_products": _row_products,
     "group_pairs": _group_pairs,
     "tile_products": _tile_products,
     "widen_weight": _widen_weight,

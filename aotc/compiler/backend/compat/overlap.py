@@ -24,7 +24,7 @@ static inline void launchRowKernel(
 }
 
 """
-_KERNEL = "(?:row|tile)_products"
+_KERNEL = "(?:row|tall|tile)_products"
 _LAUNCHER = "static inline void launchKernel("
 _LAUNCH = re.compile(rf"\blaunchKernel(?=\(kernels_\.{_KERNEL}_\d+,)")
 # The weights are the first argument. Inductor names an input `argN_1`, and may pass a view of it.

@@ -1,6 +1,6 @@
-"""The sizes of the blocks of the kernels for linear layers, as timed on an H100.
+"""The sizes of the blocks of the kernels for linear layers, as timed on Hopper.
 
-Each fits the 99 KB of shared memory that an sm_89 block may have.
+Those for other GPUs fit the 99 KB of shared memory that an sm_89 block may have.
 """
 
 from typing import NamedTuple
@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 import triton
 
-from aotc.compiler.backend.gpu.stored import Stored
+from aotc.compiler.backend.gpu.stored import HOPPER, Stored
+from aotc.quant.layout import RUN
 
 # A block of the one-row kernel: its rows, the bytes of each that it has in flight, and its warps. With less,
 # latency bounds it, and not bandwidth. The first is the fastest, and -O3 times them all.
@@ -16,10 +17,15 @@ _PLAIN_ROWS = ((2, 4096, 4), (4, 4096, 4), (4, 8192, 8), (8, 2048, 4))
 _PLAIN_EXPERT_ROWS = ((8, 2048, 4), (4, 2048, 4), (4, 4096, 4), (8, 4096, 8))
 _ROWS_BY_BITS = {
     8: ((8, 4096, 8), (8, 2048, 4), (4, 2048, 4), (4, 4096, 8)),
-    4: ((8, 1024, 2), (8, 2048, 4), (4, 1024, 2), (4, 2048, 4)),
+    4: ((8, 1024, 2), (8, 2048, 4), (8, 4096, 8), (4, 2048, 4)),
 }
 _LEAST_COLUMNS = 32
+_MOST_STEPS = 7  # of a packed row. The loop is unrolled, and a longer one runs out of registers.
 _MOST_PARTS = 8
+TALL_ROWS = 8
+_TALL_WIDTHS = (2048, 4096)
+_TALL_COLUMNS_AT_ONCE = 16384  # on one multiprocessor, which has registers for so many
+_LEAST_TALL_ROUNDS = 4
 
 
 class Tile(NamedTuple):
@@ -44,7 +50,20 @@ def row_blocks(weight: Stored, is_routed: bool) -> list[triton.Config]:
         # The threads of a block of packed weights all lie along one row.
         warps = max(warps * columns // wanted, 1) if weight.layout else warps
         configs.append(triton.Config({"BLOCK_N": rows, "BLOCK_K": columns}, warps, 1))
+    if weight.layout:
+        configs.sort(key=lambda config: weight.inputs > _MOST_STEPS * config.kwargs["BLOCK_K"])
     return configs
+
+
+def tall_blocks(weight: Stored) -> int:
+    """How many blocks of `tall_products` fill the GPU, or 0 if that kernel does not suit `weight`."""
+    layout, columns = weight.layout, triton.next_power_of_2(weight.inputs)
+    if not layout or layout.element != "int4" or not layout.group or layout.group % RUN:
+        return 0
+    if weight.capability != HOPPER or columns not in _TALL_WIDTHS or weight.inputs < columns * 7 // 8:
+        return 0
+    blocks = torch.cuda.get_device_properties(0).multi_processor_count * _TALL_COLUMNS_AT_ONCE // columns
+    return blocks if weight.outputs >= _LEAST_TALL_ROUNDS * TALL_ROWS * blocks else 0
 
 
 def tile(weight: Stored, dtype: torch.dtype, tokens: float) -> Tile:
@@ -53,12 +72,15 @@ def tile(weight: Stored, dtype: torch.dtype, tokens: float) -> Tile:
         return Tile(16 if tokens <= 16 else 32, 32, 32, 4, 2)
     if weight.layout is None or weight.capability < (8, 0):
         return Tile(16, 32, 256, 4, 4) if tokens <= 16 else Tile(64, 64, 128, 4, 3)
-    if tokens <= 8 and weight.bits == 8:
-        return Tile(8, 64, 256, 4, 3, 528)
+    if tokens <= 16 and weight.bits == 4:
+        return Tile(16, 64, 256, 4, 3, 528)
     if tokens <= 16:
-        return Tile(16, 64, 128, 4, 4, 528)
+        return Tile(8, 64, 256, 4, 3, 528) if tokens <= 8 else Tile(16, 64, 128, 4, 4, 528)
     if tokens <= 64:
         return Tile(64, 128, 128, 8, 3, 264)
+    # With few columns, these would wait for their scales at each step.
+    if weight.capability == HOPPER and weight.layout.group and (weight.experts > 1 or weight.bits == 8):
+        return Tile(128, 128, 128, 8, 3, 132)
     return Tile(128, 128, 64, 8, 3, 264)
 
 

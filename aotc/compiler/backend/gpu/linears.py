@@ -17,17 +17,16 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.library import wrap_triton
 
 from aotc.compiler.backend.compat.any_size import contiguous, example_of
-from aotc.compiler.backend.gpu.blocks import part_width, row_blocks, tile
-from aotc.compiler.backend.gpu.kernels.linear import row_products
+from aotc.compiler.backend.gpu.blocks import TALL_ROWS, part_width, row_blocks, tall_blocks, tile
+from aotc.compiler.backend.gpu.kernels.linear import row_products, tall_products
 from aotc.compiler.backend.gpu.kernels.tiles import group_pairs, tile_products
 from aotc.compiler.backend.gpu.many_rows import rounded_products, widened_products
-from aotc.compiler.backend.gpu.stored import FIRST_WITH_FP8, Stored, flat
+from aotc.compiler.backend.gpu.stored import FIRST_WITH_FP8, HOPPER, Stored, flat
 from aotc.compiler.backend.token_counts import SOME_TOKENS
 from aotc.layers.experts import add_up
 from aotc.quant.layout import PackedLayout
 
 _GATES = (None, "silu", "gelu")
-_HOPPER = (9, 0)
 _MOST_EXACT = 16  # rows for which FP8 activations gain nothing
 # The elements of a weight that is widened whole. A larger one is a head, which has few rows even in a prompt.
 _MOST_WIDENED = 500_000_000
@@ -102,14 +101,19 @@ class GpuLinears:
         constants: dict[str, float] = {name: int(given is not None) for name, given in flags.items()}
         constants |= {**weight.constants(), "FAN": fan, "EPSILON": epsilon}
         constants |= {"GATE": _GATES.index(gate), "OVERLAP": int(self.overlap)}
-        configs = row_blocks(weight, ids is not None)
+        tensors = [*weight.arguments(), *map(flat, (x, ids, bias, gain, added)), out]
+        if ids is None and (blocks := tall_blocks(weight)):
+            columns = triton.next_power_of_2(weight.inputs)
+            sizes = {"BLOCK_N": TALL_ROWS, "BLOCK_K": columns, "num_warps": columns // 1024, "num_stages": 1}
+            wrap_triton(tall_products)[blocks,](*tensors, **constants, **sizes)
+            return
 
         def grid(block: dict[str, int]) -> tuple[int, int]:
             return triton.cdiv(weight.outputs, block["BLOCK_N"]), pairs
 
+        configs = row_blocks(weight, ids is not None)
         kernel = triton.autotune(configs if self.tuned else configs[:1], key=[])(row_products)
-        tensors = map(flat, (x, ids, bias, gain, added))
-        wrap_triton(kernel)[grid](*weight.arguments(), *tensors, out, **constants)
+        wrap_triton(kernel)[grid](*tensors, **constants)
 
     def _tiles(self, x: Tensor, weight: Stored, pairs: int, ids: Tensor | None, fan: int) -> Tensor:
         # Only a piece with packed weights is compiled for several numbers of tokens.
@@ -133,7 +137,7 @@ class GpuLinears:
         constants = weight.tile_constants(x.dtype, block.columns)
         constants |= {"FAN": fan, "OVERLAP": int(self.overlap), "PART": width}
         constants |= {"EXPERTS": 0 if ids is None else weight.experts}
-        constants |= {"WAITS": int(self.layout is not None and weight.capability == _HOPPER)}
+        constants |= {"WAITS": int(self.layout is not None and weight.capability == HOPPER)}
         constants |= {"BLOCK_M": block.tokens, "BLOCK_N": block.outputs}
         constants |= {"num_warps": block.warps, "num_stages": block.stages}
         wrap_triton(tile_products)[grid](*weight.arguments(), flat(x), order, bounds, out, pairs, **constants)
@@ -143,7 +147,7 @@ class GpuLinears:
 
 def _can_round(layout: PackedLayout, weight: Stored, dtype: torch.dtype) -> bool:
     """cuBLAS takes scales for groups on Hopper alone."""
-    has_kernel = weight.capability == _HOPPER if layout.group else weight.capability >= FIRST_WITH_FP8
+    has_kernel = weight.capability == HOPPER if layout.group else weight.capability >= FIRST_WITH_FP8
     return has_kernel and dtype.itemsize == 2 and layout.can_round(weight.outputs, weight.inputs)
 
 

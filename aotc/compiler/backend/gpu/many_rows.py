@@ -34,10 +34,9 @@ def rounded_products(x: Tensor, weight: Stored, layout: PackedLayout) -> Tensor:
         # cuBLAS takes rows in fours, and each operand's scales by group and then by row.
         groups = pad(x, (0, 0, 0, -rows % 4)).float().unflatten(1, (-1, ACTIVATION_GROUP))
         factors = _factors(groups)
+        codes = _codes(groups, factors).flatten(1)
         both = contiguous(factors.squeeze(2).T).T, contiguous(scales.T)
-        return torch._scaled_mm(_codes(groups, factors).flatten(1), parts.values.T, *both, out_dtype=x.dtype)[
-            :rows
-        ]
+        return torch._scaled_mm(codes, parts.values.T, *both, out_dtype=x.dtype)[:rows]
     factors = _factors(x.float()) if parts.input_scales is None else parts.input_scales[0]
     # With scales for rows, torch has only a slower kernel. So the kernel that reads the sums scales them.
     one, dtype = scales.new_ones(()), torch.float32 if x.dtype == torch.float16 else x.dtype

@@ -12,6 +12,7 @@ from aotc.compiler.element_numbers import ELEMENTS
 from aotc.quant.layout import PackedLayout
 from aotc.quant.packing import named_parts
 
+HOPPER = (9, 0)
 FIRST_WITH_FP8 = (8, 9)
 _FIRST_WITH_PAIRS = (8, 0)
 

@@ -101,6 +101,13 @@ def test_each_expert_has_its_own_scales(interpreter, format, tokens):
     check_experts(format, tokens, (4, 12, 160), torch.float16, "cpu")
 
 
+@pytest.mark.parametrize(("format", "outputs"), [("int4", 64), (f"{AWQ}-rowscale", 58)])
+def test_a_block_of_a_tall_weight_takes_rows_in_turn(interpreter, monkeypatch, format, outputs):
+    monkeypatch.setattr(linears, "tall_blocks", lambda weight: 3)
+    check_fused_row(format, (outputs, 1000), torch.float32, "cpu")
+    check_linear(format, 1, (outputs - 1, 1024), torch.float16, "cpu")
+
+
 class StandIn:
     """Launches what the check of a graph runs in place of a kernel."""
 
@@ -127,12 +134,20 @@ def test_the_check_of_a_graph_reads_each_layout_from_the_arguments_of_a_kernel(m
 def test_each_layout_is_right_on_a_gpu(format, dtype):
     shape = (6144, 4096) if format in PUBLISHED else (1030, 2101)
     check_fused_row(format, shape, dtype, "cuda")
-    for tokens in (5, 12, 50, 300, 600):
+    for tokens in (5, 12, 50, 200, 600):
         check_linear(format, tokens, shape, dtype, "cuda")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [12, 50, 300])
+@pytest.mark.parametrize("shape", [(28672, 4096), (37890, 3584), (50257 * 2, 2048)], ids=str)
+@pytest.mark.parametrize("format", ["int4", AWQ])
+def test_tall_weights_are_right_on_a_gpu(format, shape):
+    check_fused_row(format, shape, torch.bfloat16, "cuda")
+    check_linear(format, 1, shape, torch.float16, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [12, 50, 200])
 @pytest.mark.parametrize("format", ["int4", "fp8"])
 def test_products_are_the_same_each_time_beside_other_work(format, tokens):
     weight, x = packed((6144, 4096), format, "cuda"), torch.randn(tokens, 4096, device="cuda").half()

@@ -1,4 +1,4 @@
-"""The Triton kernel for a linear layer of one row, or of a few pairs that each have their own expert.
+"""Triton kernels for a linear layer of one row, or of a few pairs that each have their own expert.
 
 Weights are widened in registers, so memory is read once and nothing the size of a weight is written. A pair
 is one token with one of its experts; without experts it is a token. `FAN` pairs share each row of `x`.
@@ -59,6 +59,26 @@ def _load_spans(
 
 
 @triton.jit
+def _rows_for(first, N: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr):
+    # The rows of the outputs from `first` on. With a gate, an output takes one from each half of the weight.
+    place = tl.arange(0, BLOCK_N)
+    rows = tl.cast(first, tl.int64) + place // PARTS
+    if N % BLOCK_N != 0:
+        rows = tl.minimum(rows, N // PARTS - 1)
+    return rows + place % PARTS * (N // PARTS)
+
+
+@triton.jit
+def _gated(result, GATE: tl.constexpr):
+    # GATE is 1 for SiLU, and 2 for GELU.
+    if GATE:
+        gate, value = tl.split(tl.reshape(result, [result.shape[0] // 2, 2]))
+        slope = 1.0 if GATE == 1 else 1.5957691216057308 * (1.0 + 0.044715 * gate * gate)
+        result = gate * tl.sigmoid(gate * slope) * value
+    return result
+
+
+@triton.jit
 def row_products(
     weight,
     scales,
@@ -89,17 +109,12 @@ def row_products(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    # A block makes a few outputs of one pair. With a GATE, 1 for SiLU or 2 for GELU, an output takes a row
-    # from each half of the weight.
+    # A block makes a few outputs of one pair.
     PARTS: tl.constexpr = 2 if GATE else 1
     OUTPUTS: tl.constexpr = N // PARTS
     pair = tl.program_id(1)
     first = tl.program_id(0) * (BLOCK_N // PARTS)
-    place = tl.arange(0, BLOCK_N)
-    rows = first.to(tl.int64) + place // PARTS
-    if N % BLOCK_N != 0:
-        rows = tl.minimum(rows, OUTPUTS - 1)
-    rows += place % PARTS * OUTPUTS
+    rows = _rows_for(first, N, PARTS, BLOCK_N)
     n = first + tl.arange(0, BLOCK_N // PARTS)
     if ROUTED:
         rows += tl.load(ids + wait_for_earlier(OVERLAP) + pair) * N
@@ -107,10 +122,8 @@ def row_products(
     # A thread loads 16 bytes of a row, which hold its OWN columns. It scales the sum of each SPAN of them.
     OWN: tl.constexpr = 32 if ELEMENT >= INT4 else 128 // weight.dtype.element_ty.primitive_bitwidth
     SPAN: tl.constexpr = OWN if GROUP % OWN == 0 else GROUP & -GROUP
-    sums, squares = (
-        tl.zeros([BLOCK_N, BLOCK_K // SPAN], tl.float32),
-        tl.zeros([1, BLOCK_K // SPAN], tl.float32),
-    )
+    sums = tl.zeros([BLOCK_N, BLOCK_K // SPAN], tl.float32)
+    squares = tl.zeros([1, BLOCK_K // SPAN], tl.float32)
     for start in tl.static_range(0, K, BLOCK_K):
         values = load_raw(weight, rows, tl.full([], start, tl.int32), ELEMENT, STORED, BLOCK_K, "evict_first")
         if GROUP:
@@ -140,10 +153,88 @@ def row_products(
     result *= row_factors(scales, row_scales, rows + ready, ELEMENT, GROUP, E8M0, ROW_SCALED)
     if BIASED:
         result += tl.load(bias + ready + rows).to(tl.float32)
-    if GATE:
-        gate, value = tl.split(tl.reshape(result, [BLOCK_N // 2, 2]))
-        slope = 1.0 if GATE == 1 else 1.5957691216057308 * (1.0 + 0.044715 * gate * gate)
-        result = gate * tl.sigmoid(gate * slope) * value
+    result = _gated(result, GATE)
     if ADDED:
         result += other
     tl.store(out + pair * OUTPUTS + n, result.to(out.dtype.element_ty), n < OUTPUTS)
+
+
+@triton.jit
+def _load_whole_rows(
+    weight,
+    scales,
+    zeros,
+    rows,
+    STORED: tl.constexpr,
+    GROUP: tl.constexpr,
+    ZEROS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    values = load_raw(weight, rows, tl.zeros([], tl.int32), INT4, STORED, BLOCK_K, "evict_first")
+    scale = _load_spans(scales, rows, 0, STORED, GROUP, 32, BLOCK_K)
+    if ZEROS:
+        return values, scale, _load_spans(zeros, rows, 0, STORED, GROUP, 32, BLOCK_K)
+    else:
+        return values, scale, tl.full(scale.shape, 8, tl.uint8)
+
+
+@triton.jit
+def tall_products(
+    weight,
+    scales,
+    zeros,
+    row_scales,
+    x,
+    ids,
+    bias,
+    gain,
+    added,
+    out,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    STORED: tl.constexpr,
+    GROUP: tl.constexpr,
+    E8M0: tl.constexpr,
+    ZEROS: tl.constexpr,
+    ROW_SCALED: tl.constexpr,
+    FAN: tl.constexpr,
+    ROUTED: tl.constexpr,
+    BIASED: tl.constexpr,
+    NORMED: tl.constexpr,
+    EPSILON: tl.constexpr,
+    GATE: tl.constexpr,
+    ADDED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    # As `row_products`, for one token and an int4 weight of many rows, each no wider than a block. There,
+    # instructions are the limit. So a block prepares `x` once, and loads rows while it sums the ones before.
+    PARTS: tl.constexpr = 2 if GATE else 1
+    OUTPUTS: tl.constexpr = N // PARTS
+    start, step = tl.program_id(0) * (BLOCK_N // PARTS), tl.num_programs(0) * (BLOCK_N // PARTS)
+    values, scale, zero = _load_whole_rows(
+        weight, scales, zeros, _rows_for(start, N, PARTS, BLOCK_N), STORED, GROUP, ZEROS, BLOCK_K
+    )
+    ready = wait_for_earlier(OVERLAP)
+    inputs, factor = _load_row(x + ready, 0, K, 32, BLOCK_K), remainder(ELEMENT)
+    if NORMED:
+        factor *= tl.rsqrt(tl.sum(_run_sums(inputs * inputs, 32)) / K + EPSILON)
+        inputs *= _load_row(gain + ready, 0, K, 32, BLOCK_K)
+    totals = _run_sums(inputs, 32) * (1.0 / remainder(ELEMENT))
+    inputs = boosted(inputs, ELEMENT)
+    for first in range(start, OUTPUTS, step):
+        coming = _rows_for(tl.where(first + step < OUTPUTS, first + step, first), N, PARTS, BLOCK_N)
+        loaded = _load_whole_rows(weight, scales, zeros, coming, STORED, GROUP, ZEROS, BLOCK_K)
+        sums = _run_sums(raw_floats(values, ELEMENT) * inputs, 32) - zero.to(tl.float32) * totals
+        rows, n = _rows_for(first, N, PARTS, BLOCK_N), first + tl.arange(0, BLOCK_N // PARTS)
+        result = tl.sum(sums * scale_floats(scale, E8M0), 1) * factor
+        result *= row_factors(scales, row_scales, rows, ELEMENT, GROUP, E8M0, ROW_SCALED)
+        if BIASED:
+            result += tl.load(bias + ready + rows).to(tl.float32)
+        result = _gated(result, GATE)
+        if ADDED:
+            result += tl.load(added + ready + n, n < OUTPUTS, 0.0).to(tl.float32)
+        tl.store(out + n, result.to(out.dtype.element_ty), n < OUTPUTS)
+        values, scale, zero = loaded
