@@ -113,6 +113,33 @@ def pin_options(command: Command) -> Command:
     )(command)
 
 
+def load_options(command: Command) -> Command:
+    """Adds the flags of a command that loads a model: its weights, its context, and which bundle to take."""
+    options: list[Callable[[Command], Command]] = [
+        click.option(
+            "--weights",
+            metavar="DIR",
+            shell_complete=completion.files,
+            help="Take the weights, and any tokenizer and settings, from this folder.",
+        ),
+        click.option(
+            "--lora",
+            metavar="DIR",
+            shell_complete=completion.files,
+            help="Load this peft adapter. The bundle must have been built with --lora-rank.",
+        ),
+        click.option(
+            "--max-model-len", metavar="N", type=click.IntRange(min=1), help="Cap the context length."
+        ),
+        targets_option("Take only a bundle that can run on this hardware."),
+        build_options,
+        pin_options,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 def describe_recipe(recipe: Recipe) -> str:
     """A recipe in one line, without the options that are off."""
     parts = [recipe.dtype, f"-O{recipe.level}", f"batch sizes {','.join(map(str, recipe.batch_sizes))}"]

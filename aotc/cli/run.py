@@ -13,7 +13,7 @@ from aotc.api import launch
 from aotc.api.finding import find_pretrained
 from aotc.cli import completion
 from aotc.cli.common import common_options, print_json
-from aotc.cli.options import build_options, model_option, pin_options, targets_option
+from aotc.cli.options import load_options, model_option
 from aotc.cli.text import printable
 from aotc.errors import UsageError
 from aotc.platform.world import world_rank, world_size
@@ -47,12 +47,6 @@ _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
     help="A sound file to transcribe: WAV, FLAC, MP3 or Ogg.",
 )
 @click.option("--language", metavar="CODE", help="The language of --audio, such as en. Default: detected.")
-@click.option(
-    "--lora",
-    metavar="DIR",
-    shell_complete=completion.files,
-    help="Load this peft adapter. The bundle must have been built with --lora-rank.",
-)
 @click.option("--chat", is_flag=True, help="Put the prompt in the model's chat template.")
 @click.option(
     "--max-new-tokens",
@@ -102,16 +96,7 @@ _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
     multiple=True,
     help="Override any other setting of generation_config.json. May be repeated.",
 )
-@click.option(
-    "--weights",
-    metavar="DIR",
-    shell_complete=completion.files,
-    help="Take the weights, and any tokenizer and settings, from this folder.",
-)
-@click.option("--max-model-len", metavar="N", type=click.IntRange(min=1), help="Cap the context length.")
-@targets_option("Take only a bundle that can run on this hardware.")
-@build_options
-@pin_options
+@load_options
 @common_options
 def run(
     store: Store, as_json: bool, weights: str | None, max_model_len: int | None, **arguments: Any

@@ -10,9 +10,8 @@ import click
 from aotc import api
 from aotc.api import launch
 from aotc.api.finding import find_pretrained
-from aotc.cli import completion
 from aotc.cli.common import common_options
-from aotc.cli.options import build_options, model_option, pin_options, targets_option
+from aotc.cli.options import load_options, model_option
 from aotc.errors import UsageError
 from aotc.families import family_of
 from aotc.platform.world import world_rank, world_size
@@ -53,19 +52,6 @@ _GPU_FRACTION = 0.9
     type=click.IntRange(min=1),
     help=f"Answer 429 while this many sequences are unfinished. Default: {limits.QUEUE}.",
 )
-@click.option(
-    "--weights",
-    metavar="DIR",
-    shell_complete=completion.files,
-    help="Take the weights, and any tokenizer and settings, from this folder.",
-)
-@click.option(
-    "--lora",
-    metavar="DIR",
-    shell_complete=completion.files,
-    help="Load this peft adapter. The bundle must have been built with --lora-rank.",
-)
-@click.option("--max-model-len", metavar="N", type=click.IntRange(min=1), help="Cap the context length.")
 @click.option("--kv-cache-bytes", metavar="N", type=click.IntRange(min=1), help="The size of the KV store.")
 @click.option(
     "--kv-cache-fraction",
@@ -78,9 +64,7 @@ _GPU_FRACTION = 0.9
     default=None,
     help="Reuse the start of earlier prompts. Default: on.",
 )
-@targets_option("Take only a bundle that can run on this hardware.")
-@build_options
-@pin_options
+@load_options
 @common_options
 def serve(store: Store, as_json: bool, lora: str | None, **arguments: Any) -> None:
     """Serve a bundle over HTTP with OpenAI's API, with no compiler.

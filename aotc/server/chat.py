@@ -95,10 +95,12 @@ class _Choice:
         return self._choice("message", message, answer.logprobs, answer.finish_reason)
 
     def chunks(self, part: Completion) -> list[str]:
-        delta: dict[str, object] = {"content": part.text} if part.text else {}
+        delta: dict[str, object] = {}
+        if part.text:
+            delta["content"] = part.text
         if not self._started:
             self._started = True
-            delta = {"role": "assistant", "content": part.text}
+            delta.update(role="assistant", content=part.text)
         elif not (part.finish_reason or part.logprobs or part.reasoning or part.tool_calls):
             # Nearly every token comes this way, which takes a tenth of the time.
             rest = '"logprobs":null,"finish_reason":null'

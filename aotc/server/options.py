@@ -71,6 +71,8 @@ def read_options(fields: Fields) -> dict[str, Any]:
         if value is not None and options.setdefault(name, value) is not value:
             raise fields.refusal("structured_outputs", "cannot be given with response_format")
     structured.finish()
+    if isinstance(options["stop"], list):
+        options["stop"] = [each for each in options["stop"] if each != ""]
     for name in ("stop", "stop_token_ids", "logit_bias"):
         options[name] = options[name] or None
     return {name: value for name, value in options.items() if value is not None}
