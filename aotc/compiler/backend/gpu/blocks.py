@@ -72,6 +72,9 @@ def tile(weight: Stored, dtype: torch.dtype, tokens: float) -> Tile:
         return Tile(16 if tokens <= 16 else 32, 32, 32, 4, 2)
     if weight.layout is None or weight.capability < (8, 0):
         return Tile(16, 32, 256, 4, 4) if tokens <= 16 else Tile(64, 64, 128, 4, 3)
+    # Such a group may need a scale for each column, in shared memory.
+    if weight.layout.group and weight.layout.group % 16:
+        return Tile(16 if tokens <= 16 else 64, 64, 64, 4, 3, 264)
     if tokens <= 16 and weight.bits == 4:
         return Tile(16, 64, 256, 4, 3, 528)
     if tokens <= 16:
