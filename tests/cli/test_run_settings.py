@@ -20,9 +20,9 @@ def run(tmp_path, monkeypatch):
         used = []
 
         class Configured(Echo):
-            def stream(self, ids, **options):
+            def stream(self, ids, details, **options):
                 used.append(GenerationConfig(stated).params(options))
-                return iter(ids)
+                return super().stream(ids)
 
         monkeypatch.setattr(api, "load", lambda **_: Configured())
         return aotc_command("run", "--model", model, "--prompt", "hi", *words), used
