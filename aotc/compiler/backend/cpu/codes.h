@@ -148,6 +148,10 @@ struct Bytes {
 enum class Element { INT4, INT8, E4M3, E2M1 };
 enum class Scale { FLOAT32, FLOAT16, BFLOAT16, E4M3, E8M0 };
 
+constexpr int64_t bytes_of(Scale scale) {
+    return scale == Scale::FLOAT32 ? 4 : scale <= Scale::BFLOAT16 ? 2 : 1;
+}
+
 // One matrix, or those of all the experts as one tall one. `zeros` may be null.
 struct Packed {
     const uint8_t *values, *zeros;
@@ -192,8 +196,6 @@ class Factors {
    private:
     template <class Stored>
     void spread(const Stored* from, int64_t count, float* to) const {
-        for (int64_t at = 0; at < count; at += 64 / sizeof(Stored))
-            __builtin_prefetch(from + count + at, 0, 2);
         const int64_t times = repeats;
         if (times == 1) return widen_run(from, count, to);
         // Each store runs over into the next group's place, which is written after it.

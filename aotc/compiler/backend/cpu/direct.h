@@ -44,6 +44,9 @@ struct Rows {
     const uint8_t* codes;
     const float *scales, *zeros;
     int64_t bytes, units;
+    // The stored scales of the next band, to be fetched meanwhile, and the bytes of them that a row has.
+    const char* next_scales;
+    int64_t scale_bytes;
 };
 
 // Adds step `s` of each row to its sum. A group is summed first, and scaled once.
@@ -55,7 +58,7 @@ __attribute__((always_inline)) inline void add_step(const Step<Codes, Halves>& s
     Codes codes[STREAMS];
 #pragma GCC unroll 4
     for (int n = 0; n < STREAMS; n++) {
-        if (n * STEP_BYTES % 64 == 0) __builtin_prefetch(ahead + (s * STREAMS + n) * STEP_BYTES, 0, 2);
+        if (n * STEP_BYTES % 64 == 0) __builtin_prefetch(ahead + (s * STREAMS + n) * STEP_BYTES);
         codes[n].read(rows.codes + n * rows.bytes + s * STEP_BYTES, runs);
     }
 #pragma GCC unroll 2
@@ -90,6 +93,8 @@ __attribute__((noinline)) void multiply_band(const Step<Codes, Halves>* input, R
                                              float* out) {
     const int64_t runs = rows.bytes / (RUN * Codes::BITS / 8), whole = runs / Codes::RUNS;
     for (int64_t n = 0; n < count; n += STREAMS) {
+        for (int64_t at = 0; at < STREAMS * rows.scale_bytes; at += 64)
+            __builtin_prefetch(rows.next_scales + n * rows.scale_bytes + at);
         Lanes sums[STREAMS] = {};
         for (int64_t s = 0; s < whole; s++)
             add_step<Codes, Halves, Zeros>(input[s], rows, s, Codes::RUNS, sums);
@@ -105,6 +110,7 @@ __attribute__((noinline)) void multiply_band(const Step<Codes, Halves>* input, R
 template <class Codes, int Halves, bool Zeros>
 void directly(const Packed& weight, const Product& product) {
     const int64_t row_bytes = weight.width * Codes::BITS / 8, columns = product.columns;
+    const int64_t scale_bytes = weight.groups * bytes_of(weight.scale);
     const int64_t steps = (weight.width / RUN + Codes::RUNS - 1) / Codes::RUNS;
 #pragma omp parallel if (product.rows * columns * weight.width > WORTH_THREADS)
     {
@@ -118,8 +124,14 @@ void directly(const Packed& weight, const Product& product) {
         for (int64_t start = 0; start < columns; start += BAND) {
             const int64_t count = std::min(BAND, columns - start);
             factors.read<typename Codes::Zero>(product.first + start, count);
-            const Rows band{weight.values + (product.first + start) * row_bytes, factors.scales.data(),
-                            factors.zeros.data(), row_bytes, factors.pitch};
+            const char* next = (const char*)weight.scales + (product.first + start + count) * scale_bytes;
+            const Rows band{weight.values + (product.first + start) * row_bytes,
+                            factors.scales.data(),
+                            factors.zeros.data(),
+                            row_bytes,
+                            factors.pitch,
+                            next,
+                            scale_bytes};
             for (int64_t m = 0; m < product.rows; m++)
                 multiply_band<Codes, Halves, Zeros>(&arranged[m * steps], band, count,
                                                     product.out + m * columns + start);
