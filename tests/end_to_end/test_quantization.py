@@ -103,18 +103,21 @@ def test_a_load_holds_one_layer_at_full_size_at_a_time(root, models):
     ]
 
 
-@pytest.mark.parametrize(("kind", "format"), [("llama", "fp8"), ("llama", "int4"), ("gpt_oss", "int4")])
+@pytest.mark.parametrize(("kind", "format"), [("llama", "fp8"), ("gpt_oss", "int4")])
 def test_other_formats_equal_eager_on_rounded_weights(kind, format, root, models):
     build(root / kind, root / "cache", quantize=format)
     model = aotc.load(root / kind, cache_dir=root / "cache", device="cpu", quantize=format)
     assert_as_eager(answers(model), round_weights(copy.deepcopy(models[kind]), format))
 
 
-def test_int4_with_a_tied_head_in_int8_takes_two_ranks_and_an_adapter(tmp_path):
+def test_int4_with_a_tied_head_in_int8_runs_on_one_rank_and_on_two_with_an_adapter(tmp_path):
     # Each rank's part of a row is whole groups, so the rounding is that of one rank.
     eager = save_model(tmp_path / "model", "qwen2", hidden_size=192, intermediate_size=128, noise=0.05)
     round_weights(eager, "int4")
     eager.lm_head.weight = torch.nn.Parameter(rounded(eager.lm_head.weight.detach(), "int8"))
+    build(tmp_path / "model", tmp_path / "one", quantize="int4")
+    model = aotc.load(tmp_path / "model", cache_dir=tmp_path / "one", device="cpu", quantize="int4")
+    assert_as_eager(answers(model), eager)
     merged = save_adapter(eager, tmp_path / "adapter", 2)
     build(tmp_path / "model", tmp_path / "cache", quantize="int4", tp=2, lora_rank=2)
     code = """

@@ -58,4 +58,5 @@ def reading_packed(op: Op, tensors: Sequence[str], format: str) -> Op:
     packed = (op.args[0], tuple(map(Ref, tensors)), format)
     if op.op == EXPERT_LINEAR:
         return replace(op, args=(*packed, *op.args[3:]))
-    return replace(op, op=QUANTIZED_LINEAR, args=(*packed, op.args[2]))
+    # A fixed layer is as it was traced, so a bias that it lacks may be left out.
+    return replace(op, op=QUANTIZED_LINEAR, args=(*packed, op.args[2] if len(op.args) > 2 else None))
