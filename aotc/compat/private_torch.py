@@ -15,6 +15,8 @@ __all__ = ["FakeTensorMode", "OpOverload", "TorchDispatchMode", "is_fake", "tree
 
 # A number that changes whenever a dict is written to. It is C++, and does not import Dynamo.
 dict_version = torch._C._dynamo.guards.dict_version
+# The product of two FP8 matrices.
+scaled_mm = torch.ops.aten._scaled_mm.default
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 

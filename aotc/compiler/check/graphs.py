@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aotc.compat.private_torch import TorchDispatchMode, schema_of, tree_map_only
+from aotc.compat.private_torch import TorchDispatchMode, scaled_mm, schema_of, tree_map_only
 from aotc.compiler.check.compat import LAUNCH, kernel_and_arguments
 from aotc.compiler.check.packed import first_columns, packed_linear_as_step, packed_weight
 from aotc.compiler.check.reference import work
@@ -51,7 +51,7 @@ def check_graph(
     """Raises `Wrong` if `graph` differs from the steps of `piece`. `shapes` has those that are fixed."""
     if work(piece, shapes, TERMS) + _widening(piece, shapes) > _MOST_WORK:
         raise NotRunnable("it is too large to run on a CPU")
-    if graph.graph.find_nodes(op="call_function", target=torch.ops.aten._scaled_mm.default):
+    if graph.graph.find_nodes(op="call_function", target=scaled_mm):
         raise NotRunnable("its FP8 products have no stand-in for a CPU")
     define_quantized()
     define_experts()
