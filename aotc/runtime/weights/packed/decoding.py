@@ -81,11 +81,27 @@ def _values(batch: Batch, scheme: Scheme, columns: range) -> tuple[Tensor, bool]
         codes = _codes(batch, scheme, "codes", batch.rows, range(batch.matrices[0].inputs))
         order = batch.order()[:, None, columns.start : columns.stop].expand(-1, len(batch.rows), -1)
         return codes.view(torch.uint8).gather(2, order).view(codes.dtype), False
-    if scheme.bits == 4 and scheme.codes.packs == "inputs" and columns.start % 2 == columns.stop % 2 == 0:
-        step = per_entry(scheme.codes, scheme)
+    part, step = scheme.codes, per_entry(scheme.codes, scheme)
+    if scheme.bits == 8 or part.packs is None or columns.start % 2 or columns.stop % 2:
+        return _codes(batch, scheme, "codes", batch.rows, columns).contiguous(), False
+    if part.packs == "inputs":
         pairs = _bytes(batch.upload("codes", batch.rows, _covering(columns, step)))
         return pairs.narrow(2, columns.start % step // 2, len(columns) // 2), True
-    return _codes(batch, scheme, "codes", batch.rows, columns).contiguous(), False
+    pairs = _paired_by_input(batch.upload("codes", _covering(batch.rows, step), columns).mT, part)
+    return pairs.narrow(1, batch.rows.start % step, len(batch.rows)), True
+
+
+def _paired_by_input(entries: Tensor, part: StoredPart) -> Tensor:
+    """4-bit codes that are packed along their outputs, which come last, with two inputs in each byte."""
+    even, odd = _bytes(entries).unflatten(1, (-1, 2)).unbind(2)
+    halves = ((even & 15) | (odd << 4), (even >> 4) | (odd & 0xF0))
+    # A CPU transposes in blocks only what has two dimensions, and is several times slower otherwise.
+    shape = (entries.shape[2], entries.itemsize, len(entries), -1)
+    turned = [half.flatten(0, 1).T.contiguous().view(shape) for half in halves]
+    places = part.places or range(2 * entries.itemsize)
+    return (
+        torch.stack([turned[place % 2][:, place // 2] for place in places], 1).flatten(0, 1).transpose(0, 1)
+    )
 
 
 def _codes(batch: Batch, scheme: Scheme, role: str, rows: range, columns: range) -> Tensor:
