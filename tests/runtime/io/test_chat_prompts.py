@@ -55,6 +55,38 @@ def test_messages_in_openais_shape_give_the_same_prompt(tmp_path):
         encode(ours, sent)
 
 
+def test_a_chat_is_reworded_only_for_a_template_that_refuses_it(tmp_path):
+    shown = (
+        "{% for tool in tools %}{{ tool.function.name }}{% endfor %}"
+        "{% for m in messages %}|{{ m.thinking }}/{{ m.content }}/{{ m.tool_call_id }}"
+        "{% for call in m.tool_calls %}{{ call.id }}{% endfor %}{% endfor %}"
+    )
+    strict = (
+        "{% for tool in tools %}{{ tool.function.description + '' }}{% endfor %}"
+        "{% for m in messages[1:] if m.role == 'system' or (m.thinking and m.content) "
+        "or m.tool_call_id | length not in (0, 9) %}{{ raise_exception('not that ' + m.role) }}{% endfor %}"
+    )
+    messages = [
+        {"role": "system", "content": "A"},
+        {"role": "developer", "content": [{"type": "text", "text": "B"}]},
+        {"role": "assistant", "content": "D", "reasoning": "C", "tool_calls": [CALL]},
+        {"role": "tool", "content": "E", "tool_call_id": "1"},
+    ]
+    ours, _ = both(tmp_path / "lenient", Format(shown, ""))
+    assert ours.decode(encode(ours, messages, tools=TOOLS)) == "weathernow|/A/|/B/|C/D/1|/E/1"
+    ours, _ = both(tmp_path / "strict", Format(strict + shown, ""))
+    text = ours.decode(encode(ours, messages, tools=TOOLS))
+    assert text == f"weathernow|/A\n\nB/|C\n\nD//{text[-9:]}|/E/{text[-9:]}"
+    with pytest.raises(InputMismatch, match="not that system"):
+        encode(ours, [*messages, messages[0]], tools=TOOLS)
+
+
+def test_ignored_tools_are_refused_even_if_a_message_has_the_name_of_one(tmp_path):
+    ours, _ = both(tmp_path, Format("{{ messages[0].content }}", ""))
+    with pytest.raises(UsageError, match="ignores tools"):
+        encode(ours, [{"role": "user", "content": "How is the weather?"}], tools=TOOLS)
+
+
 @pytest.mark.parametrize("role", ["user", "system", "tool"])
 def test_a_typed_control_token_gets_the_tokens_of_its_text(tmp_path, role):
     ours, theirs = both(tmp_path)

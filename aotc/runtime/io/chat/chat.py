@@ -14,6 +14,7 @@ from aotc.runtime.io.chat.learning import learn_calls
 from aotc.runtime.io.chat.marked import MarkedReply, reasoning_markers
 from aotc.runtime.io.chat.options import ChatOptions
 from aotc.runtime.io.chat.replies import Reply
+from aotc.runtime.io.chat.rewordings import render_reworded
 from aotc.runtime.io.chat.template import ChatTemplate, Message
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class Chat:
             options, declared=control.disarm(options.declared), variables=control.disarm(options.variables)
         )
         try:
-            text = template.render(disarmed, options)
+            text = render_reworded(template, disarmed, options)
         except InputMismatch as error:
             raise InputMismatch(control.restore(error.message), error.hint) from None
         return control.encode(rewrite(text) if rewrite else text)

@@ -59,7 +59,7 @@ class ChatTemplate:
                 f"the chat template of {self.model} refused these messages: {error}",
                 "check the roles, their order, and that each message has content",
             ) from None
-        if options.declared and not any(tool.name in text for tool in options.tools):
+        if options.declared and (self._ignores_tools or not any(tool.name in text for tool in options.tools)):
             raise UsageError(
                 f"the chat template of {self.model} ignores tools",
                 "use a model that was trained to call them",
@@ -83,9 +83,9 @@ class ChatTemplate:
             message.setdefault("content", "")
             for call in calls:
                 self._adapt_call(call)
-        parts = message.get("content")
-        if isinstance(parts, list) and all(map(_is_text, parts)) and not self._reads_parts(message["role"]):
-            message["content"] = "\n".join(part["text"] for part in parts)
+        parts, text = message.get("content"), text_of(message)
+        if isinstance(parts, list) and text is not None and not self._reads_parts(message["role"]):
+            message["content"] = text
         return message
 
     def _adapt_call(self, call: object) -> None:
@@ -112,6 +112,15 @@ class ChatTemplate:
 
         return _WORD in text({"a": _WORD}) or _WORD not in text(json.dumps({"a": _WORD}))
 
+    @cached_property
+    def _ignores_tools(self) -> bool:
+        """A prompt cannot tell, because a tool's name may be in it as a mere word."""
+        function = {"name": _WORD, "description": "?", "parameters": {"type": "object", "properties": {}}}
+        tools, question = [{"type": "function", "function": function}], {"role": "user", "content": "?"}
+        with suppress(Exception):  # a template can raise anything that Python can
+            return _WORD not in self._render(messages=[question], tools=tools, add_generation_prompt=True)
+        return False
+
     def _reads_parts(self, role: object) -> bool:
         return self._roles_with_parts.get(str(role), self._roles_with_parts["user"])
 
@@ -127,7 +136,7 @@ class ChatTemplate:
             )
             printed = "'type'" in as_parts or '"type"' in as_parts
             if _WORD in as_parts + as_text or role == "user":
-                found[role] = _WORD not in as_text or (_WORD in as_parts and not printed)
+                found[role] = _WORD in as_parts and not (printed and _WORD in as_text)
         return found
 
     def _up_to_the_mark(self, text: str) -> str:
@@ -139,6 +148,14 @@ class ChatTemplate:
             )
         # A template that trims the mark's space would have trimmed the message's own.
         return before if after.startswith(" ") else before.rstrip()
+
+
+def text_of(message: Message) -> str | None:
+    """Its content as one string, unless that is more than text."""
+    content = message.get("content")
+    if isinstance(content, list) and all(map(_is_text, content)):
+        return "\n".join(part["text"] for part in content)
+    return content if isinstance(content, str) else None
 
 
 def _is_text(part: object) -> bool:
