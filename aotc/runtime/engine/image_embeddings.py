@@ -26,7 +26,7 @@ class ImageEmbeddings(NamedTuple):
 
 @dataclass(frozen=True)
 class PromptImages:
-    """The `features` of the tokens at the rising `indices` of one prompt.
+    """The `features` of the tokens at the rising `indices` of one prompt, on the device or on the host.
 
     `offsets` has a row for each token of the prompt, and one more, which holds for all that follow it.
     Where prefixes are shared, `digests` identifies the picture of each of `indices`.
@@ -100,7 +100,8 @@ class ImageEmbedder:
             first, last = np.searchsorted(images.indices, [start, stop]).tolist()
             if first < last:
                 rows = self.device.upload(images.indices[first:last] + (span.row - start))
-                embeddings.features.index_copy_(0, rows, images.features[first:last])
+                features = images.features[first:last].to(self.device.torch, non_blocking=True)
+                embeddings.features.index_copy_(0, rows, features)
                 embeddings.is_image.index_fill_(0, rows, True)
 
 

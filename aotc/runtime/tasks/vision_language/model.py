@@ -14,6 +14,7 @@ from aotc.hf.processor_files import processor_template
 from aotc.ir.specs.programs import VisionSpec
 from aotc.recipes.options import ATTENTION_BACKENDS
 from aotc.runtime.engine.image_embeddings import PromptImages
+from aotc.runtime.engine.reader import Prepared
 from aotc.runtime.execute.inference import refuse_autocast
 from aotc.runtime.io.chat.options import ChatOptions
 from aotc.runtime.io.processors import bare_image_processor, open_image
@@ -84,6 +85,16 @@ class VisionLanguage(Decoder):
         tensors = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
         return tensors | self._architecture.call_tensors(input_ids == self._image_token, processed)
 
+    def prepare_request(
+        self, prompt: object, max_new_tokens: int | None = None, **options: Any
+    ) -> Prepared[PromptImages | None]:
+        """Keeps the images' features on the host, as a GPU has no room for those of a long queue."""
+        prepared = super().prepare_request(prompt, max_new_tokens, **options)
+        if (images := prepared.request.inputs) is None:
+            return prepared
+        on_host = replace(images, features=images.features.cpu())
+        return replace(prepared, request=replace(prepared.request, inputs=on_host))
+
     def _encode(self, text: Any, chat: ChatOptions) -> list[int]:
         """Gives one image token for each image."""
         if chat.wraps_text and isinstance(text, str):
@@ -145,11 +156,14 @@ class VisionLanguage(Decoder):
         if images and inputs.is_text(prompt):
             prompt, chat = self._encode_for_images(prompt, len(images), chat), ChatOptions()
         ids = self._prompt_ids(prompt, "the prompt", self._limit, chat)
-        processed = [self._process(image) for image in images]
-        placeholders = [
-            [token for part in each.placeholder for token in self._part_ids(part)] for each in processed
-        ]
-        return marks.expand(ids, self._image_token, placeholders), [each.tensors for each in processed]
+        placeholders, tensors = [], []
+        for image in images:
+            processed = self._process(image)
+            placeholders.append([token for part in processed.placeholder for token in self._part_ids(part)])
+            tensors.append(processed.tensors)
+            # An image's tensors may take thousands of times the memory of its file.
+            inputs.check_length(sum(map(len, placeholders)), "the prompt, in its images alone,", self._limit)
+        return marks.expand(ids, self._image_token, placeholders), tensors
 
     def _encode_for_images(self, prompt: Any, count: int, chat: ChatOptions) -> list[int]:
         """The ids of a string or of messages. A string that marks no image gets all `count` before it."""
