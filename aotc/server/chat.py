@@ -3,8 +3,8 @@
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
+from aotc.runtime.io.chat.calls import ToolCall
 from aotc.runtime.io.completion import Completion, Logprob
 from aotc.server import limits
 from aotc.server.endpoints import Answer, to_json
@@ -38,6 +38,7 @@ async def chat(generation: Generation, fields: Fields, visit: Visit) -> Answer:
         raise fields.refusal("top_logprobs", "needs logprobs to be true")
     fields.finish(IGNORED, _OFF)
     generation.check_text(messages, "messages")
+    generation.check_text(options.get("chat_template_kwargs", ""), "chat_template_kwargs")
     feeds, _ = await generation.start(Prompts([messages], options, images), delivery.choices, visit)
     head = {
         "id": f"chatcmpl-{visit.id}",
@@ -89,7 +90,8 @@ class _Choice:
 
     def whole(self, answer: Completion) -> Mapping[str, object]:
         content = answer.text or (None if answer.tool_calls else "")
-        message = {"role": "assistant", "content": content, "refusal": None, **_reasoning(answer)}
+        message: dict[str, object] = {"role": "assistant", "content": content, "refusal": None}
+        message |= _reasoning(answer)
         if answer.tool_calls:
             message["tool_calls"] = list(map(_tool_call, answer.tool_calls))
         return self._choice("message", message, answer.logprobs, answer.finish_reason)
@@ -138,5 +140,5 @@ def _reasoning(answer: Completion) -> Mapping[str, str]:
     return {"reasoning": answer.reasoning, "reasoning_content": answer.reasoning} if answer.reasoning else {}
 
 
-def _tool_call(call: Any) -> Mapping[str, object]:
+def _tool_call(call: ToolCall) -> Mapping[str, object]:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

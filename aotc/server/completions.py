@@ -5,6 +5,7 @@ import codecs
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from aotc.runtime.io.completion import Completion, Logprob
 from aotc.server import limits
@@ -38,15 +39,18 @@ async def completions(generation: Generation, fields: Fields, visit: Visit) -> A
     decode = generation.model.decode
 
     def echo(item: object, row: list[int]) -> _Echo:
-        return _Echo(item if isinstance(item, str) else decode(row), row, decode)
+        return _Echo(item if isinstance(item, str) else decode(row), row)
 
     echoed: Sequence[_Echo | None] = [None for _ in items]
     if echoes:
         echoed = await asyncio.to_thread(lambda: list(map(echo, items, (row.tolist() for row in ids))))
-    choices = [
-        _Choice(index, generation.tokens, echoed[index // delivery.choices], top is not None)
-        for index in range(len(feeds))
-    ]
+    # An encoder-decoder's answer continues no text, and one that keeps to a grammar loses no space.
+    loses_space = generation.context is not None and not options.keys() & {"json_schema", "regex"}
+    choices = []
+    for index in range(len(feeds)):
+        place = index // delivery.choices
+        gap = partial(_gap, decode, int(ids[place][-1])) if loses_space else None
+        choices.append(_Choice(index, generation.tokens, echoed[place], gap, top is not None))
     head = {"id": f"cmpl-{visit.id}", "object": "text_completion", "created": int(time.time())}
     return await reply(generation, feeds, choices, {**head, "model": generation.name}, delivery, visit)
 
@@ -57,26 +61,34 @@ class _Echo:
 
     text: str
     ids: list[int]
-    decode: Callable[[Sequence[int]], str]
 
-    def gap_before(self, answer: Sequence[int]) -> str:
-        """The space that the answer's first token loses when it is decoded with no prompt before it."""
-        last, first = self.ids[-1:], list(answer[:1])
-        return " " if self.decode(last + first) == f"{self.decode(last)} {self.decode(first)}" else ""
+
+def _gap(decode: Callable[[Sequence[int]], str], last: int, first: int) -> str:
+    """The space after a prompt's `last` token that the answer's `first` loses when it is decoded alone."""
+    return " " if decode([last, first]) == f"{decode([last])} {decode([first])}" else ""
 
 
 class _Choice:
-    """Writes one choice of a text completion."""
+    """Writes one choice of a text completion. `gap` gives what goes before its first token."""
 
-    def __init__(self, index: int, tokens: TokenTexts, echo: _Echo | None, has_logprobs: bool) -> None:
-        self._index, self._tokens, self._echo = index, tokens, echo
+    def __init__(
+        self,
+        index: int,
+        tokens: TokenTexts,
+        echo: _Echo | None,
+        gap: Callable[[int], str] | None,
+        has_logprobs: bool,
+    ) -> None:
+        self._index, self._tokens, self._echo, self._gap = index, tokens, echo, gap
         self._offsets = _Offsets() if has_logprobs else None
 
     def whole(self, answer: Completion) -> Mapping[str, object]:
         text, logprobs = answer.text or "", None
         scored: list[tuple[int, Logprob | None]] = [(each.token_id, each) for each in answer.logprobs or ()]
+        if self._gap and answer.token_ids:
+            text, self._gap = self._gap(answer.token_ids[0]) + text, None
         if echo := self._echo:
-            self._echo, text = None, echo.text + echo.gap_before(answer.token_ids) + text
+            self._echo, text = None, echo.text + text
             scored[:0] = zip(echo.ids, answer.prompt_logprobs or (), strict=False)
         if offsets := self._offsets:
             offsets.extend(text)
@@ -94,7 +106,7 @@ class _Choice:
         }
 
     def chunks(self, part: Completion) -> list[str]:
-        if part.finish_reason or self._echo or self._offsets:
+        if part.finish_reason or self._gap or self._echo or self._offsets:
             return [to_json(self.whole(part))]
         # Nearly every token comes this way, which takes a tenth of the time.
         return [f'{{"index":{self._index},"text":{to_json(part.text)},"logprobs":null,"finish_reason":null}}']

@@ -14,7 +14,7 @@ from aotc.runtime.engine.driver import Driver, Feed
 from aotc.server import limits
 from aotc.server.endpoints import check_queue
 from aotc.server.metrics import Metrics
-from aotc.server.prompts import Prompts, prepare, seeded
+from aotc.server.prompts import Prompts, check_lengths, prepare, seeded
 from aotc.server.ranks import Leader, Note, Ticket
 from aotc.server.refusals import check_limit
 from aotc.server.settings import Settings
@@ -46,12 +46,10 @@ class Generation:
         self.takes_images = hasattr(model, "image_features")
         # An encoder-decoder has none, and stops where its own settings say.
         self.context: int | None = getattr(model, "max_model_len", None)
-        longest = self.context or model.max_length
-        self._most_characters = (
-            max(longest * limits.CHARACTERS_PER_TOKEN, limits.LEAST_CHARACTERS)
-            if longest
-            else limits.INPUT_CHARACTERS
-        )
+        stated = self.context or model.max_length
+        self._most_tokens = None if stated else limits.UNSTATED_LENGTH
+        longest = stated or limits.UNSTATED_LENGTH
+        self._most_characters = max(longest * limits.CHARACTERS_PER_TOKEN, limits.LEAST_CHARACTERS)
         self._leader, self._max_queue = leader, settings.max_queue
         self._driver = Driver(model.client(), leader.announce if leader else None, on_failure)
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "aotc-prepare")
@@ -70,6 +68,8 @@ class Generation:
         """The feeds of each prompt's choices in turn, and each prompt's ids. They end when `visit` does."""
         wanted = len(prompts.items) * choices
         check_limit(wanted, limits.SEQUENCES, "sequences, which is its prompts times n", "prompt")
+        if self._most_tokens:
+            await asyncio.to_thread(check_lengths, self.model, prompts, self._most_tokens)
         check_queue(self._unfinished(), wanted, self._max_queue)
         given = prompts.options.get("seed")
         seed = given if isinstance(given, int) else secrets.randbits(62)

@@ -12,11 +12,14 @@ SEQUENCES = 1024  # prompts times choices
 MESSAGES = 10_000
 TOOLS = 512
 TOOLS_BYTES = 1 << 20
+TOKEN_IDS = 4096  # in logit_bias or stop_token_ids, which every step of each sequence goes through
 TOP_LOGPROBS = 20
 PROMPT_LOGPROBS = 4_000_000
 # Text is refused before it is tokenized if it is this many times longer than the context.
 CHARACTERS_PER_TOKEN = 32
 LEAST_CHARACTERS = 100_000
+# For an encoder-decoder that states no length, as T5. Its memory grows with the square of a prompt's.
+UNSTATED_LENGTH = 4096
 
 IMAGES = 64
 IMAGE_PIXELS = 64_000_000

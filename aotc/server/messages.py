@@ -16,6 +16,7 @@ _PASSED: dict[str, type] = {
 }
 # Clients send back whole what they were given, with additions of their own.
 _IGNORED = ("annotations", "parsed", "id", "cache_control", "provider_specific_fields")
+_OFF: dict[str, object] = {"images": [], "thinking_blocks": [], "reasoning_details": []}
 
 
 def read_messages(fields: Fields, takes_images: bool) -> tuple[list[dict[str, object]], list[str]]:
@@ -47,7 +48,7 @@ def _message(given: object, path: str, images: list[str]) -> dict[str, object]:
         content = fields.need("content", (str, list))
     if isinstance(content, list):
         content = [_part(part, f"{path}.content[{at}]", images) for at, part in enumerate(content)]
-    fields.finish(_IGNORED)
+    fields.finish(_IGNORED, _OFF)
     stated = {name: value for name, value in message.items() if value is not None}
     return {"role": role, "content": content, **stated}
 

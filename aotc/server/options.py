@@ -5,6 +5,7 @@ from typing import Any
 
 from aotc.server import limits
 from aotc.server.fields import Fields
+from aotc.server.refusals import check_limit
 
 # The fields that have the name and the meaning of an option.
 _SAME: dict[str, tuple[type, ...]] = {
@@ -71,6 +72,8 @@ def read_options(fields: Fields) -> dict[str, Any]:
         if value is not None and options.setdefault(name, value) is not value:
             raise fields.refusal("structured_outputs", "cannot be given with response_format")
     structured.finish()
+    for name in ("stop_token_ids", "logit_bias"):
+        check_limit(len(options[name] or ()), limits.TOKEN_IDS, f"token ids in {name}", name)
     if isinstance(options["stop"], list):
         options["stop"] = [each for each in options["stop"] if each != ""]
     for name in ("stop", "stop_token_ids", "logit_bias"):

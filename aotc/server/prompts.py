@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from aotc.runtime.engine.reader import Prepared
+from aotc.runtime.io.chat.template import is_chat
 from aotc.runtime.locks import end_openmp_threads
 from aotc.server.images import open_images
+from aotc.server.refusals import check_limit
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,15 @@ class Prompts:
     items: Sequence[object]
     options: Mapping[str, object]
     images: Sequence[str] = ()
+
+
+def check_lengths(model: Any, prompts: Prompts, most: int) -> None:
+    """Refuses a prompt or an answer of more than `most` tokens, before an encoder has read any."""
+    if isinstance(asked := prompts.options.get("max_new_tokens"), int):
+        check_limit(asked, most, "tokens to generate", "max_tokens")
+    for item in prompts.items:
+        ids = item if isinstance(item, list) and not is_chat(item) else model.encode(item)
+        check_limit(len(ids), most, "tokens in one prompt", "prompt")
 
 
 def prepare(model: Any, prompts: Prompts) -> list[Prepared]:

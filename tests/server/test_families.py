@@ -3,11 +3,13 @@
 import base64
 import io
 import json
+from functools import partial
 
 import numpy as np
 import openai
 import pytest
 import soundfile
+import tokenizers
 import torch
 import transformers
 from PIL import Image
@@ -107,8 +109,26 @@ def test_an_encoder_decoder_completes_text(tmp_path):
     expected = tokenizer.batch_decode(encoders.eager_tokens(eager, inputs, 6), skip_special_tokens=True)
     with built(tmp_path) as server, server.client() as client:
         answer = client.completions.create(model="tiny", prompt=TEXTS, max_tokens=6, temperature=0)
+        past = limits.UNSTATED_LENGTH + 1
+        for changes in ({"prompt": "w5 " * past}, {"prompt": [5] * past}, {"max_tokens": past}):
+            with pytest.raises(openai.BadRequestError, match="the limit is 4,096"):
+                client.completions.create(**{"model": "tiny", "prompt": "w5"} | changes)
     assert [each.text for each in answer.choices] == expected
     assert answer.usage.prompt_tokens == inputs["attention_mask"].sum()
+
+
+def test_a_completion_joins_its_prompt_where_decoding_drops_a_first_space(tmp_path):
+    eager, _ = save_chat_model(tmp_path)
+    words = {f"\u2581w{id}": id for id in range(eager.config.vocab_size)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "\u2581w0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    backend.decoder = tokenizers.decoders.Metaspace()
+    transformers.TokenizersBackend(tokenizer_object=backend).save_pretrained(tmp_path)
+    expected = backend.decode([5, 9, *eager_answer(eager, [5, 9], 3)])
+    with built(tmp_path) as server, server.client() as client:
+        create = partial(client.completions.create, model="tiny", prompt="w5 w9", max_tokens=3, temperature=0)
+        assert "w5 w9" + create().choices[0].text == expected == create(echo=True).choices[0].text
+        assert "w5 w9" + "".join(each.choices[0].text for each in create(stream=True)) == expected
 
 
 def test_a_recording_is_transcribed_whole_and_streamed(tmp_path):
@@ -155,8 +175,9 @@ def test_an_image_is_taken_only_as_a_data_url_and_is_part_of_the_prefix(tmp_path
 
     with built(tmp_path) as server, server.client() as client:
 
-        def ask(url):
-            parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "w9"}]
+        def ask(*urls):
+            parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+            parts.append({"type": "text", "text": "w9"})
             call = dict(max_tokens=6, temperature=0, extra_body={"ignore_eos": True})
             answer = client.chat.completions.create(
                 model="tiny", messages=[{"role": "user", "content": parts}], **call
@@ -175,4 +196,6 @@ def test_an_image_is_taken_only_as_a_data_url_and_is_part_of_the_prefix(tmp_path
         ]:
             with pytest.raises(openai.BadRequestError, match=named):
                 ask(url)
+        with pytest.raises(openai.BadRequestError, match="in its images alone"):
+            ask(*[data_url(images[0])] * limits.IMAGES)
         assert 'route="/health"' not in server.fetch("/metrics")[1]

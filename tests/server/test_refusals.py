@@ -43,6 +43,11 @@ def showing(url):
         (TEXT, {"logprobs": limits.TOP_LOGPROBS + 1}, "logprobs"),
         (TEXT, {"stop": [str(number) for number in range(65)]}, "stop"),
         (TEXT, {"logit_bias": {"a": 1}}, "logit_bias"),
+        (TEXT, {"logit_bias": dict.fromkeys(range(limits.TOKEN_IDS + 1), 1)}, "token ids in logit_bias"),
+        (TEXT, {"stop_token_ids": [5] * (limits.TOKEN_IDS + 1)}, "token ids in stop_token_ids"),
+        (TEXT, {"stop_token_ids": list(range(259)), "min_tokens": 1}, "no token can come next"),
+        (CHAT, {"chat_template_kwargs": {"opening": "a" * limits.LEAST_CHARACTERS}}, "characters"),
+        (CHAT, {"messages": [{"role": "user", "content": "Hi", "images": ["AAAA"]}]}, "messages[0].images"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
@@ -73,6 +78,8 @@ def test_a_bad_field_is_a_400_that_names_it(path, changes, named, server):
 def test_fields_that_change_nothing_are_taken(server):
     idle = {"user": "a", "suffix": "", "best_of": 1, "stop": [], "seed": None, "anything": None, "top_p": 0}
     assert server.fetch(TEXT, GOOD[TEXT] | idle | {"max_tokens": 1.0})[0] == 200
+    returned = {"role": "assistant", "content": "Hi", "images": [], "thinking_blocks": []}
+    assert server.fetch(CHAT, {"messages": [returned], "max_tokens": 1})[0] == 200
 
 
 def test_a_body_that_is_no_json_object_or_is_too_large_is_refused(server):

@@ -115,7 +115,7 @@ class Matcher:
         if not self.state.is_error():
             return None
         cause = _cause(self.state.get_error())
-        return Error(f"the answer cannot be kept within its grammar: {cause}", "use a simpler one")
+        return UsageError(f"the answer cannot be kept within its grammar: {cause}", "use a simpler one")
 
     def correct_ends(self, mask: np.ndarray) -> None:
         """Makes llguidance's mask, which knows only the model's end tokens, hold for this answer's."""
@@ -159,7 +159,7 @@ def _threads(pid: int) -> "llguidance.LLExecutor":
 
 
 def _cause(message: str) -> str:
-    """llguidance's message without what it quotes of the parser and of Lark, which users did not write."""
-    cause = re.split(r"\n<|\n +\d+ \| ", message)[0]
+    """llguidance's message without its options, its parser's state and Lark, which users have no part in."""
+    cause = re.split(r"\n<|\n +\d+ \| |\. Enable '", message)[0]
     cause = " ".join(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", cause).split())
     return cause if len(cause) <= 300 else f"{cause[:150]} ... {cause[-150:]}"

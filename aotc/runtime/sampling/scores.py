@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from aotc.errors import Error
+from aotc.errors import Error, UsageError
 from aotc.runtime.sampling.params import SamplingParams
 
 
@@ -48,7 +48,7 @@ def check_scores(scores: torch.Tensor) -> None:
 def no_choice(best: float) -> Error:
     """The error for a row of scores whose greatest, `best`, is not finite."""
     if best == -math.inf:
-        return Error(
+        return UsageError(
             "no token can come next: the score of every one is -inf, as it is when the settings ban them all",
             "loosen no_repeat_ngram_size, bad_words_ids, suppress_tokens or min_new_tokens",
         )
