@@ -77,10 +77,9 @@ def _given(files: ModelFiles) -> dict[str, Any] | None:
     if isinstance(config.get("quantization"), dict) and "bits" in config["quantization"]:
         raise BuildError(f"{files.spec} is quantized with MLX, which aotc does not read", OTHER_CHECKPOINT)
     if given is None:
-        return next(filter(None, (_beside(files, method) for method in _FILES)), None)
+        return _any_beside(files)
     settings = _flat(given, files.spec)
-    method = settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else "bitsandbytes")
-    method = str(method).lower()
+    method = str(settings.get("quant_method") or _implied_method(settings, files)).lower()
     if method not in METHODS:
         raise BuildError(
             f"{files.spec} is quantized with {method:.80}, a format that aotc does not read",
@@ -88,6 +87,24 @@ def _given(files: ModelFiles) -> dict[str, Any] | None:
         )
     beside = _beside(files, method) if method in _FILES else None
     return {**(beside or {}), **settings, "quant_method": method, **({} if outer else {TEXT_ONLY: True})}
+
+
+def _implied_method(settings: dict[str, Any], files: ModelFiles) -> str:
+    """Older configs have no `quant_method`."""
+    if "quant_algo" in settings:
+        return "modelopt"
+    if "load_in_4bit" in settings or "load_in_8bit" in settings:
+        return "bitsandbytes"
+    if beside := _any_beside(files):
+        return beside["quant_method"]
+    raise BuildError(
+        f"{files.spec} is quantized, and its {FIELD} has no quant_method",
+        f"add the one that it was made with; aotc reads {', '.join(METHODS)}",
+    )
+
+
+def _any_beside(files: ModelFiles) -> dict[str, Any] | None:
+    return next(filter(None, (_beside(files, method) for method in _FILES)), None)
 
 
 def _beside(files: ModelFiles, method: str) -> dict[str, Any] | None:
