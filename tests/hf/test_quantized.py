@@ -39,8 +39,41 @@ def test_settings_are_the_same_wherever_their_library_wrote_them(read):
     old = read(quant_config=dict(w_bit=4, q_group_size=64, version="GEMM", zero_point=True))
     assert old == read({FIELD: dict(quant_method="AWQ", bits=4, group_size=64)})
     assert read(quantize_config=dict(bits=4, damp_percent=0.1)) == read({FIELD: GPTQ})
+    assert read({FIELD: dict(bits=4)}, quantize_config=dict(bits=4)) == read({FIELD: GPTQ})
     assert read({FIELD: GPTQ}, quantize_config=dict(bits=4, format="gptq_v2")) != read({FIELD: GPTQ})
     assert read({"compression_config": compressed()}) == read({FIELD: compressed()})
+
+
+def test_a_config_that_its_library_saved_again_is_the_same(read):
+    from compressed_tensors.quantization import QuantizationConfig
+    from transformers import AwqConfig, GPTQConfig
+
+    inputs = dict(num_bits=8, type="float", strategy="token", dynamic=True)
+    weights = dict(num_bits=8, type="float", strategy="channel", observer="mse")
+    for old in (
+        compressed(weights=dict(INT4, actorder="weight"), quantization_status="frozen"),
+        compressed("float-quantized", weights, dict(input_activations=inputs), quantization_status="frozen"),
+    ):
+        new = json.loads(QuantizationConfig(**old | {"quantization_status": "compressed"}).model_dump_json())
+        new["config_groups"]["group_0"]["format"] = old["format"]
+        new["config_groups"]["group_0"]["weights"]["observer"] = "minmax"
+        assert read({FIELD: new}) == read({FIELD: old})
+    assert read({FIELD: GPTQConfig(bits=4).to_dict()}) == read({FIELD: GPTQ})
+    assert read({FIELD: AwqConfig().to_dict()}) == read({FIELD: dict(quant_method="awq")})
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        dict(num_bits=8),
+        dict(num_bits=8, group_size=-1),
+        dict(INT4, actorder="group", symmetric=False),
+        dict(strategy="block", block_structure=[16, 32]),
+    ],
+)
+def test_the_settings_that_are_kept_give_the_same_scheme(weights, read):
+    given, layer = compressed(weights=weights), Layer(("up",), "linear", ("Linear",), in_block=True)
+    assert rule_of(read({FIELD: given})[FIELD])(layer) == rule_of(given)(layer)
 
 
 @pytest.mark.parametrize("settings", [FP8, dict(FP8, weight_block_size=None), GPTQ, compressed()])
@@ -54,6 +87,7 @@ def test_what_was_read_reads_as_itself(settings, read):
     [
         (dict(quant_method="hqq"), "quantized with hqq"),
         (dict(load_in_4bit=True), "quantized with bitsandbytes"),
+        (dict(bits=4, group_size=128), "has no quant_method"),
         ("fp8", "'fp8', which is no config"),
         (dict(FP8, fmt="e5m2"), "fmt is 'e5m2'"),
         (dict(FP8, expert_dtype="fp4"), "expert_dtype is 'fp4'"),
@@ -98,3 +132,9 @@ def test_each_library_has_its_own_way_to_name_the_modules_it_leaves_alone(settin
     rule = rule_of(read({FIELD: settings})[FIELD])
     assert rule(Layer((alone,), "linear", ("Linear",), in_block=True)) is None
     assert not rule(Layer((quantized,), "linear", ("Linear",), in_block=True)).optional
+
+
+def test_gptq_may_list_modules_that_it_left_alone(read):
+    rule = rule_of(read({FIELD: dict(GPTQ, modules_to_not_convert=["attn.q"])})[FIELD])
+    layers = [Layer((name,), "linear", ("Linear",), in_block=True) for name in ("m.1.attn.q", "m.1.mlp.up")]
+    assert [rule(layer).optional for layer in layers] == [True, False]

@@ -25,7 +25,7 @@ def read(fields: Fields) -> Rule:
         zeros=StoredPart(("qzeros",), ("int32",), "transposed", "outputs", _PLACES),
     )
     skipped = fields.names("modules_to_not_convert")
-    fields.finish([*HARMLESS, "do_fuse", "fuse_max_seq_len", "modules_to_fuse", "desc_act", "lm_head"])
+    fields.finish([*HARMLESS, "do_fuse", "fuse_max_seq_len", "modules_to_fuse", "desc_act", "lm_head", "sym"])
 
     def rule(layer: Layer) -> Scheme | None:
         if layer.kind == "embedding":

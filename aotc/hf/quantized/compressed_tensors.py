@@ -11,6 +11,7 @@ _WORDS, _NVFP4, _MXFP4 = "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-q
 _BYTES = ("float-quantized", "int-quantized", "naive-quantized")
 _FORMATS = (*_BYTES, _WORDS, _NVFP4, _MXFP4)
 _SCALES = StoredPart(("weight_scale",))
+_ZEROS = StoredPart(("weight_zero_point",), ("int8",))
 _PAIRS = StoredPart(("weight_packed",), ("uint8",), packs="inputs")
 _FOUR_BIT_FLOATS = {
     _NVFP4: Scheme(
@@ -23,6 +24,9 @@ _FOUR_BIT_FLOATS = {
     ),
     _MXFP4: Scheme("e2m1", _PAIRS, replace(_SCALES, dtypes=EXPONENTS), block=(1, 32)),
 }
+_REORDERED = (True, "group", "dynamic")
+# The arguments of activations that `_rounding` reads.
+_ROUNDING = ("type", "num_bits", "strategy", "group_size", "dynamic")
 _HARMLESS = ("global_compression_ratio", "kv_cache_scheme", "version", "run_compressed", "dequantize")
 _HARMLESS_ARGUMENTS = ("observer", "observer_kwargs", "scale_dtype", "zp_dtype")
 
@@ -35,12 +39,14 @@ def read(fields: Fields) -> Rule:
     )
     # Older releases say `frozen` of weights that they went on to compress.
     fields.choice("quantization_status", ("compressed", "frozen"), "compressed")
+    fields.kept.pop("quantization_status", None)
     sparsity = fields.peek("sparsity_config")
     is_dense = isinstance(sparsity, dict) and sparsity.get("format") == "dense"
     schemes: dict[str, Scheme | None] = {}
     for name, given in groups.items():
         group = Fields(given, f"{fields.path}.config_groups.{name}")
         schemes |= dict.fromkeys(group.names("targets"), _scheme(group, usual))
+        fields.kept["config_groups"] = {**fields.kept["config_groups"], name: group.kept}
     targets, ignored = _Targets(list(schemes)), _Targets(fields.names("ignore"))
     fields.finish([*_HARMLESS, "sparsity_config"] if is_dense else _HARMLESS)
 
@@ -69,12 +75,15 @@ def _scheme(group: Fields, usual: str) -> Scheme | None:
     given, inputs = group.take("weights", dict, None), group.take("input_activations", dict, {})
     format = group.choice("format", _FORMATS if given else (*_FORMATS, "dense", usual), usual)
     group.finish()
+    if inputs:
+        group.kept["input_activations"] = {name: inputs[name] for name in _ROUNDING if inputs.get(name)}
     if given is None:
         return None
     weights = Fields(given, f"{group.path}.weights")
     weights.choice("dynamic", (False,), False)
     block = _block(weights)
-    order = weights.choice("actorder", (False, "weight", "static", True, "group", "dynamic"), False)
+    # The other orders only say in which order the codes were found.
+    is_reordered = weights.choice("actorder", (False, "weight", "static", *_REORDERED), False) in _REORDERED
     if format in _FOUR_BIT_FLOATS:
         scheme = _FOUR_BIT_FLOATS[format]
         _expect_floats(weights, 4)
@@ -89,10 +98,12 @@ def _scheme(group: Fields, usual: str) -> Scheme | None:
     else:
         scheme = _integers(weights, block, in_words=format == _WORDS)
     weights.finish(_HARMLESS_ARGUMENTS)
+    group.kept["weights"] = weights.kept | {"actorder": is_reordered}
+    scheme = scheme if scheme.zeros else replace(scheme, foreign=_ZEROS)
     if not scheme.block[1]:
         return scheme
     groups = StoredPart(("weight_g_idx",), ("int32", "int64"))
-    return replace(scheme, groups=groups, reordered=order in (True, "group", "dynamic"))
+    return replace(scheme, groups=groups, reordered=is_reordered)
 
 
 def _block(weights: Fields) -> tuple[int, int]:
@@ -100,6 +111,7 @@ def _block(weights: Fields) -> tuple[int, int]:
     group = weights.group_size(-1)
     implied = "group" if group else "channel" if is_given else "tensor"
     strategy = weights.choice("strategy", ("tensor", "channel", "group", "tensor_group", "block"), implied)
+    weights.kept["strategy"] = strategy
     if strategy == "block":
         return weights.block("block_structure", [])
     if strategy.endswith("group") != (group > 0):
@@ -115,7 +127,7 @@ def _expect_floats(weights: Fields, bits: int) -> None:
 
 def _integers(weights: Fields, block: tuple[int, int], in_words: bool) -> Scheme:
     weights.choice("type", ("int",), "int")
-    codes, zeros = StoredPart(("weight",), ("int8",)), StoredPart(("weight_zero_point",), ("int8",))
+    codes, zeros = StoredPart(("weight",), ("int8",)), _ZEROS
     if in_words:
         codes = StoredPart(("weight_packed",), ("int32",), packs="inputs")
         zeros = replace(zeros, dtypes=("int32",), packs="outputs") if block[0] == 1 else zeros

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 
 from aotc.hf.quantized.fields import Fields
-from aotc.hf.quantized.rules import Layer, Rule, compiled, perhaps
+from aotc.hf.quantized.rules import Layer, Rule, compiled, listed_in, perhaps
 from aotc.ir.specs.packing import Scheme, StoredPart
 
 HALF_FIRST = ("float16", "bfloat16", "float32")
-# How the libraries found the codes, and which of their kernels to use. Stored zero points make `sym` idle.
+# How the libraries found the codes, and which of their kernels to use.
 HARMLESS = (
     "act_group_aware", "amp", "autoround_version", "backend", "batch_size", "block_name_to_quantize",
     "cache_block_outputs", "damp_auto_increment", "damp_percent", "data_type", "dataset", "disable_exllama",
@@ -16,10 +16,10 @@ HARMLESS = (
     "gradient_accumulate_steps", "hyb_act", "iters", "low_gpu_mem_usage", "lr", "max_input_length", "meta",
     "method", "minmax_lr", "model_file_base_name", "model_name_or_path", "model_seqlen",
     "module_name_preceding_first_block", "mse", "nsamples", "pack_impl", "pad_token_id", "provider",
-    "scale_dtype", "seqlen", "static_groups", "sym", "to_quant_block_names", "tokenizer", "train_bs",
+    "scale_dtype", "seqlen", "static_groups", "to_quant_block_names", "tokenizer", "train_bs",
     "true_sequential", "use_cuda_fp16", "use_exllama",
 )  # fmt: skip
-_OVERRIDDEN = ("bits", "group_size", "desc_act")
+_OVERRIDDEN = ("bits", "group_size", "desc_act", "sym")
 
 
 def read(fields: Fields) -> Rule:
@@ -32,6 +32,7 @@ def read(fields: Fields) -> Rule:
         _override(pattern, changes, settings, version, fields.path)
         for pattern, changes in fields.take("dynamic", dict, {}).items()
     ]
+    skipped = listed_in(fields.names("modules_to_not_convert"))
     has_head = fields.take("lm_head", bool, False)
     sets = fields.take("modules_in_block_to_quantize", list, [])
     chosen = tuple(str(name) for each in sets for name in (each if isinstance(each, list) else [each]))
@@ -45,7 +46,7 @@ def read(fields: Fields) -> Rule:
         assert scheme is not None
         is_chosen = not chosen or any(name.endswith(chosen) for name in layer.names)
         is_certain = has_head if layer.kind == "head" else layer.in_block and is_chosen
-        return scheme if is_certain else perhaps(scheme)
+        return scheme if is_certain and not skipped(layer) else perhaps(scheme)
 
     return rule
 
@@ -60,6 +61,7 @@ def _scheme(fields: Fields, version: str) -> Scheme:
         zeros=StoredPart(("qzeros",), ("int32",), "transposed", "outputs"),
         # The first version stores each zero point less one.
         zero_offset=1 if version == "gptq" else 0,
+        centred=fields.take("sym", bool, True),
         groups=StoredPart(("g_idx",), ("int32", "int64")),
         reordered=fields.take("desc_act", bool, False) and group > 0,
     )

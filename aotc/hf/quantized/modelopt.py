@@ -26,6 +26,8 @@ _SCHEMES = {
     "MXFP4": _MXFP4,
     "W4A16_MXFP4": _MXFP4,
 }
+# Smoothing scales a layer's inputs, and SVDQuant adds a product of low rank.
+_FOREIGN = StoredPart(("pre_quant_scale", "svdquant_lora_a"))
 _MIXED = "MIXED_PRECISION"
 # `config_groups` says again, for other readers, what `quant_algo` does.
 _HARMLESS = (
@@ -68,7 +70,7 @@ def _listed_scheme(fields: Fields) -> Scheme:
 
 
 def _scheme(fields: Fields, algorithm: str) -> Scheme:
-    scheme = _SCHEMES[algorithm]
+    scheme = replace(_SCHEMES[algorithm], foreign=_FOREIGN)
     if group := scheme.block[1]:
         fields.choice("group_size", (group,), group)
     else:

@@ -31,9 +31,11 @@ class Scheme:
 
     - Each `block` of outputs by inputs has a scale, and perhaps a zero point. A size of 0 means all of them.
     - `zero_offset` is added to a stored zero point, and may wrap around.
+    - Those that are `centred` should all be the middle code, which tells if that offset is wrong.
     - `tensor_scale` is one more factor for the whole matrix, unless it `divides`.
     - `groups` may give each input's block. Only if the matrix is `reordered` are those out of order.
     - `activations` is as in `PackedLayout`. Static ones have an `input_scale`.
+    - `foreign` parts would change the matrix, so a checkpoint must lack them or have only zeros in them.
     - It is `optional` if the config leaves open whether this matrix was quantized.
     """
 
@@ -43,12 +45,14 @@ class Scheme:
     block: tuple[int, int]
     zeros: StoredPart | None = None
     zero_offset: int = 0
+    centred: bool = False
     tensor_scale: StoredPart | None = None
     divides: bool = False
     groups: StoredPart | None = None
     reordered: bool = False
     activations: Literal["row", "group", "static"] | None = None
     input_scale: StoredPart | None = None
+    foreign: StoredPart | None = None
     optional: bool = False
 
     @property

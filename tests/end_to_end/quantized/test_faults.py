@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import aotc
-from tests.support.passes import build
+from tests.support.passes import build, save_model
+from tests.support.quantized import SIZES, change_config, compress_folder, compressed_scheme
 
 CHECKPOINTS = Path(__file__).with_name("checkpoints")
 UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
@@ -33,6 +35,7 @@ def cache(tmp_path_factory):
         ("gptq-v2", {f"{UP}.g_idx": torch.arange(64) % 2}, f"{UP}.g_idx .* out of order"),
         ("gptq-v2", {f"{UP}.g_idx": torch.arange(64) // 8}, f"{UP}.g_idx .* does not put 32 inputs"),
         ("modelopt-fp8", {f"{DOWN}.input_scale": None}, f"has no tensor {DOWN}.input_scale"),
+        ("modelopt-fp8", {f"{DOWN}.pre_quant_scale": torch.rand(96)}, f"has {DOWN}.pre_quant_scale, which"),
         ("modelopt-fp8", {f"{DOWN}.weight_scale": torch.ones(64)}, f"{DOWN}.weight_scale .* has shape"),
         ("modelopt-fp8", {f"{DOWN}.weight": torch.ones(64, 96)}, f"{DOWN}.weight .* is not quantized"),
     ],
@@ -42,6 +45,32 @@ def test_a_bad_tensor_is_named(name, change, message, cache):
     weights = {key: tensor for key, tensor in tensors.items() if tensor is not None}
     with pytest.raises(aotc.Error, match=message):
         aotc.load(CHECKPOINTS / name, cache_dir=cache, device="cpu", weights=weights)
+
+
+def test_zero_points_that_a_symmetric_bundle_would_ignore_are_refused(tmp_path):
+    save_model(tmp_path / "model", "llama", **SIZES, num_hidden_layers=1)
+    compress_folder(tmp_path / "model", [compressed_scheme("W4A16", group_size=32)])
+    build(tmp_path / "model", tmp_path / "cache")
+    tensors, name = load_file(tmp_path / "model" / "model.safetensors"), f"{UP}.weight_zero_point"
+    load = partial(aotc.load, tmp_path / "model", cache_dir=tmp_path / "cache", device="cpu")
+    # Older releases save the zeros of a symmetric scheme.
+    load(weights=tensors | {name: torch.zeros(192, 2, dtype=torch.int8)}).close()
+    with pytest.raises(aotc.Error, match=f"has {name}, which"):
+        load(weights=tensors | {name: torch.ones(24, 2, dtype=torch.int32)})
+
+
+def test_symmetric_gptq_in_the_other_version_is_refused(tmp_path):
+    folder = shutil.copytree(CHECKPOINTS / "gptq-v2", tmp_path / "model")
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    change_config(folder, quantization_config=settings | {"sym": True})
+    build(folder, tmp_path / "cache")
+    tensors = load_file(folder / "model.safetensors")
+    load = partial(aotc.load, folder, cache_dir=tmp_path / "cache", device="cpu")
+    load(weights=tensors | {f"{UP}.qzeros": torch.full([2, 12], 0x88888888).int()}).close()
+    for name, word, message in ((UP, 0x77777777, "7 .* 8"), (DOWN, 0x7F7F7F7F, "127 .* 128")):
+        zeros = torch.full_like(tensors[f"{name}.qzeros"], word)
+        with pytest.raises(aotc.Error, match=f"{name}.qzeros .* has {message}"):
+            load(weights=tensors | {f"{name}.qzeros": zeros})
 
 
 def test_a_bundle_serves_only_checkpoints_of_its_own_format(cache, tmp_path):

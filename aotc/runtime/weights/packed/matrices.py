@@ -74,6 +74,10 @@ def find_matrices(
         stacks[role] = stack.mT if transposed else stack
         if role == "groups" and scheme:
             _check_groups(stack, scheme, f"{name} in {checkpoint.origin}")
+        if role == "zeros" and scheme and scheme.centred:
+            _check_offset(stack, scheme, f"{name} in {checkpoint.origin}")
+    if scheme and scheme.foreign:
+        _refuse_foreign(checkpoint, part_names(key, scheme.foreign))
     return _unstacked(key.removesuffix(".weight"), scheme, outputs, inputs, stacks)
 
 
@@ -175,6 +179,28 @@ def _check_groups(groups: Tensor, scheme: Scheme, what: str) -> None:
             f"{what} has the inputs out of order, and its quantization config does not say so",
             "set desc_act or actorder in that config, and build again",
         )
+
+
+def _check_offset(zeros: Tensor, scheme: Scheme, what: str) -> None:
+    """Many configs claim symmetry falsely, so only zero points that are all one off are refused."""
+    entry = zeros.flatten()[:1]
+    first = int(entry) & (1 << scheme.bits) - 1
+    ones = sum(1 << shift for shift in range(0, 8 * entry.itemsize, scheme.bits))
+    is_uniform = int(entry) % (1 << 8 * entry.itemsize) == first * ones
+    point, middle = first + scheme.zero_offset, 1 << scheme.bits - 1
+    if abs(point - middle) == 1 and is_uniform and (zeros == entry).all():
+        raise Error(
+            f"{what} has {point} for every zero point, and its quantization config calls for {middle}",
+            "they are in another version of the format: correct its checkpoint_format, and build again",
+        )
+
+
+def _refuse_foreign(checkpoint: Checkpoint, names: list[str]) -> None:
+    for name in names:
+        if name in checkpoint and checkpoint.tensor(name).float().any():
+            raise Error(
+                f"{checkpoint.origin} has {name}, which its quantization config has no use for", _INCOMPLETE
+            )
 
 
 def _random(
