@@ -46,11 +46,19 @@ class Packings:
         layer = self._layer(weight.name, module, is_experts)
         schemes = [self._rule(replace(layer, names=names)) for names in _names(path, sources)]
         if not any(schemes):
-            return weight
+            return self._as_its_embedding(weight) if weight.tied and module is self._head else weight
         schemes = schemes[:1] if len(set(schemes)) == 1 else schemes
         if not is_experts and not self._is_certain(weight, module, transposed):
             schemes = [scheme and perhaps(scheme) for scheme in schemes]
         return replace(weight, sources=sources, packing=Packing(tuple(schemes), transposed))
+
+    def _as_its_embedding(self, head: Weight) -> Weight:
+        """A head that the config leaves alone, and that a load may have to read from its embedding."""
+        table = self._model.get_input_embeddings()
+        path = next(name for name, module in self._model.named_modules() if module is table)
+        names = _names(path, tuple(each for each in head.tied if each not in head.sources) or head.tied)[0]
+        scheme = self._rule(replace(self._layer(path, table, is_experts=False), names=names))
+        return replace(head, packing=Packing((perhaps(scheme),))) if scheme else head
 
     def _layer(self, name: str, module: torch.nn.Module, is_experts: bool) -> Layer:
         classes = tuple(each.__name__ for each in type(module).__mro__)

@@ -102,6 +102,11 @@ def experts_that_differ(folder):
     return compress_folder(folder, schemes, ["lm_head", "re:.*experts.4.w2"])
 
 
+def tied_to_a_quantized_embedding(folder):
+    tiny(folder, "llama", tie_word_embeddings=True)
+    return compress_folder(folder, [compressed_scheme("W4A16", ["re:.*embed_tokens"], group_size=32)])
+
+
 def gpt_oss(folder):
     tiny(folder, "gpt_oss", intermediate_size=96)
     return mxfp4_folder(folder)
@@ -124,6 +129,7 @@ MADE = {
     "llama4": experts_taken_apart,
     "experts-differ": experts_that_differ,
     "gpt-oss": gpt_oss,
+    "tied": tied_to_a_quantized_embedding,
 }
 KEPT = SAVED | {
     "fp8-latent": {"e4m3-g16-float32": 15},
@@ -132,6 +138,7 @@ KEPT = SAVED | {
     "llama4": {"e4m3-row-float32-xrow": 2},
     "experts-differ": {"e4m3-row-float32-xstatic": 4},
     "gpt-oss": {"e2m1-g32-e8m0": 2},
+    "tied": {},
 }
 
 

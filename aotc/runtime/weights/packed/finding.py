@@ -38,7 +38,7 @@ class PackedWeight:
 def find_packed(checkpoint: Checkpoint, weight: Weight) -> PackedWeight | None:
     """`weight`, if the checkpoint has it quantized. Every tensor of it is checked, and none is read."""
     errors = []
-    for source in weight.sources if weight.packing else ():
+    for source in _sources(checkpoint, weight) if weight.packing else ():
         schemes = dict(_schemes(weight, source))
         if any(is_packed(checkpoint, key, scheme) for key, scheme in schemes.items()):
             walk = _Walk(checkpoint, schemes)
@@ -143,6 +143,17 @@ class _Walk:
             "and transformers rearranges its inputs as it loads it, which aotc cannot follow",
             "use the model's unquantized checkpoint",
         )
+
+
+def _sources(checkpoint: Checkpoint, weight: Weight) -> Sequence[Source]:
+    """A tied weight that the checkpoint has in no form is read from those that it is tied to."""
+    if not weight.tied:
+        return weight.sources
+    pairs = [pair for source in weight.sources for pair in _schemes(weight, source)]
+    names = [
+        name for key, scheme in pairs for name in (key, *(part_names(key, scheme.scales) if scheme else ()))
+    ]
+    return weight.sources if any(name in checkpoint for name in names) else weight.tied
 
 
 def _schemes(weight: Weight, source: Source) -> Iterator[tuple[str, Scheme | None]]:
