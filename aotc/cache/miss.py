@@ -10,6 +10,7 @@ from aotc.cache.manifest import Manifest
 from aotc.cache.remote_sources import has_remote_code
 from aotc.errors import CacheMiss, CorruptArtifact, Error, UsageError
 from aotc.hf.config import ABSENT
+from aotc.hf.quantized.config import method_of
 from aotc.platform.packages import source_file
 from aotc.platform.target import Target
 from aotc.recipes.options import Options
@@ -118,6 +119,8 @@ def _hint(lookup: Lookup, command: str) -> str:
     # What is not part of the command comes after a `#`, so that the whole line can be pasted into a shell.
     query = lookup.query
     only = {found[0].field: manifest for manifest, found in reversed(lookup.refused) if len(found) == 1}
+    if query.options.get("quantize") and (method := method_of(query.identity.given)):
+        return f"leave out quantize: the checkpoint is quantized already, with {method}"
     if "digest" in only and all(manifest.digest != query.digest for manifest, _ in lookup.refused):
         return "fetch the pinned bundle again; change the pin only if you trust this one"
     if query.key or query.digest:

@@ -90,6 +90,8 @@ def test_a_bundle_serves_only_checkpoints_of_its_own_format(cache, tmp_path):
 def test_a_quantized_checkpoint_is_not_quantized_again(tmp_path):
     with pytest.raises(aotc.BuildError, match="quantized already, with awq"):
         build(CHECKPOINTS / "awq", tmp_path, quantize="int8")
+    with pytest.raises(aotc.CacheMiss, match="leave out quantize"):
+        aotc.load(CHECKPOINTS / "awq", cache_dir=tmp_path, device="cpu", quantize="int8")
 
 
 def test_awq_with_a_scaled_activation_is_refused(tmp_path):
