@@ -142,7 +142,7 @@ def _form(argument: object) -> Hashable:
     if isinstance(argument, tuple | list):
         return type(argument), *map(_form, argument)
     if argument is None or isinstance(argument, int | str):
-        return type(argument), argument
+        return repr(argument)
     raise _Unlike
 
 
