@@ -51,6 +51,7 @@ def cpu_lowerings(has_kernels: bool) -> dict[str, Callable[..., Tensor]]:
 def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]]:
     """What stands in for each operator on a GPU. The arguments are as for `GpuLinears`."""
     from aotc.compiler.backend.compat.any_size import contiguous
+    from aotc.compiler.backend.gpu.activations import index_select
     from aotc.compiler.backend.gpu.linears import GpuLinears, matmul
 
     plain = GpuLinears(overlap, tuned)
@@ -92,6 +93,7 @@ def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]
         EXPERT_LINEAR: expert_linear,
         ROW_LINEAR: row_linear,
         "aten.matmul.default": matmul,
+        "aten.index_select.default": index_select,
     }
 
 

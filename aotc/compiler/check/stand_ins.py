@@ -85,10 +85,15 @@ def _widen_weight(**given: Any) -> None:
     given["out"].view(given["N"], given["K"])[:, :TERMS] = _first_columns(given, 0)
 
 
+def _pick_columns(x: Tensor, order: Tensor, out: Tensor, **given: Any) -> None:
+    out.copy_(x.view(-1, given["K"]).index_select(1, order).flatten())
+
+
 STAND_INS: dict[str, Callable[..., None]] = {
     "row_products": _row_products,
     "tall_products": _row_products,
     "group_pairs": _group_pairs,
     "tile_products": _tile_products,
     "widen_weight": _widen_weight,
+    "pick_columns": _pick_columns,
 }

@@ -140,7 +140,9 @@ class GpuLinears:
         constants |= {"WAITS": int(self.layout is not None and weight.capability == HOPPER)}
         constants |= {"BLOCK_M": block.tokens, "BLOCK_N": block.outputs}
         constants |= {"num_warps": block.warps, "num_stages": block.stages}
-        wrap_triton(tile_products)[grid](*weight.arguments(), flat(x), order, bounds, out, pairs, **constants)
+        # A flat matrix would lose its rows, and Inductor could not write it from the kernel of its norm.
+        rows = contiguous(x) if ids is None else flat(x)
+        wrap_triton(tile_products)[grid](*weight.arguments(), rows, order, bounds, out, pairs, **constants)
         # Inductor adds up the parts, in this order, inside the kernel that reads the result.
         return functools.reduce(torch.add, out.view(parts, pairs, weight.outputs).unbind()).to(x.dtype)
 

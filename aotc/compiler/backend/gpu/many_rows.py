@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from aotc.compat.private_torch import scaled_mm
 from aotc.compiler.backend.compat.any_size import contiguous
+from aotc.compiler.backend.gpu.activations import rounded_rows
 from aotc.compiler.backend.gpu.kernels.tiles import widen_weight
 from aotc.compiler.backend.gpu.stored import Stored, flat
 from aotc.quant.layout import ACTIVATION_GROUP, PackedLayout
@@ -38,10 +39,14 @@ def rounded_products(x: Tensor, weight: Stored, layout: PackedLayout) -> Tensor:
         codes = _codes(groups, factors).flatten(1)
         both = contiguous(factors.squeeze(2).T).T, contiguous(scales.T)
         return scaled_mm(codes, parts.values.T, *both, out_dtype=x.dtype)[:rows]
-    factors = _factors(x.float()) if parts.input_scales is None else parts.input_scales[0]
+    if parts.input_scales is None:
+        codes, factors, one = rounded_rows(x)
+    else:
+        factors, one = parts.input_scales[0], scales.new_ones(())
+        codes = _codes(x.float(), factors)
     # With scales for rows, torch has only a slower kernel. So the kernel that reads the sums scales them.
-    one, dtype = scales.new_ones(()), torch.float32 if x.dtype == torch.float16 else x.dtype
-    sums = scaled_mm(_codes(x.float(), factors), parts.values.T, one, one, out_dtype=dtype)
+    dtype = torch.float32 if x.dtype == torch.float16 else x.dtype
+    sums = scaled_mm(codes, parts.values.T, one, one, out_dtype=dtype)
     return (sums.float() * factors * scales.T).to(x.dtype)
 
 
