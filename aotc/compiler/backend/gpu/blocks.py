@@ -20,6 +20,9 @@ _ROWS_BY_BITS = {
     4: ((8, 1024, 2), (8, 2048, 4), (8, 4096, 8), (4, 2048, 4)),
 }
 _LEAST_COLUMNS = 32
+# What one warp loads of a packed row. In a narrower block, the terms of a sum would lie in threads that are
+# not neighbours, and Triton 3.6 then adds up the wrong ones.
+_WARP_BYTES = 32 * 16
 _MOST_STEPS = 7  # of a packed row. The loop is unrolled, and a longer one runs out of registers.
 _MOST_PARTS = 8
 TALL_ROWS = 8
@@ -41,14 +44,15 @@ class Tile(NamedTuple):
 
 def row_blocks(weight: Stored, is_routed: bool) -> list[triton.Config]:
     """The candidates for `row_products`, best first."""
-    widest = max(triton.next_power_of_2(weight.inputs), _LEAST_COLUMNS)
+    least = _WARP_BYTES * 8 // weight.bits if weight.layout else _LEAST_COLUMNS
+    widest = max(triton.next_power_of_2(weight.inputs), least)
     plain = _PLAIN_EXPERT_ROWS if is_routed else _PLAIN_ROWS
     configs = []
     for rows, size, warps in _ROWS_BY_BITS.get(weight.bits, plain):
         wanted = size * 8 // weight.bits
         columns = min(wanted, widest)
         # The threads of a block of packed weights all lie along one row.
-        warps = max(warps * columns // wanted, 1) if weight.layout else warps
+        warps = warps * columns // wanted if weight.layout else warps
         configs.append(triton.Config({"BLOCK_N": rows, "BLOCK_K": columns}, warps, 1))
     if weight.layout:
         configs.sort(key=lambda config: weight.inputs > _MOST_STEPS * config.kwargs["BLOCK_K"])

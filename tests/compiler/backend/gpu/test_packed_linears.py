@@ -19,6 +19,8 @@ from tests.support.interpreted_kernels import interpreting
 pytest.importorskip("triton")
 
 from aotc.compiler.backend.gpu import linears, many_rows
+from aotc.compiler.backend.gpu.blocks import row_blocks
+from aotc.compiler.backend.gpu.stored import Stored
 
 LOWERED = gpu_lowerings(overlap=False, tuned=False)
 MXFP4, NVFP4, AWQ = "e2m1-g32-e8m0", "e2m1-g16-e4m3-rowscale", "int4-g128-float16-zeros"
@@ -136,6 +138,21 @@ def test_each_layout_is_right_on_a_gpu(format, dtype):
     check_fused_row(format, shape, dtype, "cuda")
     for tokens in (5, 12, 50, 200, 600):
         check_linear(format, tokens, shape, dtype, "cuda")
+
+
+@pytest.mark.parametrize("format", ["int4", "int8"])
+@pytest.mark.parametrize("inputs", [7, 48, 512, 1500, 4096])
+def test_every_thread_of_a_block_has_its_own_part_of_a_packed_row(format, inputs):
+    weight = Stored(packed((2, inputs), format, "cpu"), read_key(format), inputs)
+    for block in row_blocks(weight, is_routed=False):
+        assert block.kwargs["BLOCK_K"] * weight.bits == block.num_warps * 32 * 128
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", PUBLISHED)
+def test_narrow_weights_are_right_on_a_gpu(format):
+    check_fused_row(format, (96, 48), torch.float32, "cuda")
+    check_experts(format, 1, (8, 64, 256), torch.bfloat16, "cuda")
 
 
 @pytest.mark.gpu
