@@ -26,6 +26,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from harness import add_cache, add_gate, pass_gate, print_table, run_aotc
@@ -36,6 +37,8 @@ CLIENTS_PER_PROCESS = 64
 START_SECONDS = 600
 SPAWN = multiprocessing.get_context("spawn")
 _seeds = itertools.count()
+# Times the answers to some prompts.
+Seconds = Callable[[list[list[int]]], float]
 
 
 def prompts(count: int, length: int) -> list[list[int]]:
@@ -93,17 +96,22 @@ def report_start_up(arguments: argparse.Namespace, flags: list[str]) -> None:
     print_table("Process start to first token", ("", "seconds", "difference"), rows)
 
 
-def rates(arguments: argparse.Namespace, seconds: Callable[[list[list[int]]], float]) -> list[float]:
-    """The median of new tokens a second for each number of clients, after a round that warms up."""
-    found = []
+def rates(arguments: argparse.Namespace, contenders: dict[str, Seconds]) -> dict[str, list[float]]:
+    """The median of new tokens a second for each number of clients, in turns, after a round that warms up."""
+    found: dict[str, list[float]] = {name: [] for name in contenders}
     for count in arguments.clients:
-        times = [seconds(prompts(count, arguments.prompt)) for _ in range(arguments.rounds + 1)]
-        found.append(count * arguments.new / statistics.median(times[1:]))
-        print(f"{count} clients: {', '.join(f'{each:.3f}' for each in times)} s", file=sys.stderr, flush=True)
+        rounds = [
+            {name: seconds(prompts(count, arguments.prompt)) for name, seconds in contenders.items()}
+            for _ in range(arguments.rounds + 1)
+        ]
+        for name in contenders:
+            times = [each[name] for each in rounds[1:]]
+            found[name].append(count * arguments.new / statistics.median(times))
+            print(f"{name}, {count}: {' '.join(f'{t:.3f}' for t in times)} s", file=sys.stderr, flush=True)
     return found
 
 
-def generate_rates(arguments: argparse.Namespace, load: dict[str, object]) -> list[float]:
+def generate_rates(arguments: argparse.Namespace, load: dict[str, object]) -> dict[str, list[float]]:
     import aotc
 
     # The server's default, so that neither has a larger store.
@@ -115,39 +123,38 @@ def generate_rates(arguments: argparse.Namespace, load: dict[str, object]) -> li
         model.generate(rows, arguments.new, temperature=0, ignore_eos=True)
         return time.monotonic() - started
 
-    return rates(arguments, seconds)
+    return rates(arguments, {"generate": seconds})
 
 
-def http_rates(arguments: argparse.Namespace, *command: object) -> list[float]:
+def http_rates(arguments: argparse.Namespace, commands: dict[str, list[object]]) -> dict[str, list[float]]:
     processes = -(-max(arguments.clients) // CLIENTS_PER_PROCESS)
-    options = {"max_tokens": arguments.new, "temperature": 0, "ignore_eos": True}
-    with running(*command) as port, ProcessPoolExecutor(processes, SPAWN) as pool:
+    with contextlib.ExitStack() as servers, ProcessPoolExecutor(processes, SPAWN) as pool:
 
-        def seconds(rows: list[list[int]]) -> float:
+        def seconds(port: int, rows: list[list[int]]) -> float:
+            options = {"max_tokens": arguments.new, "temperature": 0, "ignore_eos": True}
             bodies, at = [{"prompt": row, **options} for row in rows], time.monotonic() + 0.1
             shares = [pool.submit(stream_all, port, bodies[each::processes], at) for each in range(processes)]
             streams = [streamed for share in shares for streamed in share.result()]
             assert {streamed.tokens for streamed in streams} == {arguments.new}
             return max(each.ended for each in streams) - min(each.started for each in streams)
 
-        # Streams that end one after another use every batch size, whose graphs a server captures only once.
-        rows = enumerate(prompts(max(arguments.clients), arguments.prompt))
-        stream_all(port, [{**options, "prompt": row, "max_tokens": 1 + at // 4} for at, row in rows])
-        return rates(arguments, seconds)
+        ports = {name: servers.enter_context(running(*command)) for name, command in commands.items()}
+        return rates(arguments, {name: partial(seconds, port) for name, port in ports.items()})
 
 
 def report_streams(arguments: argparse.Namespace, load: dict[str, object], flags: list[str]) -> None:
     # In a process of its own, which gives the device back when it ends.
     with ProcessPoolExecutor(1, SPAWN) as pool:
-        found = {"generate": pool.submit(generate_rates, arguments, load).result()}
-    found["aotc serve"] = http_rates(arguments, *AOTC, "serve", *flags)
+        found = pool.submit(generate_rates, arguments, load).result()
+    commands: dict[str, list[object]] = {"aotc serve": [*AOTC, "serve", *flags]}
     if arguments.gguf:
         slots = max(arguments.clients)
         sizes = ["-np", slots, "-c", slots * (arguments.prompt + arguments.new + 256)]
         threads = ["-t", os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0))]
         for flash in ("on", "off"):
             command = ["llama-server", "-m", arguments.gguf, "-fa", flash, *sizes, *threads]
-            found[f"llama-server -fa {flash}"] = http_rates(arguments, *command)
+            commands[f"llama-server -fa {flash}"] = command
+    found |= http_rates(arguments, commands)
     rows = [
         (count, name, f"{each[at]:.1f}", f"{each[at] / found['generate'][at]:.1%}")
         for at, count in enumerate(arguments.clients)
@@ -228,7 +235,7 @@ def main() -> None:
         if arguments.random:
             load["weights"] = "random"
         elif arguments.gguf:
-            load["weights"] = str(Path(scratch, "float32"))
+            load["weights"] = str(Path(scratch, "float32", "model.safetensors"))
             with ProcessPoolExecutor(1, SPAWN) as pool:
                 pool.submit(save_in_float32, arguments.model, Path(scratch, "float32")).result()
         pass_gate(arguments.wait_for)
