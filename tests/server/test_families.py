@@ -56,6 +56,8 @@ def test_embeddings_of_text_and_of_ids_are_eagers(tmp_path):
         for changes in ({"dimensions": 8}, {"input": [5] * 41}, {"input": ["w5"] * (limits.INPUTS + 1)}):
             with pytest.raises(openai.BadRequestError):
                 client.embeddings.create(**{"model": "tiny", "input": "w5"} | changes)
+        with pytest.raises(openai.BadRequestError, match="another tokenizer"):
+            client.embeddings.create(model="tiny", input=[[5, 9]])
 
 
 @torch.no_grad()

@@ -104,6 +104,12 @@ class Encoder(Closable):
             raise InputMismatch(
                 f"an input has {longest} tokens, past the model's limit of {self.max_length}", "shorten it"
             )
+        marks = set(self._tokenizer.encode(""))
+        if not all(marks.issubset(row) for row in rows):
+            raise InputMismatch(
+                f"an input lacks the ids {sorted(marks)}, which this model's tokenizer gives every text",
+                "send text, not another tokenizer's ids; LangChain needs check_embedding_ctx_length=False",
+            )
         return in_order(
             text_batches(encoded, self._forward, self._files.config),
             lambda batch: sentences.pool(self._run(batch).last_hidden_state, batch["attention_mask"]),
