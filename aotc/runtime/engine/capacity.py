@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from aotc.runtime.group import Group
 
 _USUAL_LENGTH = 1024  # by default, a full batch of sequences this long is enough
+_IMAGE_TOKENS = 2048  # more than any tower gives for an image whose tokens attend both ways
 _LEAST_FOR_STATES = 0.25  # of the budget, however much of it a caller gives to pages
 
 # What a step needs besides the store. Logits are copied in float32 for rules, sampling and logprobs.
@@ -142,11 +143,15 @@ class _Sizes:
         costs = self.backbone.reach_bytes
         return sum(count * costs[reach] for reach, count in pages.items()) * self.backbone.page_size
 
+    def most_rows(self) -> int:
+        """Of one sequence in a step. An image's tokens may have to be in one, however small steps are."""
+        backbone = self.backbone
+        return max(backbone.device.step_tokens, _IMAGE_TOKENS if backbone.image_embedder else 0)
+
     def needed(self, length: int) -> _Pages:
         """What one sequence holds at most, if its prompt is taken in small chunks."""
         backbone = self.backbone
-        # An image's tokens may have to be in one step.
-        rows = backbone.device.step_tokens if backbone.image_embedder else 1
+        rows = self.most_rows() if backbone.image_embedder else 1
         return {reach: reach.pages(length, backbone.page_size, rows) for reach in backbone.reach_bytes}
 
     def sequence(self, length: int) -> int:
@@ -158,7 +163,7 @@ class _Sizes:
         device, size = self.backbone.device, self.backbone.page_size
         return {
             reach: (device.max_sequences - 1) * reach.pages(self.max_length, size)
-            + reach.pages(self.max_length, size, device.step_tokens)
+            + reach.pages(self.max_length, size, self.most_rows())
             for reach in self.backbone.reach_bytes
         }
 
