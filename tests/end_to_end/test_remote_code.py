@@ -173,7 +173,8 @@ def test_code_comes_from_the_hub_only_on_the_flag_and_may_be_another_repositorys
     with mock_hub({"org/odd": files, "org/code": code}, folder.with_name("hub"), monkeypatch) as hub:
         with pytest.raises(aotc.BuildError, match="needs its own code"):
             aotc.build("org/odd", level=0)
-        assert {name for _, name in hub.requests} == {"config.json"} and not mark.exists()
+        configs = {"config.json", "hf_quant_config.json", "quant_config.json", "quantize_config.json"}
+        assert {name for _, name in hub.requests} == configs and not mark.exists()
         (built,) = aotc.build("org/odd", level=0, trust_remote_code=True).builds
         assert {"./configuration_odd.py", "org/code/bend.py"} < set(built.outcome.manifest.identity.sources)
         assert_equals_eager(aotc.load("org/odd"), eager(expected))
