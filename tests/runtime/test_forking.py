@@ -74,7 +74,7 @@ def test_a_child_makes_the_tokenizer_that_another_thread_was_making(monkeypatch)
             forked.wait()
         return SimpleNamespace(encode=lambda text: [len(text)])
 
-    monkeypatch.setattr("aotc.runtime.tasks.decoder.model.Tokenizer", slow_tokenizer)
+    monkeypatch.setattr("aotc.runtime.tasks.generative.Tokenizer", slow_tokenizer)
     thread = threading.Thread(target=model.encode, args=["first"])
     thread.start()
     started.wait()

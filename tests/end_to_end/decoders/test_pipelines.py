@@ -122,7 +122,7 @@ def test_stages_run_on_two_hosts_under_torchrun(hosts, root, models, tmp_path):
     build(root / "llama", root / "cache", pp=2)
     script = "import json, sys, torch, aotc\ngiven = json.loads(sys.argv[1])\n"
     (tmp_path / "serve.py").write_text(f"{script}{textwrap.dedent(ANSWERS + SERVE)}print(json.dumps(result))")
-    given = json.dumps({"root": str(root), "kinds": ["llama"], "split": {}})
+    given = json.dumps({"root": str(root), "kinds": ["llama"], "split": {}, "alike": ALIKE})
     env = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "wire"}
     launchers = []
     for node, name in enumerate(hosts):
