@@ -113,7 +113,8 @@ def _watch_forks() -> None:
 def _free_cached_properties() -> None:
     """Python 3.11 computes a `cached_property` under a lock, which a thread of the parent may have held."""
     modules = [module for name, module in sys.modules.items() if name.startswith("aotc.")]
-    classes = {value for module in modules for value in vars(module).values() if type(value) is type}
+    values = (value for module in modules for value in vars(module).values())
+    classes = {value for value in values if issubclass(type(value), type)}
     for member in (member for each in classes for member in vars(each).values()):
         if isinstance(member, cached_property):
             vars(member)["lock"] = threading.RLock()
