@@ -17,6 +17,14 @@ pytestmark = pytest.mark.compiled
 CALLS, THREADS = 10_000, 4
 
 
+@pytest.fixture(autouse=True)
+def only_new_objects():
+    """Earlier tests leave millions of objects, which each count would have to walk."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def resources():
     gc.collect()
     tensors = sum(type(item) is torch.Tensor for item in gc.get_objects())
