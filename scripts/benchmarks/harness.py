@@ -1,12 +1,18 @@
 """What the benchmarks share: options, a gate for a shared device, timed commands, and tables."""
 
 import argparse
+import json
 import subprocess
 import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import yaml
+
+from aotc.hf.files import open_model
+
+QUANTIZED = yaml.safe_load((Path(__file__).parents[1] / "configs/quantized.yaml").read_text())
 _PEAK = """
 import resource, subprocess, sys
 subprocess.run([sys.executable, "-m", "aotc", *sys.argv[1:]], check=True)
@@ -36,6 +42,12 @@ def pass_gate(gate: Path | None) -> None:
         Path(f"{gate}.ready").touch()
         while not gate.exists():
             time.sleep(0.1)
+
+
+def save_config(model: str, format: str | None, folder: Path) -> None:
+    """Writes the model's config to `folder`, as if it were published in one of `QUANTIZED`, or as it is."""
+    added = {"quantization_config": QUANTIZED[format]} if format else {}
+    (folder / "config.json").write_text(json.dumps(open_model(model).config | added))
 
 
 def run_aotc(*words: object) -> tuple[float, int]:

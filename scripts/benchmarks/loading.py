@@ -14,21 +14,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-import yaml
-from harness import print_table
+from harness import QUANTIZED, print_table, save_config
 
 import aotc
 import cache_store
 from aotc.api.subjects import Pretrained
 from aotc.cache.manifest import read_program
 from aotc.cache.query import find_bundle
-from aotc.hf.files import open_model
 from aotc.ir.plan import Program
 from aotc.ir.specs.packing import Scheme
 from aotc.ops.dispatch import dtype_name
 from aotc.runtime.weights.packed.matrices import part_names, random_matrices
 
-_QUANTIZED = yaml.safe_load((Path(__file__).parents[1] / "configs/quantized.yaml").read_text())
 _DTYPES = {
     "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float8_e4m3fn": "F8_E4M3", "int8": "I8",
     "uint8": "U8", "int32": "I32", "int64": "I64",
@@ -92,9 +89,7 @@ def write_checkpoint(path: Path, tensors: dict[str, torch.Tensor]) -> None:
 
 def measure(format: str, arguments: argparse.Namespace, folder: Path) -> tuple[str, ...]:
     """A row of the table, for a checkpoint that this writes to `folder`."""
-    config = open_model(arguments.model).config
-    config = config | {"quantization_config": _QUANTIZED[format]} if format else config
-    (folder / "config.json").write_text(json.dumps(config))
+    save_config(arguments.model, format, folder)
     cache = arguments.cache_dir or folder / "cache"
     options = {"model": str(folder), "cache_dir": str(cache)}
     options |= {} if arguments.level is None else {"level": arguments.level}
@@ -116,7 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--stored-as", default="awq,fp8-dynamic,nvfp4", help=f"of {', '.join(_QUANTIZED)}")
+    parser.add_argument("--stored-as", default="awq,fp8-dynamic,nvfp4", help=f"of {', '.join(QUANTIZED)}")
     parser.add_argument("-O", dest="level", type=int, help="as for aotc build")
     parser.add_argument("--cache-dir", type=Path, help="build here, and not in a new folder")
     parser.add_argument("--no-build", action="store_true", help="use the bundles that are in --cache-dir")

@@ -4,7 +4,6 @@ A step takes the difference between 88 and 24 new tokens, over 64. Each time is 
 """
 
 import argparse
-import json
 import random
 import tempfile
 import time
@@ -12,19 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
-from harness import add_cache, add_gate, pass_gate, print_table
+from harness import QUANTIZED, add_cache, add_gate, pass_gate, print_table, save_config
 from limits import Matmuls, bandwidth, bytes_per_step
 
 import aotc
 import cache_store
 from aotc.cache.manifest import read_program
-from aotc.hf.files import open_model
 from aotc.ir.plan import Program
 from aotc.layers.table import footprints_of
 
 _FEW, _MANY = 24, 88
-_QUANTIZED = yaml.safe_load((Path(__file__).parents[1] / "configs/quantized.yaml").read_text())
 
 
 def seconds(model: Any, batch: int, prompt: int, new: int, rounds: int) -> float:
@@ -84,7 +80,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     for name in ("quantize", "batch-sizes", "task", "dtype"):
         parser.add_argument(f"--{name}", help="as for aotc build")
-    parser.add_argument("--stored-as", choices=_QUANTIZED, help="as if it were published in this format")
+    parser.add_argument("--stored-as", choices=QUANTIZED, help="as if it were published in this format")
     parser.add_argument("-j", dest="jobs", type=int, help="as for aotc build")
     parser.add_argument("--batch", type=numbers, default=[1, 8], help="batches to time, such as 1,8")
     parser.add_argument("--context", type=numbers, default=[], help="also time batch 1 after these prompts")
@@ -106,10 +102,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         options["cache_dir"] = arguments.cache_dir or Path(scratch, "cache")
         if arguments.stored_as:
-            config = open_model(arguments.model).config | {
-                "quantization_config": _QUANTIZED[arguments.stored_as]
-            }
-            Path(scratch, "config.json").write_text(json.dumps(config))
+            save_config(arguments.model, arguments.stored_as, Path(scratch))
             arguments.model = scratch
         aotc.build(
             arguments.model, target=arguments.build_for or arguments.device, jobs=arguments.jobs, **options

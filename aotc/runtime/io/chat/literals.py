@@ -23,10 +23,10 @@ def loose(text: str) -> str:
     return "".join(rf"\s*{re.escape(atom)}" for atom in atoms(text) if not atom.isspace())
 
 
-def between(text: str, before: str, after: str | None = None) -> str:
-    """What lies between the first `before` and the next `after`, or the end. Both must be there."""
+def between(text: str, before: str, after: str) -> str:
+    """What lies between the first `before` and the next `after`. Both must be there."""
     start = text.index(before) + len(before)
-    return text[start : None if after is None else text.index(after, start)]
+    return text[start : text.index(after, start)]
 
 
 def unfinished(text: str, marker: str) -> int:
