@@ -14,8 +14,9 @@ from aotc.compiler.passes.simplify import simplify
 from aotc.compiler.trace.calls import Example, make_example
 from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.texts import as_digests
-from aotc.errors import BuildError, UsageError
+from aotc.errors import BuildError
 from aotc.events import SILENT, BuildSettings, Outcome
+from aotc.frontend.module.dimensions import with_listed_dims
 from aotc.frontend.module.live_tensors import name_live_tensors, unsaved_tensors
 from aotc.frontend.module.recording import Invocation
 from aotc.frontend.module.search import Left, Part, Search
@@ -77,15 +78,7 @@ def _example(subject: Subject, call: Invocation) -> Example | TraceError:
         example = make_example(subject.signature, *call)
     except TraceError as error:
         return error
-    dynamic = dict(example.dynamic)
-    for name, path in example.paths.items():
-        dims = subject.dynamic.get(path, subject.dynamic.get(path.partition("[")[0]))
-        rank = example.tensors[name].dim()
-        if dims is not None and any(not -rank <= dim < rank for dim in dims):
-            raise UsageError(f"dynamic lists {dims} for {path}, which has {rank} dimensions", "count from 0")
-        if dims is not None:
-            dynamic[name] = frozenset(dim % rank for dim in dims)
-    return replace(example, dynamic=dynamic)
+    return with_listed_dims(example, subject.dynamic)
 
 
 def _program(part: Part) -> TracedProgram:

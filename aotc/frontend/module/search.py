@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.texts import hide_texts
 from aotc.compiler.trace.variants import Variants, trace_variants
 from aotc.events import Progress
+from aotc.frontend.module.dimensions import with_inner_dims
 from aotc.frontend.module.recording import Invocation, Recording, record
 from aotc.ir.plan import Const, operands, tensors_read, writes
 from aotc.modules.facts import read_fact
@@ -140,24 +141,7 @@ class Search:
         examples = [call for call in calls if isinstance(call, Example)]
         if target is self.root and isinstance(target, torch.nn.Module):
             return examples
-        return [
-            replace(e, dynamic={n: self._dynamic(target, t) for n, t in e.tensors.items()}) for e in examples
-        ]
-
-    def _dynamic(self, target: object, tensor: torch.Tensor) -> frozenset[int]:
-        """A part's sizes follow from its caller's in ways unseen, so more of them are taken to vary."""
-        if inspect.isfunction(target):
-            return frozenset(range(tensor.dim()))
-        outer = [e for e in self.examples if isinstance(e, Example)]
-        varying = {
-            e.tensors[name].shape[dim] for e in outer for name, dims in e.dynamic.items() for dim in dims
-        }
-        # The last dimension holds features, unless the tensor holds token ids or positions.
-        inner = tensor.dim() - (tensor.is_floating_point() or not self._generates)
-        leading = range(inner) if tensor.dim() <= 3 or self._generates else ()
-        return frozenset(
-            d for d, size in enumerate(tensor.shape) if d == 0 or d in leading or size in varying - {1}
-        )
+        return [with_inner_dims(e, target, self.examples, self._generates) for e in examples]
 
     def _trace(self, place: str, target: object, examples: list[Example], calls: set[str]) -> Part:
         variants = trace_variants(target, examples, self.device, self.recipe.batch_sizes)
