@@ -8,6 +8,7 @@ import torch
 from aotc.compat.private_torch import schema_of
 from aotc.ir.plan import Op, Ref, leaves
 from aotc.ops.dispatch import find_op
+from aotc.ops.library import CALLBACK
 
 # Elementwise, though torch does not tag them so in every release.
 _POINTWISE = {
@@ -75,7 +76,7 @@ def is_random(op: Op) -> bool:
 
 def has_effect(op: Op) -> bool:
     """Whether `op` must run even if nothing reads its result."""
-    return not op.out or bool(mutated(op)) or is_random(op)
+    return not op.out or op.op == CALLBACK or bool(mutated(op)) or is_random(op)
 
 
 def is_pointwise(op: Op) -> bool:

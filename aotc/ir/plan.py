@@ -46,12 +46,14 @@ class Const:
 
     A `digest` stands for a string that a call must pass. A `text` is a string that a program returns, named
     by its digest, and taken from the call or from the live module. An `argument` is a container of the
-    call's that it returns, named by the parameter and each position within, such as `state/0`.
+    call's that it returns, named by the parameter and each position within, such as `state/0`. A `cache`
+    stands for a KV cache that a call must pass, and `any` for an argument that is only handed on.
     """
 
     kind: Literal[
-        "dtype", "device", "layout", "memory_format", "float", "complex", "digest", "text", "argument"
-    ]
+        "dtype", "device", "layout", "memory_format", "float", "complex", "digest", "text", "argument",
+        "cache", "any",
+    ]  # fmt: skip
     name: str
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from aotc.ir.plan import Arg, Const, Tree
+from aotc.modules.caches import cache_kind, is_cache
 from aotc.ops.dispatch import as_const
 
 
@@ -44,7 +45,7 @@ def literal(value: Any) -> Arg:
         return value
     if isinstance(value, complex):
         return Const("complex", str(value))
-    const = as_const(value)
+    const = Const("cache", cache_kind(value)) if is_cache(value) else as_const(value)
     if const is None:
         raise TypeError(f"a {type(value).__name__} is not a tensor, a constant or a container of them")
     return const

@@ -10,6 +10,7 @@ from aotc.errors import InputMismatch
 from aotc.ir.expr import Expr, evaluate, render, symbols
 from aotc.ir.plan import Arg, Const, Ref, TensorType, Tree, Variant
 from aotc.ir.text_digest import text_digest
+from aotc.modules.caches import cache_kind, is_cache
 from aotc.modules.containers import item_path, literal, open_container
 from aotc.ops.dispatch import dtype_name, find_dtype
 from aotc.runtime.execute.assumptions import objection
@@ -86,6 +87,14 @@ class Contract:
             return self._tree_matcher(pattern, path)
         if isinstance(pattern, Const) and pattern.kind == "digest":
             return _text_matcher(pattern, path)
+        if isinstance(pattern, Const) and pattern.kind == "any":
+            return lambda value, values: None
+        if isinstance(pattern, Const) and pattern.kind == "cache":
+            return lambda value, values: (
+                None
+                if is_cache(value) and cache_kind(value) == pattern.name
+                else f"{path} is {_show(value)}, and was built as {pattern.name}"
+            )
 
         def match(value: object, values: Values) -> str | None:
             if type(value) is type(pattern) and value == pattern:

@@ -14,8 +14,9 @@ from aotc.ir.expr import evaluate
 from aotc.ir.plan import Arg, Branch, Call, Const, Op, Ref, Return, Step, Sym, Tree, leaves, reads, writes
 from aotc.modules.containers import container_maker, find_class, open_container
 from aotc.ops.dispatch import constant, dtype_name, find_op
-from aotc.ops.library import EXPECT, SCALAR
+from aotc.ops.library import CALLBACK, EXPECT, SCALAR
 from aotc.runtime.execute.artifacts import ArtifactCall
+from aotc.runtime.execute.callbacks import call_back
 from aotc.runtime.execute.outputs import Output
 
 Values: TypeAlias = dict[str, Any]
@@ -155,7 +156,11 @@ def _expect(tensor: torch.Tensor, shape: Sequence[int], dtype: str, maker: str) 
 
 
 # The work of a scalar step is in its argument.
-_BUILT_IN_OPS: Mapping[str, Callable[..., Any]] = {EXPECT: _expect, SCALAR: lambda number: number}
+_BUILT_IN_OPS: Mapping[str, Callable[..., Any]] = {
+    EXPECT: _expect,
+    SCALAR: lambda number: number,
+    CALLBACK: call_back,
+}
 
 
 def _bind_op(op: Op, scope: Scope) -> Bound:
