@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from aotc.compiler.backend import widened
-from aotc.compiler.backend.compat import codegen, graph, overlap, settings
+from aotc.compiler.backend.compat import codegen, gluon, graph, overlap, settings
 from aotc.compiler.backend.cpu import weights
 from aotc.compiler.backend.cxx import Sources, has_custom_kernels
 from aotc.compiler.backend.gpu.kernels import Launcher
@@ -27,12 +27,14 @@ class Generated:
     """The code for a job, and what timing chose for its kernels.
 
     `graph` is what Inductor made the code from, and `shapes` has those of its tensors that are fixed.
+    `has_safer` says whether a second attempt would give other code.
     """
 
     sources: Sources
     launches: Launches
     graph: torch.fx.GraphModule
     shapes: dict[str, tuple[int, ...]]
+    has_safer: bool
 
 
 class Generator:
@@ -53,23 +55,30 @@ class Generator:
             offline.pretend(target)
 
     def generate(self, job: dict[str, Any], known: Launches | None, safer: bool) -> Generated:
-        """The code for a job in the form that `jobs.describe` gives. `safer` code fuses nothing.
+        """The code for a job as `jobs.describe` gives it. `safer` code fuses nothing and has no Gluon.
 
         `known` is given if the build is tuned, and holds the launches that earlier builds timed.
         """
         # A layer's kernels are never timed: Inductor would run them on made-up page tables.
-        with self._choosing_launches(known if "piece" in job else None) as chosen:
-            if "piece" in job:
+        with contextlib.ExitStack() as stack:
+            chosen = stack.enter_context(self._choosing_launches(known if "piece" in job else None))
+            if has_safer := "piece" in job:
                 piece = read_piece(job)
                 traced = self._trace_piece(piece, job["sizes"], job.get("tokens"), known is not None, safer)
             else:
-                traced = self._trace_kernel(pkgutil.resolve_name(job["kernel"])(kernel_spec(job)))
+                launcher = pkgutil.resolve_name(job["kernel"])(kernel_spec(job))
+                faster = None if safer else launcher.faster
+                if faster and faster.capability == self._target.capability:
+                    has_safer = True
+                    stack.enter_context(gluon.substituted(faster.kernel))
+                    launcher = replace(launcher, module=faster.module)
+                traced = self._trace_kernel(launcher)
             sources, rewritten = codegen.generate(traced, safer)
         if overlap.is_possible(self._target) and not safer:
             sources = replace(sources, code=overlap.launch_early(sources.code))
         shapes = {name: tuple(tensor.shape) for name, tensor in traced.tensors.items()}
         fixed = {name: shape for name, shape in shapes.items() if all(type(size) is int for size in shape)}
-        return Generated(sources, chosen, rewritten, fixed)
+        return Generated(sources, chosen, rewritten, fixed, has_safer)
 
     def _choosing_launches(self, known: Launches | None) -> contextlib.AbstractContextManager[Launches]:
         if self._target.device == "cpu":

@@ -17,7 +17,6 @@ from aotc.compiler.backend.jobs import (
     Built,
     CompileRequest,
     Job,
-    PieceJob,
     Rejected,
     WorkerSettings,
     action_key,
@@ -172,7 +171,7 @@ class Pool:
         if task.found:
             return task.found
         task.compiled = reply
-        if not self._is_runnable:
+        if not self._is_runnable or "file" not in reply:
             return self._checked(task, reply["verdict"])
         request = {"job": describe(task.job), "file": reply["file"], "fence": reply.get("fence")}
         self._checkers.submit(task, request | reply["info"])
@@ -184,8 +183,7 @@ class Pool:
         if "error" in verdict:
             raise BuildError(f"{task.job.label} could not be checked: {verdict['error']}", verdict["hint"])
         if "wrong" in verdict:
-            # A hand-written kernel has no settings to change.
-            if task.first_fault or not isinstance(task.job, PieceJob):
+            if task.first_fault or not task.compiled.get("has_safer"):
                 return Rejected(verdict["wrong"])
             task.first_fault = verdict["wrong"]
             self._submit(task)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from aotc.cache.checks import GRAPH, NOT_CHECKED
 from aotc.compiler.backend import cxx, prebuilt
+from aotc.compiler.backend.compat.gluon import GluonFailed
 from aotc.compiler.backend.jobs import LAUNCHES, CompileRequest, WorkerSettings, read_piece
 from aotc.compiler.backend.request_loop import RequestLoop
 from aotc.errors import Error
@@ -63,7 +64,10 @@ def _answer(
     if "library" in job:
         reply = _reply(cxx.link_library(compiler, job["library"], Path.cwd()))
         return reply | {"verdict": {"how": NOT_CHECKED, "why": _NO_GRAPH}}
-    generated = generator.generate(job, request["launches"], request["safer"])
+    try:
+        generated = generator.generate(job, request["launches"], request["safer"])
+    except GluonFailed as error:
+        return {"verdict": {"wrong": error.message}, "has_safer": True}
     sources = generated.sources
     if request["dump"]:
         _dump(sources, Path(request["dump"]))
@@ -73,6 +77,7 @@ def _answer(
     file = cxx.link(compiler, sources, shared, Path.cwd())
     chosen = {LAUNCHES: generated.launches} if generated.launches else {}
     reply = _reply(file, guards=sources.guards, widens=sources.widens, **chosen)
+    reply["has_safer"] = generated.has_safer
     if not request["runnable"]:
         return reply | {"verdict": _check_graph(job, generated)}
     return reply | {"fence": str(shared / cxx.FENCE) if compiler.device == "cpu" else None}
