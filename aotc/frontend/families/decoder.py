@@ -13,6 +13,7 @@ from aotc.compiler.build import TracedProgram
 from aotc.compiler.graph import Graph
 from aotc.compiler.passes.normalize.idle import drop_idle
 from aotc.compiler.passes.normalize.normal_form import normalise
+from aotc.compiler.passes.padding import route_padding
 from aotc.compiler.passes.positions import add_last_positions, index_by_positions
 from aotc.compiler.passes.stateful import match_surveys
 from aotc.compiler.passes.transform import RankGraph, transform
@@ -140,6 +141,7 @@ def trace_backbone(
     _as_flat_batch(graph)
     with cutting_mixers(model):
         check_size_one(as_traced, forward, [tensor[:1] for tensor in example], "one token")
+    marks_padding = route_padding(graph)
 
     vocab_size = model.get_input_embeddings().weight.shape[0]
     ranks, notes = transform(graph, surveyed, vocab_size, recipe)
@@ -157,6 +159,7 @@ def trace_backbone(
         long_rope_from=context.long_rope_from,
         recomputes=context.recomputes,
         counts_tokens=counts_tokens,
+        marks_padding=marks_padding,
     )
     return FamilyTrace([{"backbone": _program(rank, spec)} for rank in ranks], code, notes)
 

@@ -24,7 +24,8 @@ class BackboneSpec:
     If `long_rope_from` is not 0, all of a sequence that reaches that position takes another form of RoPE,
     and the program also takes the last position of each token's sequence. A generation that gets there keeps
     its earlier keys, unless the model `recomputes` them. `counts_tokens` says that a layer of the eager model
-    numbers the tokens itself, where the program reads their positions.
+    numbers the tokens itself, where the program reads their positions. If it `marks_padding`, its last input
+    is a column that is true for each row whose result nothing reads.
     """
 
     vocab_size: int
@@ -41,6 +42,7 @@ class BackboneSpec:
     counts_tokens: bool = False
     features_per_token: int = 1
     omits_towers: bool = False
+    marks_padding: bool = False
 
 
 @dataclass(frozen=True)

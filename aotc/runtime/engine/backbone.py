@@ -52,6 +52,7 @@ class Backbone:
         spec = program.spec_as(BackboneSpec)
         self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
         self.long_rope_from, self.recomputes = spec.long_rope_from, spec.recomputes
+        self._marks_padding = spec.marks_padding
         self.device = open_device(rank.device)
 
         layers = read_layers(spec.layers)
@@ -152,14 +153,19 @@ class Backbone:
         cuts: BoundCuts,
         images: ImageEmbeddings | None,
         last_positions: torch.Tensor | None = None,
+        padding: Callable[[], torch.Tensor] | None = None,
     ) -> torch.Tensor:
         """The logits of the rows `logits_at`. Nothing is checked.
 
         `last_positions` says how far each row's sequence reaches, if that may be further than the row.
+        `padding` tells which rows only fill up the batch. It is called only if the program can save by that.
         """
         more: Sequence[torch.Tensor] = images or ()
         if self.long_rope_from:
             more = [positions if last_positions is None else last_positions]
+        if self._marks_padding:
+            marks = padding() if padding else torch.zeros_like(positions, dtype=torch.bool)
+            more = [*more, marks.view(-1, 1)]
         self._running.update(cuts)
         try:
             logits: torch.Tensor = self.executor.run(token_ids, positions, logits_at, *more)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from aotc.layers.layout import row_indices
-from aotc.layers.memory import Memory
+from aotc.layers.memory import SPARE, Memory
 from aotc.runtime.engine.backbone import Backbone
 from aotc.runtime.engine.batch import Batch
 from aotc.runtime.engine.choosing import changed_scores, record_logprobs
@@ -69,14 +69,19 @@ class BatchRunner:
         """One token for each of `slots`, with no help from the host: the step that a graph captures."""
         cuts = self._backbone.bind_decode(self.memory, slots, positions)
         images = self._images.decode(slots) if self._images else None
-        logits = self._backbone.run(self._latest.index_select(0, slots), positions, rows, cuts, images)
+        token_ids = self._latest.index_select(0, slots)
+        logits = self._backbone.run(token_ids, positions, rows, cuts, images, padding=lambda: slots == SPARE)
         self._choose(logits, slots, positions, mode)
 
     def prefill(self, prompts: PaddedPrompts, mode: Mode) -> None:
         """Chunks of prompts, with no help from the host. It serves no model that takes images."""
         token_ids, positions, slots, last_rows, tiles = prompts
         cuts = self._backbone.bind_prefill(self.memory, tiles)
-        logits = self._backbone.run(token_ids, positions, last_rows, cuts, None)
+
+        def padding() -> torch.Tensor:
+            return torch.arange(len(token_ids), device=token_ids.device) > last_rows.max()
+
+        logits = self._backbone.run(token_ids, positions, last_rows, cuts, None, padding=padding)
         self._choose(logits, slots, positions.index_select(0, last_rows), mode)
 
     def _choose(self, logits: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor, mode: Mode) -> None:

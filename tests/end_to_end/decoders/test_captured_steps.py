@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import aotc
 from aotc.compiler.assemble import layer_kernels
@@ -76,6 +77,25 @@ def test_replays_read_the_latents_of_each_sequence(tmp_path, load_capturing, mon
         expected = [decoders.greedy(eager, prompt, NEW) for prompt in prompts]
         assert model.generate(prompts, NEW, ignore_eos=True) == expected
     assert aotc.stats(model)["prompt_graph_replays"] and aotc.stats(model)["graph_replays"] == 2 * (NEW - 1)
+
+
+def test_padding_rows_read_no_experts_of_their_own(tmp_path, load_capturing, monkeypatch):
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    eager = save_model(tmp_path, "mixtral", num_hidden_layers=1, num_local_experts=24, **heads)
+    model, prompts, routes = load_capturing(tmp_path), [[7], [8], [9]], []
+    expected = [decoders.greedy(eager, prompt, NEW) for prompt in prompts]
+
+    class Routes(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.name() == "aotc::expert_linear":
+                routes.append(args[3].clone())
+            return op(*args, **kwargs or {})
+
+    with Routes():
+        assert model.generate(prompts, NEW, ignore_eos=True) == expected
+    assert {len(ids) for ids in routes} == {16, 4}
+    assert all((ids[3:] == ids[0]).all() for ids in routes)
+    assert any((ids[1:3] != ids[0]).any() for ids in routes)
 
 
 def test_replays_go_on_from_the_positions_that_images_left(tmp_path, load_capturing):
