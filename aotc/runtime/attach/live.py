@@ -1,6 +1,7 @@
 """Runs a program on the weights of a live module, for as long as that module is as it was traced."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from aotc.modules.paths import follow, member
 from aotc.modules.stamps import tensors_stamp, with_stamp
 from aotc.modules.watch import ABSENT, Watch
 from aotc.ops.dispatch import dtype_name
+from aotc.ops.library import MEMBER
 from aotc.runtime.attach.mirrors import Mirror
 from aotc.runtime.attach.sharing import shared_weights
 from aotc.runtime.execute.executor import Executor
@@ -69,7 +71,8 @@ class LiveProgram:
         self.strings = watch.strings
         executor = self._bound and self._bound[1]
         if not executor or not all(map(_is, held, executor.weights.values())):
-            executor = self._rank.bind(self._name, dict(zip(live, held, strict=True)), {}, replay=True)
+            ops = {MEMBER: functools.partial(_member_now, target)}
+            executor = self._rank.bind(self._name, dict(zip(live, held, strict=True)), ops, replay=True)
         # Of some tensors, the trace read no more than the shape.
         read = (*watch.tensors.values(), *self.weights, *[mirror.tensor for mirror in mirrors])
         tensors = list({id(t): t for t in read if _is_plain(t)}.values())
@@ -125,6 +128,10 @@ class Answers:
                     f"the forward depends on {fact}, which is {ask()}, and was built as {built}",
                     hint or "undo the change, or build and attach again",
                 )
+
+
+def _member_now(target: object, path: str) -> object:
+    return operator.attrgetter(path)(target) if path else target
 
 
 def _live_tensor(program: Program, weight: Weight, target: object, watch: Watch) -> Any:

@@ -1,0 +1,174 @@
+"""Traces a layer with stand-ins for its KV cache, its number, and each argument that it only hands on.
+
+Such an argument is no part of the contract. So one trace serves every kind of cache and of mask, at every
+length, in every equal layer.
+"""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from aotc.compat.patches import patched
+from aotc.compiler.graph import Graph
+from aotc.compiler.trace.callbacks.stand_ins import Held, HeldCache, HeldIndex, HeldPair
+from aotc.compiler.trace.callbacks.steps import define_operators, write_callbacks
+from aotc.compiler.trace.calls import Example
+from aotc.compiler.trace.compat.held_values import LISTENING, Listener
+from aotc.compiler.trace.errors import TraceError
+from aotc.compiler.trace.variants import Variants
+from aotc.ir.plan import Arg, Const, Ref, Tree, leaves, map_leaves
+from aotc.modules.caches import PAIR, SINGLE
+from aotc.modules.containers import class_kind
+
+_INDEX = re.compile(r"_?layer_(idx|id|index|num|number)")
+
+
+def cache_names(example: Example) -> list[str]:
+    """The arguments of a call that are KV caches."""
+    return [name for name, arg in example.arguments.items() if isinstance(arg, Const) and arg.kind == "cache"]
+
+
+def trace_layer(
+    layer: object, examples: Sequence[Example], trace: Callable[[list[Example]], Variants], is_part: bool
+) -> Variants:
+    """What `trace` makes of these calls, and of each without its cache.
+
+    Only a module that `is_part` of another may refer to its submodules, as a root can be loaded without them.
+    """
+    define_operators()
+    modules = dict(layer.named_modules()) if is_part and isinstance(layer, torch.nn.Module) else {}
+    indices = [
+        (module, name, HeldIndex(f"{path}.{name}".lstrip(".")))
+        for path, module in modules.items()
+        for name, value in vars(module).items()
+        if type(value) is int and _INDEX.fullmatch(name)
+    ]
+    held = _may_be_held(examples)
+    while True:
+        listener = Listener({id(module): path for path, module in modules.items()})
+        calls = _distinct([_with_stand_ins(example, held) for example in examples])
+        try:
+            with _holding(indices), patched(LISTENING, listener):
+                variants = trace(calls)
+                _add_uncached(variants, calls, trace, listener)
+        except TraceError as error:
+            if listener.needed is None and (listener.refusal or not (held or indices)):
+                raise listener.refusal or error from None
+            if listener.needed is None:  # Only the real values give the true reason, if there is one.
+                held, indices = set(), []
+                continue
+        if listener.needed is None:
+            break
+        held.discard(listener.needed)  # type: ignore[arg-type]
+        indices = [each for each in indices if each[2] is not listener.needed]
+    if listener.changes_what_is_shared():
+        raise TraceError("it changes in place a tensor that it shares with its KV cache")
+    for graph in variants.graphs:
+        write_callbacks(graph, dict(listener.calls.values()))
+        _restore_arguments(graph)
+    return variants
+
+
+def _add_uncached(
+    variants: Variants, calls: list[Example], trace: Callable[[list[Example]], Variants], listener: Listener
+) -> None:
+    """Adds the calls that `use_cache=False` gives, unless the layer cannot do without its cache."""
+    forms = {call.form for call in calls}
+    uncached = [
+        replace(call, arguments={n: None if _cache(arg) else arg for n, arg in call.arguments.items()})
+        for call in calls
+    ]
+    with contextlib.suppress(TraceError):
+        more = trace(_distinct([call for call in uncached if call.form not in forms]))
+        variants.graphs += more.graphs
+        variants.exports += more.exports
+        variants.gaps |= more.gaps
+
+
+def _may_be_held(examples: Sequence[Example]) -> set[str]:
+    """The arguments that are worth a try. A wrong guess costs a part of a trace."""
+    names, used = set[str](), set[str]()
+    for example in examples:
+        first, *others = [*example.passed] or [""]
+        names.update(others)
+        used.update((first, *cache_names(example)))
+        for name, arg in example.passed.items():
+            tensor = example.tensors[arg.name] if isinstance(arg, Ref) else None
+            is_states = tensor is not None and tensor.is_floating_point() and tensor.dim() == 3
+            if is_states or isinstance(arg, Tree):
+                used.add(name)
+    return names - used
+
+
+def _with_stand_ins(example: Example, held: Collection[str]) -> Example:
+    """The call with stand-ins. Its other tensors are named in order, so that more calls look alike."""
+    arguments = {
+        name: _pattern(Held, name) if name in held and name in example.passed else arg
+        for name, arg in example.arguments.items()
+    }
+    refs = [leaf.name for leaf in leaves(tuple(arguments.values())) if isinstance(leaf, Ref)]
+    names = {name: f"x{index}" for index, name in enumerate(dict.fromkeys(refs))}
+    rows = next((Ref(name) for name in refs if example.tensors[name].dim()), None)
+    for name in cache_names(example):
+        cls = HeldPair if example.arguments[name] == Const("cache", PAIR) else HeldCache
+        arguments[name] = _pattern(cls, name, None, rows)
+    if any(isinstance(leaf, Const) and leaf.kind == "cache" for leaf in leaves(tuple(arguments.values()))):
+        raise TraceError("it is given a KV cache inside a container")
+
+    def renamed(table: dict[str, Any]) -> dict[str, Any]:
+        return {names[name]: value for name, value in table.items() if name in names}
+
+    return replace(
+        example,
+        arguments={
+            name: map_leaves(arg, lambda leaf: Ref(names[leaf.name]) if isinstance(leaf, Ref) else leaf)
+            for name, arg in arguments.items()
+        },
+        tensors=renamed(example.tensors),
+        paths=renamed(example.paths),
+        dynamic=renamed(example.dynamic),
+        orders=renamed(example.orders),
+        repeats={name: names[first] for name, first in renamed(example.repeats).items() if first in names},
+    )
+
+
+def _pattern(cls: Any, *items: Arg) -> Tree:
+    return Tree(class_kind(cls), items, tuple(field.name for field in dataclasses.fields(cls)))
+
+
+def _cache(pattern: Arg) -> Const | None:
+    """What a contract has for the cache that this pattern stands for, if it does for one."""
+    kinds = {class_kind(HeldCache): SINGLE, class_kind(HeldPair): PAIR}
+    return (
+        Const("cache", kinds[pattern.kind]) if isinstance(pattern, Tree) and pattern.kind in kinds else None
+    )
+
+
+def _distinct(calls: Sequence[Example]) -> list[Example]:
+    return list({(call.form, *[t.shape for t in call.tensors.values()]): call for call in calls}.values())
+
+
+@contextlib.contextmanager
+def _holding(indices: Sequence[tuple[torch.nn.Module, str, HeldIndex]]) -> Iterator[None]:
+    """While this holds, a trace can learn of each of these attributes no more than its class."""
+    with contextlib.ExitStack() as undo:
+        for module, name, held in indices:
+            undo.callback(vars(module).__setitem__, name, vars(module)[name])
+            vars(module)[name] = held
+        yield
+
+
+def _restore_arguments(graph: Graph) -> None:
+    """Puts in the place of each stand-in what a call must pass."""
+    patterns = {
+        name: _cache(arg) or Const("any", "anything")
+        for name, arg in graph.arguments.items()
+        if _cache(arg) or arg == _pattern(Held, name)
+    }
+    graph.arguments = graph.arguments | patterns
+    graph.assumptions = frozenset(each for each in graph.assumptions if each.tensor not in patterns)
