@@ -35,7 +35,7 @@ _FEW_BLOCKS, _MANY_BLOCKS = 128, 200
 def check_library(library: ctypes.CDLL) -> None:
     """Raises `Wrong` if the CPU's attention kernel differs from torch's operators."""
     for site in _LIBRARY_SITES:
-        for step in _PROMPTS:
+        for step in _PROMPTS + _LONG_PROMPTS:
             _compare(site, CpuAttention([site], library), step, False, torch.device("cpu"))
 
 

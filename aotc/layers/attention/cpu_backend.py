@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from aotc.layers.attention.spec import AttentionSpec
-from aotc.layers.attention.torch_backend import TorchAttention
 from aotc.layers.interface import RunCut
 from aotc.layers.kernels import CppKernel
 from aotc.layers.layout import Layout, row_indices
@@ -23,8 +22,6 @@ KERNEL = CppKernel(
     check="aotc.checker.attention:check_library",
 )
 
-# The kernel reads a sequence's keys once for each of its rows, so torch's is faster for a longer prompt.
-_MOST_ROWS_OF_A_SEQUENCE = 32
 _SIZES = ("heads", "kv_heads", "head_dim", "value_dim", "window", "chunk")
 
 
@@ -71,8 +68,6 @@ class CpuAttention:
     def __call__(self, layout: Layout) -> RunCut:
         store = layout.store
         assert store is not None
-        if max(span.length for span in layout.spans) > _MOST_ROWS_OF_A_SEQUENCE:
-            return TorchAttention(self._sites, layout)
         layers, kernel = self._layers_of(store), self._kernel
         whole = describe_batch(layout, store.table)
         windowed = {table: describe_batch(layout, table.tensor) for table in set(store.windowed.values())}

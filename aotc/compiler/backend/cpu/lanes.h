@@ -64,6 +64,7 @@ inline __m256 fold(Lanes lanes) { return lanes; }
 #endif
 
 constexpr int LANES = sizeof(Lanes) / sizeof(float);
+using Integers = int32_t __attribute__((vector_size(sizeof(Lanes))));
 
 // The total of each of four registers, in fewer steps than one by one.
 inline __m128 totals(const Lanes* four) {
@@ -83,7 +84,6 @@ inline float greatest(Lanes lanes) {
 
 // e to the power of `x` <= 0, to two units in the last place. It gives 0 below -87, and NaN for NaN.
 inline Lanes exp_of_negative(Lanes x) {
-    using Integers = int32_t __attribute__((vector_size(sizeof(Lanes))));
     // x = n ln 2 + rest. Adding 1.5 * 2^23 rounds n and leaves it in the low bits.
     const Lanes shifted = multiply_add(x, splat(1.44269504f), splat(12582912.f)), n = shifted - 12582912.f;
     const Lanes rest = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
@@ -93,6 +93,16 @@ inline Lanes exp_of_negative(Lanes x) {
     for (float term : TERMS) series = multiply_add(series, rest, splat(term));
     const Lanes power = (Lanes)(((Integers)shifted + 127) << 23);
     return x < -87.f ? Lanes{} : series * power;
+}
+
+// The hyperbolic tangent. Near 0, where 1 - e^-2x would lose its digits, it takes the series.
+inline Lanes tanh_of(Lanes x) {
+    const Lanes size = x < 0 ? -x : x, fall = exp_of_negative(-2 * size), far = (1 - fall) / (1 + fall);
+    Lanes series = splat(62.f / 2835);
+    constexpr float TERMS[] = {-17.f / 315, 2.f / 15, -1.f / 3, 1};
+#pragma GCC unroll 4
+    for (float term : TERMS) series = multiply_add(series, x * x, splat(term));
+    return size < 0.3f ? series * x : x < 0 ? -far : far;
 }
 
 }  // namespace aotc

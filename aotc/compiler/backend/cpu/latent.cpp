@@ -1,7 +1,10 @@
 // Absorbed latent attention, for steps with few rows. `layers/latent/cpu_backend.py` calls it.
 // It is attention with one KV head, whose keys and values are both the latents, between two products with
 // the weight. It computes in float32.
-#include "attention.cpp"
+#include <new>
+#include <numeric>
+
+#include "attend_rows.h"
 
 namespace aotc {
 namespace {
@@ -111,23 +114,28 @@ auto as_dtype(int64_t dtype, const void* data, Work work) {
 }  // namespace
 }  // namespace aotc
 
+using namespace aotc;
+
 // Writes `latents` to `kept`, which both have `dtype`, then attends. Returns false if memory ran out.
 extern "C" bool aotc_attend_latent(const void* site_at, const void* batch_at, const float* q,
                                    const void* latents, const void* weight, void* kept, float* out,
-                                   int64_t dtype, int64_t weight_dtype) {
+                                   int64_t dtype, int64_t weight_dtype) try {
     const Site& site = *(const Site*)site_at;
     const Batch& batch = *(const Batch*)batch_at;
     const int64_t queries = batch.rows * site.heads;
-    std::unique_ptr<float[]> scratch(new (std::nothrow) float[2 * queries * site.width()]);
-    if (!scratch) return false;
+    const std::unique_ptr<float[]> scratch(new float[2 * queries * site.width()]);
     float *absorbed = scratch.get(), *means = absorbed + queries * site.width();
     const Layer layer{site.heads, 1, site.width(), site.width(), 0, 0, site.scale, 0, kept, kept};
-    const auto mix = [&](auto* added) {
-        return attend(layer, batch, absorbed, added, added, nullptr, means);
-    };
+    std::vector<int64_t> rows(batch.rows);
+    std::iota(rows.begin(), rows.end(), 0);
 
     as_dtype(weight_dtype, weight, [&](auto* stored) { absorb(site, queries, q, stored, absorbed); });
-    if (!as_dtype(dtype, latents, mix)) return false;
+    as_dtype(dtype, latents, [&]<class Kept>(const Kept* added) {
+        write_rows(layer, batch, added, added);
+        attend_rows<Kept>(layer, batch, rows, absorbed, nullptr, means);
+    });
     as_dtype(weight_dtype, weight, [&](auto* stored) { expand(site, queries, means, stored, out); });
     return true;
+} catch (const std::bad_alloc&) {
+    return false;
 }

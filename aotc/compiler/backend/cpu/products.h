@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "lanes.h"
+#include "panels.h"
 
 namespace aotc {
 
@@ -128,6 +129,7 @@ inline void tile_of(int64_t rows, const Arguments&... arguments) {
 // `x` times a block of a weight, whose rows are `width` apart. The rows of `out` are `stride` apart.
 inline void blas(const float* x, int64_t rows, int64_t inner, const float* weight, int64_t width,
                  int64_t columns, float* out, int64_t stride) {
+    if (beats_blas()) return by_panels(x, rows, inner, weight, width, columns, out, stride);
     Owned left({rows, inner}, {inner, 1}, x), right({inner, columns}, {1, width}, weight);
     Owned result({rows, columns}, {stride, 1}, out);
     check(aoti_torch_cpu_mm_out(result.handle, left.handle, right.handle));

@@ -51,6 +51,7 @@ SITES = {
     "grouped": BASE,
     "odd sizes": replace(BASE, heads=1, kv_heads=1, head_dim=21, value_dim=43),
     "narrow, with a window": replace(BASE, window=37, head_dim=6, value_dim=5),
+    "many heads to a KV head": replace(BASE, heads=14, kv_heads=2, head_dim=80, value_dim=100),
     "window of one": replace(BASE, window=1),
     "chunk": replace(BASE, chunk=48),
     "softcap and sinks": replace(BASE, softcap=1.5, sinks=True, window=20),
@@ -168,7 +169,7 @@ def test_attention_equals_plain_attention_on_scattered_pages(built, name):
         (0, [(0, 3), (1, 32)]),
         (1, [(0, 1), (1, 31), (2, 1)]),
         *[(3, [(0, 1), (1, 1), (2, 1)])] * 3,
-        (1, [(0, 1), (1, 60)]),  # too many rows for the kernel, so torch's operators share its store
+        (1, [(0, 1), (1, 60)]),
         *[(1, [(1, 1), (2, 2)])] * 4,
     ]
     check_backend(SITES[name], CpuAttention([SITES[name]], built["library"]), "cpu", steps)
@@ -177,3 +178,10 @@ def test_attention_equals_plain_attention_on_scattered_pages(built, name):
 def test_attention_over_a_context_with_several_blocks_in_each_part(built):
     steps = [(0, [(0, 1022)]), *[(1, [(0, 1)])] * 4, (0, [(0, 1100)]), (0, [(0, 5)])]
     check_backend(BASE, CpuAttention([BASE], built["library"]), "cpu", steps, [np.arange(34, 0, -1)])
+
+
+@pytest.mark.parametrize("name", SITES)
+def test_attention_for_long_prompts_in_chunks_that_end_anywhere(built, name):
+    steps = [(0, [(0, 301), (1, 25)]), (1, [(1, 1), (0, 97), (2, 2)]), (0, [(2, 49), (1, 130), (0, 7)])]
+    pages = [np.arange(first, 22, 3)[::-1].copy() for first in (1, 2, 3)]
+    check_backend(SITES[name], CpuAttention([SITES[name]], built["library"]), "cpu", steps, pages)
