@@ -120,6 +120,7 @@ CASES = {
     "a half that is also a result": (block(outputs=("sum", "second")), ["gain"]),
     "a gate that is also a result": (block(outputs=("sum", "gated")), ["gain gate"]),
     "a scaled sum": (block(op("add.Tensor", "sum", "%other", "%gated", alpha=2)), ["gain gate"]),
+    "a sum of the product with itself": (block(op("add.Tensor", "sum", "%gated", "%gated")), ["gain gate"]),
     "a sum that broadcasts": (block(other=(5, 1)), ["gain gate"]),
 }
 
