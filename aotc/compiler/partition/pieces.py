@@ -6,7 +6,9 @@ from dataclasses import replace
 from aotc.compiler.cut_kinds import HOST_VALUE, IN_PLACE, SHARED, SIZE, VIEW
 from aotc.compiler.graph import Graph
 from aotc.compiler.operators import mutated
+from aotc.compiler.partition.blocks import split_at_blocks
 from aotc.compiler.partition.cuts import mark_cuts
+from aotc.compiler.partition.layouts import Layouts
 from aotc.compiler.partition.schedule import pin_mutations, runs
 from aotc.compiler.passes.simplify import RESHAPE
 from aotc.ir import codec
@@ -38,27 +40,33 @@ def partition(graph: Graph, recipe: Recipe, pieces: dict[str, Piece]) -> Variant
     graph = graph.copy()
     mark_cuts(graph, recipe)
     pin_mutations(graph)
-    steps = _partition(graph, graph.steps, pieces)
+    steps = _partition(graph, graph.steps, pieces, Layouts(graph))
     assumptions = tuple(sorted(graph.assumptions, key=repr))
     return Variant(graph.arguments, graph.inputs, graph.guards, steps, graph.batch, assumptions)
 
 
-def _partition(graph: Graph, steps: Sequence[Step], pieces: dict[str, Piece]) -> tuple[Step, ...]:
+def _partition(
+    graph: Graph, steps: Sequence[Step], pieces: dict[str, Piece], layouts: Layouts
+) -> tuple[Step, ...]:
     end = steps[-1]
     needed = set(reads(end))
     result: list[Sequence[Op | Call]] = []
     if isinstance(end, Branch):
-        end = Branch(end.condition, *[_partition(graph, side, pieces) for side in (end.then, end.otherwise)])
-    for run in reversed(runs(graph, steps)):
-        run = [_any_layout(op) for op in run]
-        if run[0].cut:
-            result.append(run)
-        elif all(name in graph.bases and not mutated(op) for op in run for name in writes(op)):
-            result.append([replace(op, cut=VIEW) for op in run])
-        else:
-            result.append(_call(graph, run, needed, pieces))
+        sides = [_partition(graph, side, pieces, layouts) for side in (end.then, end.otherwise)]
+        end = Branch(end.condition, *sides)
+    parts = [_cut_if_views(graph, [_any_layout(op) for op in run]) for run in runs(graph, steps)]
+    # The known families are cut at every layer already, and their cuts take contiguous tensors.
+    if not graph.checked:
+        parts = layouts.keep(split_at_blocks(graph, parts), steps[-1])
+    for run in reversed(parts):
+        result.append(run if run[0].cut else _call(graph, run, needed, pieces))
         needed.update(name for op in run for name in reads(op))
     return (*[_with_replayable(graph, step) for run in reversed(result) for step in run], end)
+
+
+def _cut_if_views(graph: Graph, run: list[Op]) -> list[Op]:
+    only_views = all(name in graph.bases and not mutated(op) for op in run for name in writes(op))
+    return [replace(op, cut=VIEW) for op in run] if only_views and not run[0].cut else run
 
 
 def _with_replayable(graph: Graph, step: Op | Call) -> Step:
