@@ -52,6 +52,7 @@ def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]
     """What stands in for each operator on a GPU. The arguments are as for `GpuLinears`."""
     from aotc.compiler.backend.compat.any_size import contiguous
     from aotc.compiler.backend.gpu.activations import index_select
+    from aotc.compiler.backend.gpu.image_norms import batch_norm, group_norm
     from aotc.compiler.backend.gpu.linears import GpuLinears, matmul
 
     plain = GpuLinears(overlap, tuned)
@@ -94,6 +95,8 @@ def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]
         ROW_LINEAR: row_linear,
         "aten.matmul.default": matmul,
         "aten.index_select.default": index_select,
+        "aten.batch_norm.default": batch_norm,
+        "aten.group_norm.default": group_norm,
     }
 
 

@@ -24,6 +24,11 @@ _COMPILE = Patch(
     "aotc runs the C++ compiler itself, for the target and not for this machine",
     given,
 )
+_CHANNELS_LAST = Patch(
+    "torch._inductor.config:force_layout_optimization",
+    "images cross cuts as channels-last, which Inductor would give up for dynamic sizes or few convolutions",
+    given,
+)
 _COMBINING = (
     Patch(
         "torch._inductor.config:combo_kernels",
@@ -58,11 +63,17 @@ def generate(traced: Traced, safer: bool) -> tuple[Sources, torch.fx.GraphModule
         patched([_COMPILE], capture),
         _compiling_state_context(),
         patched(_COMBINING, traced.is_one_row),
+        patched([_CHANNELS_LAST], _convolves_images(traced.module)),
         patched(numerics.SAFER if safer else ()),
     ):
         compile_fx_aot(traced.module, list(traced.inputs))
     [(sources, rewritten)] = captured
     return replace(sources, guards=guards_of(traced)), rewritten
+
+
+def _convolves_images(module: torch.fx.GraphModule) -> bool:
+    convolutions = module.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    return any(node.meta["val"].dim() == 4 for node in convolutions)
 
 
 def _constants(graph: GraphLowering) -> bytes:

@@ -3,6 +3,7 @@
 The stand-ins replace parts of torch and Triton for good, so only a worker process may install them.
 """
 
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import torch
@@ -10,7 +11,7 @@ import triton
 from torch.utils import _triton
 from triton.backends.compiler import GPUTarget
 
-from aotc.compat.patches import Patch, Replacement, given, install, returning
+from aotc.compat.patches import Patch, Replacement, around, given, install, returning
 from aotc.errors import BuildError
 from aotc.platform.target import Target
 
@@ -27,6 +28,12 @@ _OTHER_CARDS = (128, 1536, 99)
 
 def _answer_to(question: str) -> Replacement:
     return lambda original, answers: lambda *args, **kwargs: answers[question]
+
+
+def _as_cudnn(
+    answers: object, choose: Callable[..., object], x: torch.Tensor, weight: torch.Tensor, backend: object
+) -> object:
+    return choose(x, weight, torch._C._ConvBackend.Cudnn if x.is_cuda else backend)  # type: ignore[attr-defined]
 
 
 _NO_DEVICE = "it would ask the driver, and a build needs no GPU"
@@ -47,6 +54,11 @@ _PATCHES = (
         for name in _QUESTIONS[owner]
     ],
     Patch("torch._inductor.runtime.triton_helpers:set_driver_to_gpu", _NO_DEVICE, returning(None)),
+    Patch(
+        "torch._C:_conv_determine_backend_memory_format",
+        "with no GPU it predicts a contiguous result, so each channels-last one of cuDNN's would be copied",
+        around(_as_cudnn),
+    ),
 )
 _LOAD = Patch("triton.compiler:CompiledKernel._init_handles", "it would load the kernel onto a GPU", given)
 
