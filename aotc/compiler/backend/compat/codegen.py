@@ -24,10 +24,17 @@ _COMPILE = Patch(
     "aotc runs the C++ compiler itself, for the target and not for this machine",
     given,
 )
-_CHANNELS_LAST = Patch(
-    "torch._inductor.config:force_layout_optimization",
-    "images cross cuts as channels-last, which Inductor would give up for dynamic sizes or few convolutions",
-    given,
+_FOR_IMAGES = (
+    Patch(
+        "torch._inductor.config:force_layout_optimization",
+        "images cross cuts as channels-last, which it would give up for dynamic sizes or few convolutions",
+        value(True),
+    ),
+    Patch(
+        "torch._inductor.config:loop_ordering_after_fusion",
+        "a loop over an image would take the order of a norm's reduction, even where the two cannot fuse",
+        value(False),
+    ),
 )
 _COMBINING = (
     Patch(
@@ -63,7 +70,7 @@ def generate(traced: Traced, safer: bool) -> tuple[Sources, torch.fx.GraphModule
         patched([_COMPILE], capture),
         _compiling_state_context(),
         patched(_COMBINING, traced.is_one_row),
-        patched([_CHANNELS_LAST], _convolves_images(traced.module)),
+        patched(_FOR_IMAGES if _convolves_images(traced.module) else ()),
         patched(numerics.SAFER if safer else ()),
     ):
         compile_fx_aot(traced.module, list(traced.inputs))
