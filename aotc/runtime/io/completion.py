@@ -3,8 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from aotc.runtime.io.chat.calls import ToolCall
 from aotc.runtime.sampling.logprobs import Logprob
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that the model asks for. `arguments` is the JSON text of an object."""
+
+    id: str
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,10 +13,7 @@ from aotc.errors import InputMismatch, UsageError
 from aotc.hf.auto_tokenizer import SAVE_HINT, backend_of, describe, make_tokenizer, tidy_spaces
 from aotc.hf.files import ModelFiles
 from aotc.hf.tokenizer_record import has_tokenizer, read_record, tokenizer_digest
-from aotc.runtime.io.chat.chat import Chat
-from aotc.runtime.io.chat.control_tokens import ControlTokens
 from aotc.runtime.io.chat.options import ChatOptions
-from aotc.runtime.io.chat.sandbox import compile_template
 from aotc.runtime.io.chat.template import ChatTemplate
 from aotc.runtime.io.text_stream import TextStream
 from aotc.runtime.locks import new_lock
@@ -24,6 +21,8 @@ from aotc.runtime.locks import new_lock
 if TYPE_CHECKING:
     import tokenizers
     from transformers import PreTrainedTokenizerBase
+
+    from aotc.runtime.io.chat.chat import Chat
 
 # A character may be spread over several tokens, and tidying may yet take a space away.
 _UNFINISHED = ("\ufffd",)
@@ -138,8 +137,11 @@ class Tokenizer:
         return self.chat.encode(messages, options or ChatOptions(), rewrite)
 
     @cached_property
-    def chat(self) -> Chat:
+    def chat(self) -> "Chat":
         """The chat template, and what it says of the model's answers."""
+        from aotc.runtime.io.chat.chat import Chat
+        from aotc.runtime.io.chat.control_tokens import ControlTokens
+
         if not self._template_source:
             raise UsageError(
                 f"{self._files.name} has no chat template",
@@ -207,6 +209,8 @@ class Tokenizer:
             ) from error
 
     def _template(self, source: str) -> ChatTemplate:
+        from aotc.runtime.io.chat.sandbox import compile_template
+
         name = self._files.name
         render = compile_template(source, name).render
 

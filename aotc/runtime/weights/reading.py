@@ -3,7 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 
@@ -16,22 +16,27 @@ from aotc.ops.library import REPACK
 from aotc.quant.format import find_format
 from aotc.runtime.execute.steps import Scope, bind_step, conform
 from aotc.runtime.weights.checkpoint import Checkpoint, are_equal
-from aotc.runtime.weights.packed.finding import PackedWeight, find_packed, random_packed, refuse_absent
-from aotc.runtime.weights.packed.repacking import repack, widen
 from aotc.runtime.weights.uploads import Uploads
 
+# The reader of quantized checkpoints is imported only for those.
+if TYPE_CHECKING:
+    from aotc.runtime.weights.packed.finding import PackedWeight
+
 # Gives the slice that a weight names, on any device and in any dtype, or the tensors of a quantized one.
-Reader: TypeAlias = Callable[[Weight], torch.Tensor | PackedWeight]
+Reader: TypeAlias = Callable[[Weight], "torch.Tensor | PackedWeight"]
 _MOVES = ("aten.cat.default", "aten.transpose.int")
 
 
 def checkpoint_reader(checkpoint: Checkpoint, constants: Mapping[str, torch.Tensor]) -> Reader:
     """Reads from `checkpoint`, and from the bundle's constants what a checkpoint need not hold."""
 
-    def read(weight: Weight) -> torch.Tensor | PackedWeight:
-        if packed := find_packed(checkpoint, weight):
-            return packed
-        refuse_absent(checkpoint, weight)
+    def read(weight: Weight) -> "torch.Tensor | PackedWeight":
+        if weight.packing:
+            from aotc.runtime.weights.packed.finding import find_packed, refuse_absent
+
+            if packed := find_packed(checkpoint, weight):
+                return packed
+            refuse_absent(checkpoint, weight)
         return plain_weight(checkpoint, weight, constants)
 
     return read
@@ -55,25 +60,32 @@ def plain_weight(
 def whole_values(read: Reader, weight: Weight, device: torch.device) -> torch.Tensor:
     """The values of a weight on `device`, widened if it is quantized."""
     found, uploads = read(weight), Uploads()
-    values = widen(found, device, uploads) if isinstance(found, PackedWeight) else found.to(device)
+    values = found.to(device) if isinstance(found, torch.Tensor) else _widened(found, device, uploads)
     uploads.finish()
     return values
 
 
 def holds(checkpoint: Checkpoint, weight: Weight) -> bool:
     """Whether `checkpoint` has this weight, quantized or not."""
-    return find_packed(checkpoint, weight) is not None or checkpoint.find(weight) is not None
+    if weight.packing:
+        from aotc.runtime.weights.packed.finding import find_packed
+
+        if find_packed(checkpoint, weight):
+            return True
+    return checkpoint.find(weight) is not None
 
 
 def random_reader(device: torch.device, constants: Mapping[str, torch.Tensor]) -> Reader:
     """Makes up weights for benchmarks: the same on every rank and in every process."""
 
-    def read(weight: Weight) -> torch.Tensor | PackedWeight:
+    def read(weight: Weight) -> "torch.Tensor | PackedWeight":
         if weight.stored:
             return _sliced(constants[weight.name], weight)
         seed = zlib.crc32(min(map(str, weight.tied), default=weight.name).encode())
         generator = torch.Generator(device).manual_seed(seed)
         if weight.packing and weight.packing.is_certain:
+            from aotc.runtime.weights.packed.finding import random_packed
+
             return random_packed(weight, generator)
         shape = [evaluate(size, {}) for size in weight.type.shape]
         tensor = torch.zeros(shape, dtype=find_dtype(weight.type.dtype), device=device)
@@ -102,8 +114,8 @@ def load_weights(
             return
         weight = program.weights[name]
         tensor = read(weight)
-        if isinstance(tensor, PackedWeight):
-            values[name] = conform(widen(tensor, device, uploads))
+        if not isinstance(tensor, torch.Tensor):
+            values[name] = conform(_widened(tensor, device, uploads))
             return
         group = frozenset(weight.tied), weight.type, weight.slices, name in narrow
         twins = tied[group] if weight.tied else []
@@ -132,13 +144,21 @@ def load_weights(
     return values
 
 
+def _widened(weight: "PackedWeight", device: torch.device, uploads: Uploads) -> torch.Tensor:
+    from aotc.runtime.weights.packed.repacking import widen
+
+    return widen(weight, device, uploads)
+
+
 def _repacked(
     step: Op, program: Program, read: Reader, device: torch.device, uploads: Uploads
 ) -> list[torch.Tensor]:
     """The results of a step that joins quantized weights in a layout. It never widens them."""
+    from aotc.runtime.weights.packed.repacking import repack
+
     parts, layout = [], find_format(str(step.args[1])).layout
     for weight in [program.weights[ref.name] for ref in leaves(step.args[0]) if isinstance(ref, Ref)]:
-        if not isinstance(part := read(weight), PackedWeight):
+        if isinstance(part := read(weight), torch.Tensor):
             raise Error(
                 f"{weight.name} of these weights is not quantized, and the bundle's config says that it is",
                 "use that config's own weights, or list the module among those that it leaves alone",

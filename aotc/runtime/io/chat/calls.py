@@ -12,17 +12,9 @@ from aotc.runtime.io.chat.arguments import DECODER, Arguments, TaggedArguments
 from aotc.runtime.io.chat.lark import Lark
 from aotc.runtime.io.chat.literals import atoms, loose
 from aotc.runtime.io.chat.options import TOOL_NAME, Tool
+from aotc.runtime.io.completion import ToolCall
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """A call that the model asks for. `arguments` is the JSON text of an object."""
-
-    id: str
-    name: str
-    arguments: str
 
 
 def new_call(name: str, arguments: object) -> ToolCall:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from aotc.runtime.io.chat.calls import ToolCall
+from aotc.runtime.io.completion import ToolCall
 
 
 class Parts(NamedTuple):
