@@ -22,6 +22,7 @@ _X86_FLAGS = {
     "x86-64-v3": {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"},
     "x86-64-v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
 }
+_MEMORY = Path("/proc/meminfo")
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 
 
@@ -59,6 +60,15 @@ def memory() -> int:
     """The machine's memory in bytes, or a container's limit if that is less."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(installed, cgroups.memory_limit() or installed)
+
+
+def available_memory() -> int:
+    """What is free or could be evicted, within a container's limit. Raises OSError if Linux does not say."""
+    spare = sum(
+        int(kilobytes) << 10 for kilobytes in re.findall(r"MemAvailable: +(\d+)", _MEMORY.read_text())
+    )
+    in_container = cgroups.memory_left()
+    return spare if in_container is None else min(spare, in_container)
 
 
 @functools.cache

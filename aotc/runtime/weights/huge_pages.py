@@ -2,20 +2,18 @@
 
 import contextlib
 import mmap
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
 
-from aotc.platform import cgroups
+from aotc.platform import host
 
 _PAGE = 2 << 20
 _CHUNK = 64 << 20
 _ALIGNMENT = 64
 _SHARES = 32
 _SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-_MEMORY = Path("/proc/meminfo")
 
 
 class HugePages:
@@ -76,12 +74,6 @@ def _aligned_bytes(tensor: torch.Tensor) -> int:
 def _spare_bytes() -> int:
     """Half of the memory that is left. The kernel can evict a mapped file, and it cannot evict a copy."""
     try:
-        if "[never]" in _SETTING.read_text():
-            return 0
-        spare = sum(
-            int(kilobytes) << 10 for kilobytes in re.findall(r"MemAvailable: +(\d+)", _MEMORY.read_text())
-        )
+        return 0 if "[never]" in _SETTING.read_text() else host.available_memory() // 2
     except OSError:
         return 0
-    in_container = cgroups.memory_left()
-    return (spare if in_container is None else min(spare, in_container)) // 2

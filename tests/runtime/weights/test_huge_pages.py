@@ -69,8 +69,8 @@ def test_weights_move_only_if_they_take_half_of_the_memory_left(
     available, limit, moves, tmp_path, monkeypatch
 ):
     (tmp_path / "meminfo").write_text(f"MemFree:  1 kB\nMemAvailable:    {available} kB\n")
-    monkeypatch.setattr(huge_pages, "_MEMORY", tmp_path / "meminfo")
-    monkeypatch.setattr(huge_pages.cgroups, "memory_left", lambda: limit)
+    monkeypatch.setattr(huge_pages.host, "_MEMORY", tmp_path / "meminfo")
+    monkeypatch.setattr(huge_pages.host.cgroups, "memory_left", lambda: limit)
     before = {"w": torch.ones(1 << 18)}
     weights = dict(before)
     HugePages(weights, weights).move()
