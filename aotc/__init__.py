@@ -16,6 +16,7 @@ from aotc.version import __version__
 
 if TYPE_CHECKING:
     from aotc.api import BuildResult, attach, build, detach, load, stats
+    from aotc.api.recording import record
     from aotc.api.verify.bundles import VerifyResult, verify
     from aotc.layers.attention.user_backend import register_attention
     from aotc.modules.marks import compilable, eager, register, unregister
@@ -43,6 +44,7 @@ __all__ = [
     "detach",
     "eager",
     "load",
+    "record",
     "register",
     "register_attention",
     "stats",
@@ -55,6 +57,7 @@ _HOMES = {
     **dict.fromkeys(("BuildResult", "attach", "build", "detach", "load", "stats"), "aotc.api"),
     **dict.fromkeys(("VerifyResult", "verify"), "aotc.api.verify.bundles"),
     **dict.fromkeys(("compilable", "eager", "register", "unregister"), "aotc.modules.marks"),
+    "record": "aotc.api.recording",
     "register_attention": "aotc.layers.attention.user_backend",
     "Completion": "aotc.runtime.io.completion",
     "ToolCall": "aotc.runtime.io.chat.calls",

@@ -1,12 +1,12 @@
 """`attach`, `detach` and `stats`."""
 
+import itertools
 import os
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from aotc.api.building import build
-from aotc.api.subjects import Live, live_model
+from aotc.api.subjects import Live, live_model, refuse_options_for_names
 from aotc.cache.location import open_store
 from aotc.cache.manifest import Manifest
 from aotc.cache.query import find_bundle, one_build, store_errors
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from aotc.runtime.stats import Stats
 
-T = TypeVar("T", bound=Callable[..., object])
+T = TypeVar("T")
 _POLICIES = ("error", "eager", "build")
 _MOST_BUILDS = 8
 
@@ -37,6 +37,8 @@ def attach(
     **options: object,
 ) -> T:
     """Makes `module` run the compiled pieces of its bundle, on its live weights, and returns it.
+
+    It may be any object that holds modules, such as a pipeline, if that object was recorded.
 
     `on_miss`, else AOTC_ON_MISS, says what happens when no bundle serves the module or a call: `error`,
     `eager` (warn once and run Python) or `build` (also compile for that call). `key`, `digest` and `build`'s
@@ -55,6 +57,8 @@ def attach(
 
     store, live = open_store(cache_dir), live_model(module)
     wanted = one_build({"model": live.name, **options}, recipe)
+    refuse_options_for_names(wanted)
+    _check_device(live, device)
     counters = Stats()
     rebuild = _builder(live, store, counters, {"recipe": recipe, **options}) if policy == "build" else None
     try:
@@ -80,14 +84,15 @@ def attach_bundle(
     counters: "Stats | None" = None,
     strict: bool = True,
     rebuild: Callable[..., None] | None = None,
-) -> Callable[..., object]:
+) -> Any:
     """Attaches this bundle, in the place of any that is attached already."""
     from aotc.runtime.attach.attachment import Attachment
     from aotc.runtime.loader import pick_device
     from aotc.runtime.rank import Rank
 
     with store_errors(CorruptArtifact), live.pristine():
-        place = pick_device(manifest, live.subject.known_device or device)
+        gpu = live.subject.device if live.subject.device.type == "cuda" else None
+        place = pick_device(manifest, live.subject.known_device or device or gpu)
         rank = Rank(store, manifest, place, lambda: None, stats=counters)
         attachment = Attachment(live.model, rank, rank.stats, strict=strict, rebuild=rebuild)
     detach(live.model)
@@ -96,40 +101,53 @@ def attach_bundle(
 
 
 def detach(module: T) -> T:
-    """Makes `module` run its Python again, and returns it."""
-    from aotc.runtime.attach.attachment import attachments
+    """Makes `module`, or each module that it holds, run its Python again, and returns it."""
+    from aotc.runtime.attach.attachment import forwards
 
-    for attachment in attachments(module):
-        attachment.remove()
+    for forward in forwards(module):
+        forward.remove()
     return module
 
 
 def stats(model: object) -> dict[str, Any]:
-    """How a loaded or attached model's calls were served.
+    """How the calls of a loaded or attached model, or of the modules that an object holds, were served.
 
-    `calls` counts them by batch size, or as `dynamic`. `fallbacks` counts each reason for running eagerly.
+    `calls` counts them by batch size, or as `dynamic`. `fallbacks` counts each reason for running eagerly,
+    and `bypasses` those among them that went around the compiled code.
     """
     from aotc.runtime.attach.attachment import attachments
-    from aotc.runtime.stats import Stats
+    from aotc.runtime.stats import Stats, total
 
-    found = next((attachment.stats for attachment in attachments(model)), getattr(model, "stats", None))
-    if not isinstance(found, Stats):
+    if isinstance(own := getattr(model, "stats", None), Stats):
+        return own.snapshot()
+    if not (found := {attachment.stats for attachment in attachments(model)}):
         raise UsageError("this model is neither loaded nor attached", "call aotc.load or aotc.attach first")
-    return found.snapshot()
+    return {"bypasses": 0} | total(found)
+
+
+def _check_device(live: Live, device: "torch.device | str | int | None") -> None:
+    known, asked = live.subject.known_device, f"cuda:{device}" if type(device) is int else str(device)
+    if known and device is not None and asked.strip().lower() not in (str(known), known.type, f"{known}:0"):
+        raise UsageError(
+            f"{live.name} is on {known}, and attach does not move it to {asked}", "move it with .to() first"
+        )
 
 
 def _builder(live: Live, store: Store, counters: "Stats", options: dict[str, Any]) -> Callable[..., None]:
     """What `on_miss="build"` does with a call that fell back: builds for it and for those before it."""
-    calls: list[dict[str, object] | tuple[object, ...]] = []
+    from aotc.api.recorder import Recorder
+    from aotc.api.recording import build_recorded
 
-    def rebuild(args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        if len(calls) >= _MOST_BUILDS:
+    recorder, tries = Recorder(live.model), itertools.count()
+
+    def rebuild(module: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        if next(tries) >= _MOST_BUILDS:
             return
-        names = live.subject.signature.names(len(args))
-        calls.append(dict(zip(names, args, strict=True), **kwargs) if kwargs else args)
+        recorder.add(module, args, kwargs)
         warnings.warn(f"aotc is compiling {live.name} at run time", FallbackWarning, stacklevel=2)
         try:
-            manifest = build(live.model, calls, cache_dir=store.root, **options).builds[0].outcome.manifest
+            result = build_recorded(recorder, replay=False, cache_dir=store.root, **options)
+            manifest = result.builds[0].outcome.manifest
             assert manifest is not None
             attach_bundle(
                 live_model(live.model), store, manifest, None, counters, strict=False, rebuild=rebuild

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from aotc.api.subjects import Model, is_live, live_model, name_model
+from aotc.api.subjects import Live, Model, is_live, live_model, name_model
 from aotc.cache.location import open_store
 from aotc.cache.lookup import build_query, look_up
 from aotc.cache.query import list_builds, store_errors
@@ -50,7 +50,7 @@ class BuildResult:
 
 @seldom_collecting()
 def build(
-    model: PathLike | Sequence[PathLike] | Callable[..., object] | None = None,
+    model: PathLike | Sequence[PathLike] | Callable[..., object] | Live | None = None,
     example_inputs: object = None,
     *,
     dynamic: Mapping[str, int | Sequence[int]] | None = None,
@@ -79,10 +79,14 @@ def build(
     store = open_store(cache_dir)
     jobs = default_jobs() if jobs is None else whole_number("jobs", jobs, 1, 1024)
     given: dict[str, Model] = {}
-    if is_live(model):
-        if example_inputs is None:
-            raise UsageError("a module is built from example calls", "pass example_inputs=(x,)")
-        live = live_model(model, example_inputs, dynamic)
+    if isinstance(model, Live) or is_live(model):
+        if example_inputs is None and not isinstance(model, Live):
+            raise UsageError(
+                "a module is built from example calls", "pass example_inputs=(x,), or use aotc.record"
+            )
+        if trust_remote_code:
+            raise UsageError("trust_remote_code is for a model given by name", "leave it out")
+        live = model if isinstance(model, Live) else live_model(model, example_inputs, dynamic)
         model, given = live.name, {live.name: live}
     elif example_inputs is not None or dynamic is not None:
         raise UsageError("example_inputs and dynamic are for a module, not a name", "leave them out")

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 from aotc.cache.lookup import Difference, Query, pretrained_identity
 from aotc.cache.manifest import Identity, Manifest
@@ -21,7 +21,7 @@ from aotc.modules.factory import as_factory
 from aotc.platform import host
 from aotc.platform.paths import PathLike
 from aotc.platform.target import Target
-from aotc.recipes.options import Options, resolve_recipe
+from aotc.recipes.options import Options, nearest, resolve_recipe
 from aotc.recipes.recipe import Recipe
 from cache_store import Store
 
@@ -98,9 +98,9 @@ class Pretrained(Named):
 
 @dataclass(frozen=True, eq=False)
 class Live(Named):
-    """A live module or marked function. `model` is the object that the user calls."""
+    """A live module, marked function or holder of modules. `model` is the object that the user has."""
 
-    model: Callable[..., object]
+    model: Any
     subject: "Subject"
 
     def identity(self) -> Identity:
@@ -110,7 +110,7 @@ class Live(Named):
         return self.subject.differences(built, building)
 
     def pristine(self) -> contextlib.AbstractContextManager[None]:
-        from aotc.runtime.attach.attachment import detached
+        from aotc.runtime.attach.stand_in import detached
 
         return detached(self.model)
 
@@ -122,14 +122,23 @@ class Live(Named):
                 f"{self.name} is {self.subject.dtype}, and a module is built as it is, not as {recipe.dtype}",
                 f"convert it and its examples with .to(torch.{recipe.dtype}) first",
             )
-        if recipe.task or family_of("module").refused(asdict(recipe)):
-            raise UsageError(
-                "tp, pp, task, attention, quantize and lora_rank are for Hugging Face models given by name",
-                "leave them out",
-            )
+        refuse_options_for_names(asdict(recipe))
+        self._check_marks(recipe)
         if (training := self.subject.training()) is not None:
             raise BuildError(f"{training or self.name} is in training mode", "call .eval() first")
         return recipe, target
+
+    def _check_marks(self, recipe: Recipe) -> None:
+        from aotc.modules.marks import class_names
+
+        modules = getattr(self.subject.root, "modules", list)()
+        known = {name for module in modules for name in class_names(module)}
+        for option in ("compilable", "eager"):
+            if unknown := [name for name in getattr(recipe, option) if name not in known]:
+                raise UsageError(
+                    f"{option} names {unknown[0]}, and {self.name} holds no module of that class",
+                    nearest(unknown[0], sorted(name for name in known if "." not in name) or ["nothing"]),
+                )
 
     def build(self, recipe: Recipe, target: Target, store: Store, settings: BuildSettings) -> Outcome:
         from aotc.frontend.module.build import build_module
@@ -161,19 +170,28 @@ class Absent(Named):
 Model: TypeAlias = Pretrained | Live
 
 
+def refuse_options_for_names(options: Options) -> None:
+    """Raises if an option is set that does nothing for a live module."""
+    if refused := [*(["task"] if options.get("task") else []), *family_of("module").refused(options)]:
+        raise UsageError(
+            "tp, pp, task, attention, quantize and lora_rank are for Hugging Face models given by name",
+            f"leave out {' and '.join(refused)}",
+        )
+
+
 def is_live(model: object) -> TypeGuard[Callable[..., object]]:
     """Whether `model` is an object to call, and not a name or a list of names."""
     return callable(model) and not isinstance(model, str | os.PathLike)
 
 
 def live_model(
-    model: Callable[..., object],
+    model: object,
     examples: object = None,
     dynamic: object = None,
     spec: str = "",
     name: str = "",
 ) -> Live:
-    """A module or marked function, with its example calls if it is to be built."""
+    """A module, a marked function or a holder of modules, with its example calls if it is to be built."""
     from aotc.modules.subject import make_subject
 
     subject = make_subject(model, examples, dynamic, name)

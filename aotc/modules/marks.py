@@ -50,6 +50,12 @@ def class_mark(cls: type) -> str | None:
     return next((_MARKS[base] for base in cls.__mro__ if base in _MARKS), None)
 
 
+def class_names(module: object) -> set[str]:
+    """Each name by which a recipe can mark the class of `module`."""
+    classes = type(module).__mro__
+    return {name for cls in classes for name in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}")}
+
+
 def marked_functions(mark: str) -> list[Any]:
     """The functions, as they were written, that have this mark."""
     return [

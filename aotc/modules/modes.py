@@ -39,6 +39,7 @@ QUESTIONS = (
     "distributed.get_world_size",
 )
 DEFAULT_DTYPE = "torch.get_default_dtype()"
+GRAD_ENABLED = "torch.is_grad_enabled()"
 
 
 def is_question(fact: str) -> bool:

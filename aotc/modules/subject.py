@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,8 +13,10 @@ from aotc.cache.lookup import Difference
 from aotc.cache.manifest import Identity
 from aotc.errors import UsageError
 from aotc.ir.text_digest import text_digest
+from aotc.modules.calls import Call, leaves
 from aotc.modules.containers import map_tensors, open_container
 from aotc.modules.facts import changed_facts
+from aotc.modules.holders import Holder, root_of
 from aotc.modules.layouts import memory_order
 from aotc.modules.marks import COMPILABLE, EAGER, class_mark, marked_functions
 from aotc.modules.paths import member
@@ -25,39 +27,56 @@ from aotc.ops.dispatch import dtype_name
 
 @dataclass(frozen=True)
 class Subject:
-    """`root` is a module, or a function as it was written. Each of `calls` is its `args` and `kwargs`."""
+    """`root` is a module, a `Holder` of modules, or a function as it was written.
+
+    Its `calls` are the user's examples, unless they were `recorded`. `methods` then has the work that each
+    method of its modules did outside any forward.
+    """
 
     root: Any
     name: str
-    calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     dynamic: dict[str, list[int]] = field(default_factory=dict)
+    recorded: bool = False
+    methods: dict[str, int] = field(default_factory=dict)
+
+    def target(self, call: Call) -> Any:
+        """The module or function that gets this call."""
+        return member(self.root, call.place, Watch())
+
+    def arguments(self, call: Call) -> dict[str, Any]:
+        """Every argument of a call, by name."""
+        return Signature.of(forward_of(self.target(call))).bind(call.args, call.kwargs)
 
     @cached_property
-    def signature(self) -> Signature:
-        """How it is called."""
-        return Signature.of(forward_of(self.root))
+    def called(self) -> list[Any]:
+        """What its calls go to. With no calls, that is taken to be all of it."""
+        return list(dict.fromkeys(map(self.target, self.calls))) or [self.root]
 
     @cached_property
     def tensors(self) -> list[torch.Tensor]:
-        """Its parameters and buffers, then the tensors in its calls."""
-        found = [*self.root.parameters(), *self.root.buffers()] if self._modules else []
-        map_tensors(self.calls, found.append)
+        """The parameters and buffers of what is called, then the tensors in its calls."""
+        found = [tensor for target in self.called for tensor in _weights(target)]
+        map_tensors([(call.args, call.kwargs) for call in self.calls], found.append)
         return found
 
     @property
     def device(self) -> torch.device:
-        """The GPU that any of its tensors is on, else the CPU."""
+        """The GPU that any of those tensors is on, else the CPU."""
         return next((tensor.device for tensor in self.tensors if tensor.is_cuda), torch.device("cpu"))
 
     @property
     def known_device(self) -> torch.device | None:
-        """`device`, or `None` if it has no tensor to say where it will run."""
+        """`device`, or `None` if it has no tensor to say where it will run, or holds modules on several."""
+        if isinstance(self.root, Holder) and len({each.device for each in self.root.parameters()}) > 1:
+            return None
         return self.device if self.tensors else None
 
     @property
     def dtype(self) -> str:
-        """The dtype of its first floating-point tensor."""
-        return next((dtype_name(t.dtype) for t in self.tensors if t.is_floating_point()), "float32")
+        """The dtype of its first floating-point tensor, whichever of its modules are called."""
+        tensors = (*_weights(self.root), *self.tensors)
+        return next((dtype_name(t.dtype) for t in tensors if t.is_floating_point()), "float32")
 
     @property
     def _modules(self) -> dict[str, torch.nn.Module]:
@@ -78,14 +97,13 @@ class Subject:
     def description(self) -> dict[str, Any]:
         """What a build of it is asked for."""
         marks = {path: mark for path, module in self._modules.items() if (mark := class_mark(type(module)))}
+        given = [] if self.recorded else map(self.arguments, self.calls)
+        outlines = [{name: _outline(value) for name, value in arguments.items()} for arguments in given]
         return {
             **self._kind(),
             "asked": {
-                "calls": [
-                    {name: _outline(value) for name, value in self.signature.bind(*call).items()}
-                    for call in self.calls
-                ],
-                "dynamic": self.dynamic,
+                "calls": sorted({call.digest for call in self.calls}) if self.recorded else outlines,
+                "dynamic": {} if self.recorded else self.dynamic,
                 "marks": marks,
                 "functions": {
                     m: sorted({f.__qualname__ for f in marked_functions(m)}) for m in (COMPILABLE, EAGER)
@@ -94,12 +112,18 @@ class Subject:
         }
 
     def training(self) -> str | None:
-        """The path of a module in it that is in training mode."""
-        return next((path for path, module in self._modules.items() if module.training), None)
+        """The path of a module that is in training mode, in what is called."""
+        used = {m for target in self.called if isinstance(target, torch.nn.Module) for m in target.modules()}
+        return next((path for path, m in self._modules.items() if m.training and m in used), None)
 
     def differences(self, built: Identity, building: bool) -> Iterator[Difference]:
         """How it differs from what a bundle was traced from, and for a build, in what was asked for."""
         now = self.description() if building else self._kind()
+        if building and self.recorded:
+            # A bundle that was made for these calls and for others is as good.
+            asked = built.given.get("asked", {})
+            if all(call in asked.get("calls", ()) for call in now["asked"]["calls"]):
+                now["asked"] |= {name: asked.get(name) for name in ("calls", "dynamic")}
         found = [
             Difference(name, built.given.get(name), now[name])
             for name in now
@@ -113,6 +137,10 @@ class Subject:
                     yield Difference(place, "present", "not set")
                 else:
                     yield from changed_facts(target, place, part.facts, Watch())
+
+
+def _weights(target: object) -> list[torch.Tensor]:
+    return [*target.parameters(), *target.buffers()] if isinstance(target, torch.nn.Module) else []
 
 
 def kind_of(root: object) -> str:
@@ -130,30 +158,61 @@ def find_place(root: object, place: str, watch: Watch) -> Any:
     return ([function for function in named if function.__module__ == module] or named or [ABSENT])[-1]
 
 
+def checked_root(model: object) -> Any:
+    """The root of what a caller passed as a model."""
+    if (root := root_of(model)) is None:
+        raise UsageError(
+            f"{model!r:.80} is not a torch.nn.Module or a marked function, and holds no module",
+            "pass a module instance or an object that holds one, or put @aotc.compilable on the function",
+        )
+    return root
+
+
 def make_subject(model: object, examples: object = None, dynamic: object = None, name: str = "") -> Subject:
     """Checks what a caller passed as a model, its example inputs and its dynamic dimensions."""
-    root = model if isinstance(model, torch.nn.Module) else getattr(model, "__wrapped__", None)
-    if root is None or not (root is model or root in marked_functions(COMPILABLE)):
+    root = checked_root(model)
+    if examples is not None and isinstance(root, Holder):
         raise UsageError(
-            f"{model!r:.80} is not a torch.nn.Module or a marked function",
-            "pass a module instance, or put @aotc.compilable on the function",
+            f"a {kind_of(root)} is not a torch.nn.Module, so it has no forward to give example inputs to",
+            "call it inside `with aotc.record(thing):`",
         )
+    if isinstance(examples, list) and not examples:
+        raise UsageError("example_inputs is an empty list, so there is no call to build", _CALLS)
     listed = [] if examples is None else examples if isinstance(examples, list) else [examples]
     if listed and isinstance(examples, list) and any(isinstance(item, torch.Tensor) for item in listed):
         listed = [tuple(listed)]
     subject = Subject(root, name or kind_of(root), [_call(each) for each in listed], _dynamic(dynamic or {}))
-    if any(map(torch.nn.parameter.is_lazy, subject.tensors)):
+    if not isinstance(root, Holder) and any(map(torch.nn.parameter.is_lazy, subject.tensors)):
         raise UsageError(f"{subject.name} has parameters that are not yet initialised", "call it once first")
-    for args, kwargs in subject.calls:
+    for call in subject.calls:
         try:
-            inspect.signature(forward_of(root)).bind(*args, **kwargs)
+            inspect.signature(forward_of(root)).bind(*call.args, **call.kwargs)
         except TypeError as error:
             raise UsageError(f"{subject.name} cannot take its example inputs: {error}", _CALLS) from error
-    known = {name for call in subject.calls for name in subject.signature.bind(*call)}
+    return _checked_dynamic(subject)
+
+
+def recorded_subject(root: Any, calls: list[Call], dynamic: object, methods: dict[str, int]) -> Subject:
+    """The subject of a build from calls that were recorded."""
+    listed = _dynamic(dynamic or {})
+    calls = [replace(call, digest=text_digest(f"{call.digest} {sorted(listed.items())}")) for call in calls]
+    return _checked_dynamic(Subject(root, kind_of(root), calls, listed, True, methods))
+
+
+def _checked_dynamic(subject: Subject) -> Subject:
+    known = {
+        spelling
+        for call in (subject.calls if subject.dynamic else ())
+        for name, value in subject.arguments(call).items()
+        for path, leaf in leaves(value, name)
+        for spelling in (path, name)
+        if isinstance(leaf, torch.Tensor)
+    }
     for path in subject.dynamic:
-        if path.partition("[")[0] not in known and path not in known:
+        if path not in known:
             raise UsageError(
-                f"dynamic names {path}, which is no argument", f"choose from {', '.join(sorted(known))}"
+                f"dynamic names {path}, which is no argument that holds a tensor",
+                f"choose from {', '.join(sorted(known))}" if known else "leave it out",
             )
     return subject
 
@@ -161,12 +220,12 @@ def make_subject(model: object, examples: object = None, dynamic: object = None,
 _CALLS = "example_inputs is a tuple of arguments, a dict of keyword arguments, or a list of such calls"
 
 
-def _call(example: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _call(example: object) -> Call:
     if isinstance(example, Mapping):
-        return (), dict(example)
+        return Call((), dict(example))
     if not isinstance(example, tuple | list | torch.Tensor):
         raise UsageError(f"an example call cannot be a {type(example).__name__}", _CALLS)
-    return (example,) if isinstance(example, torch.Tensor) else tuple(example), {}
+    return Call((example,) if isinstance(example, torch.Tensor) else tuple(example), {})
 
 
 def _dynamic(given: Any) -> dict[str, list[int]]:

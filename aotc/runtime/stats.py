@@ -2,6 +2,8 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Iterable
+from typing import Any
 
 from aotc.errors import FallbackWarning
 from aotc.runtime.locks import new_lock
@@ -50,3 +52,14 @@ class Stats:
         """Every counter, as plain data."""
         with self._lock:
             return {"calls": dict(self._calls), **self._counts, "fallbacks": dict(self._fallbacks)}
+
+
+def total(several: Iterable[Stats]) -> dict[str, Any]:
+    """The sum of their snapshots."""
+    found: dict[str, Any] = {}
+    for name, count in [item for each in several for item in each.snapshot().items()]:
+        if isinstance(count, dict):
+            found[name] = dict(Counter(found.get(name)) + Counter(count))
+        else:
+            found[name] = found.get(name, 0) + count
+    return found

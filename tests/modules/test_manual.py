@@ -18,7 +18,7 @@ def test_the_manual_takes_a_module_to_a_prewarmed_one(tmp_path):
     (tmp_path / "ranker.py").write_text(model)
     (tmp_path / "serve.py").write_text(server)
     built = aotc_command(*shlex.split(command)[1:], cwd=tmp_path)
-    assert "100.0% of the parameters are compiled" in built.stdout, built.stderr
+    assert "100.0% of the work is compiled" in built.stdout, built.stderr
     env = {**os.environ, "PATH": "", "PYTHONPATH": str(ROOT)}
     served = subprocess.run(
         [sys.executable, "serve.py"], cwd=tmp_path, env=env, capture_output=True, text=True

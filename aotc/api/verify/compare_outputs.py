@@ -13,7 +13,7 @@ import torch
 
 from aotc import api
 from aotc.api.subjects import Live, name_model
-from aotc.api.verify.compare_pieces import Comparison, audit, distance
+from aotc.api.verify.compare_pieces import Comparison, audit, distance, tolerance_for
 from aotc.api.verify.compare_text import check_tokenizer, prompt_distance
 from aotc.cache.location import open_store
 from aotc.cache.manifest import Manifest, read_manifest
@@ -31,9 +31,6 @@ from aotc.quant.format import find_format
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-# Relative L2 distances from eager in float32. A GPU's float32 convolutions round as float16 does.
-_TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
-_CUDA_FLOAT32 = 5e-3
 # How much further it may be from code that rounds its activations, as its checkpoint asks.
 _FP8_ACTIVATIONS = 0.1
 
@@ -53,8 +50,7 @@ def compare(cache_dir: str, key: str, model: str | None, trusted: bool) -> Agree
     If `trusted`, it is made by the model's remote code.
     """
     manifest = read_manifest(open_store(cache_dir), key)
-    tolerance = _TOLERANCES.get(manifest.recipe.dtype, _TOLERANCES["float32"])
-    tolerance = max(tolerance, _CUDA_FLOAT32) if manifest.target.device == "cuda" else tolerance
+    tolerance = tolerance_for(manifest.recipe.dtype, manifest.target.device)
     with audit() as pieces, torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         if manifest.identity.kind == "module":
@@ -212,9 +208,10 @@ def _module_distances(manifest: Manifest, cache_dir: str, name: str | None) -> I
     if not isinstance(module, Live):
         raise UsageError(f"{manifest.identity.name} is a module of your own", "pass --model file.py:func")
     # Copies, because a forward may change its arguments and its buffers.
-    eager, eager_calls = copy.deepcopy((module.model, module.subject.calls))
+    calls = [(call.args, call.kwargs) for call in module.subject.calls]
+    eager, eager_calls = copy.deepcopy((module.model, calls))
     model = api.load(module.model, cache_dir=cache_dir, key=manifest.key)
-    for number, (args, kwargs) in enumerate(module.subject.calls):
+    for number, (args, kwargs) in enumerate(calls):
         eager_args, eager_kwargs = eager_calls[number]
         actual, expected = _tensors(model(*args, **kwargs)), _tensors(eager(*eager_args, **eager_kwargs))
         worst = max(map(distance, actual, expected), default=0) if len(actual) == len(expected) else torch.inf

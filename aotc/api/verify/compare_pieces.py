@@ -19,6 +19,10 @@ from aotc.runtime.execute.artifacts import ArtifactCall
 from aotc.runtime.execute.pieces import PieceRunner
 from aotc.runtime.rank import Rank
 
+# Relative L2 distances from eager in float32. A GPU's float32 convolutions round as float16 does.
+_TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
+_CUDA_FLOAT32 = 5e-3
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -33,6 +37,12 @@ class Comparison:
     file: str
     distance: float
     may_round: bool
+
+
+def tolerance_for(dtype: str, device: str) -> float:
+    """The largest `distance` from eager that rounding explains."""
+    tolerance = _TOLERANCES.get(dtype, _TOLERANCES["float32"])
+    return max(tolerance, _CUDA_FLOAT32) if device == "cuda" else tolerance
 
 
 def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:

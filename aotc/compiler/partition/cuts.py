@@ -72,6 +72,11 @@ def names_op(name: str, op: Op) -> bool:
     return name in (op.op, op.op.rpartition(".")[0], op.op.split(".")[1])
 
 
+def may_be_uncut(op: Op) -> bool:
+    """Whether `op` is a cut that a recipe's `no_cuts` can take away."""
+    return op.op in _BY_OP and not op.op.startswith("aotc.")
+
+
 def _mark(graph: Graph, steps: Sequence[Step], recipe: Recipe) -> list[Step]:
     sizes = set(symbols(*[size for type in graph.inputs.values() for size in type.shape]))
     marked: list[Step] = []
@@ -100,7 +105,7 @@ def _cut_of(graph: Graph, op: Op, recipe: Recipe) -> Cut | None:
         return HOST_READ
     if any(names_op(name, op) for name in recipe.cuts):
         return NAMED
-    if op.op in _BY_OP and (op.op.startswith("aotc.") or not any(names_op(n, op) for n in recipe.no_cuts)):
+    if op.op in _BY_OP and not (may_be_uncut(op) and any(names_op(n, op) for n in recipe.no_cuts)):
         return _BY_OP[op.op]
     if not op.op.startswith(("aten.", "prims.")):
         return CUSTOM

@@ -1,6 +1,7 @@
 """Traces with strict `torch.export`, and says why code did not trace."""
 
 import contextlib
+import contextvars
 import io
 import logging
 import re
@@ -17,6 +18,7 @@ from aotc.compiler.trace.compat.exporting import exporting, fails_eagerly
 from aotc.compiler.trace.errors import TraceError
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/")
+_GRAD = contextvars.ContextVar("aotc_traces_with_gradients", default=False)
 
 
 @dataclass
@@ -37,13 +39,23 @@ def export(
         shapes[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
     with exporting() as notes:
         try:
-            with torch.no_grad(), quietly():
+            with torch.set_grad_enabled(_GRAD.get()), quietly():
                 program = torch.export.export(module, tuple(tensors), dynamic_shapes=shapes, strict=True)
         except Exception as error:
             raise _trace_error(error) from error
     if notes.effects:
         raise TraceError(notes.effects[0])
     return Export(program, notes.code)
+
+
+@contextlib.contextmanager
+def with_gradients(enabled: bool) -> Iterator[None]:
+    """Sets the grad mode that the exports inside trace in, which is otherwise off."""
+    token = _GRAD.set(enabled)
+    try:
+        yield
+    finally:
+        _GRAD.reset(token)
 
 
 @contextlib.contextmanager

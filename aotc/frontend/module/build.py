@@ -5,21 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from aotc.cache.manifest import Identity
 from aotc.cache.source_digests import digest_sources
 from aotc.compiler.build import TracedModel, TracedProgram, build_bundle
+from aotc.compiler.operators import base_name
+from aotc.compiler.partition.cuts import may_be_uncut, names_op
 from aotc.compiler.passes.simplify import simplify
-from aotc.compiler.trace.calls import Example, make_example
-from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.texts import as_digests
-from aotc.errors import BuildError
+from aotc.errors import BuildError, UsageError
 from aotc.events import SILENT, BuildSettings, Outcome
-from aotc.frontend.module.dimensions import with_listed_dims
+from aotc.frontend.module.coverage import Coverage, Left, left_lines, share_line
 from aotc.frontend.module.live_tensors import name_live_tensors, unsaved_tensors
-from aotc.frontend.module.recording import Invocation
-from aotc.frontend.module.search import Left, Part, Search
+from aotc.frontend.module.search import Part, Search
 from aotc.frontend.traced_files import traced_modules
 from aotc.ir.specs.programs import ModuleSpec
 from aotc.ir.text_digest import text_digest
@@ -27,6 +24,7 @@ from aotc.modules.containers import describe, literal
 from aotc.modules.signature import Signature, forward_of
 from aotc.modules.subject import Subject
 from aotc.platform.target import Target
+from aotc.recipes.options import nearest
 from aotc.recipes.recipe import Recipe
 from cache_store import Store
 
@@ -39,46 +37,69 @@ def build_module(
 
 
 def _trace(subject: Subject, recipe: Recipe, settings: BuildSettings) -> TracedModel:
-    examples = [_example(subject, call) for call in subject.calls]
-    search = Search(subject.root, subject.calls, examples, recipe, subject.device, settings.progress)
+    search = Search(subject, recipe, settings.progress)
     search.run()
+    coverage = (
+        Coverage(1.0, {})
+        if search.is_whole
+        else Coverage.of(search.recording, search.compiled, subject.methods)
+    )
+    left = _left(search, coverage)
     if not search.parts:
-        causes = "; ".join(_left_lines(search.left)[:3]) or "none of its marked parts was called"
+        causes = "; ".join(left_lines(left)[:3]) or "none of its marked parts was called"
         raise BuildError(
             f"no part of {subject.name} can be compiled: {causes}",
             "move the code that does not trace into a parent module, or mark what does with @aotc.compilable",
         )
-    programs = {"forward" if p.places == [""] else f"part_{i}": p for i, p in enumerate(search.parts)}
+    programs = {
+        "forward" if part.places == [""] and not number else f"part_{number}": part
+        for number, part in enumerate(search.parts)
+    }
     given = subject.description() | {
-        "parts": {n: {"at": p.places, "facts": p.facts} for n, p in programs.items()}
+        "parts": {n: {"at": p.places, "facts": p.facts} for n, p in programs.items()},
+        "in_python": sorted(search.places[target] for target in search.left),
     }
     code = [code for part in search.parts for export in part.variants.exports for code in export.code]
     identity = Identity("module", subject.name, given, {}, digest_sources(traced_modules(code)))
-    search.left = [replace(each, reason=_without_keys(each.reason)) for each in search.left]
-    share = _compiled_share(subject.root, search.parts)
-    for line in _left_lines(search.left) if settings.progress is SILENT else ():
+    left = [replace(each, reason=_without_keys(each.reason)) for each in left]
+    for line in left_lines([each for each in left if each.failed]) if settings.progress is SILENT else ():
         settings.progress.warn(line)  # The command line prints them, as notes.
-    notes = [f"{share:.1%} of the parameters are compiled", *_left_lines(search.left)]
+    notes = [share_line(coverage.compiled), *left_lines(left)]
     notes += [
         f"{part.places[0] or subject.name} runs in Python, with a warning, at sizes not built: "
         + _without_keys(gap)
         for part in search.parts
         for gap in sorted(part.variants.gaps)
     ]
-    left = [{"place": each.place, "where": _short(each.where), "reason": each.reason} for each in search.left]
-    report = {"notes": notes, "compiled_share": share, "left_in_python": left}
+    listed = [{"place": e.place, "where": e.where, "reason": e.reason, "share": e.share} for e in left]
+    report = {"notes": notes, "compiled_share": coverage.compiled, "left_in_python": listed}
     traced = {name: _program(part) for name, part in programs.items()}
+    _check_cuts(recipe, list(traced.values()))
     if "forward" in traced:
         report["unsaved"] = unsaved_tensors(traced["forward"].graphs, subject.root)
     return TracedModel(identity, "module", [traced], report)
 
 
-def _example(subject: Subject, call: Invocation) -> Example | TraceError:
-    try:
-        example = make_example(subject.signature, *call)
-    except TraceError as error:
-        return error
-    return with_listed_dims(example, subject.dynamic)
+def _left(search: Search, coverage: Coverage) -> list[Left]:
+    """What did not trace, then whatever else does work in Python."""
+    methods = {name: Left(name, "", "only a forward is compiled", False) for name in search.subject.methods}
+    left = [
+        replace(each, where=_short(each.where), share=coverage.in_python.get(part, 0.0))
+        for part, each in (search.left | methods).items()
+    ]
+    return sorted((each for each in left if each.failed or each.share), key=lambda each: not each.failed)
+
+
+def _check_cuts(recipe: Recipe, programs: Sequence[TracedProgram]) -> None:
+    ops = {op.op: op for program in programs for graph in program.graphs for op in graph.ops()}
+    for option, choices in (("cuts", ops), ("no_cuts", {n: op for n, op in ops.items() if may_be_uncut(op)})):
+        for name in getattr(recipe, option):
+            if not any(names_op(name, op) for op in choices.values()):
+                known = sorted({base_name(op) for op in choices.values()})
+                raise UsageError(
+                    f"{option} names {name}, which would change nothing in the compiled parts",
+                    nearest(name, known) if known else "leave it out",
+                )
 
 
 def _program(part: Part) -> TracedProgram:
@@ -92,26 +113,6 @@ def _program(part: Part) -> TracedProgram:
     }
     spec = ModuleSpec(signature.positional, defaults, bool(part.variants.gaps), paths)
     return TracedProgram(part.variants.graphs, spec)
-
-
-def _compiled_share(root: object, parts: Sequence[Part]) -> float:
-    if not isinstance(root, torch.nn.Module):
-        return 1.0
-    places = [place for part in parts for place in part.places if ":" not in place]
-    compiled = {parameter for place in places for parameter in root.get_submodule(place).parameters()}
-    total = sum(parameter.numel() for parameter in root.parameters())
-    return sum(parameter.numel() for parameter in compiled) / total if total else 1.0
-
-
-def _left_lines(left: Sequence[Left]) -> list[str]:
-    """One line for each cause, however many layers it holds for."""
-    places: dict[tuple[str, str], list[str]] = {}
-    for each in left:
-        places.setdefault((_short(each.where), each.reason), []).append(each.place)
-    return [
-        f"{first}{f' and {len(more)} more' if more else ''} left in Python: {where}: {reason}"
-        for (where, reason), (first, *more) in places.items()
-    ]
 
 
 def _without_keys(reason: str) -> str:

@@ -31,29 +31,42 @@ _HOLDERS = (torch.nn.Module, types.SimpleNamespace, collections.UserDict, collec
 @contextlib.contextmanager
 def restoring(*roots: object) -> Iterator[None]:
     """On leaving, all that can be reached from `roots` is as it was, and so are the random generators."""
-    snapshot = _Snapshot()
-    snapshot.take([*roots, random.random.__self__])  # type: ignore[attr-defined]
+    snapshot = Snapshot([*roots, random.random.__self__])  # type: ignore[attr-defined]
     snapshot.undo.append(functools.partial(np.random.set_state, np.random.get_state()))
     try:
         with torch.random.fork_rng(devices=sorted(snapshot.gpus)), _SavingParameters(snapshot):
             yield
     finally:
-        with torch.no_grad():
-            for undo in snapshot.undo:
-                undo()
+        snapshot.restore()
 
 
-class _Snapshot:
-    """Functions that each put one object back as it was, if it has changed."""
+class Snapshot:
+    """Functions that each put one object back as it was, if it has changed.
 
-    def __init__(self) -> None:
+    Memory that is as an `earlier` snapshot found it is not copied again.
+    """
+
+    def __init__(self, roots: list[Any], earlier: "Snapshot | None" = None) -> None:
         self.undo: list[Callable[[], object]] = []
         self.gpus: set[int] = set()
         # The memory of parameters, by address. It is large and seldom written, so it is copied only then.
         self.unsaved: dict[int, torch.UntypedStorage] = {}
         self._seen: dict[int, object] = {}
+        self._roots, self._copies = roots, dict[int, torch.Tensor]()
+        self._earlier = earlier._copies if earlier else {}
+        self._take(list(roots))
 
-    def take(self, waiting: list[Any]) -> None:
+    def restore(self) -> None:
+        """Puts everything back."""
+        with torch.no_grad():
+            for undo in self.undo:
+                undo()
+
+    def again(self) -> "Snapshot":
+        """A snapshot of the present, which undoes all that `restore` would do."""
+        return Snapshot([*self._roots, *self._seen.values()], self)
+
+    def _take(self, waiting: list[Any]) -> None:
         named = NamedState()
         while waiting:
             value = waiting.pop()
@@ -64,8 +77,12 @@ class _Snapshot:
             waiting = waiting or [self._save_variable(*each) for each in named.variables()]
 
     def save_memory(self, storage: torch.UntypedStorage) -> None:
-        data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        saved = data.to("cpu", copy=True)
+        with torch.inference_mode(False):
+            data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        saved = self._earlier.get(storage.data_ptr())
+        if saved is None or not torch.equal(data.cpu(), saved):
+            saved = data.to("cpu", copy=True)
+        self._copies[storage.data_ptr()] = saved
         self.undo.append(lambda: torch.equal(data.cpu(), saved) or data.copy_(saved))
 
     def _save_variable(self, owner: Any, name: str) -> Any:
@@ -88,7 +105,9 @@ class _Snapshot:
         if issubclass(cls, tuple | frozenset):
             return list(value)
         if issubclass(cls, torch.Tensor):
-            self._save_tensor(value)
+            return self._save_tensor(value)
+        if cls is torch.UntypedStorage:
+            self.save_memory(value)
         elif issubclass(cls, np.ndarray) and value.flags.writeable and not issubclass(cls, np.memmap):
             self.undo.append(functools.partial(_reset_array, value, value.copy()))
         elif cls is torch.Generator:
@@ -126,18 +145,17 @@ class _Snapshot:
                 self.undo.append(functools.partial(_reset_slot, slot, value, held))
         return found
 
-    def _save_tensor(self, tensor: torch.Tensor) -> None:
+    def _save_tensor(self, tensor: torch.Tensor) -> list[torch.UntypedStorage]:
         plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
         if not plain or tensor.is_meta or tensor.is_nested:
-            return
+            return []
         self.gpus |= {tensor.device.index} if tensor.is_cuda else set()
         self.undo.append(functools.partial(_reset_tensor, tensor, tensor.data, tensor.requires_grad))
         storage = tensor.untyped_storage()
         if isinstance(tensor, torch.nn.Parameter):
             self.unsaved[storage.data_ptr()] = storage
-        elif id(storage) not in self._seen:
-            self._seen[id(storage)] = storage
-            self.save_memory(storage)
+            return []
+        return [storage]
 
 
 class _SavingParameters(TorchDispatchMode):
@@ -145,7 +163,7 @@ class _SavingParameters(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, snapshot: _Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()
         self._snapshot = snapshot
 

@@ -14,12 +14,12 @@ import torch
 
 from aotc.modules.watch import ABSENT
 
-_METHODS = ("__getstate__", "__deepcopy__", "_replicate_for_data_parallel")
+METHODS = ("__getstate__", "__deepcopy__", "_replicate_for_data_parallel")
 
 
 def keep_copies_plain(module: torch.nn.Module, forward: object, displaced: object) -> None:
     """Makes each copy of `module` have the `displaced` forward, or its class's, in the place of `forward`."""
-    for name in _METHODS:
+    for name in METHODS:
         if hasattr(type(module), name):
             vars(module)[name] = _Copier(module, name, forward, displaced)
     if hasattr(cls := type(module), "__copy__"):
@@ -30,7 +30,7 @@ def keep_copies_plain(module: torch.nn.Module, forward: object, displaced: objec
 
 def forget_copies(owner: object, forward: object) -> None:
     """Undoes `keep_copies_plain` for this forward."""
-    for name in _METHODS:
+    for name in METHODS:
         if isinstance(copier := vars(owner).get(name), _Copier) and copier.forward is forward:
             del vars(owner)[name]
     if isinstance(shared := vars(type(owner)).get("__copy__"), _ClassCopier):

@@ -1,0 +1,218 @@
+"""Watches the real calls of a model, and keeps a copy of a few of each kind."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import torch
+
+from aotc.errors import UsageError
+from aotc.frontend.module.snapshot import Snapshot
+from aotc.frontend.module.work import CountingWork
+from aotc.ir.text_digest import text_digest
+from aotc.modules.calls import Call, Modes, copied, leaves
+from aotc.modules.holders import places_in
+from aotc.modules.subject import checked_root, kind_of
+from aotc.runtime.attach.stand_in import StandIn, detached, keeping_stand_ins, stand_ins
+
+# How many calls of one form are kept whatever their sizes. After those, one is kept for each scale of size.
+MOST_ALIKE = 12
+_SCALARS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """Calls of one `form` differ only in sizes, numbers and strings. `outline` has those too."""
+
+    form: Hashable
+    scale: Hashable
+    outline: str
+    settings: int
+
+
+@dataclass(eq=False)
+class _Kept:
+    call: Call
+    state: Snapshot
+    reached: set[str]
+
+
+class Recorder:
+    """Inside `with`, the model runs its own Python, and each outermost call of a forward is noted.
+
+    `methods` has the work that the modules' other methods did meanwhile, in the thread of the `with`.
+    `passed_over` counts the calls that differ from all that were kept, if only in sizes, numbers or strings.
+    """
+
+    def __init__(self, model: object) -> None:
+        self.model, self.root = model, checked_root(model)
+        self.name = kind_of(self.root)
+        self.methods: Counter[str] = Counter()
+        self.passed_over = 0
+        self._targets = places_in(self.root)
+        self._places = {id(module): place for place, module in getattr(self.root, "named_modules", list)()}
+        self._kept: list[_Kept] = []
+        self._by_outline: dict[Hashable, _Kept] = {}
+        self._by_scale: dict[Hashable, _Kept] = {}
+        self._forms: Counter[Hashable] = Counter()
+        self._reached: dict[str, set[str]] = {}
+        self._lock, self._thread, self._exits = threading.Lock(), threading.local(), contextlib.ExitStack()
+
+    def __enter__(self) -> "Recorder":
+        if any(isinstance(each, _Tap) for each in stand_ins(self.model)):
+            raise UsageError(f"{self.name} is being recorded already", "use one aotc.record at a time for it")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(detached(self.model))
+            for place, target in self._targets.items():
+                tap = _Tap(self, place, self.model if target is self.root else target, target)
+                tap.install()
+                stack.callback(tap.remove)
+            stack.enter_context(CountingWork(self._note_work))
+            self._exits = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    @property
+    def calls(self) -> list[Call]:
+        """The calls that were kept."""
+        with self._lock:
+            return [
+                replace(each.call, digest=text_digest(f"{each.call.digest} {sorted(each.reached)}"))
+                for each in self._kept
+            ]
+
+    def add(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Notes a call of one of the model's modules, and does not run it."""
+        with self._noting("" if module is self.model else self._places[id(module)], args, kwargs):
+            pass
+
+    def run(self, tap: "_Tap", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs a call that a tap got."""
+        if (reached := getattr(self._thread, "reached", None)) is not None:
+            reached.add(tap.place)
+            return tap.eager()(*args, **kwargs)
+        with self._noting(tap.place, args, kwargs) as results:
+            results.append(tap.eager()(*args, **kwargs))
+        return results[0]
+
+    @contextlib.contextmanager
+    def _noting(self, place: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[list[Any]]:
+        """Notes a call, unless it raises. A forward may change its arguments, so they are copied before."""
+        reached = self._thread.reached = set[str]()
+        try:
+            target, modes, results = self._targets[place], Modes.now(), list[Any]()
+            kind = _kind(place, target, modes, args, kwargs)
+            shared = [self.model, *self._targets.values(), *getattr(target, "parameters", list)()]
+            copies = copied([*args, *kwargs.values()], shared)
+            keywords = dict(zip(kwargs, copies[len(args) :], strict=True))
+            call = Call(tuple(copies[: len(args)]), keywords, place, modes, 0, kind.outline)
+            state = None if self._like(kind) else self._snapshot(target)
+            yield results
+            with self._lock:
+                kept = self._like(kind)
+                # Data may lead a call to modules that no call before it reached.
+                if kept is None or not reached <= self._reached[place]:
+                    kept = self._keep(kind, call, state or (kept or self._kept[-1]).state, reached)
+                self.passed_over += kept.call.digest != kind.outline
+                kept.call.count += 1
+            if modes.grad:
+                _watch_for_backward(results, kept.call, [*shared, *args, *kwargs.values()])
+        finally:
+            self._thread.reached = None
+
+    def _like(self, kind: _Kind) -> _Kept | None:
+        """The call that stands for calls of this kind, if one does."""
+        exact = self._by_outline.get((kind.outline, kind.settings))
+        return exact or (self._by_scale.get(kind.scale) if self._forms[kind.form] >= MOST_ALIKE else None)
+
+    def _keep(self, kind: _Kind, call: Call, state: Snapshot, reached: set[str]) -> _Kept:
+        kept = _Kept(call, state, reached)
+        call.state = functools.partial(_rewound, self.model, state)
+        self._kept.append(kept)
+        self._forms[kind.form] += 1
+        self._by_outline[kind.outline, kind.settings] = self._by_scale[kind.scale] = kept
+        self._reached.setdefault(call.place, set()).update(reached)
+        return kept
+
+    def _snapshot(self, target: object) -> Snapshot:
+        with self._lock:
+            earlier = (
+                each.state for each in reversed(self._kept) if self._targets[each.call.place] is target
+            )
+            return Snapshot([target], next(earlier, None))
+
+    def _note_work(self, work: int) -> None:
+        """Counts work outside any forward against the outermost method of a module that is running."""
+        if getattr(self._thread, "reached", None) is not None:
+            return
+        frame: FrameType | None = sys._getframe()
+        method = None
+        while frame:
+            code = frame.f_code
+            if code.co_argcount and code.co_varnames[0] == "self":
+                place = self._places.get(id(frame.f_locals.get("self")))
+                if place is not None:
+                    method = f"{place or self.name}.{code.co_name}"
+            frame = frame.f_back
+        if method:
+            self.methods[method] += work
+
+
+class _Tap(StandIn):
+    def __init__(self, recorder: Recorder, place: str, owner: Any, target: Any) -> None:
+        super().__init__(owner, target)
+        self._recorder, self.place = recorder, place
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._recorder.run(self, args, kwargs)
+
+
+@contextlib.contextmanager
+def _rewound(model: object, state: Snapshot) -> Iterator[None]:
+    """Puts a module as it was at some moment, for a while."""
+    present = state.again()
+    try:
+        with keeping_stand_ins(model):
+            state.restore()
+        yield
+    finally:
+        with keeping_stand_ins(model):
+            present.restore()
+
+
+def _kind(place: str, target: Any, modes: Modes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Kind:
+    form, outline, ones, size = set[Hashable](), list[object](), set[Hashable](), 0
+    for name, value in (*enumerate(args), *sorted(kwargs.items())):
+        for path, leaf in leaves(value, str(name)):
+            if isinstance(leaf, torch.Tensor) and not leaf.is_nested:
+                strides = leaf.stride() if leaf.layout == torch.strided else None
+                form.add((name, leaf.dtype, leaf.device, leaf.dim(), leaf.requires_grad))
+                outline.append((path, leaf.dtype, leaf.device.type, leaf.shape, strides, leaf.requires_grad))
+                ones |= {(name, dim, length) for dim, length in enumerate(leaf.shape) if length < 2}
+                size += leaf.numel()
+            else:
+                form.add((name, leaf if isinstance(leaf, bool | type) else type(leaf)))
+                outline.append((path, leaf if isinstance(leaf, (*_SCALARS, type)) else type(leaf)))
+    modules = target.modules() if isinstance(target, torch.nn.Module) else ()
+    settings = hash(tuple(repr(v) for m in modules for v in list(vars(m).values()) if type(v) in _SCALARS))
+    whole = (place, modes, frozenset(form))
+    scale = (whole, frozenset(ones), size.bit_length())
+    return _Kind(whole, scale, text_digest(repr((place, modes, outline))), settings)
+
+
+def _watch_for_backward(results: list[Any], call: Call, given: list[object]) -> None:
+    def note(_: object) -> None:
+        call.differentiated = True
+
+    old = set(map(id, given))
+    for _, leaf in leaves(results):
+        if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None and id(leaf) not in old:
+            leaf.register_hook(note)

@@ -1,0 +1,86 @@
+"""Stands in for the forward of one live module, or for a marked function, and steps aside again."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from aotc.modules.holders import places_in, root_of
+from aotc.modules.signature import forward_of
+from aotc.modules.watch import ABSENT
+from aotc.runtime.attach.copies import METHODS, forget_copies, keep_copies_plain
+
+
+class StandIn:
+    """Gets the calls of `target`, from the `__dict__` of `owner`. They differ only for a marked function."""
+
+    def __init__(self, owner: Any, target: Any) -> None:
+        self.owner, self.target = owner, target
+        self.displaced = vars(target).get("forward", ABSENT)
+        # transformers reads the signature of a model's forward.
+        self.__wrapped__ = forward_of(target)
+        # torch.export reads this before it makes the call that is refused with the reason.
+        self.__code__ = getattr(self.__wrapped__, "__code__", None)
+
+    def install(self) -> None:
+        """Makes calls come here."""
+        vars(self.owner)["forward"] = self
+        if isinstance(self.owner, torch.nn.Module):
+            keep_copies_plain(self.owner, self, self.displaced)
+
+    def remove(self) -> None:
+        """Gives the owner the forward that it had."""
+        forget_copies(self.owner, self)
+        if vars(self.owner).get("forward") is self:
+            del vars(self.owner)["forward"]
+            if self.displaced is not ABSENT:
+                vars(self.owner)["forward"] = self.displaced
+
+    def eager(self) -> Callable[..., Any]:
+        """What would have been called."""
+        if self.displaced is ABSENT and isinstance(self.target, torch.nn.Module):
+            return types.MethodType(type(self.target).forward, self.target)
+        return self.__wrapped__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What a copy gets where the user's own wrapper holds this forward."""
+        if self.displaced is ABSENT:
+            return functools.partial, (type(self.target).forward, self.target)
+        return functools.partial, (self.displaced,)
+
+
+def stand_ins(model: object) -> list[StandIn]:
+    """What stands in for `model`, or for any module that it holds."""
+    owners = [model] if isinstance(model, types.FunctionType) else places_in(root_of(model)).values()
+    forwards = [vars(owner).get("forward") for owner in owners]
+    return [forward for forward in forwards if isinstance(forward, StandIn)]
+
+
+@contextlib.contextmanager
+def detached(model: object) -> Iterator[None]:
+    """Takes out whatever stands in for `model` or its modules, for a while."""
+    found = stand_ins(model)
+    for each in found:
+        each.remove()
+    try:
+        yield
+    finally:
+        for each in found:
+            each.install()
+
+
+@contextlib.contextmanager
+def keeping_stand_ins(model: object) -> Iterator[None]:
+    """On leaving, what stands in for each module is as it was, whatever has been written to the module."""
+    tables = [vars(module) for module in places_in(root_of(model)).values()]
+    kept = [{name: table[name] for name in ("forward", *METHODS) if name in table} for table in tables]
+    try:
+        yield
+    finally:
+        for table, entries in zip(tables, kept, strict=True):
+            for name in {"forward", *METHODS} - entries.keys():
+                table.pop(name, None)
+            table.update(entries)
