@@ -1,6 +1,9 @@
 """Puts compiled programs in the place of the forwards of a live module, and counts what misses them."""
 
 import contextvars
+import itertools
+import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -198,12 +201,27 @@ class Forward(StandIn):
             reason = attachment.miss
         else:
             attachment.stats.count("bypasses")
+            if _is_eager_on_purpose():
+                visit.counted = True
+                return
             reason = (
                 f"{self.name} was called in a way that the build never saw, which bypasses the compiled "
                 "code; make such a call inside aotc.record"
             )
         attachment.stats.fell_back(reason)
         visit.counted, visit.stale = True, visit.stale or stale
+
+
+def _is_eager_on_purpose() -> bool:
+    """Whether code outside an attached module went around its forward, as `Net.forward(net, x)` does."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    for frame, caller in itertools.pairwise(frames):
+        if frame.f_code.co_name == "forward" and "forward" in caller.f_code.co_names:
+            module = frame.f_locals.get("self")
+            is_attached = isinstance(getattr(module, "forward", None), Forward)
+            if is_attached and caller.f_locals.get("self") is not module:
+                return True
+    return False
 
 
 def _is_foreseen(program: LiveProgram, error: Error) -> bool:
