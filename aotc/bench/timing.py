@@ -2,13 +2,17 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 
-def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of each contender's figures. They take turns, so a change of load affects them alike."""
+def in_turns(
+    contenders: Mapping[str, Callable[[], float]],
+    rounds: int,
+    pick: Callable[[Iterable[float]], float] = statistics.median,
+) -> dict[str, float]:
+    """One figure for each contender. They take turns, so a change of load affects them alike."""
     figures = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds)]
-    return {name: statistics.median(each[name] for each in figures) for name in contenders}
+    return {name: pick(each[name] for each in figures) for name in contenders}
 
 
 def seconds_per_call(

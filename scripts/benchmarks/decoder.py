@@ -3,6 +3,7 @@
 import argparse
 import compileall
 import contextlib
+import math
 import os
 import statistics
 import tempfile
@@ -14,14 +15,15 @@ from typing import Any
 
 import torch
 from harness import add_cache, add_gate, pass_gate, print_table, run_aotc
-from limits import Matmuls, bandwidth, bytes_per_step, weight_bytes
 from llama_cpp import LlamaCpp
 from scaling import report_scaling
 
 import aotc
 import cache_store
+from aotc.bench.limits import Machine
 from aotc.bench.race import PEERS, Contender, Job, Load, make_jobs, race, start_up, warmed
 from aotc.bench.timing import in_turns
+from aotc.bench.work import Work
 from aotc.cache.manifest import read_program
 from aotc.hf.files import open_model
 from aotc.ir.plan import Program
@@ -62,6 +64,13 @@ class Run:
             return job
         return job | {"load": job["load"] | {"weights": str(self.copy)}}
 
+    @cached_property
+    def work(self) -> Work:
+        """With every weight in the dtype that it runs in."""
+        job = self.jobs["aotc"]
+        with aotc.load(job["model"], device=job["device"], weights="random", **job["load"]) as model:
+            return Work(self.program, model.weight_types())
+
     @contextlib.contextmanager
     def alone(self) -> Iterator[Contender]:
         """aotc with no peers, warm."""
@@ -97,62 +106,35 @@ def report_speed(run: Run) -> None:
         jobs[f"aotc from {other}"] = run.job | {"load": small | {"kv_cache_bytes": 1 << 28}}
     for batch in arguments.batch or [1, 8]:
         load = Load(batch, arguments.prompt, arguments.new)
+        step_bytes = run.work.step_bytes(batch, load.prompt + load.new // 2)
         with warmed(jobs, load) as contenders:
             rivals: dict[str, Any] = dict(contenders)
             if "llama.cpp" in arguments.peers:
                 rivals["llama.cpp"] = LlamaCpp(run.copy, load, arguments.quantize)
             pass_gate(arguments.wait_for)
-            _print_race(run, rivals, load)
+            _print_race(run, rivals, load, step_bytes)
             if arguments.profile:
                 kernels = contenders["aotc"].profile(Load(batch, load.prompt, 64))
                 print_table("aotc's kernels, for each of 64 new tokens", ("", "launches", "µs"), kernels)
 
 
-def _print_race(run: Run, rivals: dict[str, Any], load: Load) -> None:
+def _print_race(run: Run, rivals: dict[str, Any], load: Load, step_bytes: float) -> None:
     # Bandwidth is measured in each round too, since on a shared machine it changes by the minute.
-    data = torch.rand(1 << (30 if run.job["device"] == "cuda" else 28), device=run.arguments.device)
-    rounds = [(bandwidth(data), race(rivals, load, 1)) for _ in range(run.arguments.rounds)]
+    machine = Machine(run.arguments.device, run.job["dtype"])
+    rounds = [(machine.bandwidth(), race(rivals, load, 1)) for _ in range(run.arguments.rounds)]
     limit = statistics.median(each for each, _ in rounds)
     rates = {name: statistics.median(each[name] for _, each in rounds) for name in rivals}
-    share = bytes_per_step(run.program) / load.batch / limit
+    share = step_bytes / load.batch / limit
     rows = [
         (
             name,
             f"{rate:.1f}",
             f"{rates['aotc'] / rate:.2f}",
-            "" if "published" in name or run.arguments.quantize else f"{rate * share:.0%}",
+            "" if "published" in name else f"{rate * share:.0%}",
         )
         for name, rate in rates.items()
     ]
     print_table(f"Decode: {load}", ("", "tok/s", "aotc's speed-up", f"share of {limit / 1e9:.1f} GB/s"), rows)
-
-
-def report_prefill(run: Run) -> None:
-    matmuls, rows = Matmuls(run.program, run.job["device"], run.job["dtype"]), []
-    with run.alone() as contender:
-        for tokens in (64, 2048):
-            ours = partial(contender.generate, Load(1, tokens, 1))
-            ours()
-            taken, limit = in_turns({"": ours, "limit": partial(matmuls.seconds, tokens)}, 5).values()
-            rate = matmuls.operations(tokens) / limit / 1e12
-            rows.append(
-                (tokens, f"{taken * 1e3:.1f}", f"{limit * 1e3:.1f}", f"{rate:.2f}", f"{taken / limit:.2f}")
-            )
-    print_table("Prefill", ("tokens", "ms", "matmuls alone", "their TFLOP/s", "ratio"), rows)
-
-
-def report_context(run: Run) -> None:
-    new = run.arguments.new
-    with run.alone() as contender:
-
-        def rate(context: int) -> float:
-            prompt = contender.generate(Load(1, context, 1))
-            return (new - 1) / (contender.generate(Load(1, context, new)) - prompt)
-
-        contexts = (run.arguments.prompt, run.arguments.context)
-        rates = in_turns({str(context): partial(rate, context) for context in contexts}, run.arguments.rounds)
-    rows = [(name, f"{rate:.1f}", f"{rate / rates[str(contexts[0])]:.0%}") for name, rate in rates.items()]
-    print_table("Decode after a long prompt, less the prompt's time", ("context", "tok/s", "share"), rows)
 
 
 def report_throughput(run: Run) -> None:
@@ -198,7 +180,8 @@ def report_memory(run: Run) -> None:
     }
     with warmed(jobs, load) as contenders:
         used = contenders["aotc"].used_bytes - contenders["floor"].used_bytes
-    weights = weight_bytes(run.program.weights.values())
+    distinct = {frozenset(w.tied) or w.name: w.type for w in run.program.weights.values()}.values()
+    weights = sum(math.prod(each.shape) * getattr(torch, each.dtype).itemsize for each in distinct)
     figures = [f"{size / 1e6:.0f}" for size in (used, weights, kv_bytes)]
     header = ("MB above torch's own", "weights", "KV store", "ratio")
     print_table("Memory when warm", header, [(*figures, f"{used / (weights + kv_bytes):.2f}")])
@@ -207,8 +190,6 @@ def report_memory(run: Run) -> None:
 SECTIONS: dict[str, Callable[[Run], None]] = {
     "start-up": report_start_up,
     "speed": report_speed,
-    "prefill": report_prefill,
-    "context": report_context,
     "throughput": report_throughput,
     "prefix": report_prefix,
     "memory": report_memory,
@@ -228,7 +209,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--batch-sizes")
     parser.add_argument("--quantize")
     parser.add_argument("--batch", type=int, action="append", help="for speed; default: 1 and 8")
-    for name, default in {"prompt": 128, "new": 256, "context": 7900, "rounds": 3}.items():
+    for name, default in {"prompt": 128, "new": 256, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument(
         "--requests", type=int, help="for throughput; default: 1,000 on a GPU and 32 on a CPU"

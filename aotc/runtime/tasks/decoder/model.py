@@ -73,6 +73,10 @@ class Decoder(Generative[PromptImages | None]):
         """How full the KV cache and the queue are. Any thread may call it, and it waits for no step."""
         return self._generation.usage()
 
+    def weight_types(self) -> dict[str, torch.Tensor]:
+        """A tensor with no data for each weight as this rank holds it, by its name in the program."""
+        return {name: tensor.to("meta") for name, tensor in self._backbone.executor.weights.items()}
+
     def __call__(
         self,
         input_ids: object = None,
