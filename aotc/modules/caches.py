@@ -1,11 +1,16 @@
-"""Knows transformers' KV caches by their classes, without importing transformers."""
+"""Knows transformers' KV caches, and the models that generate with them, without importing transformers."""
 
 import sys
+from collections.abc import Iterable
 
 import torch
 
+from aotc.ir.plan import Const
+
 SINGLE, PAIR = "a KV cache", "an encoder-decoder's KV cache"
 HALVES = ("self_attention_cache", "cross_attention_cache")
+# The patterns of an argument that a layer only hands on, and of such an argument that a call may leave out.
+ANY, OPTIONAL = Const("any", "anything"), Const("any", "optional")
 
 
 def is_cache(value: object) -> bool:
@@ -25,3 +30,9 @@ def cache_tensors(cache: object) -> list[torch.Tensor]:
     held = [value for layer in getattr(cache, "layers", ()) for _, value in sorted(vars(layer).items())]
     items = [item for value in held for item in (value.values() if isinstance(value, dict) else [value])]
     return [item for item in items if isinstance(item, torch.Tensor)]
+
+
+def generating_modules(modules: Iterable[object]) -> set[torch.nn.Module]:
+    """Each of these that is a transformers model with `generate`, and all the modules in it."""
+    models = [each for each in modules if hasattr(each, "generate") and hasattr(each, "generation_config")]
+    return {inner for model in models if isinstance(model, torch.nn.Module) for inner in model.modules()}

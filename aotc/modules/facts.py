@@ -8,6 +8,7 @@ A fact is one of these, where a path is as in `aotc.modules.paths`:
     outline(self.act)                 a value as Python's own lookup gives it, loosely described
     content(self.tables[0])           the same, and a tensor's elements
     class_alone(self.mode)            the outline of a value's class, where no other fact describes the value
+    own_hooks(self.attn._forward_hooks)   the hooks, less those with which transformers collects outputs
     self.head.weight is self.embed.weight
     torch.is_grad_enabled()           torch's answer to one of the questions in `aotc.modules.modes`
 """
@@ -19,6 +20,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from aotc.cache.lookup import Difference
+from aotc.compat.captured_outputs import captured_key
 from aotc.errors import CorruptArtifact
 from aotc.modules.modes import asker, is_call_mode, is_question
 from aotc.modules.outlines import class_alone, content, outline
@@ -27,7 +29,7 @@ from aotc.modules.values import describe_class, describe_value
 from aotc.modules.watch import ABSENT, Watch
 
 _DIGEST = re.compile(r"(?:\.\.\., )?'?(text [0-9a-f]{16})'?")
-_FORM = re.compile(r"(value|class_of|place_of|outline|content|class_alone)\((.*)\)")
+_FORM = re.compile(r"(value|class_of|place_of|outline|content|class_alone|own_hooks)\((.*)\)")
 _FORM_NAMES = {
     "value": "{}",
     "class_of": "type({})",
@@ -35,6 +37,7 @@ _FORM_NAMES = {
     "outline": "{}",
     "content": "content({})",
     "class_alone": "{}",
+    "own_hooks": "{}",
 }
 # How a message shortens a path.
 _PLAINER = (
@@ -65,6 +68,10 @@ def read_fact(fact: str, root: object, watch: Watch) -> object:
             return content(follow_node(path, root, watch, runs_code=True), watch)
         case "class_alone", [path]:
             return class_alone(follow_node(path, root, watch, runs_code=True), watch)
+        case "own_hooks", [path]:
+            hooks = follow_node(path, root, watch)
+            own = hooks if hooks is ABSENT else tuple(hook for hook in hooks if not captured_key(hook))
+            return describe_value(own, watch)
     raise CorruptArtifact(f"a bundle holds {fact!r:.80}, which is not a fact", "remove it, and build again")
 
 

@@ -1,7 +1,7 @@
 """Says what is compiled of a model that generates: its layers, around their KV cache and attention."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -9,6 +9,7 @@ from aotc.compiler.trace.callbacks.layers import cache_names, trace_layer
 from aotc.compiler.trace.calls import Example
 from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.variants import Variants
+from aotc.modules.caches import generating_modules
 
 
 def check_is_no_stack(root: object, target: object) -> None:
@@ -26,16 +27,10 @@ def trace_part(
     root: object, target: object, examples: list[Example], trace: Callable[[list[Example]], Variants]
 ) -> Variants:
     """What `trace` makes of a part's calls, with stand-ins if it is given a cache or may be."""
-    if any(map(cache_names, examples)) or (_is_layer(target) and _is_in_generating(root, target)):
+    if any(map(cache_names, examples)) or _is_in_generating(root, target):
         return trace_layer(target, examples, trace, is_part=target is not root)
     return trace(examples)
 
 
-def _is_layer(target: object) -> bool:
-    return isinstance(target, torch.nn.Module) and any(True for _ in target.children())
-
-
 def _is_in_generating(root: object, target: object) -> bool:
-    modules: Sequence[torch.nn.Module] = list(root.modules()) if isinstance(root, torch.nn.Module) else ()
-    models = [each for each in modules if hasattr(each, "generate") and hasattr(each, "generation_config")]
-    return any(module is target for model in models for module in model.modules())
+    return isinstance(root, torch.nn.Module) and target in generating_modules(root.modules())

@@ -1,7 +1,6 @@
 """Runs a program on the weights of a live module, for as long as that module is as it was traced."""
 
 import functools
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from aotc.modules.paths import follow, member
 from aotc.modules.stamps import tensors_stamp, with_stamp
 from aotc.modules.watch import ABSENT, Watch
 from aotc.ops.dispatch import dtype_name
-from aotc.ops.library import MEMBER
+from aotc.runtime.attach.generating import captured_inside, member_ops, optional_arguments, refuse_capture
 from aotc.runtime.attach.mirrors import Mirror
 from aotc.runtime.attach.sharing import shared_weights
 from aotc.runtime.execute.executor import Executor
@@ -38,6 +37,8 @@ class LiveProgram:
         self.weights: list[torch.Tensor] = []
         self.strings: dict[str, str] = {}
         self.has_gaps = rank.program(name).spec_as(ModuleSpec).has_gaps
+        self.optional = optional_arguments(rank.program(name))
+        self._captured = frozenset[str]()
 
     def executor(self) -> Executor:
         """An executor that is right for the module and torch's modes as they are now. Raises if none is."""
@@ -47,6 +48,8 @@ class LiveProgram:
         if bound is None or not bound[0]():
             with self._lock:
                 bound = self._bound = self._bind()
+        if self._captured:
+            refuse_capture(self._captured)
         return bound[1]
 
     def _path(self, inner: str) -> str:
@@ -68,11 +71,11 @@ class LiveProgram:
         live, mirrors = self._live_weights(watch)
         # These keep the memory that compiled code was given, so no later tensor can take its address.
         self.weights, held = list(live.values()), [tensor.detach() for tensor in live.values()]
-        self.strings = watch.strings
+        self.strings, self._captured = watch.strings, captured_inside(target, self._facts)
         executor = self._bound and self._bound[1]
         if not executor or not all(map(_is, held, executor.weights.values())):
-            ops = {MEMBER: functools.partial(_member_now, target)}
-            executor = self._rank.bind(self._name, dict(zip(live, held, strict=True)), ops, replay=True)
+            weights = dict(zip(live, held, strict=True))
+            executor = self._rank.bind(self._name, weights, member_ops(target), replay=True)
         # Of some tensors, the trace read no more than the shape.
         read = (*watch.tensors.values(), *self.weights, *[mirror.tensor for mirror in mirrors])
         tensors = list({id(t): t for t in read if _is_plain(t)}.values())
@@ -128,10 +131,6 @@ class Answers:
                     f"the forward depends on {fact}, which is {ask()}, and was built as {built}",
                     hint or "undo the change, or build and attach again",
                 )
-
-
-def _member_now(target: object, path: str) -> object:
-    return operator.attrgetter(path)(target) if path else target
 
 
 def _live_tensor(program: Program, weight: Weight, target: object, watch: Watch) -> Any:

@@ -42,7 +42,7 @@ class Replayer:
         sizes = list(dict.fromkeys(name for step in body for name in symbols_read(step)))
         outputs, scalars = tensors_read(steps[-1]), [bind_arg(step.args[0], self.gpu.torch) for step in fills]
         make_inputs, direct = bind((*fills, Return(tuple(map(Ref, inputs))))), bind(body)
-        graphs = _GraphsBySize()
+        graphs = _GraphsBySize(weights)
         self._tables.append(weakref.ref(graphs))
 
         def replay(values: Values) -> None:
@@ -50,7 +50,7 @@ class Replayer:
             key = (*[tensor.shape for tensor in tensors], *[values[name] for name in sizes])
             with self._lock:
                 graph = graphs.get(key)
-                if graph is None and self._is_under_cap():
+                if graph is None and self._is_under_cap(weights):
                     graph = graphs[key] = self._capture(direct, values, inputs, make_inputs)
                 if graph is None:
                     self._stats.count("steps_past_graph_cap")
@@ -68,9 +68,11 @@ class Replayer:
 
         return replay
 
-    def _is_under_cap(self) -> bool:
-        self._tables = [table for table in self._tables if table() is not None]
-        return sum(len(table() or ()) for table in self._tables) < MAX_GRAPHS
+    def _is_under_cap(self, weights: Collection[str]) -> bool:
+        """Each compiled part has a cap of its own, since a model may have one for each of its layers."""
+        tables = [table for each in self._tables if (table := each()) is not None]
+        self._tables = list(map(weakref.ref, tables))
+        return sum(len(table) for table in tables if table.weights is weights) < MAX_GRAPHS
 
     def _capture(self, direct: Bound, values: Values, names: list[str], make_inputs: Bound) -> _Graph:
         results: list[torch.Tensor] = []
@@ -88,3 +90,7 @@ class Replayer:
 
 class _GraphsBySize(dict[tuple[object, ...], _Graph]):
     """The graphs of one run by their sizes. It dies with its executor, when weights are replaced."""
+
+    def __init__(self, weights: Collection[str]) -> None:
+        super().__init__()
+        self.weights = weights

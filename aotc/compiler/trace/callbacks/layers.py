@@ -6,13 +6,15 @@ length, in every equal layer.
 
 import contextlib
 import dataclasses
+import inspect
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from aotc.compat.captured_outputs import captured_key
 from aotc.compat.patches import patched
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.callbacks.stand_ins import Held, HeldCache, HeldIndex, HeldPair
@@ -22,10 +24,15 @@ from aotc.compiler.trace.compat.held_values import LISTENING, Listener
 from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.variants import Variants
 from aotc.ir.plan import Arg, Const, Ref, Tree, leaves, map_leaves
-from aotc.modules.caches import PAIR, SINGLE
+from aotc.modules.caches import ANY, OPTIONAL, PAIR, SINGLE
 from aotc.modules.containers import class_kind
+from aotc.modules.paths import HOOKS
+from aotc.modules.signature import forward_of
 
 _INDEX = re.compile(r"_?layer_(idx|id|index|num|number)")
+_HOOKS_FACT = re.compile(rf"^value\((self.*\.{HOOKS[0]})\)$")
+# transformers hands these down to every layer if a call has them, and takes `None` for one that is left out.
+_OPTIONS = ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits")
 
 
 def cache_names(example: Example) -> list[str]:
@@ -48,14 +55,15 @@ def trace_layer(
         for name, value in vars(module).items()
         if type(value) is int and _INDEX.fullmatch(name)
     ]
-    held = _may_be_held(examples)
+    options = _options(layer) if modules else []
+    held = _may_be_held(examples, options)
     while True:
         listener = Listener({id(module): path for path, module in modules.items()})
-        calls = _distinct([_with_stand_ins(example, held) for example in examples])
+        calls = _distinct([_with_stand_ins(example, held, options) for example in examples])
         try:
-            with _holding(indices), patched(LISTENING, listener):
+            with _holding(indices), _not_capturing(modules.values()), patched(LISTENING, listener):
                 variants = trace(calls)
-                _add_uncached(variants, calls, trace, listener)
+                _add_uncached(variants, calls, trace)
         except TraceError as error:
             if listener.needed is None and (listener.refusal or not (held or indices)):
                 raise listener.refusal or error from None
@@ -64,18 +72,20 @@ def trace_layer(
                 continue
         if listener.needed is None:
             break
-        held.discard(listener.needed)  # type: ignore[arg-type]
+        held = {name for name in held if name != listener.needed}
         indices = [each for each in indices if each[2] is not listener.needed]
     if listener.changes_what_is_shared():
         raise TraceError("it changes in place a tensor that it shares with its KV cache")
     for graph in variants.graphs:
         write_callbacks(graph, dict(listener.calls.values()))
-        _restore_arguments(graph)
+        _restore_arguments(graph, options)
+    for export in variants.exports if modules else ():
+        export.facts = {_HOOKS_FACT.sub(r"own_hooks(\1)", fact) for fact in export.facts}
     return variants
 
 
 def _add_uncached(
-    variants: Variants, calls: list[Example], trace: Callable[[list[Example]], Variants], listener: Listener
+    variants: Variants, calls: list[Example], trace: Callable[[list[Example]], Variants]
 ) -> None:
     """Adds the calls that `use_cache=False` gives, unless the layer cannot do without its cache."""
     forms = {call.form for call in calls}
@@ -90,9 +100,16 @@ def _add_uncached(
         variants.gaps |= more.gaps
 
 
-def _may_be_held(examples: Sequence[Example]) -> set[str]:
+def _options(layer: object) -> list[str]:
+    """The options of a model's call that may reach this layer."""
+    parameters = inspect.signature(forward_of(layer)).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return [name for name in _OPTIONS if takes_any or name in parameters]
+
+
+def _may_be_held(examples: Sequence[Example], options: Collection[str]) -> set[str]:
     """The arguments that are worth a try. A wrong guess costs a part of a trace."""
-    names, used = set[str](), set[str]()
+    names, used = set(options), set[str]()
     for example in examples:
         first, *others = [*example.passed] or [""]
         names.update(others)
@@ -105,12 +122,13 @@ def _may_be_held(examples: Sequence[Example]) -> set[str]:
     return names - used
 
 
-def _with_stand_ins(example: Example, held: Collection[str]) -> Example:
+def _with_stand_ins(example: Example, held: Collection[str], options: Sequence[str]) -> Example:
     """The call with stand-ins. Its other tensors are named in order, so that more calls look alike."""
-    arguments = {
-        name: _pattern(Held, name) if name in held and name in example.passed else arg
-        for name, arg in example.arguments.items()
-    }
+    keywords = (*example.keywords, *[name for name in options if name in held and name not in example.passed])
+    stand_ins = {name: _pattern(Held, name) for name in (*example.positional, *keywords) if name in held}
+    arguments = example.arguments | stand_ins
+    # Calls that pass an option and calls that leave it out are to have one form.
+    arguments |= {name: arguments.pop(name) for name in options if name in stand_ins}
     refs = [leaf.name for leaf in leaves(tuple(arguments.values())) if isinstance(leaf, Ref)]
     names = {name: f"x{index}" for index, name in enumerate(dict.fromkeys(refs))}
     rows = next((Ref(name) for name in refs if example.tensors[name].dim()), None)
@@ -125,6 +143,7 @@ def _with_stand_ins(example: Example, held: Collection[str]) -> Example:
 
     return replace(
         example,
+        keywords=keywords,
         arguments={
             name: map_leaves(arg, lambda leaf: Ref(names[leaf.name]) if isinstance(leaf, Ref) else leaf)
             for name, arg in arguments.items()
@@ -163,10 +182,23 @@ def _holding(indices: Sequence[tuple[torch.nn.Module, str, HeldIndex]]) -> Itera
         yield
 
 
-def _restore_arguments(graph: Graph) -> None:
+@contextlib.contextmanager
+def _not_capturing(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Hides the hooks that collect outputs. A call that asks for those runs in Python."""
+    with contextlib.ExitStack() as undo:
+        for table in map(vars, modules):
+            hooks = table[HOOKS[0]]
+            undo.callback(table.__setitem__, HOOKS[0], hooks)
+            table[HOOKS[0]] = type(hooks)(
+                (key, hook) for key, hook in hooks.items() if not captured_key(hook)
+            )
+        yield
+
+
+def _restore_arguments(graph: Graph, options: Collection[str]) -> None:
     """Puts in the place of each stand-in what a call must pass."""
     patterns = {
-        name: _cache(arg) or Const("any", "anything")
+        name: _cache(arg) or (OPTIONAL if name in options else ANY)
         for name, arg in graph.arguments.items()
         if _cache(arg) or arg == _pattern(Held, name)
     }

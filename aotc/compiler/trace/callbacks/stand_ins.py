@@ -169,6 +169,12 @@ def attention(
     return _tensors("attention", (module, query, key, value, *args), kwargs, [like], grows=False)[0], None
 
 
+def insist_on_shape(shape: Sequence[int], expected: Sequence[int]) -> None:
+    """Tells a trace what the code is about to check. It may learn that a cache is as long as a mask."""
+    for size, other in zip(shape, expected, strict=False):
+        torch._check(size == other)
+
+
 def _tensors(name: str, args: object, kwargs: object, like: list[torch.Tensor], grows: bool) -> Any:
     given: list[torch.Tensor] = []
     number = note_call(name, _written(args, given), _written(kwargs, given))

@@ -1,5 +1,7 @@
 """Answers for the stand-ins in a trace, and stops it where code asks what only the real value knows."""
 
+import itertools
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +21,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.builder import SourcelessBuilder
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
+from torch._dynamo.variables.lists import SizeVariable
 
 from aotc.compat.patches import Patch, around
 from aotc.compiler.trace.callbacks import stand_ins
@@ -110,7 +113,7 @@ def _call(
         tx.push(SourcelessBuilder.create(tx, answer[0]))
         return
     if listener.members and function is not None and function is _attention_function():
-        callee = UserFunctionVariable(stand_ins.attention)  # type: ignore[arg-type]
+        callee = _traced(stand_ins.attention)
     elif not isinstance(callee, BaseUserFunctionVariable | UserDefinedObjectVariable):
         # A method of a dict, say, looks at its first argument, and `super().__call__` hands the others on.
         seen = [*args, *kwargs.values()] if function else args[:1]
@@ -122,6 +125,8 @@ def _call(
 
 def _run(listener: Listener, handler: Callable[..., None], tx: Translator, instruction: Instruction) -> None:
     name, top = instruction.opname, tx.stack[-1:]
+    if name == "COMPARE_OP" and instruction.argval == "!=" and _checks_a_shape(tx):
+        tx.inline_user_function_return(_traced(stand_ins.insist_on_shape), tx.stack[-2:], {})
     if name in ("LOAD_ATTR", "LOAD_METHOD"):
         listener.use(tx, top, instruction.argval)
     elif "NONE" in name or (name == "IS_OP" and any(map(_is_none, tx.stack[-2:]))):
@@ -139,6 +144,20 @@ def _run(listener: Listener, handler: Callable[..., None], tx: Translator, instr
     handler(tx, instruction)
 
 
+def _checks_a_shape(tx: Any) -> bool:
+    """Whether the comparison that comes next is that of `if x.shape != (...): raise ...`."""
+    one, other = (each.realize() if each.is_realized() else None for each in tx.stack[-2:])
+    jump, *later = tx.instructions[tx.instruction_pointer :]
+    body = [each.opname for each in itertools.takewhile(lambda each: each is not jump.target, later)]
+    only_raises = body[-1:] == ["RAISE_VARARGS"] and not re.search("JUMP|RETURN", " ".join(body))
+    is_shape = isinstance(one, SizeVariable) and isinstance(other, TupleVariable)
+    return is_shape and "IF_FALSE" in jump.opname and only_raises
+
+
+def _traced(function: Any) -> Any:
+    return UserFunctionVariable(function)
+
+
 def _attention_function() -> object:
     modeling = sys.modules.get("transformers.modeling_utils")
     function = modeling and modeling.ALL_ATTENTION_FUNCTIONS["sdpa"]
@@ -148,7 +167,7 @@ def _attention_function() -> object:
 
 def _is_ours(tx: Any) -> bool:
     """Whether aotc's code is running. Dynamo's own Python for a builtin runs on behalf of its caller."""
-    name = str(tx.f_globals.get("__name__"))
+    name = str(tx.f_globals.get("__name__")) if tx else "aotc."
     return _is_ours(tx.parent) if name.startswith("torch._dynamo") else name.startswith("aotc.")
 
 

@@ -1,0 +1,35 @@
+"""What is particular to the calls of a compiled part of a model that generates."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from aotc.compat.captured_outputs import captured_key, keys_being_captured
+from aotc.ir.plan import Program
+from aotc.modules.caches import OPTIONAL
+from aotc.modules.paths import HOOKS
+from aotc.ops.library import MEMBER
+from aotc.runtime.execute.contract import AssumptionMismatch
+
+
+def optional_arguments(program: Program) -> dict[str, None]:
+    """The options that a layer only hands on, with what stands for each when a call leaves it out."""
+    return {name: None for name, pattern in program.variants[0].arguments.items() if pattern == OPTIONAL}
+
+
+def member_ops(target: object) -> dict[str, Callable[..., object]]:
+    """The operator that gives a callback one of the live layer's submodules or attributes."""
+    return {MEMBER: lambda path: operator.attrgetter(path)(target) if path else target}
+
+
+def captured_inside(target: Any, facts: Iterable[str]) -> frozenset[str]:
+    """What transformers' hooks would collect inside `target`, if it was traced without them."""
+    inner = list(target.modules())[1:] if any(fact.startswith("own_hooks(") for fact in facts) else []
+    keys = (captured_key(hook) for module in inner for hook in vars(module)[HOOKS[0]].values())
+    return frozenset(filter(None, keys))
+
+
+def refuse_capture(inside: frozenset[str]) -> None:
+    """Raises if this call is to collect any of these."""
+    if asked := inside.intersection(keys_being_captured()):
+        raise AssumptionMismatch(f"the call asks for {min(asked)}, which a compiled layer does not keep")
