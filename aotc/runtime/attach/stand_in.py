@@ -1,17 +1,22 @@
 """Stands in for the forward of one live module, or for a marked function, and steps aside again."""
 
 import contextlib
+import contextvars
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from aotc.modules.holders import places_in, root_of
+from aotc.modules.marks import STAND_INS
 from aotc.modules.signature import forward_of
 from aotc.modules.watch import ABSENT
 from aotc.runtime.attach.copies import METHODS, forget_copies, keep_copies_plain
+
+# Whether this thread is recording, building or looking something up, which nothing may then start again.
+STEPPED_ASIDE = contextvars.ContextVar("aotc_stepped_aside", default=False)
 
 
 class StandIn:
@@ -52,6 +57,18 @@ class StandIn:
         return functools.partial, (self.displaced,)
 
 
+class _Relay(StandIn):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return ((STAND_INS.get() or {}).get(self.target) or self.eager())(*args, **kwargs)
+
+
+def relay(modules: Iterable[torch.nn.Module]) -> None:
+    """Hands the calls of each to the compiled function that is running, unless it has its own stand-in."""
+    for module in modules:
+        if not isinstance(vars(module).get("forward"), StandIn):
+            _Relay(module, module).install()
+
+
 def stand_ins(model: object) -> list[StandIn]:
     """What stands in for `model`, or for any module that it holds."""
     owners = [model] if isinstance(model, types.FunctionType) else places_in(root_of(model)).values()
@@ -62,12 +79,13 @@ def stand_ins(model: object) -> list[StandIn]:
 @contextlib.contextmanager
 def detached(model: object) -> Iterator[None]:
     """Takes out whatever stands in for `model` or its modules, for a while."""
-    found = stand_ins(model)
+    found, token = stand_ins(model), STEPPED_ASIDE.set(True)
     for each in found:
         each.remove()
     try:
         yield
     finally:
+        STEPPED_ASIDE.reset(token)
         for each in found:
             each.install()
 
