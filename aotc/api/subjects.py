@@ -116,7 +116,8 @@ class Live(Named):
 
     def resolve(self, options: Options) -> tuple[Recipe, Target]:
         target = host.resolve_target(options.get("target", self.subject.device.type))
-        recipe = resolve_recipe({"dtype": self.subject.dtype, **options}, target, {})
+        # The sizes of its examples get code of their own, so it needs no guess at batch sizes.
+        recipe = resolve_recipe({"dtype": self.subject.dtype, "batch_sizes": (), **options}, target, {})
         if recipe.dtype != self.subject.dtype:
             raise UsageError(
                 f"{self.name} is {self.subject.dtype}, and a module is built as it is, not as {recipe.dtype}",

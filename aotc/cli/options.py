@@ -142,7 +142,8 @@ def load_options(command: Command) -> Command:
 
 def describe_recipe(recipe: Recipe) -> str:
     """A recipe in one line, without the options that are off."""
-    parts = [recipe.dtype, f"-O{recipe.level}", f"batch sizes {','.join(map(str, recipe.batch_sizes))}"]
+    parts = [recipe.dtype, f"-O{recipe.level}"]
+    parts += [f"batch sizes {','.join(map(str, recipe.batch_sizes))}"] if recipe.batch_sizes else []
     parts += [f"{name} {getattr(recipe, name)}" for name in ("tp", "pp") if getattr(recipe, name) > 1]
     for name in ("quantize", "attention", "lora_rank", "cuts", "no_cuts", "compilable", "eager"):
         if value := getattr(recipe, name):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from aotc.cache.checks import RUN
 from aotc.compiler.backend.cxx import has_custom_kernels
-from aotc.compiler.backend.jobs import Built, Job, PieceJob, Rejected
+from aotc.compiler.backend.jobs import Built, Job, PieceJob, Rejected, is_spare
 from aotc.compiler.backend.token_counts import TOKEN_COUNTS
 from aotc.compiler.check.packed import packed_weight
 from aotc.ir.expr import evaluate, symbols
@@ -50,16 +50,20 @@ def label(call: Call) -> str:
 
 
 def piece_jobs(programs: Sequence[Program], recipe: Recipe, target: Target) -> dict[Need, Job]:
-    """Each distinct piece, with dynamic sizes and once for each batch size."""
+    """Each distinct piece, with dynamic sizes, and once for each batch size or each of its fixed sizes."""
     jobs: dict[Need, Job] = {}
     for program in programs:
         for variant in program.variants:
-            sizes = [size for size in recipe.batch_sizes if recipe.level > 1 and _admits(variant, size)]
+            listed = recipe.batch_sizes if recipe.level > 1 and variant.fixed is None else ()
+            sizes = [size for size in listed if _admits(variant, size)]
             for call in _calls(variant):
                 piece, name = program.pieces[call.piece], label(call)
                 for size in sizes if piece.batch else ():
                     job = PieceJob(piece, dict.fromkeys(piece.batch, size), f"{name}, batch {size}")
                     jobs.setdefault(Need(call.piece, tuple(job.sizes.items())), job)
+                for fixed in piece.fixed if variant.fixed else ():
+                    job = PieceJob(piece, fixed, f"{name}, size {'x'.join(map(str, fixed.values()))}")
+                    jobs.setdefault(Need(call.piece, tuple(fixed.items())), job)
                 *limits, usual = _token_counts(piece, target) or (None,)
                 for most in limits:
                     job = PieceJob(piece, {}, f"{name}, up to {most} tokens", most)
@@ -84,15 +88,17 @@ class Compiled:
     """The results of a build's jobs.
 
     Code that is wrong at one size may be wrong at others, so a piece with one rejected artifact gets none.
+    If that is only `spare` code, the piece keeps what has been checked at the very sizes that it serves.
     """
 
     def __init__(self, jobs: Mapping[Need, Job], results: Sequence[Built | Rejected]) -> None:
         self._jobs = jobs
         pairs = list(zip(jobs, results, strict=True))
-        self._rejected = {need.name: (need, each) for need, each in pairs if isinstance(each, Rejected)}
-        self._built = {
-            n: each for n, each in pairs if isinstance(each, Built) and n.name not in self._rejected
-        }
+        failed = [(need, each) for need, each in pairs if isinstance(each, Rejected)]
+        self._rejected = {need.name: (need, each) for need, each in failed}
+        loose = {need.name for need, job in jobs.items() if need.sizes and is_spare(job)}
+        self._lost = {n.name for n, _ in failed if n.name in loose or not is_spare(jobs[n])}
+        self._built = {n: each for n, each in pairs if isinstance(each, Built) and n.name not in self._lost}
         self.reused = sum(isinstance(each, Built) and each.reused for each in results)
 
     def complete(self, program: Program, target: Target) -> Program:
@@ -141,7 +147,7 @@ class Compiled:
     def _artifacts(self, name: str, piece: Piece) -> tuple[Artifact, ...]:
         needs = [need for need in self._built if need.name == name]
         artifacts = []
-        for need in sorted(needs, key=lambda need: (not need.sizes, need.most or math.inf)):
+        for need in sorted(needs, key=lambda need: (-len(need.sizes), need.most or math.inf)):
             built = self._built[need]
             limits = [("le", size, need.most) for size in piece.batch if need.most]
             artifacts.append(Artifact(built.file, dict(need.sizes), (*built.guards, *limits), built.widens))
@@ -153,7 +159,7 @@ class Compiled:
         for step in steps:
             if isinstance(step, Branch):
                 step = Branch(step.condition, *map(self._with_rejections, (step.then, step.otherwise)))
-            elif isinstance(step, Call) and step.piece in self._rejected:
+            elif isinstance(step, Call) and step.piece in self._lost:
                 step = replace(step, replayable=False)
             changed.append(step)
         return tuple(changed)

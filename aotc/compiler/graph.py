@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from aotc.compiler.operators import has_effect
-from aotc.ir.expr import Expr
+from aotc.ir.expr import Expr, symbols
 from aotc.ir.plan import (
     Arg,
     Assumption,
@@ -18,8 +18,10 @@ from aotc.ir.plan import (
     Ref,
     Return,
     Step,
+    Sym,
     TensorType,
     Weight,
+    leaves,
     map_args,
     map_leaves,
     reads,
@@ -36,7 +38,9 @@ class Graph:
     `types` covers every tensor. `bases` says which tensor each view, or result of an in-place op, shares its
     memory with. `constants` holds the values of stored weights, by `Weight.name`. `checked` says that
     the runtime makes sure of every index before a call, as it does of a decoder's token ids. `orders` has the
-    `memory_order` of each tensor that was not contiguous in the trace. `least` is as in `Piece`.
+    `memory_order` of each tensor that was not contiguous in the trace. `least` and `samples` are as in
+    `Piece`, and `fixed` and `has_gaps` as in `Variant`. `conditions` are what the traced code itself asked of
+    its sizes, each as it was answered. `follows_layout` says that its steps rely on the layouts in the trace.
     """
 
     arguments: dict[str, Arg]
@@ -53,6 +57,11 @@ class Graph:
     orders: dict[str, tuple[int, ...]] = field(default_factory=dict)
     assumptions: frozenset[Assumption] = frozenset()
     least: dict[str, int] = field(default_factory=dict)
+    fixed: tuple[dict[str, int], ...] | None = None
+    samples: tuple[dict[str, int], ...] = ()
+    conditions: tuple[Expr, ...] = ()
+    follows_layout: bool = False
+    has_gaps: bool = False
 
     def copy(self) -> "Graph":
         """A graph that can be edited without changing this one."""
@@ -65,6 +74,11 @@ class Graph:
     def shape(self, arg: Any) -> tuple[Any, ...]:
         """The shape of a tensor, given its name or a `Ref`."""
         return self.types[arg.name if isinstance(arg, Ref) else arg].shape
+
+    def numbers(self) -> list[str]:
+        """The symbols of the numbers among the arguments."""
+        patterns = leaves(tuple(self.arguments.values()))
+        return symbols(*[pattern.expr for pattern in patterns if isinstance(pattern, Sym)])
 
     def root(self, name: str) -> str:
         """The tensor that owns the memory of `name`."""

@@ -61,7 +61,8 @@ class Const:
 class Tree:
     """A container among a program's arguments or results.
 
-    `kind` is `tuple`, `list`, `dict`, or the `module:name` of a dataclass, named tuple or output class.
+    `kind` is `tuple`, `list`, `dict`, or the `module:name` of a dataclass, named tuple or output class. Among
+    the arguments, `mapping` stands for any mapping, and `sequence` for a tuple or a list.
     """
 
     kind: str
@@ -155,6 +156,9 @@ class Piece:
     Inputs and results are contiguous tensors, and no input is changed. Each symbol is, alone, a dimension
     of some input. `batch` lists the symbols that a batch size fixes. Artifacts are tried in order.
     `least` has the smallest value of each symbol that cannot be small, such as a number of samples of sound.
+
+    Each of `fixed` gives sizes that get code of their own. `samples` are sizes that the model is known to
+    take, where not just any will do: the dynamic code is made for the first, and checked at the others.
     """
 
     inputs: dict[str, TensorType]
@@ -163,6 +167,8 @@ class Piece:
     batch: tuple[str, ...] = ()
     artifacts: tuple[Artifact, ...] = ()
     least: dict[str, int] = field(default_factory=dict)
+    fixed: tuple[dict[str, int], ...] = ()
+    samples: tuple[dict[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -237,7 +243,9 @@ class Variant:
 
     `arguments` holds a pattern for each parameter: a `Ref` stands for a tensor of the type in `inputs`,
     and anything else must be equal. Where a `Ref` is repeated, so must the tensor be. The tensors' sizes give
-    the symbols, which must satisfy `guards`.
+    the symbols, which must satisfy `guards`. A `Sym` such as `int(a0)` stands for any number of that type,
+    which gives that symbol. `fixed` has the sizes with code of their own, if the batch sizes do not say.
+    `has_gaps` says that the model may well take sizes that fail a guard, which were not worth a trace.
     """
 
     arguments: dict[str, Arg]
@@ -246,6 +254,8 @@ class Variant:
     steps: tuple[Step, ...]
     batch: tuple[str, ...] = ()
     assumptions: tuple[Assumption, ...] = ()
+    fixed: tuple[dict[str, int], ...] | None = None
+    has_gaps: bool = False
 
 
 @dataclass(frozen=True)

@@ -138,7 +138,7 @@ class Rank:
         setting = Setting(
             self.device, self.artifact, self.stats, recipe.batch_sizes if recipe.level > 1 else ()
         )
-        replayer = self._replayer if replay and setting.sizes and self.device.type == "cuda" else None
+        replayer = self._replayer if replay and recipe.level > 1 and self.device.type == "cuda" else None
         kind = MappedExecutor if self._may_map_weights else Executor
         return kind(self._programs[name], weights, {**self._collectives, **ops}, setting, replayer)
 

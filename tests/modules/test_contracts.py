@@ -83,11 +83,11 @@ def test_another_kind_of_input_is_named_and_the_next_call_works(x, message, cach
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"gain": 2.5}, "gain is 2.5, and was built as 1.5"),
+        ({"gain": True}, "gain is True, and was built as "),
         ({"mode": "mul"}, "mode is 'mul', and was built as another string"),
         ({"gain": torch.tensor(1.5)}, "gain is a tensor"),
         ({"bias": rand(5, 6)}, "bias has size 5 in dimension 0"),
-        ({"box": Box(rand(4, 6), {"k": 3.0})}, r"box\['extra'\]\['k'\] is 3.0, and was built as 3"),
+        ({"box": Box(rand(4, 6), {"k": None})}, r"box\['extra'\]\['k'\] is None, and was built as "),
         ({"box": (rand(4, 6),)}, "box is a tuple, and was built as a Box"),
     ],
 )
@@ -102,7 +102,7 @@ class Options(nn.Module):
         return (-x if flip else x) + (0 if bias is None else bias)
 
 
-OTHER_VALUES = {"bias": rand(2, 6), "flip": True, "times": 2, "gain": 0.5, "mode": "cos"}
+OTHER_VALUES = {"bias": rand(2, 6), "flip": True, "times": 2, "mode": "cos"}
 
 
 def test_another_value_of_an_argument_is_served_once_that_call_is_built(tmp_path):

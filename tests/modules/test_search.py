@@ -147,7 +147,7 @@ def unchanged(self, x):
 
 def test_only_marked_classes_are_compiled_and_their_children_not_again(tmp_path):
     outcome = plans.build(Around(unchanged, Marked).eval(), (rand(4, 6),), tmp_path)
-    assert (plans.places(outcome), outcome.distinct) == (BLOCKS, 2)
+    assert (plans.places(outcome), outcome.distinct) == (BLOCKS, 1)
     assert_attached_equals_eager(lambda: Around(unchanged, Marked), tmp_path)
 
 

@@ -210,7 +210,7 @@ CASES = {
         Nested,
         lambda: [nested(4), (*nested(4), rand(4, 6))],
         lambda: [nested(1), nested(5), (*nested(3), rand(3, 6))],
-        (1, 0),
+        (1, 1),
     ),
     "lookup": Case(Lookup, lambda: (ints(1, 2, 3),), lambda: [(ints(10),), (ints(0, 5, 5, 7),)], (1, 1)),
     "transformer": Case(

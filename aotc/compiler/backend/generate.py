@@ -17,7 +17,7 @@ from aotc.compiler.backend.gpu.kernels import Launcher
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR, fuse_rows
 from aotc.compiler.backend.jobs import Launches, kernel_spec, read_piece
 from aotc.compiler.backend.linears import cpu_lowerings, gpu_lowerings
-from aotc.compiler.check.sizes import example_sizes, free_symbols
+from aotc.compiler.check.sizes import example_sizes, free_symbols, piece_examples
 from aotc.ir.plan import Piece
 from aotc.platform.target import Target
 
@@ -108,7 +108,7 @@ class Generator:
         names = free_symbols(piece.inputs, sizes)
         if tokens:
             return trace({name: tokens - number for number, name in enumerate(names)})
-        *usual, smallest = example_sizes(names, piece.least)
+        *usual, smallest = piece_examples(piece, names)
         for examples in usual:
             with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
                 return trace(examples)

@@ -100,6 +100,14 @@ class Rejected:
     reason: str
 
 
+def is_spare(job: Job) -> bool:
+    """Whether `job` leaves sizes dynamic that may never vary. A build does not fail for want of its code."""
+    if not isinstance(job, PieceJob) or not job.piece.samples:
+        return False
+    shapes = [size for tensor in job.piece.inputs.values() for size in tensor.shape]
+    return not job.sizes.keys() >= set(symbols(*shapes))
+
+
 def is_tuned(target: Target, level: int) -> bool:
     """Whether kernels are launched as timing chose. It is all that a level changes in an artifact."""
     return level >= 3 and target.device == "cuda"
@@ -120,9 +128,11 @@ def describe(job: Job) -> dict[str, Any]:
         spec = {"spec_type": f"{cls.__module__}:{cls.__qualname__}", "settings": codec.set_fields(job.spec)}
         return {"kernel": job.launcher, "check": job.check, **spec}
     steps = tuple(replace(step, module="", cut=None) for step in job.piece.steps)
-    piece = replace(job.piece, steps=steps, batch=(), artifacts=())
+    piece = replace(job.piece, steps=steps, batch=(), artifacts=(), fixed=())
     used = symbols(*[size for tensor in piece.inputs.values() for size in tensor.shape])
     sizes = {name: size for name, size in job.sizes.items() if name in used}
+    if len(sizes) == len(used):
+        piece = replace(piece, samples=())
     described = {"piece": codec.dumps(piece).decode(), "sizes": sizes, "formats": _formats(job)}
     return described | {"tokens": job.tokens} if job.tokens else described
 

@@ -22,6 +22,7 @@ from aotc.compiler.backend.jobs import (
     action_key,
     as_expr,
     describe,
+    is_spare,
     is_tuned,
     known_launches,
 )
@@ -167,6 +168,8 @@ class Pool:
         if "error" in reply:
             if task.first_fault and "signal" not in reply:
                 return Rejected(task.first_fault)
+            if is_spare(task.job) and "signal" not in reply:
+                return Rejected(f"it did not compile: {reply['error']}")
             raise BuildError(f"{task.job.label} did not compile: {reply['error']}", reply["hint"])
         if task.found:
             return task.found

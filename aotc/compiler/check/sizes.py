@@ -4,10 +4,10 @@
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from aotc.ir.expr import Expr, evaluate, symbols
-from aotc.ir.plan import TensorType
+from aotc.ir.plan import Piece, TensorType
 
 # Inductor plans for the example sizes, so they are those of a usual prompt. They are smaller where many
 # sizes multiply, or where the piece cannot take large ones.
@@ -30,6 +30,19 @@ def example_sizes(names: Sequence[str], least: Mapping[str, int]) -> Iterator[di
         yield _scaled({name: unit * (number + 2) for number, name in enumerate(names)}, least)
 
 
+def piece_examples(piece: Piece, names: Sequence[str]) -> list[dict[str, int]]:
+    """The `example_sizes` of these symbols of a piece, but for those that its first sample gives."""
+    sample = next(iter(piece.samples), {})
+    return _distinct(_with_sample(sizes, sample) for sizes in example_sizes(names, piece.least))
+
+
+def piece_trials(piece: Piece, names: Sequence[str], guards: Sequence[Expr]) -> list[dict[str, int]]:
+    """The `trial_sizes` of these symbols of a piece, or its samples if it has some that meet `guards`."""
+    usual = trial_sizes(names, guards, piece.least)
+    sampled = map(_with_sample, itertools.cycle(usual or [dict.fromkeys(names, 1)]), piece.samples[1:])
+    return _distinct(sizes for sizes in sampled if meets(sizes, guards)) or usual
+
+
 def trial_sizes(
     names: Sequence[str], guards: Sequence[Expr], least: Mapping[str, int]
 ) -> list[dict[str, int]]:
@@ -40,14 +53,22 @@ def trial_sizes(
     for size, others in zip(_LONG_SIZES, (odd, ones), strict=True):
         wishes += [others | {name: size} for name in names]
     found = [sizes for wish in wishes if (sizes := _nearest(_scaled(wish, least), guards, least)) is not None]
-    return [sizes for number, sizes in enumerate(found) if sizes not in found[:number]]
+    return _distinct(found)
 
 
 def roomy_sizes(
     names: Sequence[str], guards: Sequence[Expr], least: Mapping[str, int]
 ) -> list[dict[str, int]]:
     """The example sizes that meet `guards`, smallest first, for a piece that refuses the usual trials."""
-    return [sizes for sizes in reversed(list(example_sizes(names, least))) if _meets(sizes, guards)]
+    return [sizes for sizes in reversed(list(example_sizes(names, least))) if meets(sizes, guards)]
+
+
+def _with_sample(sizes: dict[str, int], sample: Mapping[str, int]) -> dict[str, int]:
+    return {name: sample.get(name, size) for name, size in sizes.items()}
+
+
+def _distinct(sizes: Iterable[dict[str, int]]) -> list[dict[str, int]]:
+    return list({tuple(each.items()): each for each in sizes}.values())
 
 
 def _scaled(sizes: dict[str, int], least: Mapping[str, int]) -> dict[str, int]:
@@ -60,16 +81,17 @@ def _nearest(wish: dict[str, int], guards: Sequence[Expr], least: Mapping[str, i
     largest = max(wish.values(), default=1)
     equal = (dict.fromkeys(wish, size) for size in range(largest, _SEARCHED))
     starts = itertools.chain([wish], equal, example_sizes(list(wish), least))
-    sizes = next((start for start in starts if _meets(start, guards)), None)
+    sizes = next((start for start in starts if meets(start, guards)), None)
     if sizes is None:
         return None
     for name, wished in wish.items():
         lower = (sizes | {name: size} for size in range(wished, sizes[name]))
-        sizes = next((candidate for candidate in lower if _meets(candidate, guards)), sizes)
+        sizes = next((candidate for candidate in lower if meets(candidate, guards)), sizes)
     return sizes
 
 
-def _meets(sizes: Mapping[str, int], guards: Sequence[Expr]) -> bool:
+def meets(sizes: Mapping[str, int], guards: Sequence[Expr]) -> bool:
+    """Whether every guard holds at these sizes."""
     try:
         return all(evaluate(guard, sizes) for guard in guards)
     except ZeroDivisionError:

@@ -13,7 +13,7 @@ from aotc.compiler.check.compare import form_difference, gap, value_difference
 from aotc.compiler.check.inputs import Inputs
 from aotc.compiler.check.packed import may_round
 from aotc.compiler.check.reference import Reference, Refused, work
-from aotc.compiler.check.sizes import free_symbols, roomy_sizes, trial_sizes
+from aotc.compiler.check.sizes import free_symbols, piece_trials, roomy_sizes
 from aotc.ir.expr import Expr
 from aotc.ir.plan import Piece
 
@@ -61,7 +61,7 @@ def _run_trials(candidate: Candidate, reference: Reference, device: torch.device
     piece = candidate.piece
     inputs = Inputs(piece, device)
     names = free_symbols(piece.inputs, candidate.sizes)
-    planned = trial_sizes(names, candidate.guards, piece.least)
+    planned = piece_trials(piece, names, candidate.guards)
     planned += planned[-1:] * (_SEEDS - len(planned))
     done, spent, rate, refusal = 0, 0.0, 0.0, "no sizes meet its guards"
     for seed, free in enumerate([*planned, *roomy_sizes(names, candidate.guards, piece.least)]):

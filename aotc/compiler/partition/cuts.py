@@ -87,7 +87,7 @@ def _mark(graph: Graph, steps: Sequence[Step], recipe: Recipe) -> list[Step]:
         elif isinstance(step, Op):
             cut = step.cut or _cut_of(graph, step, recipe)
             data = set(symbols_read(step)) - sizes
-            if not cut and data and step.op in _ARITHMETIC and _takes_operand(graph, step):
+            if not cut and data and takes_operand(graph, step):
                 marked += _with_tensor_operand(graph, step)
             elif not cut and data and (step.op in _ARITHMETIC or data - _sizes_of(graph, step)):
                 marked.append(replace(step, cut=HOST_VALUE))
@@ -144,7 +144,10 @@ def _sizes_of(graph: Graph, op: Op) -> set[str]:
     return set(symbols(*[size for name in (*tensors_read(op), *writes(op)) for size in graph.shape(name)]))
 
 
-def _takes_operand(graph: Graph, op: Op) -> bool:
+def takes_operand(graph: Graph, op: Op) -> bool:
+    """Whether `op` is arithmetic whose scalar can be given to compiled code as a tensor."""
+    if op.op not in _ARITHMETIC:
+        return False
     if op.kwargs or len(op.args) != 2 or not isinstance(op.args[0], Ref) or not isinstance(op.args[1], Sym):
         return False
     type = graph.types[writes(op)[0]]

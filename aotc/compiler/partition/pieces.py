@@ -10,6 +10,7 @@ from aotc.compiler.partition.blocks import split_at_blocks
 from aotc.compiler.partition.cuts import mark_cuts
 from aotc.compiler.partition.layouts import Layouts
 from aotc.compiler.partition.schedule import pin_mutations, runs
+from aotc.compiler.partition.sizes import with_sizes
 from aotc.compiler.passes.simplify import RESHAPE
 from aotc.ir import codec
 from aotc.ir.expr import Expr, substitute, symbols
@@ -42,7 +43,10 @@ def partition(graph: Graph, recipe: Recipe, pieces: dict[str, Piece]) -> Variant
     pin_mutations(graph)
     steps = _partition(graph, graph.steps, pieces, Layouts(graph))
     assumptions = tuple(sorted(graph.assumptions, key=repr))
-    return Variant(graph.arguments, graph.inputs, graph.guards, steps, graph.batch, assumptions)
+    fixed = graph.fixed if recipe.level > 1 else None
+    return Variant(
+        graph.arguments, graph.inputs, graph.guards, steps, graph.batch, assumptions, fixed, graph.has_gaps
+    )
 
 
 def _partition(
@@ -105,8 +109,7 @@ def _call(graph: Graph, ops: list[Op], needed: set[str], pieces: dict[str, Piece
         args.insert(0 if size in symbols(*dims) else len(args), carrier.name)
     piece = _canonical(graph, ops, args, out, sizes)
     name = codec.digest(piece)[:24]
-    batch = {f"s{index}" for index, size in enumerate(sizes) if size in graph.batch}
-    pieces[name] = replace(piece, batch=tuple(sorted(batch.union(pieces.get(name, piece).batch))))
+    pieces[name] = with_sizes(pieces.get(name, piece), graph, sizes)
     return [*steps, Call(name, tuple(args), tuple(out), _modules(ops))]
 
 

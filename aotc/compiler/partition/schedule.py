@@ -11,6 +11,8 @@ from aotc.compiler.operators import mutated
 from aotc.ir.expr import symbols
 from aotc.ir.plan import Branch, Op, Step, reads, tensors_read, writes
 
+_FIRST = -1  # the phase of cuts that need only the numbers in the call, which so part no two pieces
+
 
 def runs(graph: Graph, steps: Sequence[Step]) -> list[list[Op]]:
     """The ops of `steps`, less the branch or return that ends it, in runs that are all cuts or all not."""
@@ -65,7 +67,7 @@ def _pin(graph: Graph, steps: Sequence[Step], pinned: set[str]) -> list[Step]:
 
 def _earliest_phases(graph: Graph, ops: list[Op]) -> list[int]:
     """For each op, the first phase in which it can run. Even phases are pieces, and odd ones are cuts."""
-    made: dict[str, int] = defaultdict(int)
+    made: dict[str, int] = defaultdict(int, dict.fromkeys(graph.numbers(), _FIRST))
     changed: dict[str, int] = defaultdict(int)
     used: dict[str, int] = defaultdict(int)
     phases, floor, latest = [], 0, 0
@@ -85,6 +87,8 @@ def _earliest_phases(graph: Graph, ops: list[Op]) -> list[int]:
             0,
         )
         phase += phase % 2 != bool(op.cut)
+        if op.cut and not fixed and not floor and {made[name] for name in reads(op)} == {_FIRST}:
+            phase = _FIRST
         phases.append(phase)
         floor, latest = phase if fixed else floor, max(latest, phase)
         made.update(dict.fromkeys(writes(op), phase))

@@ -99,7 +99,7 @@ def _can_be_seen(graph: Graph, op: Op, users: Sequence[Step], links: Mapping[str
 
 def _assume_layout(graph: Graph, name: str) -> None:
     """Assumes what gives `name` the layout that it had in the trace."""
-    sources = {name}
+    sources, graph.follows_layout = {name}, True
     for op in reversed(list(graph.ops())):
         if sources.intersection(writes(op)) and base_name(op) not in _OWN_LAYOUT:
             sources.update(tensors_read(op))

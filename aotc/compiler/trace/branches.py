@@ -10,7 +10,7 @@ from aotc.compat.patches import patched
 from aotc.compiler.graph import Graph
 from aotc.compiler.symbolic import number_expr
 from aotc.compiler.trace.compat.jumps import TAKE_SIDES, Sides
-from aotc.compiler.trace.errors import TraceError
+from aotc.compiler.trace.errors import Refusal, TraceError
 from aotc.ir.plan import Arg, Branch, Op, Step
 from aotc.ops.library import BRANCH, define
 
@@ -18,14 +18,14 @@ T = TypeVar("T")
 MAX_PATHS = 16
 
 
-def each_path(trace: Callable[[], T]) -> list[T]:
-    """The result of `trace` for every way through the branches on data that it meets."""
+def each_path(trace: Callable[[], T], numbers: Sequence[torch.Tensor]) -> list[T]:
+    """The result of `trace` for every way through the branches on data. `numbers` are as in `Sides`."""
     define("branch(SymBool condition, bool taken) -> ()", lambda condition, taken: None)
     torch.fx.node.has_side_effect(torch.ops.aotc.branch.default)
     waiting: list[list[bool]] = [[]]
     results = []
     while waiting:
-        sides = Sides(waiting.pop(), MAX_PATHS)
+        sides = Sides(waiting.pop(), MAX_PATHS, numbers)
         try:
             with patched(TAKE_SIDES, sides):
                 results.append(trace())
@@ -35,7 +35,7 @@ def each_path(trace: Callable[[], T]) -> list[T]:
         outcomes = list(sides.taken.values())
         waiting += [[*outcomes[:index], False] for index in range(len(sides.given), len(outcomes))]
         if len(results) + len(waiting) > MAX_PATHS or len(outcomes) >= MAX_PATHS:
-            raise TraceError(f"its branches on data make more than {MAX_PATHS} paths")
+            raise Refusal(f"its branches on data make more than {MAX_PATHS} paths")
     return results
 
 
@@ -46,7 +46,9 @@ def merge_paths(graphs: Sequence[Graph]) -> Graph:
         for table in ("types", "weights", "bases", "constants", "orders"):
             getattr(merged, table).update(getattr(graph, table))
     guards = tuple(dict.fromkeys(guard for graph in graphs for guard in graph.guards))
-    return replace(merged, steps=list(_tree([graph.steps for graph in graphs])), guards=guards)
+    conditions = tuple(dict.fromkeys(condition for graph in graphs for condition in graph.conditions))
+    steps = list(_tree([graph.steps for graph in graphs]))
+    return replace(merged, steps=steps, guards=guards, conditions=conditions)
 
 
 def _tree(paths: list[list[Step]]) -> tuple[Step, ...]:

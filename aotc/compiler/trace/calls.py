@@ -16,13 +16,17 @@ from aotc.compiler.trace.compat.checkpoints import PLAIN_CHECKPOINTS
 from aotc.compiler.trace.compat.container_questions import ContainerQuestions
 from aotc.compiler.trace.compat.questions import Questions, listening
 from aotc.compiler.trace.compat.scalars import python_arithmetic
+from aotc.compiler.trace.compat.size_questions import size_questions
 from aotc.compiler.trace.convert import convert
 from aotc.compiler.trace.dynamo import Export
-from aotc.compiler.trace.errors import TraceError
+from aotc.compiler.trace.errors import Refusal, TraceError
 from aotc.compiler.trace.flat_call import EqualSizes, FlatCall, container_places, with_results
+from aotc.compiler.trace.number_guards import guard_numbers
+from aotc.compiler.trace.ones import admit_ones
 from aotc.compiler.trace.reads.export import export_watched
-from aotc.ir.expr import Expr
-from aotc.ir.plan import Arg, Ref, map_leaves
+from aotc.compiler.trace.sizes import Shapes, sizes_of
+from aotc.ir.expr import Expr, evaluate
+from aotc.ir.plan import Arg, Ref, Sym, map_leaves
 from aotc.modules.containers import describe, literal
 from aotc.modules.layouts import dense_strides, memory_order
 from aotc.modules.signature import Signature, forward_of
@@ -34,7 +38,10 @@ class Example:
 
     `positional` and `keywords` are the arguments that were passed, and how. The rest took their defaults.
     `orders` has the `memory_order` of each tensor that is not contiguous. `repeats` names, for a tensor that
-    was passed more than once, its first place.
+    was passed more than once, its first place. `numbers` has the value of each number that is an input.
+
+    A `dynamic` dimension is meant to vary. A `tried` one is left free too, as any may be but those of the
+    tensors whose paths the user `listed`.
     """
 
     arguments: dict[str, Arg]
@@ -45,10 +52,18 @@ class Example:
     dynamic: dict[str, frozenset[int]]
     orders: dict[str, tuple[int, ...]] = field(default_factory=dict)
     repeats: dict[str, str] = field(default_factory=dict)
+    listed: frozenset[str] = frozenset()
+    tried: dict[str, frozenset[int]] = field(default_factory=dict)
+    numbers: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def shapes(self) -> Shapes:
+        """The shape of each tensor."""
+        return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
 
     @property
     def form(self) -> str:
-        """Equal for calls that differ only in their tensors' sizes."""
+        """Equal for calls that differ only in their tensors' sizes and their `numbers`."""
         return repr((self.arguments, [(t.dtype, t.dim(), t.device.type) for t in self.tensors.values()]))
 
     @property
@@ -66,6 +81,15 @@ class Example:
         }
         return replace(self, tensors=tensors)
 
+    def with_constants(self) -> "Example":
+        """This call with none of its numbers as an input."""
+
+        def pinned(arg: Arg) -> Arg:
+            return literal(evaluate(arg.expr, self.numbers)) if isinstance(arg, Sym) else arg
+
+        arguments = {name: map_leaves(pattern, pinned) for name, pattern in self.arguments.items()}
+        return replace(self, arguments=arguments, numbers={})
+
     def merged(self, same: Mapping[str, str]) -> "Example":
         """This call with each tensor that is a key of `same` replaced by the one that its value names."""
 
@@ -75,6 +99,19 @@ class Example:
         tensors = {name: tensor for name, tensor in self.tensors.items() if name not in same}
         arguments = {name: map_leaves(pattern, kept) for name, pattern in self.arguments.items()}
         return replace(self, arguments=arguments, tensors=tensors)
+
+
+@dataclass
+class Traced:
+    """The graph of one call, and what Dynamo saw on each path."""
+
+    graph: Graph
+    exports: list[Export]
+
+    @property
+    def graphs(self) -> list[Graph]:
+        """Every graph that the trace gave."""
+        return [self.graph]
 
 
 def make_example(signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]) -> Example:
@@ -111,40 +148,53 @@ def make_example(signature: Signature, args: Sequence[object], kwargs: Mapping[s
     return Example(arguments, positional, tuple(kwargs), tensors, paths, dynamic, orders, repeats)
 
 
-def trace_call(root: object, example: Example, device: torch.device) -> tuple[Graph, list[Export]]:
-    """The graph of one call, with both sides of each branch on data, and what Dynamo saw on each path."""
+def trace_call(root: object, example: Example, device: torch.device) -> Traced:
+    """Traces one call, with both sides of each branch on data."""
     containers = ContainerQuestions(container_places(example.passed))
-    graph, exports = _trace(root, example, device, containers)
+    traced = _trace(root, example, device, containers)
     if containers.walks_a_set:
-        other, _ = _trace(root, example, device, ContainerQuestions(containers.places, backwards=True))
-        if other.steps != graph.steps:
-            raise TraceError("its result depends on the order of a set, which a trace does not know")
-    return graph, exports
+        other = _trace(root, example, device, ContainerQuestions(containers.places, backwards=True))
+        if other.graph.steps != traced.graph.steps:
+            raise Refusal("its result depends on the order of a set, which a trace does not know")
+    return traced
 
 
-def _trace(
-    root: object, example: Example, device: torch.device, containers: ContainerQuestions
-) -> tuple[Graph, list[Export]]:
-    names, tensors = list(example.tensors), list(example.tensors.values())
-    dynamic, equal = [set(example.dynamic[name]) for name in names], list[EqualSizes]()
+def _trace(root: object, example: Example, device: torch.device, containers: ContainerQuestions) -> Traced:
+    numbers = [
+        torch.tensor(number, dtype=torch.int64 if isinstance(number, int) else torch.float64, device="cpu")
+        for number in example.numbers.values()
+    ]
+    names, tensors = [*example.tensors, *example.numbers], [*example.tensors.values(), *numbers]
+    dynamic = [{*example.dynamic.get(name, ()), *example.tried.get(name, ())} for name in names]
+    equal: list[EqualSizes] = []
     while True:
-        call = FlatCall(root, example.passed, len(example.positional), names, equal)
+        call = FlatCall(root, example.passed, len(example.positional), names, len(numbers), equal)
         questions = Questions(example.tensors, containers)
-        with _plain_attention(), patched(PLAIN_CHECKPOINTS), python_arithmetic(), listening(questions):
-            exports = each_path(partial(export_watched, call, tensors, [sorted(dims) for dims in dynamic]))
-        graphs = [convert(each.program, names, device, prefix="root.") for each in exports]
+        with (
+            _plain_attention(),
+            patched(PLAIN_CHECKPOINTS),
+            python_arithmetic(),
+            listening(questions),
+            size_questions() as answers,
+        ):
+            exports = each_path(partial(export_watched, call, tensors, [*map(sorted, dynamic)]), numbers)
+        graphs = [convert(each.program, names, device, "root.", example.numbers, answers) for each in exports]
         # One side may fix a size or find two equal. Every side must then be traced knowing that.
         if all(graph.inputs == graphs[0].inputs for graph in graphs) or not _learn(graphs, dynamic, equal):
             break
     if any(graph.inputs != graphs[0].inputs for graph in graphs):
         raise TraceError("the two sides of a branch on data need different sizes of input")
+    for graph in graphs:
+        guard_numbers(graph, example.numbers)
     graph = merge_paths(graphs)
-    graph.arguments, graph.steps = example.arguments, list(with_results(graph.steps, example.passed))
+    graph.arguments = example.arguments
+    graph.steps = list(with_results(graph.steps, example.passed, list(example.numbers)))
     graph.assumptions = frozenset(questions.assumptions(graph))
     share_as_eager(graph)
+    admit_ones(graph, sizes_of(graph, example.shapes))
     leading = (type.shape[0] for type in graph.inputs.values() if type.shape)
     graph.batch = tuple(size for size in list(leading)[:1] if isinstance(size, str))
-    return graph, exports
+    return Traced(graph, exports)
 
 
 def check_keyword_order(root: object, example: Example, graph: Graph, device: torch.device) -> None:
@@ -152,7 +202,7 @@ def check_keyword_order(root: object, example: Example, graph: Graph, device: to
     named = inspect.signature(forward_of(root)).parameters
     if sum(name not in named and isinstance(example.arguments[name], Ref) for name in example.keywords) < 2:
         return
-    other, _ = trace_call(root, replace(example, keywords=example.keywords[::-1]), device)
+    other = trace_call(root, replace(example, keywords=example.keywords[::-1]), device).graph
     if other.steps != graph.steps:
         raise TraceError("its result depends on the order of its keyword arguments")
 

@@ -2,7 +2,7 @@
 
 import enum
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from aotc.compiler.cut_kinds import DATA_SIZE
 from aotc.compiler.graph import Graph
 from aotc.compiler.operators import mutated, named_arguments
 from aotc.compiler.symbolic import example_value, from_sympy, number_expr
+from aotc.compiler.trace.compat.size_questions import Answers, conditions
 from aotc.compiler.trace.errors import TraceError
 from aotc.errors import BuildError
 from aotc.ir.expr import FUNCTIONS, Expr, symbols
@@ -49,14 +50,20 @@ _SIZE = "aten.sym_size.int"
 
 
 def convert(
-    program: torch.export.ExportedProgram, names: Sequence[str], device: torch.device, prefix: str
+    program: torch.export.ExportedProgram,
+    names: Sequence[str],
+    device: torch.device,
+    prefix: str,
+    numbers: Collection[str] = (),
+    answers: Answers | None = None,
 ) -> Graph:
     """The graph of `program`, whose inputs get these names and whose result is a tuple of its outputs.
 
-    `device` is the one that stands for the target. `prefix` is dropped from module and weight names.
+    `device` is the one that stands for the target. `prefix` is dropped from module and weight names. The
+    inputs that are `numbers` are tensors only for the trace. `answers` give the graph's conditions.
     """
     try:
-        return _Converter(device, prefix).run(program, names)
+        return _Converter(device, prefix).run(program, names, numbers, answers or {})
     except TraceError:
         raise
     except BuildError as error:
@@ -75,19 +82,29 @@ class _Converter:
         self._sides = ""
         self._either_type: set[str] = set()
 
-    def run(self, program: torch.export.ExportedProgram, names: Sequence[str]) -> Graph:
+    def run(
+        self,
+        program: torch.export.ExportedProgram,
+        names: Sequence[str],
+        numbers: Collection[str],
+        answers: Answers,
+    ) -> Graph:
         graph, unused = self._graph, iter(names)
         state = program.state_dict | program.constants
         placeholders = program.graph.find_nodes(op="placeholder")
         operands = []
         for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
             if spec.kind == InputKind.USER_INPUT:
-                operands.append(self._input(next(unused), node.meta["val"]))
+                name = next(unused)
+                operands.append(Sym(name) if name in numbers else self._input(name, node.meta["val"]))
             else:
                 operands.append(self._weight(spec, node.meta["val"], state[spec.target]))
         self._sizes = set(self._symbols.values())
         graph.steps.append(Return(self._inline(program.graph_module, operands)))
         graph.guards = self._guards()
+        if self._shape_env:
+            sizes = {symbol: name for symbol, name in self._symbols.items() if name in self._sizes}
+            graph.conditions = conditions(answers, self._shape_env, sizes)
         return graph
 
     def _input(self, name: str, value: torch.Tensor) -> Ref:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from aotc.compiler.trace.compat.exporting import exporting, fails_eagerly
-from aotc.compiler.trace.errors import TraceError
+from aotc.compiler.trace.errors import Refusal, TraceError
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/")
 _GRAD = contextvars.ContextVar("aotc_traces_with_gradients", default=False)
@@ -44,7 +44,7 @@ def export(
         except Exception as error:
             raise _trace_error(error) from error
     if notes.effects:
-        raise TraceError(notes.effects[0])
+        raise Refusal(notes.effects[0])
     return Export(program, notes.code)
 
 
@@ -76,4 +76,6 @@ def _trace_error(error: Exception) -> TraceError:
     frames = [f for f in getattr(error, "real_stack", None) or () if not f.filename.startswith(_LIBRARIES)]
     where = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     reason = re.sub(r" at 0x[0-9a-f]+", "", explanation.removeprefix("Explanation:").strip())
-    return TraceError(reason[:300].rstrip("."), where, fails_eagerly(error))
+    # Dynamo wraps what a listener raises in an error of its own.
+    kind = Refusal if any(isinstance(each, Refusal) for each in (error, error.__context__)) else TraceError
+    return kind(reason[:300].rstrip("."), where, fails_eagerly(error))

@@ -12,3 +12,7 @@ class TraceError(BuildError):
     def __init__(self, reason: str, where: str = "", is_model_error: bool = False) -> None:
         super().__init__(f"{where}: {reason}" if where else reason)
         self.reason, self.where, self.is_model_error = reason, where, is_model_error
+
+
+class Refusal(TraceError):
+    """Code that does what no plan can, so that it is no use to trace it again with more constants."""

@@ -1,49 +1,70 @@
-"""Traces a callable at as many sizes as it takes for its variants to cover every size."""
+"""Traces the calls of a callable, with every dimension and number left free that its code allows."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import torch
 
 from aotc.compiler.graph import Graph
-from aotc.compiler.trace.calls import Example, check_keyword_order, trace_call
+from aotc.compiler.trace.calls import Example
 from aotc.compiler.trace.compat.residue import without_residue
 from aotc.compiler.trace.dynamo import Export
-from aotc.compiler.trace.errors import TraceError
+from aotc.compiler.trace.errors import Refusal, TraceError
+from aotc.compiler.trace.explorer import SMALL, Explorer
+from aotc.compiler.trace.numbers import free_numbers, number_paths, other_kinds, slows_calls
+from aotc.compiler.trace.pinned import pins_of
+from aotc.compiler.trace.sizes import covers
 from aotc.compiler.trace.ways import trace_each_way
-from aotc.ir.expr import Expr, evaluate
 
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
-MAX_VARIANTS = 16
-_LARGEST_PROBE = 1 << 28  # elements; a blank tensor of this size is never touched
+# What a trace may leave free: the path of a number, or the size that some dimensions have in the examples.
+Freedom: TypeAlias = str | int
+_MOST_RETRIES = 6
+_MOST_KINDS = 4  # traces for numbers of another type than the examples have
+_MOST_VALUES = 2  # that get a trace of their own, where a free number makes for slower code
 
 
 @dataclass
 class Variants:
-    """The graphs of a callable, and what Dynamo saw making them. `gaps` say why some sizes have none."""
+    """The graphs of a callable, and what Dynamo saw making them.
+
+    `gaps` say why some sizes have no graph. `pins` say what a call must have as the examples do.
+    """
 
     graphs: list[Graph] = field(default_factory=list)
     exports: list[Export] = field(default_factory=list)
     gaps: set[str] = field(default_factory=set)
+    pins: list[str] = field(default_factory=list)
+
+    def add(self, other: "Variants") -> None:
+        """Takes on all that `other` has."""
+        self.graphs += other.graphs
+        self.exports += other.exports
+        self.gaps |= other.gaps
+        self.pins += [pin for pin in other.pins if pin not in self.pins]
 
 
 def trace_variants(
     root: object, examples: Sequence[Example], device: torch.device, batch_sizes: Sequence[int]
 ) -> Variants:
-    """Traces each example, then size 1 and the other side of each size condition that a trace turns up."""
-    result, forms = Variants(), dict[str, list[Example]]()
-    for example in examples:
-        forms.setdefault(example.form, []).append(example)
-
-    def explore(calls: list[Example]) -> list[Graph]:
-        return _Explorer(root, calls, device, batch_sizes, result).run()
-
+    """Traces each example, then the other sizes and types of number that are worth a trace."""
+    result, cover = Variants(), functools.partial(_cover, root, device, batch_sizes)
+    forms = _by_form(examples, lambda call: free_numbers(call, number_paths(call)))
     with without_residue(root):
-        for calls in forms.values():
-            trace_each_way(_with_varying_dims(calls), explore)
+        freest = [_freest(_with_varying_dims(calls), cover) for calls in forms]
+        known = {call.form for calls, _ in freest for call in calls}
+        for calls, found in freest:
+            result.add(_with_other_numbers(calls, found, cover, known))
     return result
+
+
+def _by_form(calls: Iterable[Example], seen_as: Callable[[Example], Example]) -> list[list[Example]]:
+    forms: dict[str, list[Example]] = {}
+    for call in calls:
+        forms.setdefault(seen_as(call).form, []).append(call)
+    return list(forms.values())
 
 
 def _with_varying_dims(calls: list[Example]) -> list[Example]:
@@ -55,153 +76,81 @@ def _with_varying_dims(calls: list[Example]) -> list[Example]:
     return [replace(call, dynamic=dynamic) for call in calls]
 
 
-class _Explorer:
-    """Covers the sizes of calls that have one form."""
+def _freest(
+    calls: list[Example], cover: Callable[[list[Example]], Variants]
+) -> tuple[list[Example], Variants]:
+    """The calls with as much left free as traces, and their variants. It fails only if nothing is free."""
+    first = calls[0]
+    steady = {
+        name: {dim: size for dim, size in enumerate(shape) if dim not in first.dynamic[name]}
+        for name, shape in first.shapes.items()
+        if first.paths[name] not in first.listed
+    }
+    sizes: list[Freedom] = [*dict.fromkeys(size for dims in steady.values() for size in dims.values())]
+    every = [*sizes, *number_paths(first)]
 
-    def __init__(
-        self,
-        root: object,
-        calls: list[Example],
-        device: torch.device,
-        batch_sizes: Sequence[int],
-        result: Variants,
-    ) -> None:
-        self._root, self._calls, self._device, self._batch_sizes = root, calls, device, batch_sizes
-        self._result, self._dynamic = result, calls[0].dynamic
-        self._graphs: list[Graph] = []
-        self._fresh: deque[tuple[Graph, Shapes]] = deque()
-        self._failed: list[Shapes] = []
+    def attempt(free: list[Freedom]) -> tuple[list[Example], Variants]:
+        tried = {name: frozenset(dim for dim in dims if dims[dim] in free) for name, dims in steady.items()}
+        paths = [path for path in free if isinstance(path, str)]
+        freed = [free_numbers(replace(call, tried=tried), paths) for call in calls]
+        return freed, cover(freed)
 
-    def run(self) -> list[Graph]:
-        given = [{name: tuple(t.shape) for name, t in call.tensors.items()} for call in self._calls]
-        for shapes in given:
-            if not self._covering(shapes):
-                self._trace(shapes)
-        check_keyword_order(self._root, self._calls[0], self._graphs[0], self._device)
-        for shapes in given:
-            self._free(shapes)
-        ones: deque[Shapes] = deque()
-        while self._fresh or ones:
-            if not self._fresh:
-                # Dynamo treats 1 apart. These come last, so they are what the limit leaves out.
-                shapes = ones.popleft()
-                if len(self._graphs) < MAX_VARIANTS:
-                    self._probe(shapes)
-                elif not self._covering(shapes):
-                    self._result.gaps.add(f"its dimensions can be 1 in more than {MAX_VARIANTS} ways")
-                continue
-            for shapes, is_one in self._neighbours(*self._fresh.popleft()):
-                if is_one:
-                    ones.append(shapes)
-                elif self._probe(shapes) and len(self._graphs) > MAX_VARIANTS + len(given):
-                    raise TraceError(f"its branches on sizes make more than {MAX_VARIANTS} paths")
-        self._result.graphs += self._graphs
-        return self._graphs
-
-    def _free(self, shapes: Shapes) -> None:
-        """Tries another size wherever the trace fixed a dimension that was meant to be dynamic."""
-        graph = self._covering(shapes)
-        assert graph is not None
-        fixed = [
-            (n, d) for n in shapes for d in sorted(self._dynamic[n]) if isinstance(graph.shape(n)[d], int)
-        ]
-        for size in sorted({shapes[name][dim] for name, dim in fixed}):
-            group = [(name, dim) for name, dim in fixed if shapes[name][dim] == size]
-            # Equal sizes need not be related, so fewer of them are tried if all together do not trace.
-            subsets = [group, [place for place in group if place[1] == 0], *[[place] for place in group]]
-            for places in filter(None, subsets):
-                if self._grows(shapes, places, max(size, 1) + 1):
-                    break
-
-    def _grows(self, shapes: Shapes, places: list[tuple[str, int]], size: int) -> bool:
-        def grown(size: int) -> Shapes:
-            return {
-                n: tuple(size if (n, d) in places else s for d, s in enumerate(shapes[n])) for n in shapes
-            }
-
-        known = len(self._graphs)
-        for attempt in range(size, size + 3):
-            graph = self._probe(grown(attempt))
-            if graph is None or not all(isinstance(graph.shape(name)[dim], int) for name, dim in places):
-                return graph is not None
-        # Each size has a path of its own, as in a loop over rows. Only sizes that were asked for are kept.
-        for _ in self._graphs[known:]:
-            self._graphs.pop()
-            self._fresh.pop()
-        name, dim = places[0]
-        for batch_size in self._batch_sizes if dim == 0 else ():
-            self._probe(grown(batch_size))
-        self._result.gaps.add(
-            f"each size of dimension {dim} of {self._calls[0].paths[name]} takes its own path"
-        )
-        return True
-
-    def _neighbours(self, graph: Graph, shapes: Shapes) -> Iterator[tuple[Shapes, bool]]:
-        sizes = _sizes(graph, shapes)
-        edges = {number + step for guard in graph.guards for number in _numbers(guard) for step in (-1, 0, 1)}
-        for symbol, size in sizes.items():
-            others = {
-                1,
-                2,
-                size + 1,
-                2 * max(sizes.values()),
-                1024,
-                *self._batch_sizes,
-                *sizes.values(),
-                *edges,
-            }
-            for other in sorted(number for number in others if number > 0):
-                moved = sizes | {symbol: other}
-                yield (
-                    {n: tuple(evaluate(s, moved) for s in t.shape) for n, t in graph.inputs.items()},
-                    other == 1,
-                )
-
-    def _probe(self, shapes: Shapes) -> Graph | None:
-        """The variant for these shapes. If they do not trace, a call with them is refused at run time."""
-        if graph := self._covering(shapes):
-            return graph
-        too_large = any(
-            min(s, default=1) < 1 or torch.Size(s).numel() > _LARGEST_PROBE for s in shapes.values()
-        )
-        if too_large or shapes in self._failed or len(self._failed) >= MAX_VARIANTS:
-            return None
+    # The code needs the value of a number more often than that of a size.
+    for kept in map(list, dict.fromkeys(map(tuple, (every, sizes, [])))):
         try:
-            return self._trace(shapes)
+            best = attempt(kept)
+            break
         except TraceError as error:
-            if not error.is_model_error:
+            if isinstance(error, Refusal) or not kept:
                 raise
-            self._failed.append(shapes)
-            return None
-
-    def _trace(self, shapes: Shapes) -> Graph:
-        graph, exports = trace_call(self._root, self._calls[0].resized(shapes), self._device)
-        self._graphs.append(graph)
-        self._fresh.append((graph, shapes))
-        self._result.exports += exports
-        return graph
-
-    def _covering(self, shapes: Shapes) -> Graph | None:
-        for graph in self._graphs:
-            sizes = _sizes(graph, shapes)
-            fits = all(
-                tuple(evaluate(s, sizes) for s in t.shape) == shapes[n] for n, t in graph.inputs.items()
-            )
-            if fits and all(evaluate(guard, sizes) for guard in graph.guards):
-                return graph
-        return None
+    for freedom in [each for each in every if each not in kept][:_MOST_RETRIES]:
+        if {*kept, freedom} not in ({*every}, {*sizes}):
+            with contextlib.suppress(TraceError):
+                best = attempt([*kept, freedom])
+                kept.append(freedom)
+    return best
 
 
-def _sizes(graph: Graph, shapes: Shapes) -> dict[str, int]:
-    pairs = [
-        pair for name, type in graph.inputs.items() for pair in zip(type.shape, shapes[name], strict=True)
-    ]
-    return {symbol: size for symbol, size in pairs if isinstance(symbol, str)}
+def _cover(root: object, device: torch.device, batch_sizes: Sequence[int], calls: list[Example]) -> Variants:
+    """The variants for calls that differ only in their sizes and numbers."""
+    result = Variants()
+
+    def explore(calls: list[Example]) -> list[Graph]:
+        graphs: list[Graph] = []
+        while calls:
+            # Those that are left take the other side of a branch on a number.
+            explorer = Explorer(root, calls, device, batch_sizes)
+            for traced in explorer.run():
+                graphs += traced.graphs
+                result.exports += traced.exports
+            result.gaps |= explorer.gaps
+            calls = [c for c in calls[1:] if not any(covers(graph, c.shapes, c.numbers) for graph in graphs)]
+        result.graphs += graphs
+        return graphs
+
+    for alike in _by_form(calls, lambda call: call):
+        trace_each_way(alike, explore)
+    result.pins = pins_of(calls, result.graphs)
+    return result
 
 
-def _numbers(expr: Expr) -> Iterator[int]:
-    if isinstance(expr, tuple):
-        for part in expr[1:]:
-            yield from _numbers(part)
-    elif isinstance(expr, int):
-        yield abs(expr)
+def _with_other_numbers(
+    calls: list[Example], found: Variants, cover: Callable[[list[Example]], Variants], known: set[str]
+) -> Variants:
+    """`found`, with faster variants for the examples' own numbers, and variants for other types of number."""
+    first, result = found.graphs[0], Variants()
+    exact = [call.with_constants() for call in calls]
+    if any(map(slows_calls, found.graphs)) and len(_by_form(exact, lambda call: call)) <= _MOST_VALUES:
+        with contextlib.suppress(TraceError):
+            result.add(replace(cover(exact), pins=[]))
+            for graph in found.graphs:
+                graph.fixed = ()
+    result.add(found)
+    # A large graph gets the first kind alone.
+    most = min(_MOST_KINDS, max(1, 4 * SMALL // max(1, sum(1 for _ in first.ops()))))
+    others = [each for each in other_kinds(calls, first) if each[0].form not in known]
+    for other in others[:most]:
+        known.add(other[0].form)
+        with contextlib.suppress(TraceError):
+            result.add(replace(cover(other), pins=[]))
+    return result

@@ -65,12 +65,7 @@ def _trace(subject: Subject, recipe: Recipe, settings: BuildSettings) -> TracedM
     for line in left_lines([each for each in left if each.failed]) if settings.progress is SILENT else ():
         settings.progress.warn(line)  # The command line prints them, as notes.
     notes = [share_line(coverage.compiled), *left_lines(left)]
-    notes += [
-        f"{part.places[0] or subject.name} runs in Python, with a warning, at sizes not built: "
-        + _without_keys(gap)
-        for part in search.parts
-        for gap in sorted(part.variants.gaps)
-    ]
+    notes += dict.fromkeys(note for part in search.parts for note in _size_notes(part, subject.name))
     listed = [{"place": e.place, "where": e.where, "reason": e.reason, "share": e.share} for e in left]
     report = {"notes": notes, "compiled_share": coverage.compiled, "left_in_python": listed}
     traced = {name: _program(part) for name, part in programs.items()}
@@ -78,6 +73,16 @@ def _trace(subject: Subject, recipe: Recipe, settings: BuildSettings) -> TracedM
     if "forward" in traced:
         report["unsaved"] = unsaved_tensors(traced["forward"].graphs, subject.root)
     return TracedModel(identity, "module", [traced], report)
+
+
+def _size_notes(part: Part, root: str) -> list[str]:
+    """What a part is pinned to, and why it runs in Python at some sizes."""
+    name, variants = part.places[0] or root, part.variants
+    notes = [f"{name} is pinned where {'; '.join(variants.pins)}"] if variants.pins else []
+    notes += [
+        f"{name} runs in Python, with a warning, at sizes not built: {gap}" for gap in sorted(variants.gaps)
+    ]
+    return [_without_keys(note) for note in notes]
 
 
 def _left(search: Search, coverage: Coverage) -> list[Left]:

@@ -13,7 +13,7 @@ from aotc.errors import UsageError
 
 def with_listed_dims(example: Example, listed: Mapping[str, Sequence[int]]) -> Example:
     """`example`, with the dimensions that the user's `dynamic` lists for its tensors."""
-    dynamic = dict(example.dynamic)
+    dynamic, paths = dict(example.dynamic), set()
     for name, path in example.paths.items():
         dims = listed.get(path, listed.get(path.partition("[")[0]))
         rank = example.tensors[name].dim()
@@ -21,7 +21,8 @@ def with_listed_dims(example: Example, listed: Mapping[str, Sequence[int]]) -> E
             raise UsageError(f"dynamic lists {dims} for {path}, which has {rank} dimensions", "count from 0")
         if dims is not None:
             dynamic[name] = frozenset(dim % rank for dim in dims)
-    return replace(example, dynamic=dynamic)
+            paths.add(path)
+    return replace(example, dynamic=dynamic, listed=frozenset(paths))
 
 
 def with_inner_dims(

@@ -1,14 +1,15 @@
 """Checks a call against a variant's contract. Compiled code checks nothing itself."""
 
+import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from aotc.errors import InputMismatch
-from aotc.ir.expr import Expr, evaluate, render, symbols
-from aotc.ir.plan import Arg, Const, Ref, TensorType, Tree, Variant
+from aotc.ir.expr import Expr, evaluate, render, substitute, symbols
+from aotc.ir.plan import Arg, Const, Ref, Sym, TensorType, Tree, Variant
 from aotc.ir.text_digest import text_digest
 from aotc.modules.caches import cache_kind, is_cache
 from aotc.modules.containers import item_path, literal, open_container
@@ -19,6 +20,8 @@ from aotc.runtime.execute.steps import Values
 # Adds what it finds to the table, and returns what is wrong, if anything is.
 Matcher: TypeAlias = Callable[[object, Values], str | None]
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_INT64 = 2**63
+_MOST_SIZES_REMEMBERED = 1024
 
 
 class SizeProblem(str):
@@ -27,6 +30,14 @@ class SizeProblem(str):
 
 class SizeMismatch(InputMismatch):
     """A call whose sizes no variant covers."""
+
+
+class GapProblem(SizeProblem):
+    """An objection to sizes that the build left to Python."""
+
+
+class GapMismatch(SizeMismatch):
+    """A call of sizes that the build left to Python."""
 
 
 class AssumptionProblem(str):
@@ -44,9 +55,13 @@ class Contract:
         self._types, self._device = variant.inputs, device
         self._origins: dict[str, str] = {}
         self._paths: dict[str, str] = {}
+        self._numbers: dict[str, str] = {}
         self._derived: list[tuple[str, str, int, Expr]] = []
         self._matchers = {name: self._matcher(arg, name) for name, arg in variant.arguments.items()}
-        self._guards = variant.guards
+        self._guards = [each for each in variant.guards if self._numbers.keys().isdisjoint(symbols(each))]
+        self._number_guards = [each for each in variant.guards if each not in self._guards]
+        self._size_problem = GapProblem if variant.has_gaps else SizeProblem
+        self._known_sizes: set[tuple[int, ...]] = set()
         self._assumptions = [each for each in variant.assumptions if each.tensor not in weights]
         # An executor is made again when a weight's layout changes, so these are checked once.
         names = {name: name.removeprefix("@") for name in weights}
@@ -67,16 +82,39 @@ class Contract:
             got, expected = values[name].shape[dim], evaluate(size, values)
             if got != expected:
                 return f"{path} has size {got} in dimension {dim}, and the other sizes call for {expected}"
-        for guard in self._guards:
-            if not evaluate(guard, values):
-                sizes = ", ".join(f"{s} is {values[s]} ({self._origins[s]})" for s in symbols(guard))
-                return SizeProblem(f"it was built for {render(guard)}, and {sizes}")
+        # A convolutional network has dozens of guards, which take longer than a replay does to launch.
+        if (sizes := tuple([values[name] for name in self._origins])) not in self._known_sizes:
+            if problem := self._failed(self._guards, values):
+                return self._size_problem(problem)
+            if len(self._known_sizes) < _MOST_SIZES_REMEMBERED:
+                self._known_sizes.add(sizes)
+        if self._number_guards and (problem := self._failed(self._number_guards, values)):
+            return problem
         for assumption in self._assumptions:
             if problem := objection(assumption, values, self._paths):
                 return AssumptionProblem(problem)
         return self._weight_problem and AssumptionProblem(self._weight_problem)
 
+    def _failed(self, guards: Sequence[Expr], values: Values) -> str | None:
+        for guard in guards:
+            with contextlib.suppress(ArithmeticError, ValueError):
+                if evaluate(guard, values):
+                    continue
+            found = [
+                f"{self._numbers[s]} is {values[s]}"
+                if s in self._numbers
+                else f"{s} is {values[s]} ({self._origins[s]})"
+                for s in symbols(guard)
+            ]
+            return f"it was built for {render(substitute(guard, self._numbers))}, and {', '.join(found)}"
+        return None
+
     def _matcher(self, pattern: Arg, path: str) -> Matcher:
+        if isinstance(pattern, Sym):
+            assert isinstance(pattern.expr, tuple)
+            kind, name = pattern.expr
+            self._numbers[name] = path
+            return _number_matcher(kind, name, path)
         if isinstance(pattern, Ref) and pattern.name in self._paths:
             problem = f"{path} is not the same tensor as {self._paths[pattern.name]}, and was built as that"
             return lambda value, values: None if value is values[pattern.name] else problem
@@ -168,6 +206,22 @@ class Contract:
             return None
 
         return match
+
+
+def _number_matcher(kind: str, name: str, path: str) -> Matcher:
+    def match_int(value: object, values: Values) -> str | None:
+        if type(value) is not int or not -_INT64 <= value < _INT64:
+            return f"{path} is {_show(value)}, and was built as an int"
+        values[name] = value
+        return None
+
+    def match_float(value: object, values: Values) -> str | None:
+        if not isinstance(value, float):
+            return f"{path} is {_show(value)}, and was built as a float"
+        values[name] = float(value)
+        return None
+
+    return match_int if kind == "int" else match_float
 
 
 def _text_matcher(pattern: Const, path: str) -> Matcher:

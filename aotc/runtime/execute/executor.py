@@ -15,6 +15,8 @@ from aotc.runtime.execute.contract import (
     AssumptionMismatch,
     AssumptionProblem,
     Contract,
+    GapMismatch,
+    GapProblem,
     SizeMismatch,
     SizeProblem,
     with_texts,
@@ -23,6 +25,8 @@ from aotc.runtime.execute.pieces import PieceRunner
 from aotc.runtime.execute.replay import Replayer
 from aotc.runtime.execute.steps import ARGUMENTS, MODULE_TEXTS, Bound, Scope, Values, bind_steps, conform
 from aotc.runtime.stats import Stats
+
+_RECORD_IT = "make such a call under aotc.record, or add it to example_inputs, and build again"
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Setting:
 class _BoundVariant:
     contract: Contract
     leading: Expr
+    fixed: tuple[dict[str, int], ...] | None
     run: Bound
     replay: Bound | None
 
@@ -66,6 +71,8 @@ class Executor:
             _BoundVariant(
                 Contract(variant, device, weights),
                 next((type.shape[0] for type in variant.inputs.values() if type.shape), 1),
+                # Code for any batch size is dynamic code, whichever other sizes it fixes.
+                variant.fixed and tuple(each for each in variant.fixed if each.keys() >= {*variant.batch}),
                 bind_steps(variant.steps, scope, ready),
                 bind_steps(variant.steps, replaying, ready) if replaying else None,
             )
@@ -86,7 +93,10 @@ class Executor:
             problem = variant.contract.match(arguments, values)
             if problem is None:
                 size = evaluate(variant.leading, values)
-                listed = size in self._setting.sizes
+                if variant.fixed is None:
+                    listed = size in self._setting.sizes
+                else:
+                    listed = any(sizes.items() <= values.items() for sizes in variant.fixed)
                 self._setting.stats.served(str(size) if listed else "dynamic")
                 values.update(self.weights)
                 run = variant.run
@@ -100,14 +110,16 @@ class Executor:
             refusals.append((problem, values))
         # The variant that matched most of the call has the most telling objection.
         problem, values = max(
-            refusals, key=lambda each: (isinstance(each[0], AssumptionProblem), len(each[1]))
+            refusals, key=lambda each: (isinstance(each[0], AssumptionProblem | GapProblem), len(each[1]))
         )
         if isinstance(problem, AssumptionProblem):
             raise AssumptionMismatch(
                 with_texts(problem, values), "attach the module, which runs such a call in Python"
             )
         kind = SizeMismatch if isinstance(problem, SizeProblem) else InputMismatch
-        raise kind(with_texts(problem, values), "add such a call to example_inputs and build again")
+        raise (GapMismatch if isinstance(problem, GapProblem) else kind)(
+            with_texts(problem, values), _RECORD_IT
+        )
 
 
 def _may_return(steps: tuple[Step, ...], names: Iterable[str]) -> bool:

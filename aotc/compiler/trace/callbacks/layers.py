@@ -94,10 +94,7 @@ def _add_uncached(
         for call in calls
     ]
     with contextlib.suppress(TraceError):
-        more = trace(_distinct([call for call in uncached if call.form not in forms]))
-        variants.graphs += more.graphs
-        variants.exports += more.exports
-        variants.gaps |= more.gaps
+        variants.add(trace(_distinct([call for call in uncached if call.form not in forms])))
 
 
 def _options(layer: object) -> list[str]:

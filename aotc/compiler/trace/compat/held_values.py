@@ -28,7 +28,7 @@ from aotc.compiler.trace.callbacks import stand_ins
 from aotc.compiler.trace.callbacks.stand_ins import ITEM, NONE_TEST, TRUTH, Held, HeldIndex, StandIn
 from aotc.compiler.trace.compat.callees import plain_function
 from aotc.compiler.trace.compat.instructions import instruction_patches
-from aotc.compiler.trace.errors import TraceError
+from aotc.compiler.trace.errors import Refusal, TraceError
 
 
 @dataclass
@@ -95,7 +95,7 @@ class Listener:
     def _refuse(self, tx: Any, reason: str) -> NoReturn:
         while _is_ours(tx) and getattr(tx, "parent", None):
             tx = tx.parent
-        self.refusal = TraceError(reason, f"{tx.f_code.co_filename}:{tx.lineno}")
+        self.refusal = Refusal(reason, f"{tx.f_code.co_filename}:{tx.lineno}")
         raise self.refusal
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,7 +12,7 @@ from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVar
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_bool
 
 from aotc.compiler.trace.compat.instructions import instruction_patches
-from aotc.compiler.trace.compat.scalars import spelling
+from aotc.compiler.trace.compat.scalars import FromData, known_value, spelling
 from aotc.compiler.trace.errors import TraceError
 
 
@@ -20,11 +20,13 @@ from aotc.compiler.trace.errors import TraceError
 class Sides:
     """One path through a trace's branches. It takes the `given` sides, then the true ones, up to `most`.
 
-    `taken` has the side that it took of each condition, in order.
+    `taken` has the side that it took of each condition, in order. `numbers` are the tensors that stand for
+    numbers among the arguments. A branch on those alone takes their side, and asserts that a call does too.
     """
 
     given: list[bool]
     most: int
+    numbers: Sequence[torch.Tensor]
     taken: dict[str, bool] = field(default_factory=dict)
 
 
@@ -56,6 +58,15 @@ def _decide(sides: Sides, tx: Translator, value: VariableTracker) -> VariableTra
         return _decide(sides, tx, SymNodeVariable.create(tx, differs))
     with contextlib.suppress(GuardOnDataDependentSymNode):
         return ConstantVariable.create(guard_bool(value.sym_num))
+    with contextlib.suppress(FromData):
+        side = bool(known_value(value.as_proxy().node, sides.numbers))
+        opposite = (torch.sym_not, (value.as_proxy(),), {})
+        holds = (
+            value if side else SymNodeVariable.create(tx, tx.output.create_proxy("call_function", *opposite))
+        )
+        check = (holds.as_proxy(), "a number takes the other side of a branch")
+        tx.output.create_proxy("call_function", torch.ops.aten._assert_scalar.default, check, {})
+        return ConstantVariable.create(side)
     condition, count = spelling(value.as_proxy().node), len(sides.taken)
     if condition not in sides.taken:
         if count >= sides.most:

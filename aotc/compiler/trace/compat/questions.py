@@ -20,7 +20,7 @@ from aotc.compat.patches import Patch, around, patched
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.compat.container_questions import ContainerQuestions
 from aotc.compiler.trace.compat.instructions import instruction_patches
-from aotc.compiler.trace.errors import TraceError
+from aotc.compiler.trace.errors import Refusal
 from aotc.ir.plan import Assumption
 
 _LAYOUT = {"stride", "is_contiguous", "dim_order"}
@@ -147,7 +147,7 @@ def listening(questions: Questions) -> Iterator[None]:
             yield
         finally:
             if refusals := questions.refusals + questions.containers.refusals:
-                raise TraceError(refusals[0])
+                raise Refusal(refusals[0])
 
 
 def _call_function(

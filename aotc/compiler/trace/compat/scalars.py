@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from aotc.compat.patches import Patch, around, patched
@@ -80,6 +81,33 @@ def spelling(node: object) -> str:
     if isinstance(source, torch.fx.Node) and source.target is torch.ops.aotc.scalar.default:
         return f"({', '.join(map(spelling, source.args))})"
     return str(node.meta["example_value"])
+
+
+class FromData(Exception):
+    """A number depends on the values in a tensor."""
+
+
+def known_value(node: Any, numbers: Sequence[torch.Tensor]) -> Any:
+    """The example's value at a node of Dynamo's graph, if it follows from sizes and these tensors alone."""
+    if not isinstance(node, torch.fx.Node):
+        return node
+    example = node.meta.get("example_value")
+    if "grapharg" in node.meta and any(node.meta["grapharg"].example is each for each in numbers):
+        with unset_fake_temporarily():
+            return node.meta["grapharg"].example.item()
+    if node.target is torch.ops.aotc.scalar.default:
+        name, _, _, *operands = node.args
+        return FUNCTIONS[str(name)](*[known_value(each, numbers) for each in operands if each is not None])
+    if type(example) not in _TYPES:
+        raise FromData
+    if not free_unbacked_symbols(example):
+        return example.node.hint if hasattr(example, "node") else example
+    operands = [known_value(arg, numbers) for arg in node.args]
+    if node.op == "call_method":
+        return operands[0] if node.target == "item" else getattr(operands[0], node.target)(*operands[1:])
+    if not callable(node.target):
+        raise FromData
+    return node.target(*operands)
 
 
 def _function_name(kind: str, target: Any) -> str | None:

@@ -11,7 +11,7 @@ from aotc.compat.private_torch import is_fake
 from aotc.compiler.trace.compat.records import Read, Reads
 from aotc.compiler.trace.compat.watching import watching
 from aotc.compiler.trace.dynamo import Export, export
-from aotc.compiler.trace.errors import TraceError
+from aotc.compiler.trace.errors import Refusal, TraceError
 from aotc.compiler.trace.reads.fact_finder import FactFinder
 from aotc.ir.text_digest import text_digest
 from aotc.modules.values import CONTAINERS
@@ -39,7 +39,7 @@ def export_watched(
     if _adopt_parameters(call, reads):
         return export_watched(call, tensors, dynamic)
     if reads.refusals:
-        raise TraceError(reads.refusals[0])
+        raise Refusal(reads.refusals[0])
     facts = FactFinder(call.root, reads, result.code)
     result.facts = facts.found
     _take_tensors_live(result.program, facts.tensors)
@@ -66,7 +66,7 @@ def _without_text(error: TraceError, reads: Reads) -> TraceError:
         edge = "" if len(text) > 7 else "'"
         for spelling in (text, repr(text)[1:-1]) if text else ():
             reason = reason.replace(f"{edge}{spelling}{edge}", f"<{text_digest(text)}>")
-    return TraceError(reason, error.where, error.is_model_error)
+    return type(error)(reason, error.where, error.is_model_error)
 
 
 def _texts(read: Read) -> list[str]:

@@ -1,0 +1,98 @@
+"""Notes what traced code itself asks of its sizes, apart from what torch's operators ask to find a layout.
+
+Dynamo takes every dynamic size to be at least 2, and keeps no guard for a question that this settles.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from aotc.compat.patches import Patch, around, patched
+from aotc.compiler.symbolic import from_sympy
+from aotc.ir.expr import Expr, symbols
+
+# Each answer as a true statement, with the environment of its symbols.
+Answers: TypeAlias = dict[tuple[ShapeEnv, sympy.Basic], None]
+# These only hand a question on.
+_PLUMBING = ("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes")
+# Those of torch's private modules that act for the traced code, and those of the others that do not.
+_FOR_THE_CODE = ("torch._dynamo.", "torch._tensor")
+_FOR_OPERATORS = ("torch._", "torch.fx.", "torch.utils.", "torch.export.")
+
+
+@contextlib.contextmanager
+def size_questions() -> Iterator[Answers]:
+    """Collects the answers that the code of any trace inside is given."""
+    answers: Answers = {}
+    with patched(_PATCHES, answers):
+        yield answers
+
+
+def conditions(answers: Answers, shape_env: ShapeEnv, names: Mapping[sympy.Basic, str]) -> tuple[Expr, ...]:
+    """The answers in one trace that do not hold for every size from 1 up. `names` are those of its sizes.
+
+    Where the trace made two sizes one because the code found them equal, there is a condition `s == s`.
+    """
+    found: list[Expr] = []
+    for answer in (answer for owner, answer in answers if owner is shape_env):
+        ranges = dict.fromkeys(answer.free_symbols, ValueRanges(1, int_oo))
+        now = {symbol: shape_env.replace(symbol) for symbol in answer.free_symbols}
+        used = {symbol for size in now.values() for symbol in size.free_symbols}
+        if not used <= names.keys():
+            # It is about data too, so it is known to hold only for the sizes that the trace assumed.
+            found += [("ge", names[symbol], 2) for symbol in names if symbol in used]
+        elif bound_sympy(answer, ranges).lower is not sympy.true:
+            found.append(from_sympy(answer, {symbol: from_sympy(now[symbol], names) for symbol in now}))
+    return tuple(condition for condition in dict.fromkeys(found) if symbols(condition))
+
+
+def result_shapes(
+    operator: Callable[..., Any], arguments: Callable[[], tuple[Sequence[Any], Mapping[str, Any]]]
+) -> list[list[int | None] | None]:
+    """The shape of each result of an operator on blank tensors, with `None` for a size that data decides."""
+    with FakeTensorMode(shape_env=ShapeEnv()), torch.no_grad():
+        args, kwargs = arguments()
+        results = operator(*args, **kwargs)
+    return [
+        [size if isinstance(size, int) else None for size in each.shape] if torch.is_tensor(each) else None
+        for each in (results if isinstance(results, tuple | list) else [results])
+    ]
+
+
+def _ask(answers: Answers, original: Callable[..., Any], node: Any, file: str, line: int) -> Any:
+    asked = node.expr  # before the answer can change it
+    answer = original(node, file, line)
+    if asked.free_symbols and _is_for_the_code(file, sys._getframe(2)):
+        is_bool = isinstance(answer, bool)
+        statement = (asked if answer else sympy.Not(asked)) if is_bool else sympy.Eq(asked, answer)
+        answers[node.shape_env, statement] = None
+    return answer
+
+
+def _is_for_the_code(file: str, frame: FrameType | None) -> bool:
+    if file.endswith((".h", ".cpp")):
+        # The bindings make a constant of a size that they are given. The operators are elsewhere.
+        return "csrc" in file
+    while frame and frame.f_globals.get("__name__") in (*_PLUMBING, Patch.__module__):
+        frame = frame.f_back
+    asker = str(frame and frame.f_globals.get("__name__"))
+    return asker.startswith(_FOR_THE_CODE) or not asker.startswith(_FOR_OPERATORS)
+
+
+_PATCHES = tuple(
+    Patch(
+        f"torch.fx.experimental.sym_node:SymNode.{name}",
+        "an export keeps no sign of a question that any size from 2 up answers alike",
+        around(_ask),
+    )
+    for name in ("guard_bool", "guard_int", "guard_float")
+)
