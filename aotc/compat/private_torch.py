@@ -48,6 +48,11 @@ def tensors_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
+def tensors_sharing(storage: torch.UntypedStorage) -> int:
+    """How many tensors use this memory."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # less the Python object
+
+
 def load_aoti(path: str, device: torch.device) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
     """The function in one of AOTInductor's shared objects. The public loader imports Dynamo."""
     if device.type == "cpu":

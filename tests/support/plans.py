@@ -4,7 +4,7 @@ import itertools
 
 import aotc
 from aotc.cache.manifest import read_program
-from aotc.compiler.cut_kinds import SIZE, VIEW
+from aotc.compiler.cut_kinds import LAYOUT, SIZE, VIEW
 from aotc.ir.plan import Branch, Call, Op
 from cache_store import Store
 
@@ -25,7 +25,7 @@ def places(outcome):
 
 def counts(steps):
     """The pieces and the cuts in `steps`. Ops side by side, with no piece between, are one cut."""
-    kept = [step for step in steps if not (isinstance(step, Op) and step.cut in (SIZE, VIEW))]
+    kept = [step for step in steps if not (isinstance(step, Op) and step.cut in (LAYOUT, SIZE, VIEW))]
     pieces = sum(isinstance(step, Call) for step in kept)
     cuts = sum(kind is Op for kind, _ in itertools.groupby(map(type, kept)))
     sides = [counts(steps[-1].then), counts(steps[-1].otherwise)] if isinstance(steps[-1], Branch) else []

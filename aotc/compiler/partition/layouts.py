@@ -28,7 +28,10 @@ class Layouts:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._orders: dict[str, tuple[int, ...]] = {}
+        images = [name for name, order in graph.orders.items() if order == CHANNELS_LAST]
+        self._orders: dict[str, tuple[int, ...]] = dict.fromkeys(
+            filter(graph.is_outside, images), CHANNELS_LAST
+        )
         for op in graph.ops():
             self._orders |= self._preferred(op)
         changed = {graph.root(name) for op in graph.ops() for name in mutated(op)}
@@ -54,9 +57,9 @@ class Layouts:
                 result.append([*self._permuted_back(run, carried, is_cut=True)])
                 continue
             # These come from torch: a weight, or a cut's result.
-            given = [name for name in _taken(run) if name in crossing and name not in carried]
-            result.append([replace(self._carrier(name, carried), cut=LAYOUT) for name in given])
-            body = [*self._permuted_back(run, carried, is_cut=False)]
+            given, taken = [n for n in _taken(run) if n in crossing and n not in carried], dict(carried)
+            result.append([replace(self._carrier(name, taken), cut=LAYOUT) for name in given])
+            body = [*self._permuted_back(run, taken, is_cut=False)]
             made = [name for op in run for name in writes(op) if name in crossing]
             result.append([*body, *[self._carrier(name, carried) for name in made]])
         return [run for run in result if run]

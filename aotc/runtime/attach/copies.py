@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from aotc.modules.watch import ABSENT
+from aotc.runtime.attach.layouts import layouts_of
 
 METHODS = ("__getstate__", "__deepcopy__", "_replicate_for_data_parallel")
 
@@ -66,6 +67,8 @@ class _Copier:
         self._module, self._name, self.forward, self._displaced = module, name, forward, displaced
 
     def __call__(self, *args: object) -> Any:
+        if layouts := layouts_of(self._module):
+            layouts.restore()
         return self.plain(getattr(type(self._module), self._name)(self._module, *args), *args)
 
     def plain(self, result: Any, *memo: object, depth: int = 2) -> Any:

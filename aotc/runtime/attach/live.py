@@ -17,9 +17,11 @@ from aotc.modules.stamps import tensors_stamp, with_stamp
 from aotc.modules.watch import ABSENT, Watch
 from aotc.ops.dispatch import dtype_name
 from aotc.runtime.attach.generating import captured_inside, member_ops, optional_arguments, refuse_capture
+from aotc.runtime.attach.layouts import handle_on, lay_out
 from aotc.runtime.attach.mirrors import Mirror
 from aotc.runtime.attach.sharing import shared_weights
 from aotc.runtime.execute.executor import Executor
+from aotc.runtime.execute.orders import weight_orders
 from aotc.runtime.execute.steps import conform
 from aotc.runtime.locks import Depth, new_lock
 from aotc.runtime.rank import Rank
@@ -69,8 +71,10 @@ class LiveProgram:
                 "undo the change, or build and attach again",
             )
         live, mirrors = self._live_weights(watch)
+        orders = weight_orders(self._rank.program(self._name))
+        can_lay_out = lay_out(target, {live[name]: order for name, order in orders.items()})
         # These keep the memory that compiled code was given, so no later tensor can take its address.
-        self.weights, held = list(live.values()), [tensor.detach() for tensor in live.values()]
+        self.weights, held = list(live.values()), list(map(handle_on, live.values()))
         self.strings, self._captured = watch.strings, captured_inside(target, self._facts)
         executor = self._bound and self._bound[1]
         if not executor or not all(map(_is, held, executor.weights.values())):
@@ -79,11 +83,11 @@ class LiveProgram:
         # Of some tensors, the trace read no more than the shape.
         read = (*watch.tensors.values(), *self.weights, *[mirror.tensor for mirror in mirrors])
         tensors = list({id(t): t for t in read if _is_plain(t)}.values())
-        unchanged, seen = watch.checker(), [tensor.detach() for tensor in tensors]
+        unchanged, seen = watch.checker(), list(map(handle_on, tensors))
         in_place = with_stamp(lambda: tensors_stamp(tensors), lambda: all(map(_is, tensors, seen)))
 
         def is_ready() -> bool:
-            if not unchanged() or not in_place():
+            if not unchanged() or not in_place() or (can_lay_out and can_lay_out()):
                 return False
             for mirror in mirrors:
                 mirror.refresh()

@@ -14,6 +14,7 @@ from aotc.modules.marks import STAND_INS
 from aotc.modules.signature import forward_of
 from aotc.modules.watch import ABSENT
 from aotc.runtime.attach.copies import METHODS, forget_copies, keep_copies_plain
+from aotc.runtime.attach.layouts import OwnLayouts
 
 # Whether this thread is recording, building or looking something up, which nothing may then start again.
 STEPPED_ASIDE = contextvars.ContextVar("aotc_stepped_aside", default=False)
@@ -25,6 +26,7 @@ class StandIn:
     def __init__(self, owner: Any, target: Any) -> None:
         self.owner, self.target = owner, target
         self.displaced = vars(target).get("forward", ABSENT)
+        self.layouts = OwnLayouts(target)
         # transformers reads the signature of a model's forward.
         self.__wrapped__ = forward_of(target)
         # torch.export reads this before it makes the call that is refused with the reason.
@@ -39,13 +41,15 @@ class StandIn:
     def remove(self) -> None:
         """Gives the owner the forward that it had."""
         forget_copies(self.owner, self)
+        self.layouts.restore()
         if vars(self.owner).get("forward") is self:
             del vars(self.owner)["forward"]
             if self.displaced is not ABSENT:
                 vars(self.owner)["forward"] = self.displaced
 
     def eager(self) -> Callable[..., Any]:
-        """What would have been called."""
+        """What would have been called, with the weights laid out as it would have found them."""
+        self.layouts.settle()
         if self.displaced is ABSENT and isinstance(self.target, torch.nn.Module):
             return types.MethodType(type(self.target).forward, self.target)
         return self.__wrapped__

@@ -14,6 +14,7 @@ from aotc.layers.table import find_layer, kind_of
 from aotc.ops.dispatch import find_dtype
 from aotc.ops.library import REPACK
 from aotc.quant.format import find_format
+from aotc.runtime.execute.orders import in_order, is_in_order, weight_orders
 from aotc.runtime.execute.steps import Scope, bind_step, conform
 from aotc.runtime.weights.checkpoint import Checkpoint, are_equal
 from aotc.runtime.weights.uploads import Uploads
@@ -103,7 +104,7 @@ def load_weights(
     """Every tensor that the program's steps read. A setup step's sources are freed as soon as it has run."""
     needed = {name for variant in program.variants for step in variant.steps for name in reads(step)}
     last_use = {name: step for step in program.setup for name in tensors_read(step)}
-    narrow = narrow_values(program)
+    narrow, orders = narrow_values(program), weight_orders(program)
     values: dict[str, torch.Tensor] = {}
     uploads = Uploads()
     # Each tied weight as it was read and as it was placed. An equal one shares its memory.
@@ -122,6 +123,7 @@ def load_weights(
         placed = next((placed for twin, placed in twins if are_equal(twin, tensor)), None)
         if placed is None:
             placed = _place(tensor, weight, device, name in narrow, uploads)
+            placed = _in_best_order(placed, tensor, orders[name]) if name in orders else conform(placed)
             twins.append((tensor, placed))
         values[name] = placed
 
@@ -211,6 +213,9 @@ def _place(
     is_narrow = may_be_narrow and tensor.dtype in (torch.bfloat16, torch.float16)
     place, dtype = torch.device("cpu") if weight.type.host else device, find_dtype(weight.type.dtype)
     # A slice is copied, or it would keep the whole tensor alive. What needs no copy stays mapped.
-    return conform(
-        uploads.place(tensor, place, tensor.dtype if is_narrow else dtype, copy=bool(weight.slices))
-    )
+    return uploads.place(tensor, place, tensor.dtype if is_narrow else dtype, copy=bool(weight.slices))
+
+
+def _in_best_order(placed: torch.Tensor, read: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
+    """A copy is laid out as its pieces read it. The caller's own tensor stays, so that writes to it count."""
+    return placed if placed is read or is_in_order(placed, order) else in_order(placed, order)
