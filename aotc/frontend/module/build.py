@@ -15,6 +15,7 @@ from aotc.compiler.trace.texts import as_digests
 from aotc.errors import BuildError, UsageError
 from aotc.events import SILENT, BuildSettings, Outcome
 from aotc.frontend.module.coverage import Coverage, Left, left_lines, share_line
+from aotc.frontend.module.generating import is_in_generating
 from aotc.frontend.module.live_tensors import name_live_tensors, unsaved_tensors
 from aotc.frontend.module.search import Part, Search
 from aotc.frontend.traced_files import traced_modules
@@ -68,7 +69,7 @@ def _trace(subject: Subject, recipe: Recipe, settings: BuildSettings) -> TracedM
     notes += dict.fromkeys(note for part in search.parts for note in _size_notes(part, subject.name))
     listed = [{"place": e.place, "where": e.where, "reason": e.reason, "share": e.share} for e in left]
     report = {"notes": notes, "compiled_share": coverage.compiled, "left_in_python": listed}
-    traced = {name: _program(part) for name, part in programs.items()}
+    traced = {name: _program(part, subject.root) for name, part in programs.items()}
     _check_cuts(recipe, list(traced.values()))
     if "forward" in traced:
         report["unsaved"] = unsaved_tensors(traced["forward"].graphs, subject.root)
@@ -107,7 +108,7 @@ def _check_cuts(recipe: Recipe, programs: Sequence[TracedProgram]) -> None:
                 )
 
 
-def _program(part: Part) -> TracedProgram:
+def _program(part: Part, root: object) -> TracedProgram:
     for graph in part.variants.graphs:
         simplify(graph)
     paths = name_live_tensors(part.variants.graphs, part.target)
@@ -116,7 +117,8 @@ def _program(part: Part) -> TracedProgram:
         name: as_digests(describe(value, lambda item, _: literal(item)))
         for name, value in signature.defaults.items()
     }
-    spec = ModuleSpec(signature.positional, defaults, bool(part.variants.gaps), paths)
+    generates = is_in_generating(root, part.target)
+    spec = ModuleSpec(signature.positional, defaults, bool(part.variants.gaps), paths, generates)
     return TracedProgram(part.variants.graphs, spec)
 
 

@@ -198,7 +198,7 @@ class Search:
     def _trace(self, target: object, examples: list[Example], calls: set[str], grad: bool) -> Part:
         trace = partial(trace_variants, target, device=self.device, batch_sizes=self.recipe.batch_sizes)
         with with_gradients(grad):
-            variants = trace_part(self.root, target, examples, trace)
+            variants = trace_part(self.root, target, examples, trace, self.recipe.batch_sizes)
         ran = {code for export in variants.exports for code in export.code}
         for function in marked_functions(EAGER):
             if function.__code__ in ran:

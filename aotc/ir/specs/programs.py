@@ -87,12 +87,14 @@ class ModuleSpec:
 
     `positional` and `defaults` are its signature. `has_gaps` says that it runs in Python at some sizes.
     `paths` leads to each weight that is no parameter or buffer, in the notation of `aotc.modules.paths`.
+    A part that `generates` gets its calls from a library's `generate`, so any that it refuses runs in Python.
     """
 
     positional: tuple[str, ...] = ()
     defaults: "dict[str, Arg]" = field(default_factory=dict)
     has_gaps: bool = False
     paths: dict[str, str] = field(default_factory=dict)
+    generates: bool = False
 
 
 ProgramSpec: TypeAlias = BackboneSpec | VisionSpec | PaddedSpec | Seq2SeqSpec | ModuleSpec

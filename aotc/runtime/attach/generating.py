@@ -5,16 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from aotc.compat.captured_outputs import captured_key, keys_being_captured
-from aotc.ir.plan import Program
-from aotc.modules.caches import OPTIONAL
 from aotc.modules.paths import HOOKS
 from aotc.ops.library import MEMBER
 from aotc.runtime.execute.contract import AssumptionMismatch
-
-
-def optional_arguments(program: Program) -> dict[str, None]:
-    """The options that a layer only hands on, with what stands for each when a call leaves it out."""
-    return {name: None for name, pattern in program.variants[0].arguments.items() if pattern == OPTIONAL}
 
 
 def member_ops(target: object) -> dict[str, Callable[..., object]]:

@@ -16,7 +16,7 @@ from aotc.modules.paths import follow, member
 from aotc.modules.stamps import tensors_stamp, with_stamp
 from aotc.modules.watch import ABSENT, Watch
 from aotc.ops.dispatch import dtype_name
-from aotc.runtime.attach.generating import captured_inside, member_ops, optional_arguments, refuse_capture
+from aotc.runtime.attach.generating import captured_inside, member_ops, refuse_capture
 from aotc.runtime.attach.layouts import handle_on, lay_out
 from aotc.runtime.attach.mirrors import Mirror
 from aotc.runtime.attach.sharing import shared_weights
@@ -38,8 +38,8 @@ class LiveProgram:
         self._bound: tuple[Callable[[], bool], Executor] | None = None
         self.weights: list[torch.Tensor] = []
         self.strings: dict[str, str] = {}
-        self.has_gaps = rank.program(name).spec_as(ModuleSpec).has_gaps
-        self.optional = optional_arguments(rank.program(name))
+        spec = rank.program(name).spec_as(ModuleSpec)
+        self.has_gaps = spec.has_gaps or spec.generates
         self._captured = frozenset[str]()
 
     def executor(self) -> Executor:

@@ -10,6 +10,8 @@ import torch
 from aotc.errors import InputMismatch
 from aotc.ir.expr import Expr, evaluate
 from aotc.ir.plan import Op, Program, Return, Step, tensors_read, walk, writes
+from aotc.ir.specs.programs import ModuleSpec
+from aotc.modules.caches import OPTIONAL
 from aotc.runtime.execute.artifacts import ArtifactCall
 from aotc.runtime.execute.contract import (
     AssumptionMismatch,
@@ -80,6 +82,8 @@ class Executor:
         ]
         self.returns_weights = any(_may_return(variant.steps, weights) for variant in program.variants)
         self._parameters = tuple(program.variants[0].arguments)
+        self._optional = {n: None for n, arg in program.variants[0].arguments.items() if arg == OPTIONAL}
+        self._generates = isinstance(program.spec, ModuleSpec) and program.spec.generates
 
     def run(self, *args: object) -> Any:
         """The program's result for arguments in the order of its parameters."""
@@ -88,6 +92,8 @@ class Executor:
     def call(self, arguments: Mapping[str, object], texts: Mapping[str, str] | None = None) -> Any:
         """The program's result for arguments by name. `texts` are a live module's strings, by digest."""
         refusals = []
+        if self._optional:
+            arguments = {**self._optional, **arguments}
         for variant in self._variants:
             values: Values = {MODULE_TEXTS: texts, ARGUMENTS: arguments}
             problem = variant.contract.match(arguments, values)
@@ -117,9 +123,8 @@ class Executor:
                 with_texts(problem, values), "attach the module, which runs such a call in Python"
             )
         kind = SizeMismatch if isinstance(problem, SizeProblem) else InputMismatch
-        raise (GapMismatch if isinstance(problem, GapProblem) else kind)(
-            with_texts(problem, values), _RECORD_IT
-        )
+        is_foreseen = self._generates or isinstance(problem, GapProblem)
+        raise (GapMismatch if is_foreseen else kind)(with_texts(problem, values), _RECORD_IT)
 
 
 def _may_return(steps: tuple[Step, ...], names: Iterable[str]) -> bool:

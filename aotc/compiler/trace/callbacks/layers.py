@@ -10,7 +10,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -29,20 +29,19 @@ from aotc.modules.containers import class_kind
 from aotc.modules.paths import HOOKS
 from aotc.modules.signature import forward_of
 
+Trace: TypeAlias = Callable[[list[Example]], Variants]
 _INDEX = re.compile(r"_?layer_(idx|id|index|num|number)")
 _HOOKS_FACT = re.compile(rf"^value\((self.*\.{HOOKS[0]})\)$")
 # transformers hands these down to every layer if a call has them, and takes `None` for one that is left out.
 _OPTIONS = ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits")
 
 
-def cache_names(example: Example) -> list[str]:
+def cache_names(call: Example | Graph) -> list[str]:
     """The arguments of a call that are KV caches."""
-    return [name for name, arg in example.arguments.items() if isinstance(arg, Const) and arg.kind == "cache"]
+    return [name for name, arg in call.arguments.items() if isinstance(arg, Const) and arg.kind == "cache"]
 
 
-def trace_layer(
-    layer: object, examples: Sequence[Example], trace: Callable[[list[Example]], Variants], is_part: bool
-) -> Variants:
+def trace_layer(layer: object, examples: Sequence[Example], trace: Trace, is_part: bool) -> Variants:
     """What `trace` makes of these calls, and of each without its cache.
 
     Only a module that `is_part` of another may refer to its submodules, as a root can be loaded without them.
@@ -84,9 +83,7 @@ def trace_layer(
     return variants
 
 
-def _add_uncached(
-    variants: Variants, calls: list[Example], trace: Callable[[list[Example]], Variants]
-) -> None:
+def _add_uncached(variants: Variants, calls: list[Example], trace: Trace) -> None:
     """Adds the calls that `use_cache=False` gives, unless the layer cannot do without its cache."""
     forms = {call.form for call in calls}
     uncached = [

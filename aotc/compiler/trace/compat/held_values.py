@@ -107,6 +107,8 @@ def _call(
     args: list[VariableTracker],
     kwargs: dict[str, VariableTracker],
 ) -> None:
+    if listener.needed and listener.refusal:
+        raise listener.refusal  # The tracer is trying again with more constants, which will not help.
     callee = callee.realize()
     function = plain_function(callee)
     if (answer := listener.answer(tx, function, args)) is not None:
