@@ -1,6 +1,7 @@
 """Turns each read of a trace into a fact that can be checked without Dynamo, or refuses the trace."""
 
 import contextlib
+import functools
 import inspect
 import re
 import types
@@ -51,6 +52,20 @@ class FactFinder:
             self._inherited(cls, name)
         for name in sorted(reads.tensor_attributes):
             self._tensor_attribute(name)
+        if isinstance(root, torch.nn.Module):
+            self._aliases(root)
+
+    def _aliases(self, root: torch.nn.Module) -> None:
+        """A program takes a weight by its name in the root, even if the code reached it in another way."""
+        named: dict[int, list[str]] = {}
+        for listing in (root.named_parameters, root.named_buffers):
+            for name, tensor in listing(remove_duplicate=False):
+                if id(tensor) in self.tensors:
+                    path = functools.reduce(self._paths.attribute, name.split("."), "self")  # type: ignore[arg-type]
+                    named.setdefault(id(tensor), []).append(path)
+        for key, paths in named.items():
+            for path in [] if self.tensors[key] in paths else paths:
+                self._same(self.tensors[key], path)
 
     def _unchecked(self, path: str) -> TraceError:
         return TraceError(f"it reads {path_name(path, self._root)} in a way that cannot be checked")
