@@ -16,6 +16,7 @@ from aotc.version import __version__
 
 if TYPE_CHECKING:
     from aotc.api import BuildResult, attach, build, detach, load, stats
+    from aotc.api.compiling import compile
     from aotc.api.recording import record
     from aotc.api.verify.bundles import VerifyResult, verify
     from aotc.layers.attention.user_backend import register_attention
@@ -41,6 +42,7 @@ __all__ = [
     "attach",
     "build",
     "compilable",
+    "compile",
     "detach",
     "eager",
     "load",
@@ -57,6 +59,7 @@ _HOMES = {
     **dict.fromkeys(("BuildResult", "attach", "build", "detach", "load", "stats"), "aotc.api"),
     **dict.fromkeys(("VerifyResult", "verify"), "aotc.api.verify.bundles"),
     **dict.fromkeys(("compilable", "eager", "register", "unregister"), "aotc.modules.marks"),
+    "compile": "aotc.api.compiling",
     "record": "aotc.api.recording",
     "register_attention": "aotc.layers.attention.user_backend",
     "Completion": "aotc.runtime.io.completion",

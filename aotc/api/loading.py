@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from aotc.api.attaching import attach_bundle
+from aotc.api.attach_bundle import attach_bundle
 from aotc.api.subjects import Absent, Live, Pretrained, is_live, live_model, model_to_load
 from aotc.cache.location import open_store
 from aotc.cache.manifest import Manifest, read_manifest

@@ -51,9 +51,9 @@ def record(model: object, **options: Any) -> Iterator[Recording]:
         refuse_options_for_names(each)
     with recorder:
         yield recording
-    recording.result = build_recorded(recorder, **{"progress": _Printer(), **options})
+    recording.result = build_recorded(recorder, **{"progress": Printer(), **options})
     for each in recording.result.builds:
-        print("\n".join(_summary(each)), flush=True)
+        print("\n".join(summary(each)), flush=True)
 
 
 def build_recorded(
@@ -77,10 +77,18 @@ def build_recorded(
         for call in {call.place: call for call in reversed(calls)}.values():
             stack.enter_context(call.state())
         result = build(live, progress=progress, **options)
+        if not options.get("dry_run"):
+            result = _with_builds(result, [live.gathered(each, store) for each in result.builds])
         if replay:
             builds = [_checked(live, store, each, recorder.passed_over, progress) for each in result.builds]
             result = replace(result, builds=builds)
     return result
+
+
+def _with_builds(result: BuildResult, builds: list[Build]) -> BuildResult:
+    manifests = [each.outcome.manifest for each in builds if each.outcome.manifest]
+    keys, digests = [each.key for each in manifests], [each.digest for each in manifests]
+    return replace(result, builds=builds, keys=keys, digests=digests)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,22 +96,37 @@ class _Recorded(Live):
     """A model whose build keeps the programs that the cache has for its other calls."""
 
     def build(self, recipe: Recipe, target: Target, store: Store, settings: BuildSettings) -> Outcome:
+        found = self._bundles(recipe, target, store)
+        return _merged(store, super().build(recipe, target, store, settings), found)
+
+    def gathered(self, built: Build, store: Store) -> Build:
+        """`built`, with the calls of any bundle that another process made at the same time as it."""
+        if not built.present:
+            return built
+        with self.pristine(), store_errors(BuildError):
+            found = self._bundles(built.recipe, built.target, store)
+            return replace(built, outcome=_merged(store, built.outcome, found))
+
+    def _bundles(self, recipe: Recipe, target: Target, store: Store) -> list[Manifest]:
         anything = replace(self, subject=replace(self.subject, calls=[]))
-        found = look_up(store, anything.refine(build_query(self.identity(), recipe, target))).matches
-        outcome = super().build(recipe, target, store, settings)
-        if (latest := outcome.manifest) is None:
-            return outcome
-        served, earlier = set(calls_of(latest)), []
-        for manifest in found:
-            if not served.issuperset(calls_of(manifest)) and not store.verify(manifest.key):
-                served.update(calls_of(manifest))
-                earlier.append(manifest)
-        if not earlier:
-            return outcome
-        merged = merge_bundles(store, latest, earlier)
-        if latest.key not in [manifest.key for manifest in found]:
-            prune.remove(store, [latest.key])
-        return replace(outcome, manifest=merged, notes=merged.notes)
+        return look_up(store, anything.refine(build_query(self.identity(), recipe, target))).matches
+
+
+def _merged(store: Store, outcome: Outcome, found: list[Manifest]) -> Outcome:
+    """`outcome`, with a bundle that also serves the calls of those that were `found` before it."""
+    if (latest := outcome.manifest) is None:
+        return outcome
+    served, earlier = set(calls_of(latest)), []
+    for manifest in found:
+        if not served.issuperset(calls_of(manifest)) and not store.verify(manifest.key):
+            served.update(calls_of(manifest))
+            earlier.append(manifest)
+    if not earlier:
+        return outcome
+    merged = merge_bundles(store, latest, earlier)
+    if latest.key not in [manifest.key for manifest in found]:
+        prune.remove(store, [latest.key])
+    return replace(outcome, manifest=merged, notes=merged.notes)
 
 
 def _checked(live: Live, store: Store, built: Build, passed_over: int, progress: Progress) -> Build:
@@ -157,7 +180,8 @@ def _rivals(live: Live, store: Store, manifest: Manifest) -> Iterator[str]:
             )
 
 
-def _summary(built: Build) -> list[str]:
+def summary(built: Build) -> list[str]:
+    """What a build made, as lines for the user."""
     manifest = built.outcome.manifest
     state = "is up to date" if built.present else "is built" if manifest else "would be built"
     lines = [f"aotc: {built.model} {state} for {built.target}"]
@@ -165,7 +189,7 @@ def _summary(built: Build) -> list[str]:
     return lines + [f"  {note}" for note in built.outcome.notes]
 
 
-class _Printer:
+class Printer:
     """A build may take minutes, and says on stderr where it has got to."""
 
     def stage(self, text: str) -> None:

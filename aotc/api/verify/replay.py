@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from aotc.api.attaching import attach_bundle, detach
+from aotc.api.attach_bundle import attach_bundle
 from aotc.api.subjects import Live, live_model
 from aotc.api.verify.compare_pieces import distance, tolerance_for
 from aotc.cache.manifest import Manifest
@@ -17,7 +17,7 @@ from aotc.errors import BuildError, CacheMiss, FallbackWarning, InputMismatch
 from aotc.frontend.module.snapshot import restoring
 from aotc.modules.calls import Call, copied, leaves
 from aotc.ops.dispatch import dtype_name
-from aotc.runtime.attach.stand_in import detached
+from aotc.runtime.attach.stand_in import detached, stand_ins
 from aotc.runtime.stats import Stats
 from cache_store import Store
 
@@ -44,7 +44,8 @@ def replay_calls(live: Live, store: Store, manifest: Manifest) -> list[str]:
                 if is_noise:
                     notes.append(f"{gap.what} of {_name(live, call)} is too unsteady in eager to be compared")
         finally:
-            detach(live.model)
+            for each in stand_ins(live.model):
+                each.remove()
     count = len(live.subject.calls)
     replayed = f"replayed {count} distinct call{'s' * (count > 1)}, within {worst:.1g} of eager"
     return [*dict.fromkeys(notes), replayed]

@@ -113,7 +113,7 @@ class _Run(threading.local):
     def noting(self, target: Any) -> Callable[..., Any]:
         forward = forward_of(target)
 
-        @functools.wraps(forward)
+        @functools.wraps(forward, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
             callers = self.stack
             self.stack = ()

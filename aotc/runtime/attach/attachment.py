@@ -1,12 +1,15 @@
 """Puts compiled programs in the place of the forwards of a live module, and counts what misses them."""
 
 import contextvars
+import copy
+import inspect
 import itertools
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import torch
 
@@ -16,10 +19,11 @@ from aotc.modules.holders import is_trivial, places_in, root_of
 from aotc.modules.marks import STAND_INS
 from aotc.modules.signature import Signature
 from aotc.modules.subject import find_place, kind_of
-from aotc.modules.watch import Watch
+from aotc.modules.watch import ABSENT, Watch
+from aotc.runtime.attach.function_module import FunctionModule
 from aotc.runtime.attach.live import LiveProgram
-from aotc.runtime.attach.stand_in import StandIn, stand_ins
-from aotc.runtime.execute.contract import AssumptionMismatch, SizeMismatch
+from aotc.runtime.attach.stand_in import StandIn, detached, relay, stand_ins
+from aotc.runtime.execute.contract import AssumptionMismatch, GapMismatch, SizeMismatch
 from aotc.runtime.execute.inference import (
     refuse_autocast,
     refuse_backward,
@@ -29,61 +33,90 @@ from aotc.runtime.execute.inference import (
 from aotc.runtime.rank import Rank
 from aotc.runtime.stats import Stats
 
-# Is given a module or a marked function, and the arguments that it was called with.
-Rebuild: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
+
+@dataclass(frozen=True)
+class Miss:
+    """A call that no compiled code served, and why."""
+
+    forward: "Forward"
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    error: Error
+
+
+class Demand(Protocol):
+    """Finds or builds code for the calls that miss."""
+
+    def look(self, miss: Miss) -> bool:
+        """Whether another bundle has now been attached."""
+
+    def note(self, miss: Miss, wanted: Any) -> Any:
+        """Gives what is `wanted` of a build, with this call, which has not yet run. It starts as `None`."""
+
+    def build(self, wanted: Any) -> None:
+        """Is called once the outermost call has its result, if something is wanted."""
+
+
+# These step aside for each build, and another thread may ask for their stats meanwhile.
+ON_DEMAND: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
 
 
 class Attachment:
     """What is attached to one model: a module, an object that holds modules, or a marked function.
 
     With no `rank`, nothing matched, and every call falls back for the reason `miss`. With `strict`, a call
-    that cannot be served raises. `rebuild`, if given, gets each outermost call in which something fell back.
+    that cannot be served raises.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        rank: Rank | None,
-        stats: Stats,
-        *,
-        strict: bool = True,
-        miss: str = "",
-        rebuild: Rebuild | None = None,
-    ) -> None:
-        self.stats, self.strict, self.rank, self.miss, self.rebuild = stats, strict, rank, miss, rebuild
-        root = root_of(model)
-        places = {target: place for place, target in places_in(root).items()}
-        programs: dict[Any, list[LiveProgram]] = {}
-        for name, part in rank.manifest.identity.parts.items() if rank else ():
-            assert rank is not None
-            rank.check_operators(name)
-            for place in part.at:
-                target = find_place(root, place, Watch())
-                programs.setdefault(target, []).append(LiveProgram(rank, name, target, place, part.facts))
-                places.setdefault(target, place)
-        in_python = _in_python(root, rank, programs) if rank else set()
+    def __init__(self, model: Any, stats: Stats, *, strict: bool, demand: Demand | None = None) -> None:
+        self.model, self.stats, self.strict, self.demand = model, stats, strict, demand
+        self.rank: Rank | None = None
+        self.miss = CacheMiss("another thread is building")
+        # What is served only while the model runs: marked functions, and the modules that a function calls.
         self.functions: dict[Any, Callable[..., Any]] = {}
-        self._forwards: list[Forward] = []
-        for target, place in places.items():
-            if target is root or target in programs or not is_trivial(target):
-                owner = model if target is root else target
-                name = place or kind_of(root)
-                forward = Forward(self, owner, target, name, programs.get(target, []), target in in_python)
-                forward.is_root = target is root
-                if target is root or isinstance(target, torch.nn.Module):
-                    self._forwards.append(forward)
-                else:
-                    self.functions[target] = forward
+        self.relayed: list[torch.nn.Module] = []
+        self._forwards: dict[Any, Forward] = {}
+        if demand:
+            ON_DEMAND.add(self)
 
-    def install(self) -> None:
-        """Makes calls go to the compiled programs."""
-        for forward in self._forwards:
-            forward.install()
-
-    def remove(self) -> None:
-        """Gives every module the forward that it had."""
-        for forward in self._forwards:
-            forward.remove()
+    def serve(self, rank: Rank | None) -> None:
+        """Makes calls go to this bundle's programs, in the place of whatever is attached."""
+        root = root_of(self.model)
+        borrows = isinstance(root, FunctionModule)
+        with detached(self.model):
+            places = {target: place for place, target in places_in(root).items()}
+            programs: dict[Any, list[LiveProgram]] = {}
+            for name, part in rank.manifest.identity.parts.items() if rank else ():
+                assert rank is not None
+                rank.check_operators(name)
+                for place in part.at:
+                    target = find_place(root, place, Watch())
+                    programs.setdefault(target, []).append(LiveProgram(rank, name, target, place, part.facts))
+                    places.setdefault(target, place)
+            in_python = _in_python(root, rank, programs) if rank else set()
+            # A caller may hold a forward, so each stays the same object from one bundle to the next.
+            found = {
+                target: self._forwards.get(target) or Forward(self, root, target, place)
+                for target, place in places.items()
+                if target is root or target in programs or not is_trivial(target)
+            }
+        self.rank, self._forwards = rank, found
+        for target, forward in found.items():
+            forward.take(programs.get(target, []), target in in_python)
+        self.functions = {
+            t: f for t, f in found.items() if t is not root and (borrows or inspect.isfunction(t))
+        }
+        self.relayed = [t for t in self.functions if isinstance(t, torch.nn.Module) and root in in_python]
+        for other in [] if borrows else stand_ins(self.model):
+            if getattr(other, "attachment", None) is not self:
+                other.remove()
+        for target, forward in found.items():
+            # A wrapper that has since been put around the forward stays there.
+            if (
+                target not in self.functions
+                and vars(forward.owner).get("forward", ABSENT) is forward.displaced
+            ):
+                forward.install()
 
 
 def _in_python(root: Any, rank: Rank, programs: dict[Any, list[LiveProgram]]) -> set[Any]:
@@ -96,11 +129,15 @@ def _in_python(root: Any, rank: Rank, programs: dict[Any, list[LiveProgram]]) ->
 
 @dataclass
 class _Visit:
-    """An outermost call that runs in Python. It is `counted` while a part of it that fell back is running."""
+    """An outermost call that runs in Python. It is `counted` while a part of it that fell back is running.
+
+    If it `trains`, none of its parts may run compiled.
+    """
 
     attachment: Attachment
     counted: bool = False
-    stale: bool = False
+    trains: bool = False
+    wanted: Any = None
 
 
 _VISIT: contextvars.ContextVar[_Visit | None] = contextvars.ContextVar("aotc_visit", default=None)
@@ -113,22 +150,20 @@ class Forward(StandIn):
     bypass: compiled code never calls the modules inside it, so these cost a compiled call nothing.
     """
 
-    is_root = False
+    def __init__(self, attachment: Attachment, root: Any, target: Any, place: str) -> None:
+        super().__init__(attachment.model if target is root else target, target)
+        self.attachment, self.stats, self.is_root = attachment, attachment.stats, target is root
+        self.place, self.name = place, place or kind_of(root)
+        self._signature: Signature | None = None
+        self.take([], in_python=False)
 
-    def __init__(
-        self,
-        attachment: Attachment,
-        owner: Any,
-        target: Any,
-        name: str,
-        programs: list[LiveProgram],
-        in_python: bool,
-    ) -> None:
-        super().__init__(owner, target)
-        self.attachment, self.name, self.programs, self._in_python = attachment, name, programs, in_python
-        self._signature = Signature.of(self.__wrapped__) if programs else None
+    def take(self, programs: list[LiveProgram], in_python: bool) -> None:
+        """Runs these programs from now on."""
+        if programs and self._signature is None:
+            self._signature = Signature.of(self.__wrapped__)
+        self.programs, self._in_python = programs, in_python
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         refusals: list[tuple[LiveProgram, Error]] = []
         for program in self.programs:
             try:
@@ -148,8 +183,11 @@ class Forward(StandIn):
         refuse_autocast(rank.device)
         refuse_transforms()
         executor = program.executor()
-        if self.is_root and torch.is_grad_enabled():
-            refuse_gradient(arguments)
+        if torch.is_grad_enabled():
+            if self.is_root:
+                refuse_gradient(arguments)
+            if (visit := _VISIT.get()) and visit.trains and visit.attachment is self.attachment:
+                raise InputMismatch("its caller wants a gradient")
         result = executor.call(arguments, program.strings)
         if executor.returns_weights:
             # An executor has its own handles on the weights' memory, and eager returns the module's.
@@ -167,12 +205,17 @@ class Forward(StandIn):
             else _Visit(attachment, bool(outer and outer.counted))
         )
         was_counted = visit.counted
-        if not was_counted:
-            self._count(visit, refusals)
-        # The refusals' tracebacks hold the caller's frame, and with it the arguments.
-        refusals.clear()
+        try:
+            is_renewed = not was_counted and self._settle(visit, args, kwargs, refusals)
+        finally:
+            # The refusals' tracebacks hold the caller's frame, and with it the arguments.
+            refusals.clear()
+        if is_renewed:
+            return self(*args, **kwargs)
         if self.is_root and attachment.strict and torch.is_grad_enabled():
             refuse_gradient(Signature.of(self.__wrapped__).bind(args, kwargs))
+        if self.is_root:
+            relay(attachment.relayed)
         token, functions = _VISIT.set(visit), STAND_INS.set(attachment.functions)
         try:
             result = self.eager()(*args, **kwargs)
@@ -180,36 +223,82 @@ class Forward(StandIn):
             visit.counted = was_counted
             _VISIT.reset(token)
             STAND_INS.reset(functions)
-        if visit is not outer and visit.stale and attachment.rebuild:
-            attachment.rebuild(self.owner, args, kwargs)
+        if visit is not outer and visit.wanted and attachment.demand:
+            attachment.demand.build(visit.wanted)
         return result
 
-    def _count(self, visit: _Visit, refusals: list[tuple[LiveProgram, Error]]) -> None:
-        """Counts a call that is about to run in Python, unless it was meant to. Raises if it may not."""
-        attachment, stale = self.attachment, True
-        if self._in_python and all(isinstance(error, InputMismatch) for _, error in refusals):
-            return
+    def _settle(
+        self,
+        visit: _Visit,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        refusals: list[tuple[LiveProgram, Error]],
+    ) -> bool:
+        """Counts a call that is about to run in Python, unless it was meant to. Raises if it may not.
+
+        Returns true if another bundle has been attached, which the call is to try.
+        """
+        attachment, demand = self.attachment, self.attachment.demand
+        is_meant = self._in_python and all(isinstance(error, InputMismatch) for _, error in refusals)
+        if demand and (not is_meant or (self.is_root and torch.is_grad_enabled())):
+            try:
+                refuse_what_no_build_serves(self, args, kwargs)
+            except InputMismatch as obstacle:
+                if attachment.strict:
+                    raise
+                attachment.stats.fell_back(obstacle.message)
+                visit.counted = visit.trains = True
+                return False
+        if is_meant:
+            return False
+        is_allowed, is_bypass = not attachment.strict, not refusals and attachment.rank is not None
         if refusals:
             program, error = max(refusals, key=lambda each: _nearness(*each))
-            # No build would serve a call that only breaks an assumption.
-            stale = not isinstance(error, AssumptionMismatch)
-            if attachment.strict and stale and not _is_foreseen(program, error):
-                refusals.clear()
-                raise error
-            reason = error.message
-        elif attachment.rank is None:
-            reason = attachment.miss
-        else:
+            is_allowed = is_allowed or isinstance(error, AssumptionMismatch) or _is_foreseen(program, error)
+        elif not is_bypass:
+            error = attachment.miss
+        elif _is_eager_on_purpose():
             attachment.stats.count("bypasses")
-            if _is_eager_on_purpose():
-                visit.counted = True
-                return
-            reason = (
-                f"{self.name} was called in a way that the build never saw, which bypasses the compiled "
-                "code; make such a call inside aotc.record"
+            visit.counted = True
+            return False
+        else:
+            is_allowed, error = (
+                True,
+                InputMismatch(
+                    f"{self.name} was called in a way that the build never saw, which bypasses the compiled "
+                    "code; make such a call inside aotc.record"
+                ),
             )
-        attachment.stats.fell_back(reason)
-        visit.counted, visit.stale = True, visit.stale or stale
+        # No build would serve a call that only breaks an assumption.
+        if demand and not isinstance(error, AssumptionMismatch):
+            if demand.look(miss := Miss(self, args, kwargs, error)):
+                return True
+            error = error if attachment.rank else copy.copy(attachment.miss)
+            visit.wanted = demand.note(replace(miss, error=error), visit.wanted)
+        if not is_allowed:
+            raise error
+        if is_bypass:
+            attachment.stats.count("bypasses")
+        attachment.stats.fell_back(error.message)
+        visit.counted = True
+        return False
+
+
+def refuse_what_no_build_serves(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raises for a call that trains, or that is made in a mode which compiled code does not have."""
+    target = forward.target
+    for path, module in target.named_modules(prefix=forward.place) if hasattr(target, "modules") else ():
+        if module.training:
+            raise InputMismatch(
+                f"{path or 'the module'} is in training mode", "call .eval(), or aotc.detach to train"
+            )
+        if any(map(torch.nn.parameter.is_lazy, module.parameters(recurse=False))):
+            raise InputMismatch(f"{path or 'the module'} has parameters that are not yet initialised")
+    for device in ("cpu", "cuda"):
+        refuse_autocast(torch.device(device))
+    refuse_transforms()
+    if forward.is_root and torch.is_grad_enabled():
+        refuse_gradient(Signature.of(forward.__wrapped__).bind(args, kwargs))
 
 
 def _is_eager_on_purpose() -> bool:
@@ -226,7 +315,7 @@ def _is_eager_on_purpose() -> bool:
 
 def _is_foreseen(program: LiveProgram, error: Error) -> bool:
     """Whether the build said that such sizes would run in Python."""
-    return isinstance(error, SizeMismatch) and program.has_gaps
+    return isinstance(error, GapMismatch) or (isinstance(error, SizeMismatch) and program.has_gaps)
 
 
 def _nearness(program: LiveProgram, error: Error) -> tuple[bool, ...]:
@@ -244,5 +333,6 @@ def forwards(model: object) -> list[Forward]:
 
 def attachments(model: object) -> list[Attachment]:
     """The attachment of `model` itself, or else those of its modules."""
-    found = forwards(model)
+    if not (found := forwards(model)):
+        return [each for each in ON_DEMAND if each.model is model]
     return list(dict.fromkeys(f.attachment for f in [f for f in found if f.owner is model] or found))
