@@ -10,10 +10,10 @@ from aotc.compiler.partition.blocks import split_at_blocks
 from aotc.compiler.partition.cuts import mark_cuts
 from aotc.compiler.partition.layouts import Layouts
 from aotc.compiler.partition.schedule import pin_mutations, runs
-from aotc.compiler.partition.sizes import with_sizes
+from aotc.compiler.partition.sizes import in_own_symbols, own_sizes, with_sizes
 from aotc.compiler.passes.simplify import RESHAPE
 from aotc.ir import codec
-from aotc.ir.expr import Expr, substitute, symbols
+from aotc.ir.expr import Expr, symbols
 from aotc.ir.plan import (
     Arg,
     Branch,
@@ -27,6 +27,7 @@ from aotc.ir.plan import (
     TensorType,
     Variant,
     map_args,
+    operands,
     reads,
     symbols_read,
     tensors_read,
@@ -97,7 +98,7 @@ def _call(graph: Graph, ops: list[Op], needed: set[str], pieces: dict[str, Piece
     if not out:
         return []
     dims = [size for name in args for size in graph.shape(name)]
-    sizes = list(dict.fromkeys(symbols(*dims) + [name for op in ops for name in symbols_read(op)]))
+    sizes = own_sizes(graph, dims, [arg.expr for op in ops for arg in operands(op) if isinstance(arg, Sym)])
     # Compiled code learns sizes only from its inputs, so an empty tensor carries any that none of them has.
     steps: list[Op] = []
     unseen: list[Expr] = [size for size in sizes if size not in dims]
@@ -106,31 +107,34 @@ def _call(graph: Graph, ops: list[Op], needed: set[str], pieces: dict[str, Piece
         shape, type = (Sym(size), 0), TensorType((size, 0), "uint8")
         carrier = graph.emit(steps, "aten.empty.memory_format", (shape,), type, kwargs=options, cut=SIZE)
         # Inductor solves for a symbol in the first shape that has it, and cannot undo a division.
-        args.insert(0 if size in symbols(*dims) else len(args), carrier.name)
+        args.insert(0 if {*symbols(size)} & {*symbols(*dims)} else len(args), carrier.name)
     piece = _canonical(graph, ops, args, out, sizes)
     name = codec.digest(piece)[:24]
     pieces[name] = with_sizes(pieces.get(name, piece), graph, sizes)
     return [*steps, Call(name, tuple(args), tuple(out), _modules(ops))]
 
 
-def _canonical(graph: Graph, ops: list[Op], args: list[str], out: list[str], sizes: list[str]) -> Piece:
+def _canonical(graph: Graph, ops: list[Op], args: list[str], out: list[str], sizes: list[Expr]) -> Piece:
     names = {name: f"x{index}" for index, name in enumerate(args)}
     names |= {name: f"v{index}" for index, name in enumerate(name for op in ops for name in writes(op))}
-    renamed = {size: f"s{index}" for index, size in enumerate(sizes)}
 
     def rename(arg: Arg) -> Arg:
         if isinstance(arg, Sym):
-            return Sym(substitute(arg.expr, renamed))
+            return Sym(in_own_symbols(arg.expr, sizes))
         return Ref(names[arg.name]) if isinstance(arg, Ref) else arg
 
     inputs = {
-        names[arg]: replace(graph.types[arg], shape=tuple(substitute(s, renamed) for s in graph.shape(arg)))
+        names[arg]: replace(graph.types[arg], shape=tuple(in_own_symbols(s, sizes) for s in graph.shape(arg)))
         for arg in args
     }
     steps = [
         replace(map_args(op, rename), out=tuple(n and names[n] for n in op.out), module="") for op in ops
     ]
-    least = {renamed[size]: graph.least[size] for size in sizes if size in graph.least}
+    least = {
+        f"s{i}": graph.least[size]
+        for i, size in enumerate(sizes)
+        if isinstance(size, str) and size in graph.least
+    }
     return Piece(inputs, tuple(steps), tuple(names[name] for name in out), least=least)
 
 

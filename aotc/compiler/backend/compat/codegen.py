@@ -35,6 +35,11 @@ _FOR_IMAGES = (
         "a loop over an image would take the order of a norm's reduction, even where the two cannot fuse",
         value(False),
     ),
+    Patch(
+        "torch._inductor.config:triton.coalesce_tiling_analysis",
+        "it takes a sixth of the time for an image of any size, whose channels are innermost already",
+        value(False),
+    ),
 )
 _COMBINING = (
     Patch(

@@ -82,6 +82,11 @@ _PATCHES = (
         "it times matmuls on the device, and copies weights on every call",
         value(False),
     ),
+    Patch(
+        "torch.fx:GraphModule.print_readable",
+        "Inductor prints each graph seven times for logs that are off, which is slow for dynamic sizes",
+        returning(""),
+    ),
     Patch("torch._inductor.config:size_asserts", "the runtime checks the sizes of every call", value(False)),
     Patch(
         "torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu.codegen_int_array_var",
