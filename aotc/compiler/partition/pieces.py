@@ -78,6 +78,9 @@ def _with_replayable(graph: Graph, step: Op | Call) -> Step:
     if isinstance(step, Op) and step.op == SCALAR_TENSOR and step.cut == HOST_VALUE:
         return replace(step, replayable=not graph.types[writes(step)[0]].host)
     known = set(symbols(*[size for type in graph.inputs.values() for size in type.shape]))
+    if any(isinstance(arg, Const) and arg.kind == "cache" for arg in graph.arguments.values()):
+        # Any other size may grow with the cache, and each step would capture a graph of its own.
+        known &= {name for sizes in graph.fixed or () for name in sizes}
     types = [graph.types.get(name) for name in (*tensors_read(step), *writes(step))]
     steady = all(type and not type.host and known.issuperset(symbols(*type.shape)) for type in types)
     allowed = isinstance(step, Call) or (step.cut is not None and step.cut.replayable)

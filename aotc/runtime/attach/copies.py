@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from aotc.modules.watch import ABSENT
+from aotc.runtime.attach.generating import OwnCall
 from aotc.runtime.attach.layouts import layouts_of
 
 METHODS = ("__getstate__", "__deepcopy__", "_replicate_for_data_parallel")
@@ -89,7 +90,7 @@ class _Copier:
         return table.get("forward") is self.forward or isinstance(table.get("__getstate__"), _Copier)
 
     def _without_entries(self, table: dict[Any, Any], memo: tuple[Any, ...]) -> dict[Any, Any]:
-        table = {name: value for name, value in table.items() if not isinstance(value, _Copier)}
+        table = {name: value for name, value in table.items() if not isinstance(value, _Copier | OwnCall)}
         if "forward" in table and vars(self._module).get("forward") is self.forward:
             del table["forward"]
             if self._displaced is not ABSENT:

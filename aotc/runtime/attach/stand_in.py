@@ -14,6 +14,7 @@ from aotc.modules.marks import STAND_INS
 from aotc.modules.signature import forward_of
 from aotc.modules.watch import ABSENT
 from aotc.runtime.attach.copies import METHODS, forget_copies, keep_copies_plain
+from aotc.runtime.attach.generating import OwnCall
 from aotc.runtime.attach.layouts import OwnLayouts
 
 # Whether this thread is recording, building or looking something up, which nothing may then start again.
@@ -37,10 +38,12 @@ class StandIn:
         vars(self.owner)["forward"] = self
         if isinstance(self.owner, torch.nn.Module):
             keep_copies_plain(self.owner, self, self.displaced)
+            OwnCall.install(self.owner)
 
     def remove(self) -> None:
         """Gives the owner the forward that it had."""
         forget_copies(self.owner, self)
+        OwnCall.remove(self.owner)
         self.layouts.restore()
         if vars(self.owner).get("forward") is self:
             del vars(self.owner)["forward"]
@@ -98,11 +101,12 @@ def detached(model: object) -> Iterator[None]:
 def keeping_stand_ins(model: object) -> Iterator[None]:
     """On leaving, what stands in for each module is as it was, whatever has been written to the module."""
     tables = [vars(module) for module in places_in(root_of(model)).values()]
-    kept = [{name: table[name] for name in ("forward", *METHODS) if name in table} for table in tables]
+    names = {"forward", OwnCall.NAME, *METHODS}
+    kept = [{name: table[name] for name in names if name in table} for table in tables]
     try:
         yield
     finally:
         for table, entries in zip(tables, kept, strict=True):
-            for name in {"forward", *METHODS} - entries.keys():
+            for name in names - entries.keys():
                 table.pop(name, None)
             table.update(entries)

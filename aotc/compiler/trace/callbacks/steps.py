@@ -58,6 +58,8 @@ class _Writer:
         results = {name for op in ops for name in writes(op)}
         sizes = [op for op in graph.ops() if op.op == _SIZE and tensors_read(op)[0] in results]
         self._numbers = {*results, *[writes(op)[0] for op in sizes]}
+        given = symbols(*[size for type in graph.inputs.values() for size in type.shape])
+        self._bounds = {*[("ge", n, 0) for n in self._numbers], *[("ge", n, 2) for n in given]}
         # A result that is only handed to another callback may be anything.
         steps = [step for step in walk(tuple(graph.steps)) if step not in ops and step not in sizes]
         self._read = {name for step in steps for name in tensors_read(step)}
@@ -80,9 +82,13 @@ class _Writer:
         return result
 
     def _is_bound(self, step: Step) -> bool:
-        """Whether this is an export's check that a length is not negative."""
-        condition = step.args[0] if isinstance(step, Op) and step.op == _ASSERT else None
-        return isinstance(condition, Sym) and any(condition.expr == ("ge", n, 0) for n in self._numbers)
+        """Whether this is an export's check that a length is not negative, or is as long as any input is.
+
+        Dynamo takes an input's size to be at least 2, and the graph may have been found right for 1 too.
+        """
+        if not isinstance(step, Op) or step.op != _ASSERT or not isinstance(step.args[0], Sym):
+            return False
+        return step.args[0].expr in self._bounds
 
     def _callback(self, op: Any, steps: list[Step]) -> Op:
         name, args, kwargs = self._calls[op.args[1]]
