@@ -181,8 +181,8 @@ def _tensors(name: str, args: object, kwargs: object, like: list[torch.Tensor], 
     return torch.ops.aotc.tensors_called_back(given, number, like, grows)
 
 
-def _number(name: str, args: tuple[Any, ...], kwargs: object) -> Any:
-    given = [args[0].rows]  # An operator needs a tensor to be dispatched by.
+def _number(name: str, args: object, kwargs: object) -> Any:
+    given: list[torch.Tensor] = []
     number = note_call(name, _written(args, given), _written(kwargs, given))
     return torch.ops.aotc.number_called_back(given, number)
 

@@ -105,7 +105,8 @@ def known_value(node: Any, numbers: Sequence[torch.Tensor]) -> Any:
     operands = [known_value(arg, numbers) for arg in node.args]
     if node.op == "call_method":
         return operands[0] if node.target == "item" else getattr(operands[0], node.target)(*operands[1:])
-    if not callable(node.target):
+    # An operator that takes a list, such as one that asks a KV cache, is no arithmetic.
+    if not callable(node.target) or any(isinstance(each, list) for each in operands):
         raise FromData
     return node.target(*operands)
 
