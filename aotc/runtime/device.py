@@ -177,7 +177,6 @@ class Gpu(Device):
         with self._capturing, _side_stream(self.torch):
             # Loading kernels and making cuBLAS workspaces cannot be captured.
             step()
-            torch.cuda.current_stream(self.torch).synchronize()
             # Not `torch.cuda.graph`, which empties the allocator's cache each time.
             with _collector_paused():
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")

@@ -14,7 +14,7 @@ from aotc.runtime.engine.engine import Accept
 from aotc.runtime.engine.graphs import Graphs, graph_sizes
 from aotc.runtime.engine.image_embeddings import PromptImages
 from aotc.runtime.engine.prefixes import DecoderState
-from aotc.runtime.engine.prompt_graphs import PromptGraphs
+from aotc.runtime.engine.prompt_graphs import PromptGraphs, step_shapes
 from aotc.runtime.engine.runner import BatchRunner
 from aotc.runtime.engine.sampled import Sampled
 from aotc.runtime.engine.scheduler import Policy, Scheduler, Waiting
@@ -50,12 +50,12 @@ class PagedBatcher:
         if device.can_capture and rank.capturable and backbone.captures_decode and recipe.level >= 2:
             if rank.group is not None:
                 rank.group.captured_on(device)
-            self._graphs = Graphs(
-                self._runner.decode, device, graph_sizes(recipe.batch_sizes, slots), rank.stats
-            )
+            runner, sizes = self._runner, graph_sizes(recipe.batch_sizes, slots)
+            self._graphs = Graphs(runner.decode, runner.choose, device, sizes, rank.stats)
             # The host places a prompt's images.
             if backbone.captures_prefill and not backbone.image_embedder:
-                self._prompt_graphs = PromptGraphs(self._runner.prefill, device, rank.stats)
+                shapes = step_shapes(device.step_tokens, slots, backbone.hidden_size)
+                self._prompt_graphs = PromptGraphs(runner.prefill, runner.choose, device, shapes, rank.stats)
         self._launched: deque[tuple[dict[int, Running], Callable[[], Sampled]]] = deque()
         self.shares_prefixes = prefix_caching and backbone.shares_prefixes
         policy = Policy(

@@ -12,7 +12,8 @@ from aotc.runtime.engine.batch import Batch
 from aotc.runtime.engine.choosing import changed_scores, record_logprobs
 from aotc.runtime.engine.graphs import Graphs
 from aotc.runtime.engine.image_embeddings import RunningImages
-from aotc.runtime.engine.prompt_graphs import MOST_PROMPTS, PaddedPrompts, PromptGraphs
+from aotc.runtime.engine.mixed import mixed_cuts
+from aotc.runtime.engine.prompt_graphs import PaddedStep, PromptGraphs, most_spans
 from aotc.runtime.engine.prompt_scores import PromptScores, ScoredChunk
 from aotc.runtime.engine.sampled import Sampled, SampledBuffer
 from aotc.runtime.sampling.sampler import Mode, Sampler
@@ -25,7 +26,7 @@ class BatchRunner:
         self.memory = memory
         self._backbone = backbone
         self._sampler = Sampler(backbone.device, memory.slots, backbone.vocab_size)
-        self._sampled = SampledBuffer(backbone.device, memory.slots, max(memory.slots + 1, MOST_PROMPTS))
+        self._sampled = SampledBuffer(backbone.device, memory.slots, most_spans(memory.slots))
         self._latest = self._sampled.tokens
         self._kept_logits: torch.Tensor | None = None
         self._prompt_scores = PromptScores(backbone.device)
@@ -65,26 +66,30 @@ class BatchRunner:
 
         return record_and_wait if records else wait
 
-    def decode(self, slots: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, mode: Mode) -> None:
-        """One token for each of `slots`, with no help from the host: the step that a graph captures."""
+    def decode(self, slots: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """The logits of one token for each of `slots`, with no help from the host, so a graph can hold it."""
         cuts = self._backbone.bind_decode(self.memory, slots, positions)
         images = self._images.decode(slots) if self._images else None
         token_ids = self._latest.index_select(0, slots)
-        logits = self._backbone.run(token_ids, positions, rows, cuts, images, padding=lambda: slots == SPARE)
-        self._choose(logits, slots, positions, mode)
+        return self._backbone.run(token_ids, positions, rows, cuts, images, padding=lambda: slots == SPARE)
 
-    def prefill(self, prompts: PaddedPrompts, mode: Mode) -> None:
-        """Chunks of prompts, with no help from the host. It serves no model that takes images."""
-        token_ids, positions, slots, last_rows, tiles = prompts
-        cuts = self._backbone.bind_prefill(self.memory, tiles)
+    def prefill(self, step: PaddedStep) -> torch.Tensor:
+        """The same for chunks of prompts, after any decodes. It serves no model that takes images."""
+        token_ids, slots = step.token_ids, step.decode_slots
+        cuts = self._backbone.bind_prefill(self.memory, step.tiles)
+        if len(slots):
+            is_decode, first = slots != SPARE, token_ids[: len(slots)]
+            torch.where(is_decode, self._latest.index_select(0, slots), first, out=first)
+            decodes = self._backbone.bind_decode(self.memory, slots, step.decode_positions)
+            cuts = mixed_cuts(cuts, decodes, is_decode)
 
         def padding() -> torch.Tensor:
-            return torch.arange(len(token_ids), device=token_ids.device) > last_rows.max()
+            return torch.arange(len(token_ids), device=token_ids.device) > step.last_rows.max()
 
-        logits = self._backbone.run(token_ids, positions, last_rows, cuts, None, padding=padding)
-        self._choose(logits, slots, positions.index_select(0, last_rows), mode)
+        return self._backbone.run(token_ids, step.positions, step.last_rows, cuts, None, padding=padding)
 
-    def _choose(self, logits: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor, mode: Mode) -> None:
+    def choose(self, logits: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor, mode: Mode) -> None:
+        """Ends a step with the next token of each of `slots`, or keeps the logits if rules must see them."""
         if mode is Mode.RULED:
             # The first such step is never a capture, so this is in no graph's memory.
             if self._kept_logits is None:
@@ -142,4 +147,4 @@ class BatchRunner:
             self._records.append(self._prompt_scores.record(logits[count:], scored))
             logits, logits_at = logits[:count], logits_at[:count]
         # A chunk in the middle of a prompt gets a token too, which nothing reads.
-        self._choose(logits, slots, positions.index_select(0, logits_at), batch.mode)
+        self.choose(logits, slots, positions.index_select(0, logits_at), batch.mode)

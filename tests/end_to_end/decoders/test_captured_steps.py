@@ -12,6 +12,7 @@ from aotc.ir.specs.kernels import StoredKernel
 from aotc.layers.attention import triton_backend
 from aotc.platform.target import Target
 from aotc.runtime.engine import backbone
+from aotc.runtime.engine.prompt_graphs import Shape
 from aotc.runtime.execute.pieces import PieceRunner
 from tests.support import decoders, vision_language
 from tests.support.capture import Capturing, recordable
@@ -53,6 +54,17 @@ def load_capturing(monkeypatch):
     return load
 
 
+def assert_prompts_join_a_stream(model, eager):
+    """The first step with both kinds of row is padded, and the second is a replay."""
+    model._generation._started[0]._prompt_graphs._shapes = [Shape(16, 4)]
+    replays, (first, *others) = aotc.stats(model)["prompt_graph_replays"], decoders.PROMPTS[:3]
+    stream = model.stream(first, 5, ignore_eos=True)
+    start = next(stream)
+    assert [model.generate(ids, 1) for ids in others] == [decoders.greedy(eager, ids, 1) for ids in others]
+    assert [start, *stream] == decoders.greedy(eager, first, 5)
+    assert aotc.stats(model)["prompt_graph_replays"] == replays + 1
+
+
 def test_replays_carry_each_sequences_states_past_padding_rows(tmp_path, load_capturing):
     sizes = {"mamba_n_heads": 2, "mamba_d_head": 48, "num_attention_heads": 1, "num_key_value_heads": 1}
     eager = save_hybrid(tmp_path, "bamba", num_hidden_layers=2, attn_layer_indices=[1], **sizes)
@@ -66,6 +78,7 @@ def test_replays_carry_each_sequences_states_past_padding_rows(tmp_path, load_ca
             decoders.greedy(eager, p, NEW) for p in prompts
         ]
     assert aotc.stats(model)["graph_replays"] == 2 * (NEW - 1)
+    assert_prompts_join_a_stream(model, eager)
 
 
 def test_replays_read_the_latents_of_each_sequence(tmp_path, load_capturing, monkeypatch):
@@ -77,6 +90,7 @@ def test_replays_read_the_latents_of_each_sequence(tmp_path, load_capturing, mon
         expected = [decoders.greedy(eager, prompt, NEW) for prompt in prompts]
         assert model.generate(prompts, NEW, ignore_eos=True) == expected
     assert aotc.stats(model)["prompt_graph_replays"] and aotc.stats(model)["graph_replays"] == 2 * (NEW - 1)
+    assert_prompts_join_a_stream(model, eager)
 
 
 def test_padding_rows_read_no_experts_of_their_own(tmp_path, load_capturing, monkeypatch):

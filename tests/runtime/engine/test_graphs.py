@@ -13,6 +13,7 @@ from aotc.layers.attention import triton_backend
 from aotc.layers.attention.spec import AttentionSpec
 from aotc.layers.attention.triton_backend import PAGE_SIZE
 from aotc.runtime.engine import backbone, graphs
+from aotc.runtime.engine.prompt_graphs import step_shapes
 from aotc.runtime.tasks.decoder.model import Decoder
 from tests.support.capture import Capturing, recordable
 from tests.support.interpreted_kernels import interpreted_kernels
@@ -190,14 +191,46 @@ def test_ctrl_c_just_after_a_replay_loses_no_token(toy, load, monkeypatch):
     assert [*start, *stream] == toy.greedy(prompt(4), 7)
 
 
-def test_warmup_captures_every_graph_up_to_the_cap(toy, load, monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_GRAPHS", 4)
+def test_warmup_captures_the_layers_once_for_every_way_of_sampling(toy, load):
     model, rank = load()
+    assert model.generate(prompt(3), 2) == toy.greedy(prompt(3), 2)
     model.warmup()
-    assert (rank.counts["open_all"], rank.counts["graph_captures"]) == (1, 4)
-    assert rank.counts["prompt_graph_captures"] == 4
-    assert model.generate(prompt(3), 3, top_k=1) == toy.greedy(prompt(3), 3)
-    assert (rank.counts["graph_captures"], rank.counts["steps_past_graph_cap"]) == (4, 2)
+    counts, passes = dict(rank.counts), len(rank.batches)
+    # Batches of 1, 2 and 4, after the first call's graph, and one size of prompt.
+    assert (counts["open_all"], counts["graph_captures"], counts["prompt_graph_captures"]) == (1, 4, 1)
+    plain, prompts = Decoder(ToyRank(toy), attention="sdpa"), [prompt(2), prompt(3), prompt(4)]
+    for options in ({}, {"temperature": 2.0}, {"temperature": 2.0, "top_p": 0.9}, RULES):
+        assert model.generate(prompts, 3, seed=1, **options) == plain.generate(prompts, 3, seed=1, **options)
+    assert len(rank.batches) == passes
+
+
+def test_steps_past_the_cap_on_graphs_run_plainly(toy, load, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
+    model, rank = load()
+    assert model.generate(prompt(3), 3) == model.generate(prompt(3), 3, temperature=1.0, top_k=1)
+    assert (rank.counts["graph_captures"], rank.counts["steps_past_graph_cap"]) == (1, 2)
+
+
+def test_prompts_that_join_running_sequences_replay_with_them(toy, load, monkeypatch):
+    monkeypatch.setattr(Capturing, "step_tokens", 64)
+    model, rank = load()
+    streams = [model.stream(prompt(length), 9) for length in (60, 3)]
+    starts = [next(stream) for stream in streams]
+    # The first has rows among those that could be decodes, and the second fills a step.
+    for prompts in ([prompt(2), prompt(19)], [prompt(70)]):
+        assert model.generate(prompts, 2) == [toy.greedy(ids, 2) for ids in prompts]
+    for length, start, stream in zip((60, 3), starts, streams, strict=True):
+        assert [start, *stream] == toy.greedy(prompt(length), 9)
+    assert (rank.counts["prompt_graph_captures"], rank.counts["prompt_graph_replays"]) == (1, 3)
+
+
+def test_mixed_steps_have_graphs_only_where_the_host_would_be_the_slower():
+    def mixed(slots, hidden_size):
+        return [tuple(shape) for shape in step_shapes(4096, slots, hidden_size) if shape.decodes]
+
+    assert mixed(512, 4096) == [(64, 16), (128, 16), (128, 64)]
+    assert mixed(17, 4096) == [(64, 16), (128, 16)] and (1024, 256) in mixed(512, 1024)
+    assert mixed(1, 1024) == mixed(512, 8192) == []
 
 
 @pytest.mark.parametrize(
