@@ -1,9 +1,12 @@
 """`load`: look in the cache, then call the runtime."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from aotc.api.attach_bundle import attach_bundle
+from aotc.api.read_ahead import reading_ahead
 from aotc.api.subjects import Absent, Live, Pretrained, is_live, live_model, model_to_load
 from aotc.cache.location import open_store
 from aotc.cache.manifest import Manifest, read_manifest
@@ -54,6 +57,7 @@ def load(
     if isinstance(named, Live):
         device = device or named.subject.known_device
 
+    @cache
     def find() -> Manifest:
         query = named.query(wanted, device, world_size(), key, digest)
         if query.ranks != world_size():
@@ -63,9 +67,12 @@ def load(
             )
         return find_bundle(store, query, named.spec, recipe)
 
-    from aotc.runtime.loader import load_bundle, load_module
+    ahead = (
+        reading_ahead(find, store, named.files, weights) if isinstance(named, Pretrained) else nullcontext()
+    )
+    with ahead, store_errors(CorruptArtifact):
+        from aotc.runtime.loader import load_bundle, load_module
 
-    with store_errors(CorruptArtifact):
         if isinstance(named, Pretrained):
             return load_bundle(
                 find,
