@@ -1,5 +1,6 @@
 """Checks the artifacts of a published bundle on this machine, which does what its builder could not."""
 
+import itertools
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from aotc.cache.manifest import Manifest, rank_programs, read_program
-from aotc.compiler.assemble import layer_kernels
+from aotc.compiler.assemble import kernel_sets
 from aotc.compiler.backend.crew import Crew, start_checker, verdict_of
 from aotc.compiler.backend.jobs import Job, PieceJob, describe
 from aotc.errors import Error
@@ -49,7 +50,7 @@ def _artifacts(program: Program, target: Target) -> Iterator[tuple[str, Job, dic
         for artifact in piece.artifacts:
             job = PieceJob(piece, artifact.sizes, f"the code of piece {name[:12]}")
             yield artifact.file, job, {"guards": artifact.guards, "widens": artifact.widens}
-    for kernel in layer_kernels(program, target):
+    for kernel in itertools.chain(*kernel_sets(program, target)):
         # A load does not call one that was built for another convention, so neither does its check.
         if (stored := program.kernels.get(kernel.name)) and kernel.can_call(stored):
             yield stored.file, replace(kernel, label=f"the {kernel.label}"), {}

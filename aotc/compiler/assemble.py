@@ -17,6 +17,7 @@ from aotc.ir.plan import Artifact, Branch, Call, Piece, Program, Step, Variant, 
 from aotc.ir.specs.kernels import StoredKernel
 from aotc.ir.specs.programs import BackboneSpec
 from aotc.layers.kernels import CppKernel, TritonKernel
+from aotc.layers.sampling import sampling_kernels
 from aotc.layers.table import read_layers
 from aotc.platform.packages import numbers
 from aotc.platform.target import Target
@@ -84,6 +85,13 @@ def layer_kernels(program: Program, target: Target) -> list[TritonKernel | CppKe
     return kernels
 
 
+def kernel_sets(program: Program, target: Target) -> list[Sequence[TritonKernel | CppKernel]]:
+    """All of a program's hand-written kernels, in sets that a bundle holds whole or not at all."""
+    if target.device == "cuda" and isinstance(program.spec, BackboneSpec):
+        return [layer_kernels(program, target), list(sampling_kernels(program.spec).values())]
+    return [layer_kernels(program, target)]
+
+
 class Compiled:
     """The results of a build's jobs.
 
@@ -102,12 +110,13 @@ class Compiled:
         self.reused = sum(isinstance(each, Built) and each.reused for each in results)
 
     def complete(self, program: Program, target: Target) -> Program:
-        """`program` with its artifacts, and with its layers' kernels if every one of them passed."""
+        """`program` with its artifacts, and with each set of kernels of which every one passed."""
         pieces = {name: replace(p, artifacts=self._artifacts(name, p)) for name, p in program.pieces.items()}
         variants = tuple(replace(v, steps=self._with_rejections(v.steps)) for v in program.variants)
-        kernels = layer_kernels(program, target)
-        is_whole = all(Need(kernel.name) in self._built for kernel in kernels)
-        files = {kernel.name: self._stored(kernel) for kernel in kernels} if is_whole else {}
+        whole = [
+            each for each in kernel_sets(program, target) if all(Need(k.name) in self._built for k in each)
+        ]
+        files = {kernel.name: self._stored(kernel) for kernels in whole for kernel in kernels}
         return replace(program, variants=variants, pieces=pieces, kernels=files)
 
     def requires(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from aotc.cache.manifest import Identity, publish_bundle
-from aotc.compiler.assemble import Compiled, Need, calls_of, label, layer_kernels, piece_jobs
+from aotc.compiler.assemble import Compiled, Need, calls_of, kernel_sets, label, piece_jobs
 from aotc.compiler.backend.cxx import has_custom_kernels
 from aotc.compiler.backend.jobs import Job
 from aotc.compiler.backend.pool import Pool, is_cached
@@ -133,7 +133,7 @@ def _jobs(programs: list[Program], recipe: Recipe, target: Target) -> dict[Need,
     """What to compile: the pieces, then each program's kernels."""
     jobs = piece_jobs(programs, recipe, target)
     for program in programs:
-        jobs |= {Need(kernel.name): kernel for kernel in layer_kernels(program, target)}
+        jobs |= {Need(kernel.name): kernel for kernels in kernel_sets(program, target) for kernel in kernels}
     return jobs
 
 

@@ -43,7 +43,7 @@ from aotc.frontend.hf.tasks import generates_with_towers, has_compiled_tower
 from aotc.frontend.hf.weightless import instantiate
 from aotc.hf.processor_files import processor_template
 from aotc.ir.expr import evaluate, render, symbols
-from aotc.ir.plan import Return
+from aotc.ir.plan import Return, TensorType
 from aotc.ir.specs.programs import BackboneSpec
 from aotc.layers.table import footprints_of
 from aotc.recipes.recipe import Recipe
@@ -138,7 +138,7 @@ def trace_backbone(
         add_last_positions(graph, context.switches)
     drop_idle(graph)
     surveyed = match_surveys(graph, surveys)
-    _as_flat_batch(graph)
+    logits = _as_flat_batch(graph)
     with cutting_mixers(model):
         check_size_one(as_traced, forward, [tensor[:1] for tensor in example], "one token")
     marks_padding = route_padding(graph)
@@ -160,6 +160,7 @@ def trace_backbone(
         recomputes=context.recomputes,
         counts_tokens=counts_tokens,
         marks_padding=marks_padding,
+        logits_dtype=logits.dtype if logits.shape[1] == vocab_size else None,
     )
     return FamilyTrace([{"backbone": _program(rank, spec)} for rank in ranks], code, notes)
 
@@ -189,8 +190,11 @@ def _run_without_weights(forward: torch.nn.Module, example: tuple[torch.Tensor, 
         ) from error
 
 
-def _as_flat_batch(graph: Graph) -> None:
-    """Makes the graph return its logits alone, and checks that it serves any number of unrelated tokens."""
+def _as_flat_batch(graph: Graph) -> TensorType:
+    """Makes the graph return its logits alone, and checks that it serves any number of unrelated tokens.
+
+    The result is the type of the logits.
+    """
     for index, step in enumerate(graph.steps):
         if isinstance(step, Return) and isinstance(step.value, tuple):
             graph.steps[index] = Return(step.value[0])
@@ -209,6 +213,7 @@ def _as_flat_batch(graph: Graph) -> None:
             raise BuildError(f"its trace holds only where {render(guard)}, for a number of tokens")
     graph.checked = True
     graph.guards = tuple(("ge", name, 1) for name in graph.batch)
+    return graph.types[logits.name]
 
 
 def _samples(pair: ModelPair) -> Iterator[Sample]:

@@ -25,7 +25,8 @@ class BackboneSpec:
     and the program also takes the last position of each token's sequence. A generation that gets there keeps
     its earlier keys, unless the model `recomputes` them. `counts_tokens` says that a layer of the eager model
     numbers the tokens itself, where the program reads their positions. If it `marks_padding`, its last input
-    is a column that is true for each row whose result nothing reads.
+    is a column that is true for each row whose result nothing reads. Without a `logits_dtype`, it has no
+    kernel for sampling.
     """
 
     vocab_size: int
@@ -43,6 +44,7 @@ class BackboneSpec:
     features_per_token: int = 1
     omits_towers: bool = False
     marks_padding: bool = False
+    logits_dtype: str | None = None
 
 
 @dataclass(frozen=True)

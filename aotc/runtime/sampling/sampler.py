@@ -1,19 +1,21 @@
 """Chooses each sequence's next token on the device, from its own seed and position alone."""
 
 import hashlib
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import TypeAlias
 
 import numpy as np
 import torch
 
+from aotc.layers.kernels import Launch
+from aotc.layers.sampling import GOLDEN, MIX_A, MIX_B
+from aotc.ops.dispatch import dtype_name
 from aotc.runtime.device import Device
 from aotc.runtime.sampling.nucleus import ValueCounts, lowest_on_host
 from aotc.runtime.sampling.params import SamplingParams
 from aotc.runtime.sampling.scores import log_min_p, lowest_kept
 
-# Odd multipliers that mix well, as signed 32-bit numbers: MurmurHash3's two, and the golden ratio.
-_MIX_A, _MIX_B, _GOLDEN = -2048144789, -1028477387, -1640531527
 _RUN = 128  # divides the usual vocabularies
 _ROWS_AT_ONCE = 64  # bounds the memory that the scores of a large vocabulary take
 
@@ -54,16 +56,22 @@ def noise_key(seed: int, prompt: np.ndarray) -> NoiseKey:
 
 
 class Sampler:
-    """Holds each slot's settings on the device. With no running state, a step can be captured or redone."""
+    """Holds each slot's settings on the device. With no running state, a step can be captured or redone.
 
-    def __init__(self, device: Device, slots: int, vocab_size: int) -> None:
+    `kernels` has the bundle's sampling kernel for each dtype. Without one, torch's operators do its work.
+    """
+
+    def __init__(
+        self, device: Device, slots: int, vocab_size: int, kernels: Mapping[str, Launch] | None = None
+    ) -> None:
+        self._kernels = kernels or {}
         self._device = device
         self._vocab_size = vocab_size
         greedy = self._row(SamplingParams(), NO_NOISE)
         self._settings = device.upload(np.tile(greedy, (slots + 1, 1)))
         self._random_slots: set[int] = set()
         self._value_counts: ValueCounts | None = None
-        self._token_keys = device.upload(np.arange(vocab_size, dtype=np.int32) * np.int32(_GOLDEN))
+        self._token_keys = device.upload(np.arange(vocab_size, dtype=np.int32) * np.int32(GOLDEN))
 
     def _row(self, params: SamplingParams, key: NoiseKey) -> np.ndarray:
         top_k = min(params.top_k, self._vocab_size) or self._vocab_size
@@ -93,6 +101,12 @@ class Sampler:
         Where that is not finite the token means nothing, but it is in the vocabulary.
         """
         best = logits.new_empty(len(logits)) if best is None else best
+        if mode is not Mode.GREEDY and (kernel := self._kernels.get(dtype_name(logits.dtype))):
+            tokens, greatest_logits = kernel(
+                [_aligned(logits), self._settings, *map(_aligned, (slots, positions))]
+            )
+            best.copy_(greatest_logits)
+            return tokens
         likeliest = greatest(logits, best) if logits.is_cuda else _argmax(logits, best)
         if mode is Mode.GREEDY:
             return likeliest
@@ -163,12 +177,18 @@ def _gumbel(
 ) -> torch.Tensor:
     """Noise from a hash of the token, the request's key and the position, which broadcast together."""
     bits = token_keys ^ first
-    bits = bits.bitwise_xor_(bits >> 16).mul_(_MIX_A).add_(second + positions * _GOLDEN)
-    for multiplier in (_MIX_B, _MIX_A):
+    bits = bits.bitwise_xor_(bits >> 16).mul_(MIX_A).add_(second + positions * GOLDEN)
+    for multiplier in (MIX_B, MIX_A):
         bits = bits.bitwise_xor_(bits >> 15).mul_(multiplier)
     uniform = bits.bitwise_and_(0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     # log1p keeps the precision of small values, which give the large noise that lets a rare token win.
     return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` as compiled code expects it: contiguous, and on a 16-byte boundary."""
+    is_fit = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if is_fit else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def greatest(logits: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
