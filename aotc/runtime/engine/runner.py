@@ -25,7 +25,7 @@ class BatchRunner:
     def __init__(self, backbone: Backbone, memory: Memory) -> None:
         self.memory = memory
         self._backbone = backbone
-        self._sampler = Sampler(backbone.device, memory.slots, backbone.vocab_size)
+        self._sampler = Sampler(backbone.device, memory.slots, backbone.vocab_size, backbone.sampling_kernels)
         self._sampled = SampledBuffer(backbone.device, memory.slots, most_spans(memory.slots))
         self._latest = self._sampled.tokens
         self._kept_logits: torch.Tensor | None = None
