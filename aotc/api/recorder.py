@@ -19,21 +19,28 @@ from aotc.ir.text_digest import text_digest
 from aotc.modules.calls import Call, Modes, copied, leaves
 from aotc.modules.holders import places_in
 from aotc.modules.subject import checked_root, kind_of
+from aotc.modules.values import is_numpy
 from aotc.runtime.attach.stand_in import StandIn, detached, keeping_stand_ins, stand_ins
 
 # How many calls of one form are kept whatever their sizes. After those, one is kept for each scale of size.
 MOST_ALIKE = 12
+# A call counts once more for each so many elements, as in a long KV cache.
+_LARGE = 1 << 24
 _SCALARS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 
 
 @dataclass(frozen=True)
 class _Kind:
-    """Calls of one `form` differ only in sizes, numbers and strings. `outline` has those too."""
+    """Calls of one `form` differ only in sizes, numbers and strings. `outline` has those too.
+
+    `settings` is a hash of the modules' own numbers, flags and strings.
+    """
 
     form: Hashable
     scale: Hashable
     outline: str
     settings: int
+    size: int
 
 
 @dataclass(eq=False)
@@ -62,6 +69,8 @@ class Recorder:
         self._by_scale: dict[Hashable, _Kept] = {}
         self._forms: Counter[Hashable] = Counter()
         self._reached: dict[str, set[str]] = {}
+        self._firsts: dict[str, Call] = {}
+        self._counting = CountingWork(self._note_work)
         self._lock, self._thread, self._exits = threading.Lock(), threading.local(), contextlib.ExitStack()
 
     def __enter__(self) -> "Recorder":
@@ -73,7 +82,7 @@ class Recorder:
                 tap = _Tap(self, place, self.model if target is self.root else target, target)
                 tap.install()
                 stack.callback(tap.remove)
-            stack.enter_context(CountingWork(self._note_work))
+            stack.enter_context(self._counting)
             self._exits = stack.pop_all()
         return self
 
@@ -89,6 +98,19 @@ class Recorder:
                 for each in self._kept
             ]
 
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Puts each module as its first call found it, as in a new process. Calls may be rewound inside."""
+        present = Snapshot(
+            [thing for each in self._kept for thing in each.state.objects], self._kept[-1].state
+        )
+        try:
+            for call in reversed(self._firsts.values()):
+                call.rewind()
+            yield
+        finally:
+            _restore(self.root, present)
+
     def add(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Notes a call of one of the model's modules, and does not run it."""
         with self._noting("" if module is self.model else self._places[id(module)], args, kwargs):
@@ -97,9 +119,9 @@ class Recorder:
     def run(self, tap: "_Tap", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs a call that a tap got."""
         if (reached := getattr(self._thread, "reached", None)) is not None:
-            reached.add(tap.place)
+            reached.add(f"{tap.place} {_shallow_form(args, kwargs)}")
             return tap.eager()(*args, **kwargs)
-        with self._noting(tap.place, args, kwargs) as results:
+        with self._counting.paused(), self._noting(tap.place, args, kwargs) as results:
             results.append(tap.eager()(*args, **kwargs))
         return results[0]
 
@@ -118,7 +140,7 @@ class Recorder:
             yield results
             with self._lock:
                 kept = self._like(kind)
-                # Data may lead a call to modules that no call before it reached.
+                # Data may lead a call to other modules, or to call them otherwise, as with no mask.
                 if kept is None or not reached <= self._reached[place]:
                     kept = self._keep(kind, call, state or (kept or self._kept[-1]).state, reached)
                 self.passed_over += kept.call.digest != kind.outline
@@ -135,10 +157,11 @@ class Recorder:
 
     def _keep(self, kind: _Kind, call: Call, state: Snapshot, reached: set[str]) -> _Kept:
         kept = _Kept(call, state, reached)
-        call.state = functools.partial(_rewound, self.model, state)
+        call.rewind = functools.partial(_restore, self.root, state)
         self._kept.append(kept)
-        self._forms[kind.form] += 1
+        self._forms[kind.form] += 1 + kind.size // _LARGE
         self._by_outline[kind.outline, kind.settings] = self._by_scale[kind.scale] = kept
+        self._firsts.setdefault(call.place, call)
         self._reached.setdefault(call.place, set()).update(reached)
         return kept
 
@@ -175,17 +198,9 @@ class _Tap(StandIn):
         return self._recorder.run(self, args, kwargs)
 
 
-@contextlib.contextmanager
-def _rewound(model: object, state: Snapshot) -> Iterator[None]:
-    """Puts a module as it was at some moment, for a while."""
-    present = state.again()
-    try:
-        with keeping_stand_ins(model):
-            state.restore()
-        yield
-    finally:
-        with keeping_stand_ins(model):
-            present.restore()
+def _restore(root: object, state: Snapshot) -> None:
+    with keeping_stand_ins(root):
+        state.restore()
 
 
 def _kind(place: str, target: Any, modes: Modes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Kind:
@@ -200,12 +215,22 @@ def _kind(place: str, target: Any, modes: Modes, args: tuple[Any, ...], kwargs: 
                 size += leaf.numel()
             else:
                 form.add((name, leaf if isinstance(leaf, bool | type) else type(leaf)))
-                outline.append((path, leaf if isinstance(leaf, (*_SCALARS, type)) else type(leaf)))
+                shown = leaf if isinstance(leaf, (*_SCALARS, type)) else type(leaf)
+                outline.append((path, shown, *([leaf.dtype, leaf.shape] if is_numpy(leaf) else [])))
     modules = target.modules() if isinstance(target, torch.nn.Module) else ()
     settings = hash(tuple(repr(v) for m in modules for v in list(vars(m).values()) if type(v) in _SCALARS))
     whole = (place, modes, frozenset(form))
     scale = (whole, frozenset(ones), size.bit_length())
-    return _Kind(whole, scale, text_digest(repr((place, modes, outline))), settings)
+    return _Kind(whole, scale, text_digest(repr((place, modes, outline))), settings, size)
+
+
+def _shallow_form(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[object]:
+    def form(value: object) -> object:
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.dim()
+        return value if isinstance(value, bool) else type(value).__name__
+
+    return [*map(form, args), *[(name, form(value)) for name, value in kwargs.items()]]
 
 
 def _watch_for_backward(results: list[Any], call: Call, given: list[object]) -> None:

@@ -68,20 +68,18 @@ def build_recorded(
     if not (calls := recorder.calls):
         raise UsageError(
             f"no forward of {recorder.name} or of its modules was called, so there is nothing to build",
-            "call it inside the `with` block, in this process",
+            f"{next(iter(recorder.methods))} does its own work, and only a forward can be compiled"
+            if recorder.methods
+            else "call it inside the `with` block, in this process",
         )
     subject = recorded_subject(recorder.root, calls, dynamic, dict(recorder.methods))
     live, store = _Recorded(subject.name, "", recorder.model, subject), open_store(options.get("cache_dir"))
-    with contextlib.ExitStack() as stack:
-        # A new process has each module as its first call found it, before that filled any cache.
-        for call in {call.place: call for call in reversed(calls)}.values():
-            stack.enter_context(call.state())
+    with recorder.rewound():
         result = build(live, progress=progress, **options)
         if not options.get("dry_run"):
             result = _with_builds(result, [live.gathered(each, store) for each in result.builds])
-        if replay:
-            builds = [_checked(live, store, each, recorder.passed_over, progress) for each in result.builds]
-            result = replace(result, builds=builds)
+    if replay:
+        result = replace(result, builds=[_checked(live, store, b, recorder, progress) for b in result.builds])
     return result
 
 
@@ -129,13 +127,14 @@ def _merged(store: Store, outcome: Outcome, found: list[Manifest]) -> Outcome:
     return replace(outcome, manifest=merged, notes=merged.notes)
 
 
-def _checked(live: Live, store: Store, built: Build, passed_over: int, progress: Progress) -> Build:
+def _checked(live: Live, store: Store, built: Build, recorder: Recorder, progress: Progress) -> Build:
     """`built`, once it has been replayed, with notes on that."""
     manifest, notes = built.outcome.manifest, list(built.outcome.notes)
     if manifest is None:
         return built
     if built.present:
-        notes[0] = share_line(_compiled_share(live, manifest))
+        with recorder.rewound():
+            notes[0] = share_line(_compiled_share(live, manifest))
     device = live.subject.device
     if not any(hardware.runs(built.target) for hardware in local_hardware(device)):
         notes.append(
@@ -144,15 +143,17 @@ def _checked(live: Live, store: Store, built: Build, passed_over: int, progress:
     else:
         progress.stage(f"replaying the calls of {live.name}")
         try:
-            notes += replay_calls(live, store, manifest)
+            with recorder.rewound():
+                rivals = list(_rivals(live, store, manifest))
+                notes += replay_calls(live, store, manifest)
         except Error:
             if not built.present:
                 with store_errors(BuildError):
                     prune.remove(store, [manifest.key])
             raise
-        if passed_over:
-            notes.append(f"{passed_over} more differed from those only in sizes, numbers or strings")
-        for line in _rivals(live, store, manifest):
+        if more := recorder.passed_over:
+            notes.append(f"{more} more were not replayed, and differ only in sizes, numbers or strings")
+        for line in rivals:
             progress.warn(line)
     return replace(built, outcome=replace(built.outcome, notes=tuple(notes)))
 

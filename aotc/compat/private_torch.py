@@ -8,7 +8,7 @@ import torch
 # torch's manual teaches these, but gives them no public home.
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["FakeTensorMode", "OpOverload", "TorchDispatchMode", "is_fake", "tree_leaves", "tree_map_only"]
@@ -17,6 +17,8 @@ __all__ = ["FakeTensorMode", "OpOverload", "TorchDispatchMode", "is_fake", "tree
 dict_version = torch._C._dynamo.guards.dict_version
 # The product of two FP8 matrices.
 scaled_mm = torch.ops.aten._scaled_mm.default
+# The innermost of this thread's dispatch modes, or `None`.
+current_dispatch_mode = _get_current_dispatch_mode
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 

@@ -46,8 +46,8 @@ class Modes:
 class Call:
     """An outermost call of the module at `place`. The other fields are for one that was recorded.
 
-    It stands for `count` real calls, and `digest` is all that a bundle keeps of it. Inside `state`, the
-    module is as the call found it. It is `differentiated` if a backward pass went through its result.
+    It stands for `count` real calls, and `digest` is all that a bundle keeps of it. `rewind` puts the
+    module as the call found it. It is `differentiated` if a backward pass went through its result.
     """
 
     args: tuple[Any, ...]
@@ -56,7 +56,7 @@ class Call:
     modes: Modes = field(default_factory=Modes)
     count: int = 1
     digest: str = ""
-    state: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    rewind: Callable[[], None] = lambda: None
     differentiated: bool = False
 
 

@@ -16,6 +16,7 @@ from aotc.compat.private_torch import OpOverload, TorchDispatchMode, schema_of, 
 from aotc.errors import BuildError, CacheMiss, FallbackWarning, InputMismatch
 from aotc.frontend.module.snapshot import restoring
 from aotc.modules.calls import Call, copied, leaves
+from aotc.modules.holders import places_in
 from aotc.ops.dispatch import dtype_name
 from aotc.runtime.attach.stand_in import detached, stand_ins
 from aotc.runtime.stats import Stats
@@ -95,9 +96,13 @@ def _effects(live: Live, call: Call, mode: TorchDispatchMode | None = None) -> d
     """What a call returns, and leaves in its arguments and buffers. It draws the same random numbers."""
     target = live.subject.target(call)
     is_module = isinstance(target, torch.nn.Module)
-    shared = [live.model, *([*target.modules(), *target.parameters()] if is_module else [])]
-    args, kwargs = copied([call.args, call.kwargs], shared)
-    with call.state(), restoring(target, args, kwargs):
+    weights = list(target.parameters()) if is_module else []
+    args, kwargs = copied(
+        [call.args, call.kwargs], [live.model, *places_in(live.subject.root).values(), *weights]
+    )
+    call.rewind()
+    # Rewinding leaves out the values of parameters, and the random generators.
+    with restoring(weights):
         # The module's hooks ran before the call was recorded.
         with call.modes.set(), mode or contextlib.nullcontext():
             result = (target.forward if is_module else live.model)(*args, **kwargs)

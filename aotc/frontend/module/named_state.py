@@ -1,12 +1,14 @@
 """Finds the globals and class attributes that a user's code names, for a build to put back."""
 
+import operator
 import types
-from collections.abc import Iterator
+from collections import defaultdict
 from typing import Any
 
 import torch
 
 from aotc.modules.values import is_library
+from aotc.modules.watch import ABSENT
 
 
 class NamedState:
@@ -18,49 +20,81 @@ class NamedState:
     def __init__(self) -> None:
         self._packages: set[str] = set()
         self._names = {"forward", "__call__"}
-        self._owners: dict[int, Any] = {}
-        self._functions: list[types.FunctionType] = []
-        self._given: set[tuple[int, str]] = set()
+        self._classes: set[int] = set()
+        # What has been met and is not known to be the user's, by the name of its package.
+        self._waiting: dict[str, list[Any]] = defaultdict(list)
+        self._tables: dict[int, Table] = {}
 
     def meet(self, value: object) -> None:
         """Notes an object that the model can reach."""
-        cls = type(value)
-        if issubclass(cls, torch.nn.Module):
-            self._packages |= {_package(base.__module__) for base in cls.__mro__}
-        if isinstance(value, types.FunctionType):
-            self._functions.append(value)
-        for owner in (value if issubclass(cls, type) else cls).__mro__:  # type: ignore[attr-defined]
-            self._owners[id(owner)] = owner
-        if cls is types.ModuleType:
-            self._owners[id(value)] = value
+        cls: Any = type(value)
+        if cls is types.FunctionType:
+            self._waiting[_package(value.__globals__.get("__name__"))].append(value)  # type: ignore[attr-defined]
+        elif cls is types.ModuleType:
+            self._waiting[_package(getattr(value, "__name__", None))].append(value)
+        elif issubclass(cls, torch.nn.Module):
+            self._packages.update(_package(base.__module__) for base in cls.__mro__)
+        cls = value if issubclass(cls, type) else cls
+        for owner in () if id(cls) in self._classes else cls.__mro__:
+            if id(owner) not in self._classes:
+                self._classes.add(id(owner))
+                self._waiting[_package(owner.__module__)].append(owner)
 
-    def variables(self) -> Iterator[tuple[Any, str]]:
-        """Each class or table of globals, with a name in it that the code may use, and has not been given."""
-        named: list[tuple[Any, str]] = []
-        for function in self._functions:
-            if self._is_users(function.__globals__.get("__name__")):
-                names = set(_names(function.__code__))
-                self._names |= names
-                named += [(function.__globals__, name) for name in names]
-        for owner in self._owners.values():
-            is_class = isinstance(owner, type)
-            if self._is_users(owner.__module__ if is_class else owner.__name__):
-                named += [(owner if is_class else vars(owner), name) for name in self._names]
-        for owner, name in named:
-            if (id(owner), name) not in self._given:
-                self._given.add((id(owner), name))
-                yield owner, name
+    @property
+    def tables(self) -> list["Table"]:
+        """Each class and table of globals in which the code may use a name."""
+        return list(self._tables.values())
 
-    def _is_users(self, module: str | None) -> bool:
-        return _package(module) in self._packages and not is_library(module)
+    def values(self) -> list[Any]:
+        """What is held under each name that the code may use, and has not been given yet."""
+        for package in [each for each in self._packages if not is_library(each)]:
+            for met in self._waiting.pop(package, ()):
+                if isinstance(met, types.FunctionType):
+                    names = _names(met.__code__)
+                    self._names |= names
+                    table = self._table(met.__globals__)
+                    table.names |= names
+                else:
+                    self._table(met if isinstance(met, type) else vars(met)).names = self._names
+        return [value for table in self._tables.values() for value in table.newly_named()]
+
+    def _table(self, owner: Any) -> "Table":
+        if id(owner) not in self._tables:
+            self._tables[id(owner)] = Table(owner)
+        return self._tables[id(owner)]
 
 
-def _package(module: str | None) -> str:
-    return (module or "").partition(".")[0]
+class Table:
+    """A class or a table of globals as it was, and the `names` in it that the code may use."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner, self._is_class = owner, isinstance(owner, type)
+        self._entries = vars(owner) if self._is_class else owner
+        self._held = dict(self._entries)
+        self._unnamed = set(self._held)
+        self.names: set[str] = set()
+
+    def newly_named(self) -> list[Any]:
+        """The values whose names have been added since this was last asked."""
+        found = self._unnamed & self.names
+        self._unnamed -= found
+        return [self._held[name] for name in found]
+
+    def restore(self) -> None:
+        """Gives each of the names the value that it had, or none."""
+        for name in self.names.intersection([*self._entries, *self._held]):
+            if name not in self._held:
+                (type.__delattr__ if self._is_class else operator.delitem)(self._owner, name)
+            elif self._entries.get(name, ABSENT) is not self._held[name]:
+                (type.__setattr__ if self._is_class else operator.setitem)(
+                    self._owner, name, self._held[name]
+                )
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+def _package(module: object) -> str:
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = [_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return set(code.co_names).union(*inner)

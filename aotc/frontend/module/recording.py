@@ -60,7 +60,8 @@ def record(subject: Subject) -> Recording:
             # A recorded call has been through the module's hooks already.
             entry = functions.get(target) or (_forward if subject.recorded else _called)(target)
             try:
-                with call.state(), run.tapping(subject.root), _modes(call), CountingWork(run.note_work):
+                call.rewind()
+                with run.tapping(subject.root), _modes(call), CountingWork(run.note_work):
                     entry(*call.args, **call.kwargs)
             except Exception as error:
                 raise _failure(subject, call, error) from error

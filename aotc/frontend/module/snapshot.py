@@ -15,7 +15,6 @@ import torch
 from aotc.compat.private_torch import OpOverload, TorchDispatchMode, schema_of
 from aotc.frontend.module.named_state import NamedState
 from aotc.modules.values import is_library
-from aotc.modules.watch import ABSENT
 
 # Only these classes' own methods are called, since a user's subclass may refuse changes.
 _TABLES = (collections.OrderedDict, dict)
@@ -25,6 +24,7 @@ _COLLECTIONS: dict[Any, Any] = {
     collections.deque: collections.deque.extend,
     bytearray: bytearray.extend,
 }
+_PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 _HOLDERS = (torch.nn.Module, types.SimpleNamespace, collections.UserDict, collections.UserList)
 
 
@@ -52,7 +52,8 @@ class Snapshot:
         # The memory of parameters, by address. It is large and seldom written, so it is copied only then.
         self.unsaved: dict[int, torch.UntypedStorage] = {}
         self._seen: dict[int, object] = {}
-        self._roots, self._copies = roots, dict[int, torch.Tensor]()
+        self._slots: dict[type, list[Any]] = {}
+        self._copies: dict[int, torch.Tensor] = {}
         self._earlier = earlier._copies if earlier else {}
         self._take(list(roots))
 
@@ -62,19 +63,21 @@ class Snapshot:
             for undo in self.undo:
                 undo()
 
-    def again(self) -> "Snapshot":
-        """A snapshot of the present, which undoes all that `restore` would do."""
-        return Snapshot([*self._roots, *self._seen.values()], self)
+    @property
+    def objects(self) -> list[object]:
+        """All that `restore` may change."""
+        return list(self._seen.values())
 
     def _take(self, waiting: list[Any]) -> None:
         named = NamedState()
         while waiting:
             value = waiting.pop()
-            if id(value) not in self._seen:
+            if type(value) not in _PLAIN and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 named.meet(value)
                 waiting += [*self._save(value), *self._save_attributes(value)]
-            waiting = waiting or [self._save_variable(*each) for each in named.variables()]
+            waiting = waiting or named.values()
+        self.undo += [table.restore for table in named.tables]
 
     def save_memory(self, storage: torch.UntypedStorage) -> None:
         with torch.inference_mode(False):
@@ -84,12 +87,6 @@ class Snapshot:
             saved = data.to("cpu", copy=True)
         self._copies[storage.data_ptr()] = saved
         self.undo.append(lambda: torch.equal(data.cpu(), saved) or data.copy_(saved))
-
-    def _save_variable(self, owner: Any, name: str) -> Any:
-        """Saves an attribute of a class or an entry in a table of globals, and gives it."""
-        held = (vars(owner) if isinstance(owner, type) else owner).get(name, ABSENT)
-        self.undo.append(functools.partial(_reset_variable, owner, name, held))
-        return held
 
     def _save(self, value: Any) -> list[Any]:
         """Saves what `value` holds besides attributes, and gives the objects among that."""
@@ -137,9 +134,11 @@ class Snapshot:
             is_library(cls.__module__) and not issubclass(cls, _HOLDERS)
         ):
             return []
-        members = [member for base in cls.__mro__ for member in vars(base).values()]
+        if cls not in self._slots:
+            members = [member for base in cls.__mro__ for member in vars(base).values()]
+            self._slots[cls] = [member for member in members if type(member) is types.MemberDescriptorType]
         found = [vars(value)] if cls.__dictoffset__ else []
-        for slot in [member for member in members if isinstance(member, types.MemberDescriptorType)]:
+        for slot in self._slots[cls]:
             with contextlib.suppress(AttributeError):  # An empty slot.
                 found.append(held := slot.__get__(value))
                 self.undo.append(functools.partial(_reset_slot, slot, value, held))
@@ -200,16 +199,6 @@ def _refill(base: Any, collection: Any, items: list[Any]) -> None:
     if not _same(list(base.__iter__(collection)), items):
         base.clear(collection)
         _COLLECTIONS[base](collection, items)
-
-
-def _reset_variable(owner: Any, name: str, held: object) -> None:
-    is_class = isinstance(owner, type)
-    if (vars(owner) if is_class else owner).get(name, ABSENT) is held:
-        return
-    if held is ABSENT:
-        (type.__delattr__ if is_class else operator.delitem)(owner, name)
-    else:
-        (type.__setattr__ if is_class else operator.setitem)(owner, name, held)
 
 
 def _reset_slot(slot: Any, owner: object, held: object) -> None:

@@ -1,11 +1,18 @@
 """Counts the work of torch's operators, in arithmetic operations, to weigh the parts of a model."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from aotc.compat.private_torch import OpOverload, TorchDispatchMode, schema_of, tree_leaves
+from aotc.compat.private_torch import (
+    OpOverload,
+    TorchDispatchMode,
+    current_dispatch_mode,
+    schema_of,
+    tree_leaves,
+)
 
 # Each product, with the place among its tensors of the one whose last dimension is summed over.
 _PRODUCTS = {
@@ -26,6 +33,15 @@ class CountingWork(TorchDispatchMode):
     def __init__(self, note: Callable[[int], None]) -> None:
         super().__init__()
         self._note = note
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Steps aside if it can, since under any mode torch is slower and takes other paths."""
+        with contextlib.ExitStack() as stack:
+            if current_dispatch_mode() is self:
+                self.__exit__(None, None, None)
+                stack.callback(self.__enter__)
+            yield
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
