@@ -100,16 +100,26 @@ class Recorder:
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
-        """Puts each module as its first call found it, as in a new process. Calls may be rewound inside."""
+        """Rewinds, and on leaving undoes that and the rewinding of any call."""
         present = Snapshot(
             [thing for each in self._kept for thing in each.state.objects], self._kept[-1].state
         )
         try:
-            for call in reversed(self._firsts.values()):
-                call.rewind()
+            self.rewind()
             yield
         finally:
             _restore(self.root, present)
+
+    def rewind(self) -> None:
+        """Puts each module as its first call found it, which is how a new process will have it."""
+        for call in reversed(self._firsts.values()):
+            call.rewind()
+
+    def take_present_state(self) -> None:
+        """Makes every call start from the modules as they are now."""
+        present = Snapshot([self._targets[place] for place in self._firsts])
+        for each in self._kept:
+            each.state, each.call.rewind = present, functools.partial(_restore, self.root, present)
 
     def add(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Notes a call of one of the model's modules, and does not run it."""

@@ -19,6 +19,7 @@ from aotc.cache.query import list_builds, local_hardware, store_errors
 from aotc.errors import BuildError, Error, UsageError
 from aotc.events import SILENT, BuildSettings, Outcome, Progress
 from aotc.frontend.module.coverage import Coverage, share_line
+from aotc.frontend.module.recording import UnrepeatableCall
 from aotc.frontend.module.recording import record as run_again
 from aotc.modules.subject import find_place, recorded_subject
 from aotc.modules.watch import Watch
@@ -65,22 +66,34 @@ def build_recorded(
     **options: Any,
 ) -> BuildResult:
     """Builds a recorder's calls, with `build`'s options. A bundle that fails the `replay` is not kept."""
-    if not (calls := recorder.calls):
+    if not recorder.calls:
         raise UsageError(
             f"no forward of {recorder.name} or of its modules was called, so there is nothing to build",
-            f"{next(iter(recorder.methods))} does its own work, and only a forward can be compiled"
+            f"{next(iter(recorder.methods))} calls none, and only a forward can be compiled. If it calls a "
+            "module that is not registered as a child, record a list of both"
             if recorder.methods
             else "call it inside the `with` block, in this process",
         )
-    subject = recorded_subject(recorder.root, calls, dynamic, dict(recorder.methods))
-    live, store = _Recorded(subject.name, "", recorder.model, subject), open_store(options.get("cache_dir"))
-    with recorder.rewound():
-        result = build(live, progress=progress, **options)
-        if not options.get("dry_run"):
-            result = _with_builds(result, [live.gathered(each, store) for each in result.builds])
-    if replay:
-        result = replace(result, builds=[_checked(live, store, b, recorder, progress) for b in result.builds])
-    return result
+    store = open_store(options.get("cache_dir"))
+
+    def attempt() -> BuildResult:
+        subject = recorded_subject(recorder.root, recorder.calls, dynamic, dict(recorder.methods))
+        live = _Recorded(subject.name, "", recorder.model, subject)
+        with recorder.rewound():
+            result = build(live, progress=progress, **options)
+            if not options.get("dry_run"):
+                result = _with_builds(result, [live.gathered(each, store) for each in result.builds])
+            if replay:
+                checked = [_checked(live, store, each, recorder, progress) for each in result.builds]
+                result = replace(result, builds=checked)
+        return result
+
+    try:
+        return attempt()
+    except UnrepeatableCall:
+        # What a first call set up once for all, as an import does, is not set up again after a rewind.
+        recorder.take_present_state()
+        return attempt()
 
 
 def _with_builds(result: BuildResult, builds: list[Build]) -> BuildResult:
@@ -133,8 +146,7 @@ def _checked(live: Live, store: Store, built: Build, recorder: Recorder, progres
     if manifest is None:
         return built
     if built.present:
-        with recorder.rewound():
-            notes[0] = share_line(_compiled_share(live, manifest))
+        notes[0] = share_line(_compiled_share(live, manifest))
     device = live.subject.device
     if not any(hardware.runs(built.target) for hardware in local_hardware(device)):
         notes.append(
@@ -142,10 +154,10 @@ def _checked(live: Live, store: Store, built: Build, recorder: Recorder, progres
         )
     else:
         progress.stage(f"replaying the calls of {live.name}")
+        rivals = list(_rivals(live, store, manifest))
         try:
-            with recorder.rewound():
-                rivals = list(_rivals(live, store, manifest))
-                notes += replay_calls(live, store, manifest)
+            notes += replay_calls(live, store, manifest)
+            recorder.rewind()
         except Error:
             if not built.present:
                 with store_errors(BuildError):

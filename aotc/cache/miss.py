@@ -53,7 +53,7 @@ def _command(
     if not model:
         keywords = {**given, **({"recipe": recipe} if recipe else {}), "cache_dir": str(store.root)}
         listed = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
-        return f"call aotc.build(module, example_inputs, {listed})"
+        return f"call aotc.build(module, example_inputs, {listed}), or make real calls inside aotc.record"
     words = ["aotc", "build", "--model", model, *(["--recipe", recipe] if recipe else [])]
     for name in _FLAGS:
         if name in given:

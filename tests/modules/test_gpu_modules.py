@@ -118,3 +118,27 @@ def test_tensors_that_stay_on_the_cpu_are_read_live(gpu_cache):
         module.mean.add_(1)
         module.gain.data.mul_(2)
     assert not aotc.stats(module)["fallbacks"]
+
+
+@torch.no_grad()
+def test_a_recorded_holder_may_have_modules_of_several_dtypes_and_devices(gpu_cache):
+    need_gpu()
+
+    def layers():
+        return torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.GELU()).eval()
+
+    held = {"host": layers(), "wide": layers().cuda(), "narrow": layers().cuda().bfloat16()}
+
+    def run(x):
+        return held["narrow"](held["wide"](held["host"](x).cuda()).bfloat16())
+
+    x = rand(4, 16)
+    with aotc.record(held, cache_dir=gpu_cache) as recording:
+        expected = run(x)
+    notes = "\n".join(recording.result.builds[0].outcome.notes)
+    assert "66.6% of the work" in notes and "it has weights on cpu" in notes and "replayed 3" in notes
+    aotc.attach(held, cache_dir=gpu_cache)
+    for _ in range(3):
+        torch.testing.assert_close(run(x), expected, atol=0.02, rtol=0.02)
+    stats = aotc.stats(held)
+    assert sum(stats["calls"].values()) == 6 and stats["graph_replays"] and not stats["fallbacks"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import threading
 import time
 import types
@@ -203,6 +204,18 @@ def test_a_call_is_kept_if_its_data_leads_to_another_module(tmp_path):
     assert plans.places(built.outcome) == [["encoder", "decoder"]]
 
 
+def test_a_call_is_kept_if_its_data_makes_it_call_a_module_in_another_way():
+    class Masking(Coder):
+        def forward(self, x):
+            return self.encoder(x, x if x.any() else None)
+
+    module = Masking().eval()
+    with Recorder(module) as recorder:
+        for value in (0.0, 0.0, 1.0, 2.0):
+            module(torch.full((2, 6), value))
+    assert [call.args[0][0, 0] for call in recorder.calls] == [0, 1]
+
+
 def test_a_bundle_holds_nothing_of_a_call_that_python_took_apart(tmp_path):
     def forward(self, ids, text):
         print(end="")
@@ -239,9 +252,22 @@ def test_what_a_first_call_sets_up_is_not_taken_for_granted(tmp_path):
     assert aotc.stats(fresh)["calls"] == {"dynamic": 1}
 
 
+def test_what_is_set_up_only_once_in_a_process_does_not_stop_a_recording(tmp_path):
+    table = {}
+    set_up = functools.cache(lambda: table.update(gain=2))
+
+    def forward(self, x):
+        set_up()
+        return self.up(x) * table["gain"]
+
+    module = with_forward(forward)
+    built = recorded(module, tmp_path, lambda: module(rand(2, 6)))
+    assert built.outcome.notes[-1].startswith("replayed 1 distinct call") and table == {"gain": 2}
+
+
 def test_the_replay_fails_where_production_would_and_keeps_no_bundle(tmp_path, monkeypatch):
     module, x = with_forward(lambda self, x: self.up(x) * self.gain * x.is_contiguous()), rand(4, 6)
-    module.gain = "a".count("a")
+    module.gain = 1
 
     def changes_it():
         module(x)

@@ -35,18 +35,19 @@ class _Gap:
 def replay_calls(live: Live, store: Store, manifest: Manifest) -> list[str]:
     """Notes on how the calls compare. Raises if one is refused, falls back or gives another result."""
     counters, notes, worst = Stats(), [], 0.0
-    with live.pristine(), warnings.catch_warnings():
+    with live.pristine(), warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.simplefilter("ignore", FallbackWarning)
+        # The fast path of torch's transformer layers zeroes padded positions, which a trace computes.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
         attach_bundle(live_model(live.model), store, manifest, live.subject.device, counters)
-        try:
-            for call in live.subject.calls:
-                gap, is_noise = _compare(live, call, counters)
-                worst = worst if is_noise else max(worst, gap.distance)
-                if is_noise:
-                    notes.append(f"{gap.what} of {_name(live, call)} is too unsteady in eager to be compared")
-        finally:
-            for each in stand_ins(live.model):
-                each.remove()
+        for each in stand_ins(live.model):
+            stack.callback(each.remove)
+        for call in live.subject.calls:
+            gap, is_noise = _compare(live, call, counters)
+            worst = worst if is_noise else max(worst, gap.distance)
+            if is_noise:
+                notes.append(f"{gap.what} of {_name(live, call)} is too unsteady in eager to be compared")
     count = len(live.subject.calls)
     replayed = f"replayed {count} distinct call{'s' * (count > 1)}, within {worst:.1g} of eager"
     return [*dict.fromkeys(notes), replayed]
@@ -56,11 +57,12 @@ def _compare(live: Live, call: Call, counters: Stats) -> tuple[_Gap, bool]:
     """The largest gap that is too wide, and whether it is noise. Else the largest gap."""
     with detached(live.model):
         expected = _effects(live, call)
-    actual = _attached_effects(live, call, counters)
+    # On a GPU, a call that comes again may replay a CUDA graph.
+    runs = [_attached_effects(live, call, counters) for _ in range(1 + (live.subject.device.type == "cuda"))]
     weights = getattr(live.subject.target(call), "parameters", list)()
     dtypes = {dtype_name(t.dtype) for t in (*weights, *expected.values()) if isinstance(t, torch.Tensor)}
     limit = max(tolerance_for(dtype, live.subject.device.type) for dtype in dtypes or ["float32"])
-    gaps = sorted(_gaps(actual, expected), key=lambda gap: -gap.distance) or [_Gap("", 0.0)]
+    gaps = sorted((gap for run in runs for gap in _gaps(run, expected)), key=lambda gap: -gap.distance)
     wide = [gap for gap in gaps if gap.distance > limit]
     for seed in range(_NOISY_RUNS):
         # A near tie in an argmax, a difference of near numbers, or a reading of the clock.

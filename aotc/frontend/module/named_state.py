@@ -1,6 +1,5 @@
 """Finds the globals and class attributes that a user's code names, for a build to put back."""
 
-import operator
 import types
 from collections import defaultdict
 from typing import Any
@@ -82,13 +81,14 @@ class Table:
 
     def restore(self) -> None:
         """Gives each of the names the value that it had, or none."""
+        put, drop = (type.__setattr__, type.__delattr__) if self._is_class else (dict.__setitem__, dict.pop)
         for name in self.names.intersection([*self._entries, *self._held]):
-            if name not in self._held:
-                (type.__delattr__ if self._is_class else operator.delitem)(self._owner, name)
-            elif self._entries.get(name, ABSENT) is not self._held[name]:
-                (type.__setattr__ if self._is_class else operator.setitem)(
-                    self._owner, name, self._held[name]
-                )
+            now, held = self._entries.get(name, ABSENT), self._held.get(name, ABSENT)
+            if held is not ABSENT and now is not held:
+                put(self._owner, name, held)
+            # A second import of a submodule would not put it in its package again.
+            elif held is ABSENT and type(now) is not types.ModuleType:
+                drop(self._owner, name)
 
 
 def _package(module: object) -> str:

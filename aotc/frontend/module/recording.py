@@ -26,6 +26,10 @@ from aotc.modules.subject import Subject
 Stack: TypeAlias = tuple[Any, ...]
 
 
+class UnrepeatableCall(BuildError):
+    """A recorded call that fails when it is made again."""
+
+
 @dataclass(frozen=True)
 class Seen:
     """A call that a part got during the `outermost` call, or why it cannot be written down."""
@@ -95,7 +99,7 @@ def _failure(subject: Subject, call: Call, error: Exception) -> BuildError:
         return BuildError(
             f"the model fails on its example inputs with {cause}", "check that model(*example_inputs) runs"
         )
-    return BuildError(
+    return UnrepeatableCall(
         f"a recorded call of {call.place or subject.name} fails when it is made again, with {cause}",
         "keep what its forward needs, such as an open file, until the end of the block",
     )
