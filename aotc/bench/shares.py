@@ -86,6 +86,20 @@ class Shares:
         least = in_turns(measures, self._rounds + 1, min)
         return Share("prompt", 1, tokens, least["prompt"], least["matmuls"], "matmuls")
 
+    def arrival(self, batch: int, tokens: int) -> Share:
+        """The time to the first token of a prompt that joins `batch` running requests."""
+
+        def least(length: int) -> float:
+            # The first call is padded and the second is captured.
+            return min(self.generate(self.prompts(1, length), 1) for _ in range(self._rounds + 2))
+
+        alone = least(tokens + batch)
+        running, new = self.prompts(batch, _USUAL_LENGTHS[0]), batch + self._rounds + FEW
+        streams = [self._model.stream(prompt, new, temperature=0, ignore_eos=True) for prompt in running]
+        for stream in streams:
+            next(stream)
+        return Share("arrival", batch, tokens, least(tokens), alone, "a prompt of as many rows")
+
     def prompts(self, batch: int, tokens: int) -> list[list[int]]:
         """Random prompts, which start as no earlier one did."""
         return [self._draw.choices(range(self._model.vocab_size), k=tokens) for _ in range(batch)]

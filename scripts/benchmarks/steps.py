@@ -39,6 +39,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--batch", type=numbers, default=[1, 8], help="batches to time, such as 1,8")
     parser.add_argument("--context", type=numbers, default=[], help="also time batch 1 after these prompts")
     parser.add_argument("--prefill", type=numbers, default=[], help="lengths of prompts to time")
+    parser.add_argument("--arrivals", type=numbers, default=[], help="batches that a prompt of 128 joins")
     parser.add_argument("--requests", type=int, help="time this many of 256 tokens in and 256 out")
     parser.add_argument("--top-p", action="store_true", help="also time each batch with top_p")
     parser.add_argument("--profile", type=numbers, action="append", default=[], metavar="BATCH,IN,OUT")
@@ -75,6 +76,7 @@ def main() -> None:
             rows = [row for batch in arguments.batch for row in shares.step(batch, 128, arguments.top_p)]
             rows += [row for tokens in arguments.context for row in shares.step(1, tokens)]
             rows += map(shares.prompt, arguments.prefill)
+            rows += [shares.arrival(batch, 128) for batch in arguments.arrivals]
             print_table("Beside the limits", HEADER, [row.cells() for row in rows])
             if count := arguments.requests:
                 model.warmup()

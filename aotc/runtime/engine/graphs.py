@@ -58,6 +58,8 @@ def capture_modes(
         logits[:] = [forward()]
 
     first = device.capture(keep_logits)
+    # A capture computes nothing, and each end is run once on these before its own.
+    logits[0].zero_()
     return {mode: partial(_in_turn, first, device.capture(partial(end, *logits, mode))) for mode in modes}
 
 
