@@ -9,7 +9,7 @@ from aotc.quant.layout import NAMED, PackedLayout
 from aotc.quant.packing import dequantize, part_types
 from aotc.quant.rounding import round_weight
 
-_GPU_KERNELS = "aotc.compiler.backend.gpu.linears:GpuLinears"
+GPU_KERNELS = "aotc.compiler.backend.gpu.linears:GpuLinears"
 # By the bits of an element.
 _TOLERANCES = {8: 0.15, 4: 0.6}
 
@@ -23,7 +23,7 @@ def layout_format(layout: PackedLayout) -> WeightFormat:
         dequantize=partial(dequantize, layout),
         tolerance=_TOLERANCES[layout.bits],
         column_step=layout.width(1),
-        kernels={"cuda": _GPU_KERNELS},
+        kernels={"cuda": GPU_KERNELS},
         layout=layout,
     )
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 
+from aotc.compiler.check.stand_ins import STAND_INS
 from aotc.layers.attention.triton_backend import kernels
 
 _HOPPER = SimpleNamespace(major=9, shared_memory_per_block_optin=227 << 10)
@@ -102,3 +103,14 @@ def _launcher(launcher):
             return list(launcher.module(*tensors))
 
     return run
+
+
+class StandIn:
+    """Launches what the check of a graph runs in place of a kernel."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        run, names = STAND_INS[self.kernel.fn.__name__], self.kernel.arg_names
+        return lambda *args, **constants: run(**dict(zip(names, args, strict=False)), **constants)

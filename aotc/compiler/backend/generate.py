@@ -13,6 +13,7 @@ from aotc.compiler.backend import widened
 from aotc.compiler.backend.compat import codegen, gluon, graph, overlap, settings
 from aotc.compiler.backend.cpu import weights
 from aotc.compiler.backend.cxx import Sources, has_custom_kernels
+from aotc.compiler.backend.gpu.expert_fusion import fuse_experts
 from aotc.compiler.backend.gpu.kernels import Launcher
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR, fuse_rows
 from aotc.compiler.backend.jobs import Launches, kernel_spec, read_piece
@@ -99,11 +100,12 @@ class Generator:
 
         def trace(examples: dict[str, int]) -> graph.Traced:
             traced = graph.trace_piece(piece, sizes, examples, self._device, lowered)
-            fused = fuse_rows(piece, traced.tensors, self._device) if fuses else piece
+            routed = fuse_experts(piece, traced.tensors, self._device) if fuses else piece
+            fused = fuse_rows(routed, traced.tensors, self._device) if fuses else piece
             if fused == piece:
                 return traced
             traced = graph.trace_piece(fused, sizes, examples, self._device, lowered)
-            return replace(traced, is_one_row=not examples)
+            return replace(traced, is_one_row=not examples and fused != routed)
 
         names = free_symbols(piece.inputs, sizes)
         if tokens:

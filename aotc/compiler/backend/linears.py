@@ -3,6 +3,7 @@
 A format's kernel for `cpu` is a function like `GpuKernels.linear`, used where aotc has C++ for the target.
 Its kernel for `cuda` is a class like `GpuKernels`, which is made with the keywords `overlap` and `tuned`,
 and with the `layout` of a format that has one. On a CPU, `cpu/packed.py` serves every such format.
+`GpuLinears` leaves its experts to `GpuExperts`.
 """
 
 import pkgutil
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from aotc.compiler.backend.cpu import packed
+from aotc.compiler.backend.gpu.expert_fusion import TOP_CHOICES
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR
 from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 from aotc.quant.format import find_format
@@ -52,12 +54,13 @@ def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]
     """What stands in for each operator on a GPU. The arguments are as for `GpuLinears`."""
     from aotc.compiler.backend.compat.any_size import contiguous
     from aotc.compiler.backend.gpu.activations import index_select
+    from aotc.compiler.backend.gpu.experts import GpuExperts
     from aotc.compiler.backend.gpu.image_norms import batch_norm, group_norm
     from aotc.compiler.backend.gpu.linears import GpuLinears, matmul
 
-    plain = GpuLinears(overlap, tuned)
+    plain, experts = GpuLinears(overlap, tuned), GpuExperts(overlap, tuned)
 
-    def kernels(format: str | None) -> GpuKernels | None:
+    def kernels(format: str | None) -> GpuLinears | GpuKernels | None:
         if format is None:
             return plain
         found = find_format(format)
@@ -77,12 +80,17 @@ def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]
         ids: Tensor,
         shares: Tensor | None,
         transposed: bool,
+        **fused: Any,
     ) -> Tensor:
-        if format is None:
-            return plain.expert_linear(x, [contiguous(weight[0].mT)] if transposed else weight, ids, shares)
-        if found := kernels(format):
+        found = kernels(format)
+        if isinstance(found, GpuLinears):
+            stored = [contiguous(weight[0].mT)] if transposed else weight
+            return experts.linear(x, stored, found.layout, ids, shares, **fused)
+        if found:
             return found.expert_linear(x, weight, ids, shares)
-        return plain.expert_linear(x, [dequantized_experts(weight, format, x)], ids, shares)
+        assert format
+        wide = dequantized_experts(weight, format, x).to(fused.get("dtype", x.dtype))
+        return experts.linear(x, [wide], None, ids, shares, **fused)
 
     def row_linear(format: str | None = None, **arguments: Any) -> Tensor:
         found = kernels(format)
@@ -92,6 +100,7 @@ def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]
     return {
         QUANTIZED_LINEAR: linear,
         EXPERT_LINEAR: expert_linear,
+        TOP_CHOICES: experts.top_choices,
         ROW_LINEAR: row_linear,
         "aten.matmul.default": matmul,
         "aten.index_select.default": index_select,

@@ -49,6 +49,13 @@ def _products(x: Tensor, given: dict[str, Any], ids: Tensor | None) -> Tensor:
     return out
 
 
+def _gated(result: Tensor, kind: int) -> Tensor:
+    if not kind:
+        return result
+    gate, value = result.chunk(2, -1)
+    return (functional.silu(gate) if kind == 1 else functional.gelu(gate, approximate="tanh")) * value
+
+
 def _row_products(**given: Any) -> None:
     x = given["x"].view(-1, given["K"]).float()
     if given["NORMED"]:
@@ -56,27 +63,36 @@ def _row_products(**given: Any) -> None:
     result = _products(x, given, given["ids"] if given["ROUTED"] else None)
     if given["BIASED"]:
         result += given["bias"]
-    if given["GATE"]:
-        gate, value = result.chunk(2, -1)
-        opened = functional.silu(gate) if given["GATE"] == 1 else functional.gelu(gate, approximate="tanh")
-        result = opened * value
+    result = _gated(result, given["GATE"])
     if given["ADDED"]:
         result += given["added"]
     given["out"].copy_(result.flatten())
 
 
-def _group_pairs(ids: Tensor, order: Tensor, bounds: Tensor, **given: Any) -> None:
-    counts = ids.bincount(minlength=len(bounds) // 2)
-    order.copy_(ids.argsort(stable=True))
-    bounds.copy_(torch.stack([counts.cumsum(0) - counts, counts.cumsum(0)], 1).flatten())
+def _top_choices(scores: Tensor, values: Tensor, ids: Tensor, **given: Any) -> None:
+    rows = scores.view(-1, given["WIDTH"]).float()
+    top, places = (rows.softmax(1) if given["SOFTMAX"] else rows).topk(given["CHOSEN"])
+    values.copy_((top, top / top.sum(1, keepdim=True), top.softmax(1))[given["SHARES"]].flatten())
+    ids.copy_(places.flatten())
+
+
+def _group_pairs(ids: Tensor, order: Tensor, owners: Tensor, **given: Any) -> None:
+    tiles = [part for expert in ids.unique() for part in (ids == expert).nonzero()[:, 0].split(given["TILE"])]
+    order.fill_(-1)
+    owners.fill_(-1)
+    for number, pairs in enumerate(tiles):
+        order.view(len(owners), -1)[number, : len(pairs)], owners[number] = pairs, ids[pairs[0]]
+
+
+def _expert_products(order: Tensor, owners: Tensor, **given: Any) -> None:
+    is_real = order >= 0
+    ids = owners.repeat_interleave(given["BLOCK_M"])[is_real][order[is_real].argsort()]
+    result = _products(given["x"].view(-1, given["K"]).float(), given, ids)
+    given["out"].copy_(_gated(result, given["GATE"]).flatten())
 
 
 def _tile_products(**given: Any) -> None:
-    ids = None
-    if given["EXPERTS"]:
-        start, stop = given["bounds"].view(-1, 2).T
-        ids = torch.repeat_interleave((stop - start).long())[given["order"].argsort()]
-    result = _products(given["x"].view(-1, given["K"]).float(), given, ids)
+    result = _products(given["x"].view(-1, given["K"]).float(), given | {"FAN": 1}, None)
     parts = given["out"].view(-(-given["K"] // given["PART"]), *result.shape)
     parts.copy_(result / len(parts))
 
@@ -92,7 +108,9 @@ def _pick_columns(x: Tensor, order: Tensor, out: Tensor, **given: Any) -> None:
 STAND_INS: dict[str, Callable[..., None]] = {
     "row_products": _row_products,
     "tall_products": _row_products,
+    "top_choices": _top_choices,
     "group_pairs": _group_pairs,
+    "expert_products": _expert_products,
     "tile_products": _tile_products,
     "widen_weight": _widen_weight,
     "pick_columns": _pick_columns,

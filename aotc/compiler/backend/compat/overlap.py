@@ -24,11 +24,13 @@ static inline void launchRowKernel(
 }
 
 """
-_KERNEL = "(?:row|tall|tile)_products"
+# These wait before they read anything, so they can always start early.
+_WAITS_FIRST = "expert_products|group_pairs|top_choices"
+_KERNEL = f"(?:(?:row|tall|tile)_products|{_WAITS_FIRST})"
 _LAUNCHER = "static inline void launchKernel("
 _LAUNCH = re.compile(rf"\blaunchKernel(?=\(kernels_\.{_KERNEL}_\d+,)")
 # The weights are the first argument. Inductor names an input `argN_1`, and may pass a view of it.
-_CALL = re.compile(rf"^( +)(?=call_{_KERNEL}_\d+\((?:\w+\()*(\w+))", re.MULTILINE)
+_CALL = re.compile(rf"^( +)(?=call_({_KERNEL})_\d+\((?:\w+\()*(\w+))", re.MULTILINE)
 _ANY_CALL = re.compile(rf"(?<!void )\bcall_{_KERNEL}_\d+\(")
 
 
@@ -49,7 +51,8 @@ def launch_early(wrapper: str) -> str:
         raise not_found("the launchKernel that starts a linear layer's kernel")
 
     def mark(call: re.Match[str]) -> str:
-        is_safe = call.start() > calls[0].start() and re.fullmatch(r"arg\d+_1", call[2])
+        has_steady_weights = call.start() > calls[0].start() and re.fullmatch(r"arg\d+_1", call[3])
+        is_safe = has_steady_weights or re.fullmatch(_WAITS_FIRST, call[2])
         return f"{call[1]}starts_early = {'true' if is_safe else 'false'};\n{call[1]}"
 
     marked = _LAUNCH.sub("launchRowKernel", _CALL.sub(mark, wrapper))

@@ -1,7 +1,6 @@
 """Linear layers as launches of aotc's Triton kernels, for a piece that is traced for a GPU.
 
-Nothing here reads a value on the host, so a CUDA graph can hold it whatever the routing. Each way is right at
-every size. The number of rows that a piece is traced with chooses the fastest.
+Each way is right at every size. The number of rows that a piece is traced with chooses the fastest.
 """
 
 import functools
@@ -19,11 +18,10 @@ from torch.library import wrap_triton
 from aotc.compiler.backend.compat.any_size import contiguous, example_of
 from aotc.compiler.backend.gpu.blocks import TALL_ROWS, part_width, row_blocks, tall_blocks, tile
 from aotc.compiler.backend.gpu.kernels.linear import row_products, tall_products
-from aotc.compiler.backend.gpu.kernels.tiles import group_pairs, tile_products
+from aotc.compiler.backend.gpu.kernels.tiles import tile_products
 from aotc.compiler.backend.gpu.many_rows import rounded_products, widened_products
 from aotc.compiler.backend.gpu.stored import FIRST_WITH_FP8, HOPPER, Stored, flat
 from aotc.compiler.backend.token_counts import SOME_TOKENS
-from aotc.layers.experts import add_up
 from aotc.quant.layout import PackedLayout
 
 _GATES = (None, "silu", "gelu")
@@ -59,27 +57,13 @@ class GpuLinears:
             out = rounded_products(matrix, stored, self.layout)
         elif usual > SOME_TOKENS and stored.outputs * stored.inputs <= _MOST_WIDENED:
             out = widened_products(matrix, stored)
+        elif statically_known_true(rows == 1):
+            out = x.new_empty(stored.outputs)
+            self._rows(matrix, stored, out, 1)
         else:
-            out = self._products(matrix, stored, None, rows)
+            out = self._tiles(matrix, stored, rows)
         out = out.view(*x.shape[:-1], stored.outputs)
         return out if bias is None else out + bias
-
-    def expert_linear(
-        self, x: Tensor, weight: Sequence[Tensor], ids: Tensor, shares: Tensor | None
-    ) -> Tensor:
-        """As `aotc.layers.experts.expert_linear`."""
-        stored = Stored(weight, self.layout, int(x.shape[-1]))
-        out = self._products(x, stored, ids, ids.numel())
-        return add_up(out.view(*ids.shape, stored.outputs), shares)
-
-    def _products(self, x: Tensor, weight: Stored, ids: Tensor | None, pairs: int) -> Tensor:
-        fan = ids.shape[1] if ids is not None and x.dim() == 2 else 1
-        # With so few pairs, few of them share an expert, so little is read twice.
-        if statically_known_true(pairs <= max(weight.experts // 2, 1)):
-            out = x.new_empty(pairs * weight.outputs)
-            self._rows(x, weight, out, pairs, ids=ids, fan=fan)
-            return out
-        return self._tiles(x, weight, pairs, ids, fan)
 
     def _rows(
         self,
@@ -115,36 +99,21 @@ class GpuLinears:
         kernel = triton.autotune(configs if self.tuned else configs[:1], key=[])(row_products)
         wrap_triton(kernel)[grid](*tensors, **constants)
 
-    def _tiles(self, x: Tensor, weight: Stored, pairs: int, ids: Tensor | None, fan: int) -> Tensor:
-        # Only a piece with packed weights is compiled for several numbers of tokens.
-        is_known = self.layout is not None or isinstance(pairs, int)
-        tokens = example_of(pairs) / weight.experts if is_known else math.inf
-        block = tile(weight, x.dtype, tokens)
-        tiles = triton.cdiv(weight.outputs, block.outputs)
-        if ids is None:
-            order, bounds, width = None, None, part_width(weight, block, tokens)
-            grid = (pairs + block.tokens - 1) // block.tokens, tiles, triton.cdiv(weight.inputs, width)
-        else:
-            order, bounds = (ids.new_empty(size, dtype=torch.int32) for size in (pairs, 2 * weight.experts))
-            wrap_triton(group_pairs)[weight.experts,](
-                flat(ids), order, bounds, pairs, BLOCK=1024, num_warps=4
-            )
-            # Only the last tile of each chosen expert can be short.
-            most = pairs // block.tokens + torch.sym_min(pairs, weight.experts)
-            width, grid = triton.cdiv(weight.inputs, block.columns) * block.columns, (most * tiles, 1, 1)
-        parts = grid[2]
-        out = x.new_empty(parts * pairs * weight.outputs, dtype=torch.float32 if parts > 1 else x.dtype)
+    def _tiles(self, x: Tensor, weight: Stored, rows: int) -> Tensor:
+        block = tile(weight, x.dtype, example_of(rows))
+        width = part_width(weight, block, example_of(rows))
+        parts = triton.cdiv(weight.inputs, width)
+        grid = (rows + block.tokens - 1) // block.tokens, triton.cdiv(weight.outputs, block.outputs), parts
+        out = x.new_empty(parts * rows * weight.outputs, dtype=torch.float32 if parts > 1 else x.dtype)
         constants = weight.tile_constants(x.dtype, block.columns)
-        constants |= {"FAN": fan, "OVERLAP": int(self.overlap), "PART": width}
-        constants |= {"EXPERTS": 0 if ids is None else weight.experts}
+        constants |= {"OVERLAP": int(self.overlap), "PART": width}
         constants |= {"WAITS": int(self.layout is not None and weight.capability == HOPPER)}
         constants |= {"BLOCK_M": block.tokens, "BLOCK_N": block.outputs}
         constants |= {"num_warps": block.warps, "num_stages": block.stages}
         # A flat matrix would lose its rows, and Inductor could not write it from the kernel of its norm.
-        rows = contiguous(x) if ids is None else flat(x)
-        wrap_triton(tile_products)[grid](*weight.arguments(), rows, order, bounds, out, pairs, **constants)
+        wrap_triton(tile_products)[grid](*weight.arguments(), contiguous(x), out, rows, **constants)
         # Inductor adds up the parts, in this order, inside the kernel that reads the result.
-        return functools.reduce(torch.add, out.view(parts, pairs, weight.outputs).unbind()).to(x.dtype)
+        return functools.reduce(torch.add, out.view(parts, rows, weight.outputs).unbind()).to(x.dtype)
 
 
 def _can_round(layout: PackedLayout, weight: Stored, dtype: torch.dtype) -> bool:

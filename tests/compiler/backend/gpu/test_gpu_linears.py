@@ -10,7 +10,7 @@ from tests.support.interpreted_kernels import interpreting
 
 pytest.importorskip("triton")
 
-from aotc.compiler.backend.gpu import linears
+from aotc.compiler.backend.gpu import experts, linears
 
 LOWERED = gpu_lowerings(overlap=False, tuned=False)
 
@@ -18,7 +18,8 @@ LOWERED = gpu_lowerings(overlap=False, tuned=False)
 @pytest.fixture(autouse=True)
 def interpreter(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(linears, "wrap_triton", lambda kernel: kernel)
+    for module in (experts, linears):
+        monkeypatch.setattr(module, "wrap_triton", lambda kernel: kernel)
     with interpreting():
         yield
 

@@ -9,16 +9,16 @@ from torch.nn import functional
 
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR
 from aotc.compiler.backend.linears import gpu_lowerings
-from aotc.compiler.check.stand_ins import STAND_INS, TERMS
+from aotc.compiler.check.stand_ins import TERMS
 from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 from aotc.quant.layout import read_key
 from aotc.quant.operators import dequantized, dequantized_experts, quantize
 from aotc.quant.packing import rounded_activations
-from tests.support.interpreted_kernels import interpreting
+from tests.support.interpreted_kernels import StandIn, interpreting
 
 pytest.importorskip("triton")
 
-from aotc.compiler.backend.gpu import linears, many_rows
+from aotc.compiler.backend.gpu import experts, linears, many_rows
 from aotc.compiler.backend.gpu.blocks import row_blocks
 from aotc.compiler.backend.gpu.stored import Stored
 
@@ -31,7 +31,7 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 
 @pytest.fixture
 def interpreter(monkeypatch):
-    for module in (linears, many_rows):
+    for module in (experts, linears, many_rows):
         monkeypatch.setattr(module, "wrap_triton", lambda kernel: kernel)
     with interpreting():
         yield
@@ -110,20 +110,9 @@ def test_a_block_of_a_tall_weight_takes_rows_in_turn(interpreter, monkeypatch, f
     check_linear(format, 1, (outputs - 1, 1024), torch.float16, "cpu")
 
 
-class StandIn:
-    """Launches what the check of a graph runs in place of a kernel."""
-
-    def __init__(self, kernel):
-        self.kernel = kernel
-
-    def __getitem__(self, grid):
-        run, names = STAND_INS[self.kernel.fn.__name__], self.kernel.arg_names
-        return lambda *args, **constants: run(**dict(zip(names, args, strict=False)), **constants)
-
-
 @pytest.mark.parametrize("format", PUBLISHED + UNUSUAL)
 def test_the_check_of_a_graph_reads_each_layout_from_the_arguments_of_a_kernel(monkeypatch, format):
-    for module in (linears, many_rows):
+    for module in (experts, linears, many_rows):
         monkeypatch.setattr(module, "wrap_triton", StandIn)
     check_fused_row(format, (10, TERMS), torch.float32, "cpu")
     check_linear(format, 513, (10, TERMS), torch.float32, "cpu")
