@@ -1,6 +1,7 @@
 """Says what is compiled of a model that generates: its layers, around their KV cache and attention."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +11,7 @@ from aotc.compiler.graph import Graph
 from aotc.compiler.trace.callbacks.layers import Trace, cache_names, trace_layer
 from aotc.compiler.trace.calls import Example
 from aotc.compiler.trace.errors import TraceError
-from aotc.compiler.trace.sizes import MOST_FIXED, size_guards
+from aotc.compiler.trace.sizes import MOST_FIXED, shapes_at, size_guards
 from aotc.compiler.trace.variants import Variants
 from aotc.modules.caches import generating_modules
 
@@ -37,9 +38,13 @@ def trace_part(
     is_leaf = isinstance(target, torch.nn.Module) and not any(True for _ in target.children())
     rows = [shape[0] for example in examples for shape in list(example.shapes.values())[:1] if shape]
     rows = [*batch_sizes, *list(dict.fromkeys(rows))[:MOST_FIXED]]
+    served: list[object] = []
     for graph in variants.graphs if is_cached or is_leaf else ():
         # The length of a prompt seldom comes again, and a leaf has too few kernels to gain from fixed sizes.
-        graph.fixed = _steps(graph, rows) if cache_names(graph) else ()
+        steps = _steps(graph, rows) if cache_names(graph) else ()
+        calls = [(graph.arguments, shapes_at(graph, defaultdict(int, sizes))) for sizes in steps]
+        graph.fixed = tuple(sizes for sizes, call in zip(steps, calls, strict=True) if call not in served)
+        served += calls
     return variants
 
 

@@ -17,11 +17,13 @@ import torch
 from aotc.compat.captured_outputs import captured_key
 from aotc.compat.patches import patched
 from aotc.compiler.graph import Graph
+from aotc.compiler.trace.callbacks.likely import likely_calls, with_mask_dims
 from aotc.compiler.trace.callbacks.stand_ins import Held, HeldCache, HeldIndex, HeldPair
 from aotc.compiler.trace.callbacks.steps import define_operators, write_callbacks
 from aotc.compiler.trace.calls import Example
 from aotc.compiler.trace.compat.held_values import LISTENING, Listener
 from aotc.compiler.trace.errors import TraceError
+from aotc.compiler.trace.sizes import covers
 from aotc.compiler.trace.variants import Variants
 from aotc.ir.plan import Arg, Const, Ref, Tree, leaves, map_leaves
 from aotc.modules.caches import ANY, OPTIONAL, PAIR, SINGLE
@@ -42,7 +44,7 @@ def cache_names(call: Example | Graph) -> list[str]:
 
 
 def trace_layer(layer: object, examples: Sequence[Example], trace: Trace, is_part: bool) -> Variants:
-    """What `trace` makes of these calls, and of each without its cache.
+    """What `trace` makes of these calls, and of others that are likely.
 
     Only a module that `is_part` of another may refer to its submodules, as a root can be loaded without them.
     """
@@ -58,11 +60,11 @@ def trace_layer(layer: object, examples: Sequence[Example], trace: Trace, is_par
     held = _may_be_held(examples, options)
     while True:
         listener = Listener({id(module): path for path, module in modules.items()})
-        calls = _distinct([_with_stand_ins(example, held, options) for example in examples])
+        calls = _distinct([_with_stand_ins(with_mask_dims(example), held, options) for example in examples])
         try:
             with _holding(indices), _not_capturing(modules.values()), patched(LISTENING, listener):
                 variants = trace(calls)
-                _add_uncached(variants, calls, trace)
+                _add_likely(variants, calls, trace)
         except TraceError as error:
             if listener.needed is None and (listener.refusal or not (held or indices)):
                 raise listener.refusal or error from None
@@ -83,15 +85,15 @@ def trace_layer(layer: object, examples: Sequence[Example], trace: Trace, is_par
     return variants
 
 
-def _add_uncached(variants: Variants, calls: list[Example], trace: Trace) -> None:
-    """Adds the calls that `use_cache=False` gives, unless the layer cannot do without its cache."""
-    forms = {call.form for call in calls}
-    uncached = [
-        replace(call, arguments={n: None if _cache(arg) else arg for n, arg in call.arguments.items()})
-        for call in calls
-    ]
-    with contextlib.suppress(TraceError):
-        variants.add(trace(_distinct([call for call in uncached if call.form not in forms])))
+def _add_likely(variants: Variants, calls: list[Example], trace: Trace) -> None:
+    """Adds the calls that other options of `generate` would give, so far as the layer takes them."""
+    for call in likely_calls(calls, lambda arg: _cache(arg) is not None):
+        graphs = [graph for graph in variants.graphs if graph.arguments == call.arguments]
+        if not any(
+            graph.inputs.keys() == call.tensors.keys() and covers(graph, call.shapes, {}) for graph in graphs
+        ):
+            with contextlib.suppress(TraceError):
+                variants.add(replace(trace([call]), pins=[]))
 
 
 def _options(layer: object) -> list[str]:
