@@ -21,7 +21,7 @@ from aotc.recipes.recipe import Recipe
 from cache_store import Store
 
 # Each worker holds a torch and a C++ compiler, and takes seconds to start.
-_DEFAULT_JOBS_LIMIT = 8
+_DEFAULT_JOBS_LIMIT = 16
 _BYTES_PER_JOB = 1 << 30
 
 

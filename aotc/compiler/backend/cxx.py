@@ -110,20 +110,23 @@ def link(compiler: Compiler, sources: Sources, shared: Path, folder: Path) -> Pa
     compiler.run([*headers, "-c", "model.cpp"], folder)
 
     # No run path: torch has loaded these libraries by the time that it opens an artifact.
-    libraries = [f"-L{toolchain.torch_folder() / 'lib'}", "-Wl,--no-as-needed", "-ltorch_cpu"]
     if compiler.device == "cuda":
-        # The driver is absent from a machine with no GPU; an empty library of its name records the need.
-        compiler.run(["-shared", "-xc", "/dev/null", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so"], folder)
-        libraries += ["-ltorch_cuda", "libcuda.so"]
+        # An empty library of each name records the need. A machine with no GPU lacks the driver, and the
+        # linker would take half a second to read torch's.
+        libraries = ["libtorch_cpu.so", "libtorch_cuda.so", "libcuda.so.1"]
+        for name in libraries:
+            if not (folder / name).exists():
+                compiler.run(["-shared", "-xc", "/dev/null", f"-Wl,-soname,{name}", "-o", name], folder)
     else:
-        libraries += ["-Wl,-z,defs"]
+        libraries = [f"-L{toolchain.torch_folder() / 'lib'}", "-ltorch_cpu", "-Wl,-z,defs"]
     objects = ["model.o", "blobs.s", str(shared / INTERFACE)]
     if compiler.custom_kernels:
         objects.append(str(shared / WEIGHTS))
     if sources.calls_packed:
         objects.append(str(shared / PACKED))
     options = ["-shared", "-s", "-Wl,--gc-sections", "-Wl,--version-script=exports.map"]
-    compiler.run([*options, *objects, *libraries, "-Wl,--as-needed", "-o", "model.so"], folder)
+    needed = ["-Wl,--no-as-needed", *libraries, "-Wl,--as-needed"]
+    compiler.run([*options, *objects, *needed, "-o", "model.so"], folder)
     return folder / "model.so"
 
 

@@ -55,7 +55,7 @@ def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]
     from aotc.compiler.backend.compat.any_size import contiguous
     from aotc.compiler.backend.gpu.activations import index_select
     from aotc.compiler.backend.gpu.experts import GpuExperts
-    from aotc.compiler.backend.gpu.image_norms import batch_norm, group_norm
+    from aotc.compiler.backend.gpu.images import batch_norm, conv2d, group_norm
     from aotc.compiler.backend.gpu.linears import GpuLinears, matmul
 
     plain, experts = GpuLinears(overlap, tuned), GpuExperts(overlap, tuned)
@@ -105,6 +105,7 @@ def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]
         "aten.matmul.default": matmul,
         "aten.index_select.default": index_select,
         "aten.batch_norm.default": batch_norm,
+        "aten.conv2d.default": conv2d,
         "aten.group_norm.default": group_norm,
     }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import re
 import selectors
 import tempfile
@@ -17,6 +18,7 @@ from aotc.compiler.backend.jobs import (
     Built,
     CompileRequest,
     Job,
+    PieceJob,
     Rejected,
     WorkerSettings,
     action_key,
@@ -27,6 +29,7 @@ from aotc.compiler.backend.jobs import (
     known_launches,
 )
 from aotc.compiler.backend.process import WorkerProcess
+from aotc.compiler.check.sizes import free_symbols
 from aotc.errors import BuildError
 from aotc.events import BuildSettings
 from aotc.platform import host
@@ -85,7 +88,7 @@ class Pool:
         """The checked artifact of each job, in order."""
         actions = [action_key(job, self._target, self._level) for job in jobs]
         waiting: dict[str, Job] = {}
-        for action, job in zip(actions, jobs, strict=True):
+        for action, job in sorted(zip(actions, jobs, strict=True), key=lambda pair: -_effort(pair[1])):
             waiting.setdefault(action, job)
         total = len(waiting)
         done: dict[str, Built | Rejected] = {}
@@ -212,6 +215,13 @@ def is_cached(job: Job, target: Target, level: int, store: Store) -> bool:
     """Whether a build would reuse the artifact of `job`. Writes nothing."""
     found = store.read_action(action_key(job, target, level))
     return found is not None and (store.root / found[0]).is_file()
+
+
+def _effort(job: Job) -> float:
+    """About how long a job takes. The longest start first, so that no worker is left to finish alone."""
+    if not isinstance(job, PieceJob):
+        return math.inf
+    return len(job.piece.steps) * (1 + len(free_symbols(job.piece.inputs, job.sizes)))
 
 
 def _built(file: str, info: dict[str, Any], reused: bool) -> Built:

@@ -65,7 +65,10 @@ class Inputs:
             if key in self._large:
                 tensors.append(self._large[key])
                 continue
-            generator = torch.Generator().manual_seed(place if is_shared else 1000 * (seed + 1) + place)
+            # A GPU draws a large activation in far less time than the host.
+            is_drawn_there = count > BLOCK and not is_large and name not in self._ranges
+            generator = torch.Generator(device if is_drawn_there else "cpu")
+            generator.manual_seed(place if is_shared else 1000 * (seed + 1) + place)
             values = self._draw(name, BLOCK if is_large else count, generator)
             if place in rounded:
                 values = values.bfloat16() if narrow else values.bfloat16().float()
@@ -125,9 +128,11 @@ class Inputs:
             return torch.randint(low, high, (count,), generator=generator).to(dtype)
         wide = dtype if dtype.is_complex or dtype == torch.float64 else torch.float32
         if name in self._positive:
-            values = torch.rand(count, generator=generator, dtype=wide) * 0.75 + 0.125
+            values = (
+                torch.rand(count, generator=generator, dtype=wide, device=generator.device) * 0.75 + 0.125
+            )
         else:
-            values = torch.randn(count, generator=generator, dtype=wide)
+            values = torch.randn(count, generator=generator, dtype=wide, device=generator.device)
         return values.mul_(self._scales.get(name, 1.0)).to(dtype)
 
 

@@ -50,7 +50,7 @@ class Reference:
         """The piece's results. `noise` is a seed and a sign, for errors of the size of rounding."""
         disturb = None
         if noise:
-            disturb = partial(_disturb, torch.Generator().manual_seed(noise[0]), noise[1])
+            disturb = partial(_disturb, torch.Generator(self._device).manual_seed(noise[0]), noise[1])
         for name, tensor in zip(self._piece.inputs, tensors, strict=True):
             self.shapes[name] = tensor.shape
         return run_steps(
@@ -110,7 +110,7 @@ def _disturb(generator: torch.Generator, sign: int, tensor: Tensor, is_elementwi
         return
     # The error of a sum follows the size of its terms, which the sum's neighbours show better than itself.
     size = tensor.abs().nan_to_num(0, 0) + (0 if is_elementwise else typical(tensor))
-    errors = torch.randn(tensor.shape, generator=generator).to(tensor.device)
+    errors = torch.randn(tensor.shape, generator=generator, device=generator.device).to(tensor.device)
     tensor.add_(size * errors * (sign * _NOISE[tensor.dtype]))
 
 

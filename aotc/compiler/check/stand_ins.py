@@ -105,6 +105,11 @@ def _pick_columns(x: Tensor, order: Tensor, out: Tensor, **given: Any) -> None:
     out.copy_(x.view(-1, given["K"]).index_select(1, order).flatten())
 
 
+def _depthwise_filter(x: Tensor, weight: Tensor, out: Tensor, **given: Any) -> None:
+    filtered = functional.conv2d(x.movedim(3, 1), weight, None, given["STRIDE"], given["PAD"], 1, given["C"])
+    out.copy_(filtered.movedim(1, 3).flatten())
+
+
 STAND_INS: dict[str, Callable[..., None]] = {
     "row_products": _row_products,
     "tall_products": _row_products,
@@ -114,4 +119,5 @@ STAND_INS: dict[str, Callable[..., None]] = {
     "tile_products": _tile_products,
     "widen_weight": _widen_weight,
     "pick_columns": _pick_columns,
+    "depthwise_filter": _depthwise_filter,
 }

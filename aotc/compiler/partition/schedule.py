@@ -1,13 +1,13 @@
 """Orders a graph's ops into runs: those that become a piece, and the cuts between them."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from aotc.compiler.cut_kinds import IN_PLACE
 from aotc.compiler.graph import Graph
-from aotc.compiler.operators import mutated
+from aotc.compiler.operators import base_name, is_pointwise, mutated
 from aotc.ir.expr import symbols
 from aotc.ir.plan import Branch, Op, Step, reads, tensors_read, writes
 
@@ -98,7 +98,11 @@ def _earliest_phases(graph: Graph, ops: list[Op]) -> list[int]:
 
 
 def _sink(graph: Graph, ops: list[Op], phases: list[int]) -> None:
-    """Moves views, and work on weights alone, to where they are first used, so they are not copied there."""
+    """Moves views, and work on weights alone, to where they are first used, so they are not copied there.
+
+    So too an activation of a linear layer's result, which would else be a kernel of its own.
+    """
+    activated = set() if graph.checked else _activations(graph, ops)
     constant = set(graph.weights) | {name for op in graph.setup for name in writes(op)}
     for op in ops:
         if not op.cut and constant.issuperset(reads(op)):
@@ -107,7 +111,19 @@ def _sink(graph: Graph, ops: list[Op], phases: list[int]) -> None:
     for index in reversed(range(len(ops))):
         op, out = ops[index], writes(ops[index])
         uses = [first_use[name] for name in out if name in first_use]
-        if uses and not op.cut and all(name in constant or name in graph.bases for name in out):
+        if uses and not op.cut and all(n in constant or n in activated or n in graph.bases for n in out):
             phases[index] = max(phases[index], min(uses) - min(uses) % 2)
         for name in reads(op):
             first_use[name] = min(first_use.get(name, phases[index]), phases[index])
+
+
+def _activations(graph: Graph, ops: list[Op]) -> set[str]:
+    """The results of the elementwise functions that are all that reads a linear layer's result."""
+    linears = {name for op in ops if base_name(op) == "linear" for name in writes(op)}
+    readers = Counter(name for op in ops for name in tensors_read(op))
+    return {
+        writes(op)[0]
+        for op in ops
+        if len(read := tensors_read(op)) == 1 and read[0] in linears and readers[read[0]] == 1
+        if is_pointwise(op) and [graph.types.get(name) for name in writes(op)] == [graph.types[read[0]]]
+    }

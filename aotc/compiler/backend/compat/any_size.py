@@ -12,12 +12,13 @@ from torch._prims_common import canonicalize_dims, infer_size, is_contiguous_for
 from torch._subclasses import fake_impls
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from aotc.compat.patches import Patch, around, install, value
+from aotc.compat.patches import Patch, around, given, install, patched
 
 
 def allow_any_size() -> None:
     """Changes how this process traces, for good."""
     install(_PATCHES)
+    install([_SIZE_OBLIVIOUS], True)
     aten, composite = torch.ops.aten, torch._C.DispatchKey.CompositeImplicitAutograd
     aten.reshape.default.py_impl(composite)(_reshape)
     aten.flatten.using_ints.py_impl(composite)(_flatten)
@@ -89,12 +90,26 @@ def _unguarded(function: Callable[..., object]) -> Callable[..., object]:
     return call
 
 
+def _guarded_if_need_be(lower: Callable[..., object], *args: object, **kwargs: object) -> object:
+    try:
+        return lower(*args, **kwargs)
+    except KeyError:
+        with patched([_SIZE_OBLIVIOUS], False):
+            return lower(*args, **kwargs)
+
+
+_SIZE_OBLIVIOUS = Patch(
+    "torch.fx.experimental._config:backed_size_oblivious",
+    "torch would ask whether each size is 1, and guard on the answer",
+    given,
+)
 _LAYOUT_ONLY = "it only chooses a memory layout, and the one that suits the example size works for the others"
 _PATCHES = (
     Patch(
-        "torch.fx.experimental._config:backed_size_oblivious",
-        "torch would ask whether each size is 1, and guard on the answer",
-        value(True),
+        "torch._inductor.lowering:lowerings",
+        "it fails where only a guard can place a slice's end, as for `x[n:]` with a sum for the size of `x`",
+        around(_guarded_if_need_be),
+        key=torch.ops.aten.slice.Tensor,
     ),
     Patch(
         "torch._subclasses.fake_impls:_compute_stride",

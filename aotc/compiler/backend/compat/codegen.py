@@ -2,18 +2,22 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch._export.utils import _compiling_state_context
+from torch._inductor import ir
 from torch._inductor.codecache import CudaKernelParamCache
 from torch._inductor.compile_fx import compile_fx_aot
 from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import ALIGN_BYTES
+from torch._inductor.virtualized import V
 
-from aotc.compat.patches import Patch, given, patched, value
+from aotc.compat.patches import Patch, around, given, patched, value
 from aotc.compiler.backend.compat import numerics, openmp, shims, strides
+from aotc.compiler.backend.compat.any_size import example_of
 from aotc.compiler.backend.compat.graph import Traced, guards_of
 from aotc.compiler.backend.compat.rewrites import not_found, replace_interface
 from aotc.compiler.backend.cxx import Sources
@@ -24,7 +28,22 @@ _COMPILE = Patch(
     "aotc runs the C++ compiler itself, for the target and not for this machine",
     given,
 )
+_MOST_COMBINED_ROWS = 64
+
+
+def _as_it_is_read(convert: Callable[..., object], cls: type, view: ir.BaseView) -> object:
+    base = V.graph.get_buffer(view.unwrap_view().get_name())
+    if isinstance(view, ir.PermuteView) and isinstance(base, ir.ComputedBuffer):
+        base.decide_layout()
+    return convert(cls, view)
+
+
 _FOR_IMAGES = (
+    Patch(
+        "torch._inductor.ir:ExternKernel.convert_to_reinterpret_view",
+        "it gives a buffer the layout that a permuted view of it should have, and must then copy it",
+        around(_as_it_is_read),
+    ),
     Patch(
         "torch._inductor.config:force_layout_optimization",
         "images cross cuts as channels-last, which it would give up for dynamic sizes or few convolutions",
@@ -74,13 +93,20 @@ def generate(traced: Traced, safer: bool) -> tuple[Sources, torch.fx.GraphModule
     with (
         patched([_COMPILE], capture),
         _compiling_state_context(),
-        patched(_COMBINING, traced.is_one_row),
+        patched(_COMBINING, traced.is_one_row and not _has_many_rows(traced.module)),
         patched(_FOR_IMAGES if _convolves_images(traced.module) else ()),
         patched(numerics.SAFER if safer else ()),
     ):
         compile_fx_aot(traced.module, list(traced.inputs))
     [(sources, rewritten)] = captured
     return replace(sources, guards=guards_of(traced)), rewritten
+
+
+def _has_many_rows(module: torch.fx.GraphModule) -> bool:
+    """Whether a linear layer of one row only scales many others. Large loops are slower when combined."""
+    products = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+    rows = [example_of(node.meta["val"].shape[0]) for node in module.graph.nodes if node.target in products]
+    return max(rows, default=0) > _MOST_COMBINED_ROWS
 
 
 def _convolves_images(module: torch.fx.GraphModule) -> bool:
