@@ -4,8 +4,7 @@ import dataclasses
 import math
 import operator
 import sys
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +12,23 @@ import torch
 from aotc.ir.plan import Arg, Const, Tree
 from aotc.modules.caches import cache_kind, is_cache
 from aotc.ops.dispatch import as_const
+
+# Kinds that stand for more than one class. A mapping with `FIELDS` also has each item as an attribute.
+MAPPING, FIELDS, SEQUENCE = "mapping", "mapping with attributes", "sequence"
+
+
+class Fields(dict[Any, Any]):
+    """What a trace is given for a mapping that is no dict, such as a tokenizer's `BatchEncoding`."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+_CLASSES = {"tuple": tuple, "list": list, "dict": dict, SEQUENCE: list, MAPPING: Fields, FIELDS: Fields}
 
 
 def class_kind(cls: type) -> str:
@@ -24,8 +40,8 @@ def open_container(value: Any) -> tuple[str, tuple[Any, ...], tuple[Any, ...]] |
     """The kind, keys and items of a container that a `Tree` can describe, else `None`."""
     cls = type(value)
     kind = class_kind(cls)
-    if isinstance(value, defaultdict):
-        return None  # Its factory is code.
+    if hasattr(cls, "__missing__"):
+        return None  # It has more items than it lists.
     if isinstance(value, dict):
         return kind, tuple(value), tuple(value.values())
     if isinstance(value, tuple | list):
@@ -33,7 +49,24 @@ def open_container(value: Any) -> tuple[str, tuple[Any, ...], tuple[Any, ...]] |
     if dataclasses.is_dataclass(cls):
         names = tuple(field.name for field in dataclasses.fields(value))
         return kind, names, tuple(getattr(value, name) for name in names)
+    if isinstance(value, Mapping):
+        return MAPPING, tuple(value), tuple(value[key] for key in value)
     return None
+
+
+def is_of_kind(value: Any, found: str, kind: str) -> bool:
+    """Whether `value`, whose own kind is `found`, is of a pattern's `kind`."""
+    if kind == SEQUENCE:
+        return found in ("list", "tuple")
+    if kind not in (MAPPING, FIELDS):
+        # A script's classes are in `__main__` when it runs and in its own module when it is imported.
+        return found.rpartition(":")[2] == kind.rpartition(":")[2]
+    if not isinstance(value, Mapping) or (found != MAPPING and not isinstance(value, dict)):
+        return False
+    if kind == FIELDS and any(getattr(value, str(key), value) is not value[key] for key in value):
+        return False
+    # A subclass of dict may give other items than it holds.
+    return found in ("dict", MAPPING) or all(value[key] is item for key, item in dict.items(value))  # type: ignore[arg-type]
 
 
 def literal(value: Any) -> Arg:
@@ -94,6 +127,9 @@ def container_maker(cls: Any, keys: tuple[Any, ...]) -> Callable[[list[Any]], An
             cls(**dict(zip(keys, items, strict=True))) if by_keyword else cls(zip(keys, items, strict=True))
         )
 
+    if issubclass(cls, Mapping) and not dataclasses.is_dataclass(cls):
+        return lambda items: cls(dict(zip(keys, items, strict=True)))
+
     def fill(items: list[Any]) -> Any:
         # The items have been through __post_init__ already, and must not go through it twice.
         instance = object.__new__(cls)
@@ -106,8 +142,8 @@ def container_maker(cls: Any, keys: tuple[Any, ...]) -> Callable[[list[Any]], An
 
 def find_class(tree: Tree) -> type | None:
     """The class of a container, if this process has it. Nothing is imported."""
-    if tree.kind in ("tuple", "list", "dict"):
-        return {"tuple": tuple, "list": list, "dict": dict}[tree.kind]
+    if tree.kind in _CLASSES:
+        return _CLASSES[tree.kind]
     module, _, name = tree.kind.partition(":")
     found: Any = sys.modules.get(module)
     for part in name.split("."):

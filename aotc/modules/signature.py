@@ -9,10 +9,15 @@ from aotc.modules.containers import describe, literal
 
 
 class Signature:
-    """The parameters of a function: the names of those given by position, and the constant defaults."""
+    """The parameters of a function: the names of those given by position, and the constant defaults.
 
-    def __init__(self, positional: Sequence[str], defaults: Mapping[str, Any]) -> None:
-        self.positional, self.defaults = tuple(positional), dict(defaults)
+    A plan cannot describe the `others` among its defaults. To pass one is to leave that argument out.
+    """
+
+    def __init__(
+        self, positional: Sequence[str], defaults: Mapping[str, Any], others: Mapping[str, Any] | None = None
+    ) -> None:
+        self.positional, self.defaults, self._others = tuple(positional), dict(defaults), dict(others or {})
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Signature":
@@ -22,7 +27,10 @@ class Signature:
             with contextlib.suppress(TypeError):
                 describe(parameter.default, lambda value, _: literal(value))
                 defaults[parameter.name] = parameter.default
-        return cls([p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD], defaults)
+        others = {
+            p.name: p.default for p in parameters if p.default is not p.empty and p.name not in defaults
+        }
+        return cls([p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD], defaults, others)
 
     def names(self, count: int) -> Sequence[str]:
         """What the first `count` positional arguments are called."""
@@ -40,6 +48,9 @@ class Signature:
             raise TypeError(
                 f"got multiple values for argument {min(kwargs.keys() & self.names(len(args)))!r}"
             )
+        for name, default in self._others.items():
+            if name in given and given[name] is default:
+                del given[name]
         return self.defaults | given
 
 

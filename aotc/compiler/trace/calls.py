@@ -2,9 +2,10 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,7 +14,9 @@ from aotc.compiler.graph import Graph
 from aotc.compiler.trace.aliasing import share_as_eager
 from aotc.compiler.trace.branches import each_path, merge_paths
 from aotc.compiler.trace.compat.checkpoints import PLAIN_CHECKPOINTS
+from aotc.compiler.trace.compat.container_classes import NOTING_CLASSES, ContainerClasses
 from aotc.compiler.trace.compat.container_questions import ContainerQuestions
+from aotc.compiler.trace.compat.flags import TRYING_FLAGS, Flag, Flags, Place
 from aotc.compiler.trace.compat.questions import Questions, listening
 from aotc.compiler.trace.compat.scalars import python_arithmetic
 from aotc.compiler.trace.compat.size_questions import size_questions
@@ -26,7 +29,7 @@ from aotc.compiler.trace.ones import admit_ones
 from aotc.compiler.trace.reads.export import export_watched
 from aotc.compiler.trace.sizes import Shapes, sizes_of
 from aotc.ir.expr import Expr, evaluate
-from aotc.ir.plan import Arg, Ref, Sym, map_leaves
+from aotc.ir.plan import Arg, Ref, Return, Sym, map_leaves
 from aotc.modules.containers import describe, literal
 from aotc.modules.layouts import dense_strides, memory_order
 from aotc.modules.signature import Signature, forward_of
@@ -103,15 +106,14 @@ class Example:
 
 @dataclass
 class Traced:
-    """The graph of one call, and what Dynamo saw on each path."""
+    """The graph of one call, and what Dynamo saw on each path.
+
+    `rewrapped` has a graph for each other value of a flag that changes only how the result is wrapped.
+    """
 
     graph: Graph
     exports: list[Export]
-
-    @property
-    def graphs(self) -> list[Graph]:
-        """Every graph that the trace gave."""
-        return [self.graph]
+    rewrapped: list[Graph]
 
 
 def make_example(signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]) -> Example:
@@ -133,7 +135,10 @@ def make_example(signature: Signature, args: Sequence[object], kwargs: Mapping[s
         given[name] = value
         return Ref(name)
 
-    bound, positional = signature.bind(args, kwargs), tuple(signature.names(len(args)))
+    bound, names = signature.bind(args, kwargs), signature.names(len(args))
+    # After a default that was passed and is left out, the other arguments can only be keywords.
+    positional = tuple(itertools.takewhile(bound.__contains__, names))
+    keywords = tuple(name for name in (*names[len(positional) :], *kwargs) if name in bound)
     order = [
         name for name in dict.fromkeys((*signature.positional, *positional, *sorted(bound))) if name in bound
     ]
@@ -145,13 +150,20 @@ def make_example(signature: Signature, args: Sequence[object], kwargs: Mapping[s
     orders = {name: dims for name, t in given.items() if (dims := memory_order(t.shape, t.stride()))}
     first = {id(tensor): name for name, tensor in reversed(given.items())}
     repeats = {name: first[id(tensor)] for name, tensor in given.items() if first[id(tensor)] != name}
-    return Example(arguments, positional, tuple(kwargs), tensors, paths, dynamic, orders, repeats)
+    return Example(arguments, positional, keywords, tensors, paths, dynamic, orders, repeats)
 
 
 def trace_call(root: object, example: Example, device: torch.device) -> Traced:
     """Traces one call, with both sides of each branch on data."""
     containers = ContainerQuestions(container_places(example.passed))
-    traced = _trace(root, example, device, containers)
+    flags = _flags(root, example)
+    try:
+        traced = _trace(root, example, device, containers, flags)
+    except TraceError:
+        if not flags.has_tried:
+            raise
+        containers = ContainerQuestions(containers.places)
+        traced = _trace(root, example, device, containers)
     if containers.walks_a_set:
         other = _trace(root, example, device, ContainerQuestions(containers.places, backwards=True))
         if other.graph.steps != traced.graph.steps:
@@ -159,42 +171,83 @@ def trace_call(root: object, example: Example, device: torch.device) -> Traced:
     return traced
 
 
-def _trace(root: object, example: Example, device: torch.device, containers: ContainerQuestions) -> Traced:
+def _flags(root: object, example: Example) -> Flags:
+    parameters = inspect.signature(forward_of(root)).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    values = {name: arg for name, arg in example.arguments.items() if arg is None or isinstance(arg, bool)}
+    return Flags(values, lambda name: takes_any and name not in {*parameters, *example.arguments})
+
+
+def _trace(
+    root: object,
+    example: Example,
+    device: torch.device,
+    containers: ContainerQuestions,
+    flags: Flags | None = None,
+) -> Traced:
     numbers = [
         torch.tensor(number, dtype=torch.int64 if isinstance(number, int) else torch.float64, device="cpu")
         for number in example.numbers.values()
     ]
     names, tensors = [*example.tensors, *example.numbers], [*example.tensors.values(), *numbers]
     dynamic = [{*example.dynamic.get(name, ()), *example.tried.get(name, ())} for name in names]
-    equal: list[EqualSizes] = []
-    while True:
+    equal, classes = list[EqualSizes](), ContainerClasses(containers)
+
+    def trace_path() -> tuple[Export, dict[Flag, list[object]]]:
         call = FlatCall(root, example.passed, len(example.positional), names, len(numbers), equal)
+        return export_watched(call, tensors, [*map(sorted, dynamic)]), dict(flags.found if flags else {})
+
+    while True:
         questions = Questions(example.tensors, containers)
         with (
             _plain_attention(),
             patched(PLAIN_CHECKPOINTS),
             python_arithmetic(),
             listening(questions),
+            patched(NOTING_CLASSES if classes.is_needed else (), classes),
+            patched(TRYING_FLAGS if flags else (), flags),
             size_questions() as answers,
         ):
-            exports = each_path(partial(export_watched, call, tensors, [*map(sorted, dynamic)]), numbers)
-        graphs = [convert(each.program, names, device, "root.", example.numbers, answers) for each in exports]
+            exports, results = zip(*each_path(trace_path, numbers), strict=True)
+        paths = [convert(each.program, names, device, "root.", example.numbers, answers) for each in exports]
         # One side may fix a size or find two equal. Every side must then be traced knowing that.
-        if all(graph.inputs == graphs[0].inputs for graph in graphs) or not _learn(graphs, dynamic, equal):
+        if all(path.inputs == paths[0].inputs for path in paths) or not _learn(paths, dynamic, equal):
             break
-    if any(graph.inputs != graphs[0].inputs for graph in graphs):
+    if any(path.inputs != paths[0].inputs for path in paths):
         raise TraceError("the two sides of a branch on data need different sizes of input")
-    for graph in graphs:
-        guard_numbers(graph, example.numbers)
-    graph = merge_paths(graphs)
-    graph.arguments = example.arguments
-    graph.steps = list(with_results(graph.steps, example.passed, list(example.numbers)))
-    graph.assumptions = frozenset(questions.assumptions(graph))
-    share_as_eager(graph)
+    for path in paths:
+        guard_numbers(path, example.numbers)
+    graph = _finished(paths, example, questions, classes)
     admit_ones(graph, sizes_of(graph, example.shapes))
+    rewrapped = []
+    for flag in (flag for flag in results[0] if all(flag in each for each in results)):
+        ends = [_returning(path, each[flag]) for path, each in zip(paths, results, strict=True)]
+        with contextlib.suppress(TraceError):
+            other = _finished(ends, example, questions, classes)
+            rewrapped.append(replace(other, arguments=other.arguments | dict([flag]), guards=graph.guards))
+    return Traced(graph, list(exports), rewrapped)
+
+
+def _finished(paths: list[Graph], example: Example, questions: Questions, classes: ContainerClasses) -> Graph:
+    """One graph for all the paths, which takes the call's arguments and gives its result."""
+    graph = merge_paths(paths)
+    graph.arguments = {name: classes.loosened(pattern, name) for name, pattern in example.arguments.items()}
+    graph.steps = list(with_results(graph.steps, example.passed, list(example.numbers)))
+    assumed = questions.assumptions(graph)
+    graph.assumptions = frozenset(
+        a for a in assumed if a.kind != "inherited" or a.tensor not in classes.loose
+    )
+    share_as_eager(graph)
     leading = (type.shape[0] for type in graph.inputs.values() if type.shape)
     graph.batch = tuple(size for size in list(leading)[:1] if isinstance(size, str))
-    return Traced(graph, exports)
+    return graph
+
+
+def _returning(path: Graph, tokens: list[Any]) -> Graph:
+    """`path`, with another flat result made of the tensors and numbers in its own."""
+    end: Any = path.steps[-1]
+    value = tuple(end.value[each.number] if isinstance(each, Place) else literal(each) for each in tokens)
+    return replace(path, steps=[*path.steps[:-1], Return(value)])
 
 
 def check_keyword_order(root: object, example: Example, graph: Graph, device: torch.device) -> None:

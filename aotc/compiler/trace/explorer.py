@@ -55,6 +55,7 @@ class Explorer:
     _failed: list[Shapes] = field(default_factory=list)
     _guesses: int = 0
     _spent: int = 0
+    _has_unexplored: bool = False
 
     def run(self) -> list[Traced]:
         """The traces, in the order in which a call is to try them."""
@@ -130,7 +131,7 @@ class Explorer:
             with contextlib.suppress(TraceError):
                 self._spent += _ops(self._trace(shapes).graph)
         else:
-            graph.has_gaps = True
+            self._has_unexplored = True
 
     def _enlarge(self, found: _Found) -> None:
         """Traces much larger sizes, where the example is so small that a feature map has one element."""
@@ -146,7 +147,10 @@ class Explorer:
 
     def _free(self, shapes: Shapes) -> None:
         """Tries another size wherever the trace fixed a dimension that was meant to be dynamic."""
-        fixed = [(name, dim) for name, dim in self._pinned(shapes) if dim in self.calls[0].dynamic[name]]
+        found = self._covering(shapes)
+        assert found is not None
+        shapes, dynamic = found.shapes, self.calls[0].dynamic
+        fixed = [(n, d) for n in shapes for d in sorted(dynamic[n]) if _pins(found.graph, [(n, d)])]
         for size in sorted({shapes[name][dim] for name, dim in fixed}):
             group = [(name, dim) for name, dim in fixed if shapes[name][dim] == size]
             # Equal sizes need not be related, so fewer of them are tried if all together do not trace.
@@ -203,8 +207,8 @@ class Explorer:
         # A batch size gets code at the examples' other sizes, which a graph for another branch may not take.
         usual = sizes_of(graph, (served or [self.calls[0].shapes])[0])
         steady = {name: size for name, size in usual.items() if name in self._steady(found)}
-        for each in found.traced.graphs:
-            each.has_gaps = graph.has_gaps
+        for each in (graph, *found.traced.rewrapped):
+            each.has_gaps = self._has_unexplored
             each.fixed = fixed_sizes(graph, seen, traced, self.batch_sizes, steady)
             each.samples = samples(graph, traced, steady) if steady or self.calls[0].numbers else ()
 
@@ -213,13 +217,6 @@ class Explorer:
         inputs, dynamic = found.graph.inputs, self.calls[0].dynamic
         meant = {inputs[name].shape[dim] for name in inputs for dim in dynamic[name]}
         return sizes_of(found.graph, found.shapes).keys() - meant
-
-    def _pinned(self, shapes: Shapes) -> list[Place]:
-        found = self._covering(shapes)
-        assert found is not None
-        return [
-            (n, d) for n in shapes for d, size in enumerate(found.graph.shape(n)) if isinstance(size, int)
-        ]
 
     def _probe(self, shapes: Shapes) -> _Found | None:
         """The trace for these shapes. If they do not trace, a call with them is refused at run time."""

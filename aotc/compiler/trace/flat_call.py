@@ -13,6 +13,7 @@ from aotc.compiler.trace.compat.container_questions import (
     same_object,
     set_attributes,
 )
+from aotc.compiler.trace.compat.flags import try_flags
 from aotc.compiler.trace.errors import Refusal, TraceError
 from aotc.ir.expr import symbols
 from aotc.ir.plan import Arg, Branch, Const, Ref, Return, Step, Sym, Tree
@@ -46,6 +47,7 @@ class FlatCall(torch.nn.Module):
         self.root, self.equal = root, tuple((*each.one, *each.other) for each in equal)
         self.tensors = len(inputs) - numbers
         builders = [(name, _builder(pattern, inputs)) for name, pattern in passed.items()]
+        self.places = tuple(name for name, _ in builders[:positional])
         self.positional, self.keywords = (
             [build for _, build in builders[:positional]],
             dict(builders[positional:]),
@@ -61,12 +63,22 @@ class FlatCall(torch.nn.Module):
         kwargs = {name: build(inputs, given) for name, build in self.keywords.items()}
         before = _flatten((args, kwargs), [], numbers)
         # The forward and not the call: the module's own hooks still run around the compiled code.
-        result = (self.root.forward if isinstance(self.root, torch.nn.Module) else self.root)(*args, **kwargs)
-        after = _flatten((args, kwargs), [], numbers)
-        if len(before) != len(after) or not all(_same(a, b) for a, b in zip(before, after, strict=True)):
-            # Not raised here, where Dynamo would trace the making of the error.
-            return ("changed",)
-        return tuple(_flatten(result, given, numbers))
+        forward = self.root.forward if isinstance(self.root, torch.nn.Module) else self.root
+
+        def flat(result: object) -> list[object]:
+            after = _flatten((args, kwargs), [], numbers)
+            if len(before) != len(after) or not all(_same(a, b) for a, b in zip(before, after, strict=True)):
+                # Not raised here, where Dynamo would trace the making of the error.
+                return ["changed"]
+            return _flatten(result, given, numbers)
+
+        def with_flag(name: str, value: object) -> list[object]:
+            others = [value if place == name else arg for place, arg in zip(self.places, args, strict=True)]
+            return flat(forward(*others, **(kwargs if name in self.places else {**kwargs, name: value})))
+
+        tokens = flat(forward(*args, **kwargs))
+        try_flags(with_flag, tokens)
+        return tuple(tokens)
 
 
 def _same(one: object, other: object) -> bool:

@@ -31,17 +31,20 @@ class Variants:
     """The graphs of a callable, and what Dynamo saw making them.
 
     `gaps` say why some sizes have no graph. `pins` say what a call must have as the examples do.
+    `rewrapped` are as in `Traced`, until they join the others.
     """
 
     graphs: list[Graph] = field(default_factory=list)
     exports: list[Export] = field(default_factory=list)
     gaps: set[str] = field(default_factory=set)
     pins: list[str] = field(default_factory=list)
+    rewrapped: list[Graph] = field(default_factory=list)
 
     def add(self, other: "Variants") -> None:
         """Takes on all that `other` has."""
         self.graphs += other.graphs
         self.exports += other.exports
+        self.rewrapped += other.rewrapped
         self.gaps |= other.gaps
         self.pins += [pin for pin in other.pins if pin not in self.pins]
 
@@ -57,7 +60,9 @@ def trace_variants(
         known = {call.form for calls, _ in freest for call in calls}
         for calls, found in freest:
             result.add(_with_other_numbers(calls, found, cover, known))
-    return result
+    own = {repr(graph.arguments) for graph in result.graphs}
+    others = [graph for graph in result.rewrapped if repr(graph.arguments) not in own]
+    return replace(result, graphs=result.graphs + others, rewrapped=[])
 
 
 def _by_form(calls: Iterable[Example], seen_as: Callable[[Example], Example]) -> list[list[Example]]:
@@ -121,7 +126,8 @@ def _cover(root: object, device: torch.device, batch_sizes: Sequence[int], calls
             # Those that are left take the other side of a branch on a number.
             explorer = Explorer(root, calls, device, batch_sizes)
             for traced in explorer.run():
-                graphs += traced.graphs
+                graphs.append(traced.graph)
+                result.rewrapped += traced.rewrapped
                 result.exports += traced.exports
             result.gaps |= explorer.gaps
             calls = [c for c in calls[1:] if not any(covers(graph, c.shapes, c.numbers) for graph in graphs)]
@@ -143,7 +149,7 @@ def _with_other_numbers(
     if any(map(slows_calls, found.graphs)) and len(_by_form(exact, lambda call: call)) <= _MOST_VALUES:
         with contextlib.suppress(TraceError):
             result.add(replace(cover(exact), pins=[]))
-            for graph in found.graphs:
+            for graph in (*found.graphs, *found.rewrapped):
                 graph.fixed = ()
     result.add(found)
     # A large graph gets the first kind alone.

@@ -12,7 +12,7 @@ from aotc.ir.expr import Expr, evaluate, render, substitute, symbols
 from aotc.ir.plan import Arg, Const, Ref, Sym, TensorType, Tree, Variant
 from aotc.ir.text_digest import text_digest
 from aotc.modules.caches import cache_kind, is_cache
-from aotc.modules.containers import item_path, literal, open_container
+from aotc.modules.containers import SEQUENCE, is_of_kind, item_path, literal, open_container
 from aotc.ops.dispatch import dtype_name, find_dtype
 from aotc.runtime.execute.assumptions import objection
 from aotc.runtime.execute.steps import Values
@@ -150,12 +150,11 @@ class Contract:
         keys = tree.keys or range(len(tree.items))
         items = [self._matcher(i, item_path(path, key)) for i, key in zip(tree.items, keys, strict=True)]
         hidden = [(n, _text_matcher(key, path)) for n, key in enumerate(tree.keys) if isinstance(key, Const)]
-        # A script's classes are in `__main__` when it runs and in its own module when it is imported.
-        kind = tree.kind.rpartition(":")[2]
+        kind = "list or a tuple" if tree.kind == SEQUENCE else tree.kind.rpartition(":")[2]
 
         def match(value: object, values: Values) -> str | None:
             opened = open_container(value)
-            if opened is None or opened[0].rpartition(":")[2] != kind:
+            if opened is None or not is_of_kind(value, opened[0], tree.kind):
                 return f"{path} is {_show(value)}, and was built as a {kind}"
             if opened[1] != tree.keys:
                 # With each string that matches put as the plan has it.

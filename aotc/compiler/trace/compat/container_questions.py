@@ -70,7 +70,7 @@ class ContainerQuestions:
             self._given[id(args[0].realize())] = (args[0].realize(), args[1].as_python_constant())
         elif function is note_copied and args[0].source and "root" in args[0].source.name:
             self.refusals.append("it returns a list or dict of the module's, which its caller may change")
-        elif function is id and (given := self._place(args[0])):
+        elif function is id and (given := self.place(args[0])):
             self.refusals.append(f"it asks which object {_named(given[0])} is, which a trace does not know")
         elif function is vars:
             self.read(args[0], "__dict__")
@@ -79,16 +79,16 @@ class ContainerQuestions:
 
     def compare(self, one: VariableTracker, other: VariableTracker) -> None:
         """Notes that the code asked whether two things are one object."""
-        given = self._place(one) or self._place(other)
-        if not given or one.realize() is other.realize() or _class(one) is not _class(other):
+        given = self.place(one) or self.place(other)
+        if not given or one.realize() is other.realize() or class_of(one) is not class_of(other):
             return
-        if all(self._place(each) or each.source for each in (one, other)):
+        if all(self.place(each) or each.source for each in (one, other)):
             self.refusals.append(f"it asks which object {_named(given[0])} is, which a trace does not know")
 
     def read(self, variable: VariableTracker, name: str, may_be_missing: bool = False) -> None:
         """Notes that the code read an attribute of what may be an argument."""
-        given = self._place(variable)
-        if given is None or not (cls := _class(variable)).__dictoffset__:
+        given = self.place(variable)
+        if given is None or not (cls := class_of(variable)).__dictoffset__:
             return
         place, tree = given
         if name in tree.keys or name in getattr(cls, "__dataclass_fields__", ()):
@@ -99,7 +99,7 @@ class ContainerQuestions:
 
     def walked(self, tx: Translator, variable: VariableTracker) -> VariableTracker:
         """What the code is to take items from, in the place of what may be a set."""
-        if is_library(tx.f_globals.get("__name__")) or _class(variable) not in (set, frozenset):
+        if is_library(tx.f_globals.get("__name__")) or class_of(variable) not in (set, frozenset):
             return variable
         self.walks_a_set = True
         if not self.backwards:
@@ -114,7 +114,8 @@ class ContainerQuestions:
             return args
         return [self.walked(tx, arg) for arg in args]
 
-    def _place(self, variable: VariableTracker) -> tuple[str, Tree] | None:
+    def place(self, variable: VariableTracker) -> tuple[str, Tree] | None:
+        """The place and pattern of a container among the arguments, if `variable` is one."""
         given = self._given.get(id(variable.realize())) if variable.is_realized() else None
         return self.places[given[1]] if given else None
 
@@ -123,7 +124,7 @@ def _reversed(items: Iterable[object]) -> list[object]:
     return [*items][::-1]
 
 
-def _class(variable: Any) -> type:
+def class_of(variable: Any) -> type:
     """The class of a value. Realizing a variable would count as a read of it."""
     if not variable.is_realized():
         return variable.peek_type()

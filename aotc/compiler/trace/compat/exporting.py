@@ -56,7 +56,7 @@ def _finish(
     notes: Notes, original: Callable[..., object], graph: OutputGraph, *args: object, **kwargs: object
 ) -> object:
     notes.code = list(graph.tracing_context.traced_code)
-    notes.effects += _dropped_effects(graph)
+    notes.effects += dropped_effects(graph)
     return original(graph, *args, **kwargs)
 
 
@@ -66,7 +66,7 @@ def _log(notes: Notes, original: Callable[..., object], variable: DebuggingVaria
     return original(variable, *args)
 
 
-def _dropped_effects(graph: OutputGraph) -> Iterator[str]:
+def dropped_effects(graph: OutputGraph) -> Iterator[str]:
     """What the code does besides computing its result. An export drops all that, with at most a warning."""
     if graph.random_calls:
         yield "it calls Python's random"
