@@ -17,8 +17,17 @@ from aotc.compiler.graph import Graph
 from aotc.compiler.trace.calls import Example, Traced, check_keyword_order, trace_call
 from aotc.compiler.trace.errors import Refusal, TraceError
 from aotc.compiler.trace.ones import is_unified
-from aotc.compiler.trace.sizes import Shapes, covers, fixed_sizes, samples, shapes_at, size_guards, sizes_of
-from aotc.ir.expr import Expr
+from aotc.compiler.trace.sizes import (
+    Shapes,
+    Sizes,
+    covers,
+    fixed_sizes,
+    samples,
+    shapes_at,
+    size_guards,
+    sizes_of,
+)
+from aotc.ir.expr import Expr, symbols
 
 Place: TypeAlias = tuple[str, int]  # a tensor and one of its dimensions
 MAX_VARIANTS = 16
@@ -110,7 +119,11 @@ class Explorer:
             others = {1, 2, size + 1, 2 * max(sizes.values()), 1024, *sizes.values(), *edges}
             for other in sorted(number for number in others.union(self.batch_sizes) if number > 0):
                 is_likely = is_small or other <= max(_LIKELY, 4 * size) or other in self.batch_sizes
-                yield shapes_at(graph, sizes | {symbol: other}), other, is_likely and symbol not in steady
+                moved = sizes | {symbol: other}
+                if meets(moved, _ties(graph, sizes)):
+                    yield shapes_at(graph, moved), other, is_likely and symbol not in steady
+        # No change of a single size need reach the other side of what is asked of several.
+        self._has_unexplored |= any(len(symbols(each)) > 1 for each in graph.conditions)
 
     def _parted(self, found: _Found) -> Iterator[Shapes]:
         """Shapes in which two sizes differ that the code found equal, which may have been by chance."""
@@ -140,7 +153,8 @@ class Explorer:
         larger = sizes | {
             name: 8 * sizes[name]
             for name, twice in doubled.items()
-            if meets(twice, graph.conditions) and not self._covering(shapes_at(graph, twice))
+            if meets(twice, [*graph.conditions, *_ties(graph, sizes)])
+            and not self._covering(shapes_at(graph, twice))
         }
         with contextlib.suppress(TraceError):
             self._probe(shapes_at(graph, larger))
@@ -222,7 +236,11 @@ class Explorer:
         """The trace for these shapes. If they do not trace, a call with them is refused at run time."""
         if found := self._covering(shapes):
             return found
-        if _is_too_large(shapes) or shapes in self._failed or len(self._failed) >= MAX_VARIANTS:
+        if _is_too_large(shapes) or shapes in self._failed:
+            return None
+        is_small = all(_ops(found.graph) <= SMALL for found in self._found)
+        if len(self._failed) >= (MAX_VARIANTS if is_small else _MOST_GUESSES):
+            self._has_unexplored |= not is_small
             return None
         try:
             return self._trace(shapes)
@@ -283,6 +301,14 @@ def _unused_size(shapes: Shapes) -> int:
 
 def _is_too_large(shapes: Shapes) -> bool:
     return any(min(s, default=1) < 1 or torch.Size(s).numel() > _LARGEST_PROBE for s in shapes.values())
+
+
+def _ties(graph: Graph, sizes: Sizes) -> list[Expr]:
+    """The equations between sizes that operators need, such as that a table has a row for each token."""
+    equations = [
+        guard for guard in size_guards(graph, sizes) if isinstance(guard, tuple) and guard[0] == "eq"
+    ]
+    return [guard for guard in equations if len(symbols(guard)) > 1 and guard not in graph.conditions]
 
 
 def _is_tiny(graph: Graph, shapes: Shapes) -> bool:

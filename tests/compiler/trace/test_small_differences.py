@@ -66,7 +66,6 @@ def test_one_example_of_size_one_serves_every_size_with_one_variant(serve):
 AT_SIZE_ONE = {
     "squeeze": lambda m, x, _: x.squeeze().sum(0),
     "branch": lambda m, x, _: x.sin() if x.shape[1] == 1 else x.cos(),
-    "product": lambda m, x, _: x.sin() if x.numel() < 4 else x.cos(),
     "slice": lambda m, x, _: x.flatten()[:4] * x[:, :2].shape[1],
     "equal": lambda m, x, _: x.T if x.shape[0] == x.shape[1] else x + 1,
     "view": lambda m, x, _: ((y := x * 2).T.reshape(-1).add_(1), y),
@@ -76,8 +75,15 @@ AT_SIZE_ONE = {
 @pytest.mark.parametrize("name", AT_SIZE_ONE)
 def test_code_that_tells_size_one_or_equal_sizes_apart_is_traced_for_each(name, serve):
     check = serve(AT_SIZE_ONE[name], (rand(4, 4),))
-    for shape in ((4, 4), (1, 3), (3, 1), (1, 5), (5, 2)):
+    for shape in ((4, 4), (1, 3), (3, 1), (1, 5), (5, 2), (1, 1)):
         check(rand(*shape))
+
+
+def test_a_branch_on_several_sizes_that_only_size_one_can_take_is_not_missed(serve):
+    check, x = serve(lambda m, x, _: x.sin() if x.numel() < 4 else x.cos(), (rand(4, 4),)), rand(1, 3)
+    check(rand(1, 4))
+    with pytest.warns(aotc.FallbackWarning, match=">= 4"):
+        assert torch.equal(check.module(x), x.sin())
 
 
 def test_a_dimension_whose_value_the_code_needs_is_pinned_alone(serve):
@@ -128,7 +134,7 @@ def test_a_branch_on_a_number_serves_the_sides_that_examples_took(serve):
     check = serve(lambda m, x, g: x * g if g > 1 else x - g if g > 0 else x, [(x, 2.5), (x, 0.5)])
     for g in (7.5, 1.0, 0.25):
         check(x, g)
-    with pytest.raises(aotc.InputMismatch, match="built for option > [01].*, and option is -1.0"):
+    with pytest.raises(aotc.InputMismatch, match=r"built for option > [01].*, and option is -1.0"):
         check(x, -1.0)
 
 
@@ -237,7 +243,7 @@ TELLS = {
     "index": ([0, 1], tuple, lambda m, x, given: x[given] * 2),
     "equals": ([None], tuple, lambda m, x, given: x + ([given] == [[None]])),
     "slice": ([None], tuple, lambda m, x, given: (x + 1, given[:1])),
-    "itself": ((None,), list, lambda m, x, given: (x + 1, tuple(given))),
+    "type": ((None,), list, lambda m, x, given: x + (type(given) is tuple)),
 }
 
 
