@@ -1,6 +1,8 @@
 """Runs a sampling kernel beside torch's operators, which must draw the same tokens."""
 
+import ctypes
 import itertools
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from aotc.compiler.check.trials import Wrong
 from aotc.layers.kernels import Launch
 from aotc.layers.sampling import SamplingSpec
 from aotc.runtime.device import open_device
+from aotc.runtime.sampling.kernels import sample_on_cpu
 from aotc.runtime.sampling.params import SamplingParams
 from aotc.runtime.sampling.sampler import Mode, Sampler, noise_key
 
@@ -24,6 +27,11 @@ _PARAMS = (
 )
 _SPREADS = (0.5, 4.0)
 _POSITIONS = (0, 5, 70_000)
+
+
+def check_library(library: ctypes.CDLL) -> None:
+    """Raises `Wrong` if the CPU's kernel, which serves any width, differs from torch's operators."""
+    check(SamplingSpec(3001, "float32"), partial(sample_on_cpu, library), torch.device("cpu"))
 
 
 def check(spec: SamplingSpec, launch: Launch, device: torch.device) -> None:

@@ -17,7 +17,7 @@ from aotc.ir.plan import Artifact, Branch, Call, Piece, Program, Step, Variant, 
 from aotc.ir.specs.kernels import StoredKernel
 from aotc.ir.specs.programs import BackboneSpec
 from aotc.layers.kernels import CppKernel, TritonKernel
-from aotc.layers.sampling import sampling_kernels
+from aotc.layers.sampling import CPU_SAMPLING, sampling_kernels
 from aotc.layers.table import read_layers
 from aotc.platform.packages import numbers
 from aotc.platform.target import Target
@@ -87,9 +87,11 @@ def layer_kernels(program: Program, target: Target) -> list[TritonKernel | CppKe
 
 def kernel_sets(program: Program, target: Target) -> list[Sequence[TritonKernel | CppKernel]]:
     """All of a program's hand-written kernels, in sets that a bundle holds whole or not at all."""
-    if target.device == "cuda" and isinstance(program.spec, BackboneSpec):
+    if not isinstance(program.spec, BackboneSpec):
+        return []
+    if target.device == "cuda":
         return [layer_kernels(program, target), list(sampling_kernels(program.spec).values())]
-    return [layer_kernels(program, target)]
+    return [layer_kernels(program, target), [CPU_SAMPLING] if has_custom_kernels(target) else []]
 
 
 class Compiled:

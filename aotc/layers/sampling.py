@@ -1,9 +1,9 @@
-"""Describes the GPU kernel that samples tokens, and what it and the runtime's sampler agree on."""
+"""Describes the kernels that sample tokens, and what they and the runtime's sampler agree on."""
 
 from dataclasses import dataclass
 
 from aotc.ir.specs.programs import BackboneSpec
-from aotc.layers.kernels import TritonKernel
+from aotc.layers.kernels import CppKernel, TritonKernel
 
 # A change to any of these constants needs a new convention.
 _CONVENTION = 1
@@ -11,6 +11,14 @@ _CONVENTION = 1
 MIX_A, MIX_B, GOLDEN = -2048144789, -1028477387, -1640531527
 # A slot's row of float64: temperature, top_k, top_p, the logarithm of min_p, and the two halves of its key.
 SETTINGS = 6
+
+CPU_SAMPLING = CppKernel(
+    name="cpu-sampling",
+    label="sampling kernel",
+    convention=_CONVENTION,
+    source="sampling.cpp",
+    check="aotc.checker.sampling:check_library",
+)
 
 
 @dataclass(frozen=True)
@@ -22,7 +30,7 @@ class SamplingSpec:
 
 
 def sampling_kernel(spec: SamplingSpec) -> TritonKernel:
-    """The kernel for these logits."""
+    """The GPU kernel for these logits."""
     return TritonKernel(
         name=f"sampling-{spec.vocab_size}-{spec.dtype}",
         label=f"sampling kernel for {spec.dtype}",

@@ -10,15 +10,14 @@ import torch
 
 from aotc.ir.specs.programs import BackboneSpec
 from aotc.layers.interface import Backend, BackendOptions, RunCut
-from aotc.layers.kernels import BundleKernels, Launch
 from aotc.layers.layout import Layout, Span, TwoWayRuns
 from aotc.layers.memory import WHOLE, Footprint, Memory, Reach, pages_for
-from aotc.layers.sampling import sampling_kernels
 from aotc.layers.table import LayerCuts, operator_of, read_layers
 from aotc.runtime.device import open_device
 from aotc.runtime.engine.image_embeddings import ImageEmbedder, ImageEmbeddings
 from aotc.runtime.engine.preload import preloading
 from aotc.runtime.execute.kernels import ProgramKernels
+from aotc.runtime.sampling.kernels import bundle_samplers
 
 if TYPE_CHECKING:
     from aotc.runtime.rank import Rank
@@ -66,10 +65,7 @@ class Backbone:
         self.token_bytes = sum(each.token_bytes for each in footprints)
         self.sequence_bytes = sum(each.sequence_bytes for each in footprints)
         self.has_states = spec.is_hybrid
-        draws = sampling_kernels(spec)
-        self.sampling_kernels: dict[str, Launch] = {}
-        if options.kernels.has(list(draws.values())):
-            self.sampling_kernels = {d: partial(_launch, options.kernels, k.name) for d, k in draws.items()}
+        self.sampling_kernels = bundle_samplers(options.kernels, spec)
 
         self.image_embedder = None
         if spec.rope_axes:
@@ -222,11 +218,6 @@ def _gap_objection(layers: Mapping[str, LayerCuts], rank: "Rank") -> str | None:
     if rank.group is not None and rank.manifest.recipe.pp > 1:
         objections = [each for listed in rank.group.exchange(objections) for each in listed]
     return next(filter(None, objections), None)
-
-
-def _launch(kernels: BundleKernels, name: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """A kernel is opened on its first use, so a greedy request does not wait for one that samples."""
-    return kernels.launch(name)(tensors)
 
 
 def _run_cut(running: BoundCuts, kind: str, *args: object) -> torch.Tensor:

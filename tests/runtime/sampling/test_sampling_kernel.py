@@ -1,5 +1,8 @@
 """The kernel that samples tokens, in Triton's interpreter and as a build compiles it, against torch's way."""
 
+import ctypes
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,10 +11,12 @@ from aotc.checker.sampling import check
 from aotc.compiler.backend.pool import Pool
 from aotc.compiler.check.trials import Wrong
 from aotc.events import BuildSettings
-from aotc.layers.sampling import SamplingSpec, sampling_kernel
+from aotc.layers.sampling import CPU_SAMPLING, SamplingSpec, sampling_kernel
 from aotc.platform import host
+from aotc.platform.target import Target
 from aotc.runtime.device import open_device
 from aotc.runtime.execute.artifacts import open_artifact
+from aotc.runtime.sampling.kernels import sample_on_cpu
 from aotc.runtime.sampling.params import SamplingParams
 from aotc.runtime.sampling.sampler import Mode, Sampler, noise_key
 from cache_store import Store, open_writer
@@ -111,6 +116,21 @@ def test_the_check_of_a_build_notices_a_kernel_that_ignores_a_filter(monkeypatch
 
     with pytest.raises(Wrong, match="the token is wrong"):
         check(spec, without_top_p, CPU)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("target", [Target("x86-64-v3"), Target("x86-64-v4")], ids=str)
+def test_the_cpu_kernel_draws_the_tokens_that_torch_does(tmp_path, target):
+    if not host.cpu().runs(target):
+        pytest.skip(f"needs a CPU that runs {target}")
+    with open_writer(Store(tmp_path)) as writer, Pool(target, 1, writer, BuildSettings(jobs=1)) as pool:
+        (built,) = pool.compile([CPU_SAMPLING])
+    launch = partial(sample_on_cpu, ctypes.CDLL(str(tmp_path / built.file)))
+    kernels = {"float32": launch, "bfloat16": launch}
+    for width, dtype in [(49152, torch.float32), (5003, torch.bfloat16), (7, torch.float32)]:
+        assert_as_torch(kernels, hard_logits(width, dtype, rounds=3))
+    assert_distribution(kernels, torch.full((1, 100), 4.0), 20_000)
+    assert_faults_are_reported(kernels, torch.randn(4, 40))
 
 
 @pytest.mark.gpu
