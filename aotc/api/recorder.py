@@ -4,10 +4,10 @@ import contextlib
 import functools
 import sys
 import threading
-from collections import Counter
+import traceback
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from types import FrameType
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ from aotc.runtime.attach.stand_in import StandIn, detached, keeping_stand_ins, s
 
 # How many calls of one form are kept whatever their sizes. After those, one is kept for each scale of size.
 MOST_ALIKE = 12
+# A trace serves only the strings that it was given, so more calls are kept if their strings differ.
+MOST_TEXTS = 64
 # A call counts once more for each so many elements, as in a long KV cache.
 _LARGE = 1 << 24
 _SCALARS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
@@ -41,6 +43,7 @@ class _Kind:
     outline: str
     settings: int
     size: int
+    texts: int
 
 
 @dataclass(eq=False)
@@ -68,6 +71,7 @@ class Recorder:
         self._by_outline: dict[Hashable, _Kept] = {}
         self._by_scale: dict[Hashable, _Kept] = {}
         self._forms: Counter[Hashable] = Counter()
+        self._texts: dict[Hashable, set[int]] = defaultdict(set)
         self._reached: dict[str, set[str]] = {}
         self._firsts: dict[str, Call] = {}
         self._counting = CountingWork(self._note_work)
@@ -162,8 +166,11 @@ class Recorder:
 
     def _like(self, kind: _Kind) -> _Kept | None:
         """The call that stands for calls of this kind, if one does."""
-        exact = self._by_outline.get((kind.outline, kind.settings))
-        return exact or (self._by_scale.get(kind.scale) if self._forms[kind.form] >= MOST_ALIKE else None)
+        if exact := self._by_outline.get((kind.outline, kind.settings)):
+            return exact
+        texts = self._texts[kind.form]
+        is_news = self._forms[kind.form] < MOST_ALIKE or (kind.texts not in texts and len(texts) < MOST_TEXTS)
+        return None if is_news else self._by_scale.get(kind.scale)
 
     def _keep(self, kind: _Kind, call: Call, state: Snapshot, reached: set[str]) -> _Kept:
         kept = _Kept(call, state, reached)
@@ -171,6 +178,7 @@ class Recorder:
         self._kept.append(kept)
         self._forms[kind.form] += 1 + kind.size // _LARGE
         self._by_outline[kind.outline, kind.settings] = self._by_scale[kind.scale] = kept
+        self._texts[kind.form].add(kind.texts)
         self._firsts.setdefault(call.place, call)
         self._reached.setdefault(call.place, set()).update(reached)
         return kept
@@ -186,17 +194,17 @@ class Recorder:
         """Counts work outside any forward against the outermost method of a module that is running."""
         if getattr(self._thread, "reached", None) is not None:
             return
-        frame: FrameType | None = sys._getframe()
-        method = None
-        while frame:
-            code = frame.f_code
-            if code.co_argcount and code.co_varnames[0] == "self":
-                place = self._places.get(id(frame.f_locals.get("self")))
-                if place is not None:
-                    method = f"{place or self.name}.{code.co_name}"
-            frame = frame.f_back
-        if method:
-            self.methods[method] += work
+        for frame, _ in reversed(list(traceback.walk_stack(sys._getframe()))):
+            code, name = frame.f_code, frame.f_code.co_name
+            module = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+            # A decorator's wrapper has a `self` too.
+            if id(module) in self._places and hasattr(type(module), name):
+                is_call = code is getattr(torch.nn.Module.__call__, "__code__", None)
+                # Hooks are a part of the model's work, and `to` or `load_state_dict` is not.
+                if is_call or not hasattr(torch.nn.Module, name) or name in ("forward", "__call__"):
+                    place = self._places[id(module)] or self.name
+                    self.methods[f"{place}.{'__call__' if is_call else name}"] += work
+                return
 
 
 class _Tap(StandIn):
@@ -229,9 +237,10 @@ def _kind(place: str, target: Any, modes: Modes, args: tuple[Any, ...], kwargs: 
                 outline.append((path, shown, *([leaf.dtype, leaf.shape] if is_numpy(leaf) else [])))
     modules = target.modules() if isinstance(target, torch.nn.Module) else ()
     settings = hash(tuple(repr(v) for m in modules for v in list(vars(m).values()) if type(v) in _SCALARS))
+    texts = hash(tuple(leaf for _, leaf in leaves((args, kwargs)) if isinstance(leaf, str)))
     whole = (place, modes, frozenset(form))
     scale = (whole, frozenset(ones), size.bit_length())
-    return _Kind(whole, scale, text_digest(repr((place, modes, outline))), settings, size)
+    return _Kind(whole, scale, text_digest(repr((place, modes, outline))), settings, size, texts)
 
 
 def _shallow_form(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[object]:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import aotc
-from aotc.api.recorder import MOST_ALIKE, Recorder
+from aotc.api.recorder import MOST_ALIKE, MOST_TEXTS, Recorder
 from aotc.runtime.execute.pieces import PieceRunner
 from cache_store import Store
 from tests.support import plans
@@ -190,6 +190,23 @@ def test_few_calls_are_kept_of_many_and_none_keeps_the_data_behind_a_view():
     assert (call.count, call.args[0].untyped_storage().nbytes()) == (50, 2 * 6 * 4)
     assert MOST_ALIKE < len(recorder.calls) < MOST_ALIKE + 10
     assert sum(call.count for call in recorder.calls) == 1049
+
+
+def test_more_calls_are_kept_if_their_strings_differ():
+    module, x = with_forward(lambda self, x, task: x), rand(2, 6)
+    with Recorder(module) as recorder:
+        for number in range(200):
+            module(x, f"task {number}")
+    assert (len(recorder.calls), recorder.passed_over) == (MOST_TEXTS, 200 - MOST_TEXTS)
+
+
+def test_work_outside_a_forward_counts_if_a_method_or_a_hook_does_it():
+    coder, x = Coder().eval(), rand(4, 6)
+    coder.encoder.register_forward_hook(lambda module, args, result: result + 1)
+    with Recorder(coder) as recorder:
+        coder.load_state_dict(coder.state_dict())
+        coder.decode(coder.encoder(x @ x.T @ x))
+    assert recorder.methods == {"encoder.__call__": 24, "Coder.decode": 288}
 
 
 def test_a_call_is_kept_if_its_data_leads_to_another_module(tmp_path):

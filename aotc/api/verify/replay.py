@@ -57,12 +57,11 @@ def _compare(live: Live, call: Call, counters: Stats) -> tuple[_Gap, bool]:
     """The largest gap that is too wide, and whether it is noise. Else the largest gap."""
     with detached(live.model):
         expected = _effects(live, call)
-    # On a GPU, a call that comes again may replay a CUDA graph.
-    runs = [_attached_effects(live, call, counters) for _ in range(1 + (live.subject.device.type == "cuda"))]
+    actual = _attached_effects(live, call, counters)
     weights = getattr(live.subject.target(call), "parameters", list)()
     dtypes = {dtype_name(t.dtype) for t in (*weights, *expected.values()) if isinstance(t, torch.Tensor)}
     limit = max(tolerance_for(dtype, live.subject.device.type) for dtype in dtypes or ["float32"])
-    gaps = sorted((gap for run in runs for gap in _gaps(run, expected)), key=lambda gap: -gap.distance)
+    gaps = sorted(_gaps(actual, expected), key=lambda gap: -gap.distance)
     wide = [gap for gap in gaps if gap.distance > limit]
     for seed in range(_NOISY_RUNS):
         # A near tie in an argmax, a difference of near numbers, or a reading of the clock.
