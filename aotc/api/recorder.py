@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import sys
+import inspect
 import threading
 import traceback
 from collections import Counter, defaultdict
@@ -194,7 +194,7 @@ class Recorder:
         """Counts work outside any forward against the outermost method of a module that is running."""
         if getattr(self._thread, "reached", None) is not None:
             return
-        for frame, _ in reversed(list(traceback.walk_stack(sys._getframe()))):
+        for frame, _ in reversed(list(traceback.walk_stack(inspect.currentframe()))):
             code, name = frame.f_code, frame.f_code.co_name
             module = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
             # A decorator's wrapper has a `self` too.

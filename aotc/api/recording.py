@@ -53,8 +53,8 @@ def record(model: object, **options: Any) -> Iterator[Recording]:
     with recorder:
         yield recording
     recording.result = build_recorded(recorder, **{"progress": Printer(), **options})
-    for each in recording.result.builds:
-        print("\n".join(summary(each)), flush=True)
+    for built in recording.result.builds:
+        print("\n".join(summary(built)), flush=True)
 
 
 def build_recorded(

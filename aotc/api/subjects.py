@@ -132,8 +132,7 @@ class Live(Named):
     def _check_marks(self, recipe: Recipe) -> None:
         from aotc.modules.marks import class_names
 
-        modules = getattr(self.subject.root, "modules", list)()
-        known = {name for module in modules for name in class_names(module)}
+        known = {name for module in self.subject.modules.values() for name in class_names(module)}
         for option in ("compilable", "eager"):
             if unknown := [name for name in getattr(recipe, option) if name not in known]:
                 raise UsageError(

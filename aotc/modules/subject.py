@@ -79,7 +79,8 @@ class Subject:
         return next((dtype_name(t.dtype) for t in tensors if t.is_floating_point()), "float32")
 
     @property
-    def _modules(self) -> dict[str, torch.nn.Module]:
+    def modules(self) -> dict[str, torch.nn.Module]:
+        """Its modules, by their paths."""
         return dict(self.root.named_modules()) if isinstance(self.root, torch.nn.Module) else {}
 
     def identity(self) -> Identity:
@@ -96,7 +97,7 @@ class Subject:
 
     def description(self) -> dict[str, Any]:
         """What a build of it is asked for."""
-        marks = {path: mark for path, module in self._modules.items() if (mark := class_mark(type(module)))}
+        marks = {path: mark for path, module in self.modules.items() if (mark := class_mark(type(module)))}
         given = [] if self.recorded else map(self.arguments, self.calls)
         outlines = [{name: _outline(value) for name, value in arguments.items()} for arguments in given]
         return {
@@ -114,7 +115,7 @@ class Subject:
     def training(self) -> str | None:
         """The path of a module that is in training mode, in what is called."""
         used = {m for target in self.called if isinstance(target, torch.nn.Module) for m in target.modules()}
-        return next((path for path, m in self._modules.items() if m.training and m in used), None)
+        return next((path for path, m in self.modules.items() if m.training and m in used), None)
 
     def differences(self, built: Identity, building: bool) -> Iterator[Difference]:
         """How it differs from what a bundle was traced from, and for a build, in what was asked for."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +58,7 @@ def _compare(live: Live, call: Call, counters: Stats) -> tuple[_Gap, bool]:
     with detached(live.model):
         expected = _effects(live, call)
     actual = _attached_effects(live, call, counters)
-    weights = getattr(live.subject.target(call), "parameters", list)()
+    weights: Iterable[torch.Tensor] = getattr(live.subject.target(call), "parameters", list)()
     dtypes = {dtype_name(t.dtype) for t in (*weights, *expected.values()) if isinstance(t, torch.Tensor)}
     limit = max(tolerance_for(dtype, live.subject.device.type) for dtype in dtypes or ["float32"])
     gaps = sorted(_gaps(actual, expected), key=lambda gap: -gap.distance)

@@ -50,6 +50,10 @@ def left_lines(left: Sequence[Left]) -> list[str]:
         causes.setdefault(": ".join(filter(None, (each.where, each.reason))), []).append(each)
     return [
         f"{first.place}{f' and {len(more)} more' if more else ''} left in Python: {cause} "
-        f"({sum(each.share for each in (first, *more)):.1%} of the work)"
+        f"({_percent(sum(each.share for each in (first, *more)))} of the work)"
         for cause, (first, *more) in causes.items()
     ]
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else "under 0.1%" if share else "none"

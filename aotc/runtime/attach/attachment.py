@@ -4,7 +4,6 @@ import contextvars
 import copy
 import inspect
 import itertools
-import sys
 import traceback
 import weakref
 from collections.abc import Callable
@@ -303,7 +302,7 @@ def refuse_what_no_build_serves(forward: Forward, args: tuple[Any, ...], kwargs:
 
 def _is_eager_on_purpose() -> bool:
     """Whether code outside an attached module went around its forward, as `Net.forward(net, x)` does."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     for frame, caller in itertools.pairwise(frames):
         if frame.f_code.co_name == "forward" and "forward" in caller.f_code.co_names:
             module = frame.f_locals.get("self")
