@@ -247,3 +247,69 @@ def test_attention_that_is_returned_is_contiguous(tmp_path):
     result = aotc.attach(model, cache_dir=tmp_path)(x)
     torch.testing.assert_close(result, expected)
     assert result.is_contiguous()
+
+
+def test_attention_reads_a_joined_projection_in_place(tmp_path):
+    class Attend(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv = nn.Linear(8, 24)
+
+        def forward(self, x):
+            parts = self.qkv(x).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4).unbind()
+            return x + functional.scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2)
+
+    model = Attend().eval()
+    eager, outcome = copy.deepcopy(model), plans.build(model, (torch.randn(2, 5, 8),), tmp_path)
+    first = next(
+        step for step in plans.program(tmp_path, outcome).variants[0].steps if isinstance(step, Call)
+    )
+    assert len(first.out) == 1
+    aotc.attach(model, cache_dir=tmp_path)
+    for x in (torch.randn(2, 5, 8), torch.randn(1, 7, 8)):
+        torch.testing.assert_close(model(x), eager(x))
+
+
+def test_a_size_after_a_stride_is_a_symbol_of_its_piece(tmp_path):
+    class Strided(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Conv2d(2, 4, 3, stride=2)
+
+        def forward(self, x):
+            image = self.stem(x).median(1, keepdim=True).values  # a cut
+            return image.flatten(2).cumsum(2)[:, :, image.shape[3] - 1 :] / image.shape[2]
+
+    model = Strided().eval()
+    eager, outcome = copy.deepcopy(model), plans.build(model, (torch.randn(2, 2, 20, 31),), tmp_path)
+    program = plans.program(tmp_path, outcome)
+    *_, last = (program.pieces[step.piece] for step in program.variants[0].steps if isinstance(step, Call))
+    assert [type.shape for type in last.inputs.values()] == [("s0", 1, "s1", "s2")]
+    aotc.attach(model, cache_dir=tmp_path)
+    for x in (torch.randn(2, 2, 20, 31), torch.randn(3, 2, 9, 8), torch.randn(1, 2, 12, 17)):
+        torch.testing.assert_close(model(x), eager(x))
+    assert not aotc.stats(model)["fallbacks"]
+
+
+def test_sizes_that_only_add_up_to_the_same_are_compiled(tmp_path):
+    class Joint(nn.Module):
+        """As Flux, whose positions cover its text and its image."""
+
+        def forward(self, text, image, text_places, image_places):
+            joined = torch.cat([text, image], 1) * torch.cat([text_places, image_places]).sin()
+            return joined[:, text.shape[1] :].tanh()
+
+    def call(text, image, places):
+        return (
+            torch.randn(2, text, 4),
+            torch.randn(2, image, 4),
+            *torch.randn(text + image, 4).tensor_split([places]),
+        )
+
+    model = Joint().eval()
+    outcome = plans.build(model, call(5, 9, 5), tmp_path, level=1, jobs=1)
+    assert all(piece.artifacts for piece in plans.program(tmp_path, outcome).pieces.values())
+    aotc.attach(model, cache_dir=tmp_path)
+    for tensors in (call(5, 9, 5), call(7, 20, 3)):
+        torch.testing.assert_close(model(*tensors), Joint()(*tensors))
+    assert not aotc.stats(model)["fallbacks"]

@@ -6,18 +6,21 @@ Any choice made here gives the same values: a tensor that is not laid out as exp
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-from aotc.compiler.cut_kinds import ATTENDS, LAYOUT
+from aotc.compiler.cut_kinds import ATTENDS, LAYOUT, VIEW
 from aotc.compiler.graph import Graph
 from aotc.compiler.operators import base_name, is_pointwise, mutated
 from aotc.ir.plan import Op, Ref, Step, map_args, reads, tensors_read, writes
 
 CHANNELS_LAST = (0, 2, 3, 1)
 TOKENS_FIRST = (0, 2, 1, 3)
-CONVOLUTIONS = ("conv2d", "conv_transpose2d", "convolution", "_convolution")
+_CONVOLUTIONS = ("conv2d", "conv_transpose2d", "convolution", "_convolution")
 _PERMUTE = "aten.permute.default"
+_SLICES = ("select", "slice", "unbind")
 _KEEPS_AN_IMAGE = re.compile(r".*((batch|group|instance)_norm|pool2d|pad|upsample|shuffle).*|cat|slice|mean")
 # A smaller filter takes no longer to permute than a kernel takes to launch, so its piece does that.
 _LEAST_FILTER = 1 << 16
@@ -40,15 +43,14 @@ class Layouts:
 
     def keep(self, runs: list[list[Op]], end: Step) -> list[list[Op]]:
         """`runs`, with the views that carry layouts from one to another. `end` follows them."""
-        cuts = [op for run in runs for op in run if op.cut]
+        outside = {*reads(end), *[name for run in runs for op in run if op.cut for name in tensors_read(op)]}
+        inner = [op for run in runs for op in run if op.cut == ATTENDS and outside.isdisjoint(writes(op))]
+        runs = self._sliced_by_torch(runs, inner, end)
         # What torch or the caller sees stays contiguous, but for the operands of attention between pieces.
-        seen = {*reads(end), *[name for op in cuts if op.cut != ATTENDS for name in tensors_read(op)]}
-        attended: set[str] = set()
-        for op in reversed([op for op in cuts if op.cut == ATTENDS]):
-            is_inner = seen.isdisjoint(writes(op))
-            loose = [arg.name for arg in op.args[:3] if isinstance(arg, Ref) and is_inner]
-            attended.update(name for name in loose if self._orders.get(name) == TOKENS_FIRST)
-            seen.update(name for name in tensors_read(op) if name not in loose or name not in attended)
+        seen = set(reads(end))
+        for op in (op for run in runs for op in run if op.cut):
+            loose = [n for n in _attended(op) if self._orders.get(n) == TOKENS_FIRST] if op in inner else []
+            seen.update(name for name in tensors_read(op) if name not in loose)
         carried: dict[str, str] = {}
         crossing = {name for run in runs for name in _taken(run) if name in self._orders} - seen
         result: list[list[Op]] = []
@@ -64,12 +66,33 @@ class Layouts:
             result.append([*body, *[self._carrier(name, carried) for name in made]])
         return [run for run in result if run]
 
+    def _sliced_by_torch(self, runs: list[list[Op]], inner: list[Op], end: Step) -> list[list[Op]]:
+        """Leaves to torch the views that part one projection into attention's operands, with no copy."""
+        graph, result = self._graph, []
+        readers: dict[str, list[Step]] = defaultdict(list)
+        for step in (*[op for run in runs for op in run], end):
+            for name in reads(step):
+                readers[name].append(step)
+        for run in runs:
+            views: list[Op] = []
+            for op in reversed(run) if inner and not run[0].cut and not any(map(mutated, run)) else ():
+                taken = [(name, step) for name in writes(op) for step in readers[name]]
+                is_view = all(name in graph.bases for name in writes(op))
+                if is_view and all(s in views or (s in inner and n in _attended(s)) for n, s in taken):
+                    views.insert(0, op)
+            is_dense = not any(name in graph.orders or name in self._orders for name in _taken(views))
+            if is_dense and any(base_name(op) in _SLICES for op in views):
+                result += [[op for op in run if op not in views], [replace(op, cut=VIEW) for op in views]]
+            else:
+                result.append(run)
+        return [run for run in result if run]
+
     def _preferred(self, op: Op) -> dict[str, tuple[int, ...]]:
         graph, name = self._graph, base_name(op)
         results = [each for each in writes(op) if each in graph.types and len(graph.shape(each)) == 4]
         if not results:
             return {}
-        if name in CONVOLUTIONS:
+        if name in _CONVOLUTIONS:
             filters = [arg.name for arg in op.args[1:2] if isinstance(arg, Ref) and self._is_large(arg.name)]
             return dict.fromkeys((*results, *filters), CHANNELS_LAST)
         if op.cut == ATTENDS:
@@ -101,6 +124,11 @@ class Layouts:
             yield Op(_PERMUTE, (Ref(carried[name]), back), (names[name],), cut=LAYOUT if is_cut else None)
         for op in run:
             yield map_args(op, lambda a: Ref(names.get(a.name, a.name)) if isinstance(a, Ref) else a)
+
+
+def _attended(attention: Any) -> list[str]:
+    """The queries, keys and values."""
+    return [arg.name for arg in attention.args[:3] if isinstance(arg, Ref)]
 
 
 def _taken(run: list[Op]) -> list[str]:
