@@ -64,7 +64,7 @@ class _Wanted:
     """The calls that missed during one outermost call, when `bundle` was attached."""
 
     recorder: "Recorder"
-    bundle: str | None
+    bundle: Manifest | None
     reasons: dict[Forward, str] = field(default_factory=dict)
     tensors: set[str] = field(default_factory=set)
 
@@ -76,13 +76,14 @@ class OnDemand:
         self._settings, self._model, self._stats = settings, model, stats
         self._name = kind_of(root_of(model))
         self._builds: Counter[str] = Counter()
+        # The lookups that found nothing, and the refusals that a build did not end.
         self._in_vain: set[tuple[object, ...]] = set()
         self._hopeless: set[tuple[str, str]] = set()
         self.attachment = Attachment(model, stats, strict=settings.policy == "error", demand=self)
 
     @property
     def _bundle(self) -> Manifest | None:
-        return self.attachment.rank and self.attachment.rank.manifest  # type: ignore[return-value]
+        return self.attachment.rank.manifest if self.attachment.rank else None
 
     def look(self, miss: Miss) -> bool:
         """Attaches another bundle, if the cache has a better one for the model as it is now."""
@@ -125,6 +126,7 @@ class OnDemand:
             open_rank(live, self._settings.store, manifest, live.subject.device, self._stats)
         )
         self._in_vain.clear()
+        self._hopeless.clear()
 
     def note(self, miss: Miss, wanted: _Wanted | None) -> _Wanted | None:
         """Adds a call that is about to run eagerly to those that are `wanted`, if it may be built for."""
@@ -133,7 +135,7 @@ class OnDemand:
         from aotc.api.recorder import Recorder
 
         forward = miss.forward
-        wanted = wanted or _Wanted(Recorder(self._model), self._bundle and self._bundle.key)  # type: ignore[arg-type]
+        wanted = wanted or _Wanted(Recorder(self._model), self._bundle)
         wanted.recorder.add(forward.owner, miss.args, miss.kwargs)
         wanted.reasons[forward] = miss.error.message
         if self._settings.dynamic is False:
@@ -146,25 +148,24 @@ class OnDemand:
         with _turns().building():
             before = self._bundle
             # Another thread may have built since. If its bundle will not do, the next call finds that out.
-            if (before and before.key) != wanted.bundle or not any(
-                map(self._has_builds_left, wanted.reasons)
-            ):
+            if before is not wanted.bundle or not any(map(self._has_builds_left, wanted.reasons)):
                 return
             names = [forward.name for forward in wanted.reasons]
-            self._builds.update(names)
-            self._hopeless |= {(forward.name, reason) for forward, reason in wanted.reasons.items()}
             warnings.warn(f"aotc is compiling {self._name} at run time", FallbackWarning, stacklevel=4)
             try:
-                self._build(wanted, before)
+                manifest = self._build(wanted, before)
+                if before and manifest.key == before.key:
+                    self._hopeless |= {(forward.name, reason) for forward, reason in wanted.reasons.items()}
+                else:
+                    self._serve(self._live(wanted.recorder.calls), manifest)
+                self._builds.update(names)
             except Exception as error:  # The call has its result, and the model goes on working.
-                if self._settings.fullgraph or isinstance(error, UsageError):
-                    self._hopeless.clear()
-                    self._builds.subtract(names)
+                if self._settings.fullgraph or (isinstance(error, UsageError) and not before):
                     raise
                 self._builds.update(dict.fromkeys(names, MOST_BUILDS))
                 self._stats.warn_once(f"the build failed: {as_error(error)}")
 
-    def _build(self, wanted: _Wanted, before: Manifest | None) -> None:
+    def _build(self, wanted: _Wanted, before: Manifest | None) -> Manifest:
         from aotc.api.recording import Printer, build_recorded, summary
 
         settings = self._settings
@@ -186,9 +187,7 @@ class OnDemand:
         assert manifest is not None
         print("\n".join(summary(built)), file=sys.stderr, flush=True)
         self._stats.count("builds")
-        if before is None or manifest.key != before.key:
-            self._hopeless.clear()
-            self._serve(self._live(wanted.recorder.calls), manifest)
+        return manifest
 
     def _may(self, miss: Miss) -> bool:
         """Whether a build may be made for this call."""

@@ -15,6 +15,7 @@ from aotc.api import on_demand
 from aotc.cache.manifest import scan_manifests
 from cache_store import Store
 from tests.support.compiled_things import Net, Noisy, assert_same, rand, served
+from tests.support.gpu import need_gpu
 from tests.support.processes import run_without_compiler
 
 pytestmark = pytest.mark.filterwarnings("ignore::aotc.FallbackWarning")
@@ -325,3 +326,19 @@ def test_a_child_that_is_reached_by_another_name_is_followed_by_that_name():
     aotc.compile(model, level=0)(rand(2, 4))
     model.route[0] = eager
     assert_same(model, eager, rand(2, 4))
+
+
+@pytest.mark.gpu
+@pytest.mark.compiled
+def test_the_first_call_says_which_device_to_build_for():
+    need_gpu()
+    model, eager = pair(level=2)
+    model, eager, swish = model.cuda(), eager.cuda(), aotc.compile(nn.functional.silu, level=0)
+    predict = aotc.compile(lambda x: eager(x).softmax(-1), level=0)
+    for _ in range(4):
+        assert_same(model, eager, x := rand(2, 4).cuda())
+        assert_same(predict, predict.__wrapped__, x)
+        for each in (x, x.cpu()):
+            assert_same(swish, nn.functional.silu, each)
+    assert (served(model), served(predict), served(swish)) == ((3, 1, 1), (3, 1, 1), (6, 2, 2))
+    assert aotc.stats(model)["graph_replays"] > 0

@@ -70,7 +70,7 @@ class Attachment:
     def __init__(self, model: Any, stats: Stats, *, strict: bool, demand: Demand | None = None) -> None:
         self.model, self.stats, self.strict, self.demand = model, stats, strict, demand
         self.rank: Rank | None = None
-        self.miss = CacheMiss("another thread is building")
+        self.miss = CacheMiss("no bundle is looked up while aotc is recording or building")
         # What is served only while the model runs: marked functions, and the modules that a function calls.
         self.functions: dict[Any, Callable[..., Any]] = {}
         self.relayed: list[torch.nn.Module] = []
