@@ -195,8 +195,10 @@ def is_internal(path: str) -> bool:
     if found is None or not is_library(found[1]):
         return False
     names = [*found[1].split("."), found[2]]
+    # Some of aotc's operators exist only in a process that traces.
+    is_ours = names[0] == "aotc" or names == ["torch", "ops", "aotc"]
     # The minor version of Python is in a bundle's key.
-    return names[0] == "aotc" or found[2] == "version_info" or any(name.startswith("_") for name in names)
+    return is_ours or found[2] == "version_info" or any(name.startswith("_") for name in names)
 
 
 def _strings(constants: Iterable[object]) -> Iterator[str]:
