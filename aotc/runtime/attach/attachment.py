@@ -261,12 +261,9 @@ class Forward(StandIn):
             visit.counted = True
             return False
         else:
-            is_allowed, error = (
-                True,
-                InputMismatch(
-                    f"{self.name} was called in a way that the build never saw, which bypasses the compiled "
-                    "code; make such a call inside aotc.record"
-                ),
+            is_allowed = True
+            error = InputMismatch(
+                f"{self.name} was called in a way that the build never saw, which bypasses the compiled code"
             )
         # No build would serve a call that only breaks an assumption.
         if demand and not isinstance(error, AssumptionMismatch):
@@ -278,7 +275,8 @@ class Forward(StandIn):
             raise error
         if is_bypass:
             attachment.stats.count("bypasses")
-        attachment.stats.fell_back(error.message)
+        advice = "; make such a call inside aotc.record" if is_bypass and not visit.wanted else ""
+        attachment.stats.fell_back(error.message + advice)
         visit.counted = True
         return False
 
