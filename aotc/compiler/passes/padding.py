@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from aotc.compiler.graph import Graph
+from aotc.compiler.operators import named_arguments
 from aotc.compiler.passes.linears import replace_steps
 from aotc.ir.plan import Arg, Op, Ref, TensorType, writes
 from aotc.ops.library import EXPERT_LINEAR
@@ -29,5 +30,19 @@ def route_padding(graph: Graph) -> bool:
     if changes:
         graph.arguments[_IS_PADDING] = Ref(_IS_PADDING)
         graph.inputs[_IS_PADDING] = graph.types[_IS_PADDING] = TensorType((tokens, 1), "bool")
-        replace_steps(graph, changes)
+        replace_steps(graph, changes | _sorted_choices(graph))
     return bool(changes)
+
+
+def _sorted_choices(graph: Graph) -> dict[str, list[Op]]:
+    """A sorted top-k for each that may be in any order.
+
+    A padding row pairs its own shares with another row's experts, so without one order it would have no one
+    result, and compiled code could not be checked.
+    """
+    changes = {}
+    for op in graph.ops():
+        if op.op == "aten.topk.default" and writes(op) and not (given := named_arguments(op))["sorted"]:
+            args = (given["self"], given["k"], given["dim"], given["largest"])
+            changes[writes(op)[0]] = [replace(op, args=args, kwargs={})]
+    return changes

@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import aotc
+from aotc.compiler.operators import named_arguments
 from aotc.ir.plan import Merge
 from aotc.layers.experts import expert_linear
 from aotc.runtime.weights.checkpoint import Checkpoint
@@ -85,6 +86,10 @@ def test_a_router_that_first_chooses_a_group_of_experts_matches_transformers(tmp
     sizes = dict(moe_intermediate_size=22, head_dim=16, num_hidden_layers=1)
     eager = save_model(tmp_path / "model", "glm4_moe", **groups, **sizes)
     assert_as_eager(answers(load(tmp_path, "model")), eager)
+    # The model asks for any order, in which a padding row would have no one result.
+    (program,) = programs(tmp_path / "cache", build(tmp_path / "model", tmp_path / "cache").manifest)
+    tops = [step for piece in program.pieces.values() for step in piece.steps if "topk" in step.op]
+    assert [named_arguments(step)["sorted"] for step in tops] == [True] * 3
 
 
 def test_positions_that_a_layer_of_the_eager_model_would_ignore_are_refused(root, models):
