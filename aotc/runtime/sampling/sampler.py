@@ -17,6 +17,7 @@ from aotc.runtime.sampling.params import SamplingParams
 from aotc.runtime.sampling.scores import log_min_p, lowest_kept
 
 _RUN = 128  # divides the usual vocabularies
+_MANY_GREEDY_ROWS = 16  # from here on, a GPU's kernel finds the likeliest tokens sooner than torch does
 _ROWS_AT_ONCE = 64  # bounds the memory that the scores of a large vocabulary take
 
 NoiseKey: TypeAlias = tuple[int, int]
@@ -101,11 +102,10 @@ class Sampler:
         Where that is not finite the token means nothing, but it is in the vocabulary.
         """
         best = logits.new_empty(len(logits)) if best is None else best
-        if mode is not Mode.GREEDY and (kernel := self._kernels.get(dtype_name(logits.dtype))):
-            tokens, greatest_logits = kernel(
-                [_aligned(logits), self._settings, *map(_aligned, (slots, positions))]
-            )
-            best.copy_(greatest_logits)
+        kernel = self._kernels.get(dtype_name(logits.dtype))
+        if kernel and (mode is not Mode.GREEDY or (logits.is_cuda and len(logits) >= _MANY_GREEDY_ROWS)):
+            tokens, tops = kernel([_aligned(logits), self._settings, _aligned(slots), _aligned(positions)])
+            best.copy_(tops)
             return tokens
         likeliest = greatest(logits, best) if logits.is_cuda else _argmax(logits, best)
         if mode is Mode.GREEDY:

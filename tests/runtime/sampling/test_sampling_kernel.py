@@ -93,7 +93,7 @@ def assert_faults_are_reported(kernels, logits):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_the_kernel_draws_the_tokens_that_torch_does(monkeypatch, dtype):
-    monkeypatch.setattr("aotc.compiler.backend.gpu.kernels.sampling._MOST_LANES", 256)
+    monkeypatch.setattr("aotc.compiler.backend.gpu.kernels.sampling._MOST_LANES", 64)
     tokens = assert_as_torch(interpreted(301, dtype), hard_logits(301, getattr(torch, dtype)))
     assert len(tokens.unique()) > 20
 

@@ -17,6 +17,7 @@ _GOLDEN, _MIX_A, _MIX_B, _SETTINGS = map(tl.constexpr, (GOLDEN, MIX_A, MIX_B, SE
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _ONE_BIT = tl.constexpr(32)  # the place of the best token's weight, in a sum of integers
 _HALVINGS = tl.constexpr(3)  # between two draws, which each take as long as several
+_NEAR_TRIES = tl.constexpr(3)  # passes that expect the k-th logit just above its bound
 _MOST_LANES = 8192
 
 
@@ -34,14 +35,14 @@ def _total(lanes):
 
 @triton.jit
 def _extremes(row, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    # The least logit above -inf, and the greatest, which is NaN if any is.
+    # The least logit above -inf, the greatest, which is NaN if any is, and each lane's greatest.
     least, most = tl.full([BLOCK], float("inf"), tl.float32), tl.full([BLOCK], float("-inf"), tl.float32)
     for start in tl.range(0, WIDTH, BLOCK, loop_unroll_factor=2):
         logits = _load(row, start, WIDTH, BLOCK)
         least = tl.minimum(least, tl.where(logits > float("-inf"), logits, float("inf")))
         most = tl.maximum(most, logits, tl.PropagateNan.ALL)
     has_nan = tl.max((most != most).to(tl.int32), 0) > 0
-    return tl.min(least, 0), tl.where(has_nan, float("nan"), tl.max(most, 0))
+    return tl.min(least, 0), tl.where(has_nan, float("nan"), tl.max(most, 0)), most
 
 
 @triton.jit
@@ -71,6 +72,34 @@ def _narrow(row, low, high, pivot, wanted, best, scale, WIDTH: tl.constexpr, BLO
 
 
 @triton.jit
+def _kth(row, low, best, lanes, k, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    # The k-th greatest logit. That of the `lanes`' greatest is no greater, is usually it, and takes no pass.
+    high = best
+    while low < high:
+        is_above = lanes > _middle(low, high)
+        if tl.sum(is_above.to(tl.int32), 0) >= k:
+            low = tl.min(tl.where(is_above, lanes, high), 0)
+        else:
+            high = tl.max(tl.where(is_above, low, lanes), 0)
+    high, tries = best, 0
+    while low < high:
+        pivot = tl.where(tries < _NEAR_TRIES, low, _middle(low, high))
+        low, high = _narrow(row, low, high, pivot, k << _ONE_BIT, best, None, WIDTH, BLOCK)
+        tries += 1
+    return low
+
+
+@triton.jit
+def _first(row, best, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    # The first token whose logit is `best`.
+    lane, found = tl.arange(0, BLOCK), tl.full([BLOCK], WIDTH - 1, tl.int32)
+    for start in tl.range(0, WIDTH, BLOCK, loop_unroll_factor=4):
+        is_best = _load(row, start, WIDTH, BLOCK) == best
+        found = tl.where(is_best, tl.minimum(found, start + lane), found)
+    return tl.min(found, 0)
+
+
+@triton.jit
 def _log2(x, FAST: tl.constexpr):
     if FAST:
         return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
@@ -94,14 +123,14 @@ def _noise(token, first, second, FAST: tl.constexpr):
 @triton.jit
 def _draw(row, low, best, scale, floor, key, WIDTH: tl.constexpr, BLOCK: tl.constexpr, FAST: tl.constexpr):
     # Of the logits from `low` up: the winner among those whose scores reach `floor`, and the weight of all.
-    first, second, loudness = key
+    first, second = key
     weights, tops = tl.zeros([BLOCK], tl.float32), tl.full([BLOCK], float("-inf"), tl.float32)
     starts = tl.zeros([BLOCK], tl.int32)
     for start in range(0, WIDTH, BLOCK):
         logits = _load(row, start, WIDTH, BLOCK)
         scores = tl.where(logits >= low, (logits - best) * scale, float("-inf"))
         weights += tl.exp2(scores)
-        noisy = scores + loudness * _noise(start + tl.arange(0, BLOCK), first, second, FAST)
+        noisy = scores + _noise(start + tl.arange(0, BLOCK), first, second, FAST)
         wins = (scores >= floor) & (noisy > tops)
         tops, starts = tl.where(wins, noisy, tops), tl.where(wins, start, starts)
     token = tl.min(tl.where(tops == tl.max(tops, 0), starts + tl.arange(0, BLOCK), WIDTH - 1), 0)
@@ -119,17 +148,13 @@ def draw_tokens(
     temperature, top_k, top_p = tl.load(own), tl.load(own + 1).to(tl.int64), tl.load(own + 2)
     floor = tl.load(own + 3).to(tl.float32) * _LOG2_E
     second = tl.load(own + 5).to(tl.int32) + tl.load(positions + number).to(tl.int32) * _GOLDEN
-    key = tl.load(own + 4).to(tl.int32), second, (temperature > 0).to(tl.float32)
+    key = tl.load(own + 4).to(tl.int32), second
     scale = _LOG2_E / tl.maximum(temperature.to(tl.float32), 1e-20)
 
-    low, best = _extremes(row, WIDTH, BLOCK)
-    token = tl.zeros([], tl.int32)
-    if tl.abs(best) < float("inf"):
-        low = tl.where(temperature > 0, low, best)
-        high = tl.where(top_k < WIDTH, best, low)
-        while low < high:
-            pivot = _middle(low, high)
-            low, high = _narrow(row, low, high, pivot, top_k << _ONE_BIT, best, None, WIDTH, BLOCK)
+    low, best, lanes = _extremes(row, WIDTH, BLOCK)
+    if (temperature > 0) & (tl.abs(best) < float("inf")):
+        if top_k < WIDTH:
+            low = _kth(row, low, best, lanes, top_k, WIDTH, BLOCK)
         token, total = _draw(row, low, best, scale, floor, key, WIDTH, BLOCK, FAST)
         wanted = (total.to(tl.float64) * tl.minimum(top_p, 1.0)).to(tl.int64)
         high, drawn = tl.where(top_p < 1, best, low), tl.load(row + token).to(tl.float32)
@@ -142,6 +167,8 @@ def draw_tokens(
                         low, high = _narrow(row, low, high, middle, wanted, best, scale, WIDTH, BLOCK)
                 token = _draw(row, low, best, scale, floor, key, WIDTH, BLOCK, FAST)[0]
                 drawn = tl.load(row + token).to(tl.float32)
+    else:
+        token = _first(row, best, WIDTH, BLOCK)
     tl.store(tokens + number, token)
     tl.store(bests + number, best.to(bests.dtype.element_ty))
 
