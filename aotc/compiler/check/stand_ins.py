@@ -91,6 +91,12 @@ def _expert_products(order: Tensor, owners: Tensor, **given: Any) -> None:
     given["out"].copy_(_gated(result, given["GATE"]).flatten())
 
 
+def _mixed_products(**given: Any) -> None:
+    plain = given | {"ELEMENT": ELEMENTS.index(None), "FAN": 1}
+    results = _products(given["x"].view(-1, given["K"]).float(), plain, given["ids"])
+    given["out"].copy_(given["shares"].float() @ results + (given["added"] if given["ADDED"] else 0))
+
+
 def _tile_products(**given: Any) -> None:
     result = _products(given["x"].view(-1, given["K"]).float(), given | {"FAN": 1}, None)
     parts = given["out"].view(-(-given["K"] // given["PART"]), *result.shape)
@@ -116,6 +122,7 @@ STAND_INS: dict[str, Callable[..., None]] = {
     "top_choices": _top_choices,
     "group_pairs": _group_pairs,
     "expert_products": _expert_products,
+    "mixed_products": _mixed_products,
     "tile_products": _tile_products,
     "widen_weight": _widen_weight,
     "pick_columns": _pick_columns,

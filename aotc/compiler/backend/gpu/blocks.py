@@ -14,7 +14,7 @@ from aotc.quant.layout import RUN
 # A block of the one-row kernel: its rows, the bytes of each that it has in flight, and its warps. With less,
 # latency bounds it, and not bandwidth. The first is the fastest, and -O3 times them all.
 _PLAIN_ROWS = ((2, 4096, 4), (4, 4096, 4), (4, 8192, 8), (8, 2048, 4))
-_PLAIN_EXPERT_ROWS = ((8, 2048, 4), (4, 2048, 4), (4, 4096, 4), (8, 4096, 8))
+_NARROW_EXPERT_ROWS = ((4, 2048, 4), (8, 2048, 4), (4, 4096, 4), (8, 4096, 8))
 _ROWS_BY_BITS = {
     8: ((8, 4096, 8), (8, 2048, 4), (4, 2048, 4), (4, 4096, 8)),
     4: ((8, 1024, 2), (8, 2048, 4), (8, 4096, 8), (4, 2048, 4)),
@@ -46,7 +46,7 @@ def row_blocks(weight: Stored, is_routed: bool) -> list[triton.Config]:
     """The candidates for `row_products`, best first."""
     least = _WARP_BYTES * 8 // weight.bits if weight.layout else _LEAST_COLUMNS
     widest = max(triton.next_power_of_2(weight.inputs), least)
-    plain = _PLAIN_EXPERT_ROWS if is_routed else _PLAIN_ROWS
+    plain = _NARROW_EXPERT_ROWS if is_routed and weight.inputs < 2048 else _PLAIN_ROWS
     configs = []
     for rows, size, warps in _ROWS_BY_BITS.get(weight.bits, plain):
         wanted = size * 8 // weight.bits

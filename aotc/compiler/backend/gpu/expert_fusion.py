@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from aotc.compiler.backend.gpu.matching import MUL, Matcher
+from aotc.compiler.backend.gpu.matching import ADD, MUL, RESHAPES, Matcher, either_order
 from aotc.compiler.operators import named_arguments
 from aotc.ir.plan import Arg, Op, Piece, Ref, tensors_read, writes
 from aotc.ops.library import EXPERT_LINEAR
@@ -40,6 +40,8 @@ def fuse_experts(piece: Piece, values: Mapping[str, Tensor], device: torch.devic
             fuser.take_linear(step)
         elif step.op == MUL:
             fuser.take_gate(step)
+        elif step.op == ADD:
+            fuser.take_sum(step)
     return replace(piece, steps=tuple(fuser.steps))
 
 
@@ -129,6 +131,22 @@ class _Fuser(Matcher):
         ):
             gated = replace(linear, out=step.out, kwargs=linear.kwargs | {"gate": gate.activation})
             self.put(step, gated, [linear, *gate.steps])
+
+    def take_sum(self, step: Op) -> None:
+        """Folds `other + experts` into the experts, for one token."""
+        for product, other in either_order(step):
+            reshape = self.only_use(product)
+            between = [reshape] if reshape and reshape.op in RESHAPES else []
+            linear = self.only_use(between[0].args[0] if between else product)
+            if not linear or product == other or linear.op != EXPERT_LINEAR or not _has_kernels(linear):
+                continue
+            made, total = self.values[writes(linear)[0]], Ref(writes(step)[0])
+            if linear.args[4] is None or "added" in linear.kwargs or not self._is_alike(other, total):
+                continue
+            is_row = all(self.is_matrix(each, 1, made.shape[-1]) for each in (total, Ref(writes(linear)[0])))
+            if is_row and self.values[total.name].dtype == made.dtype:
+                added = replace(linear, out=step.out, kwargs=linear.kwargs | {"added": other})
+                return self.put(step, added, [linear, *between])
 
     def _is_last(self, value: Ref, dim: Arg) -> bool:
         """Whether `value` has rows of floats, which lie along `dim`."""

@@ -85,11 +85,11 @@ def folded(piece, tokens):
     results = run_steps(fused, sizes, inputs, CPU, lambda step: lowered.get(step.op) or find_op(step.op))
     torch.testing.assert_close(results, run_eagerly(piece, sizes, inputs), atol=1e-4, rtol=1e-4)
     found = [step for step in fused.steps if step.op in (TOP_CHOICES, EXPERT_LINEAR)]
-    names = ("softmax", "shares", "gain", "gate")
+    names = ("softmax", "shares", "gain", "gate", "added")
     return [" ".join(name for name in names if step.kwargs.get(name)) for step in found]
 
 
-ALL = ["softmax shares", "gain gate", ""]
+ALL = ["softmax shares", "gain gate", "added"]
 CASES = {
     "all": (layer(), ALL),
     "a softmax of the chosen": (
@@ -109,7 +109,9 @@ CASES = {
     ),
     "the smallest": (layer(op("topk.default", ("top", "ids"), "%scores", 3, -1, False)), ALL[1:]),
     "tanh GELU": (layer(op("gelu.default", "open", "%low", approximate="tanh")), ALL),
-    "exact GELU": (layer(op("gelu.default", "open", "%low")), [ALL[0], "gain", ""]),
+    "exact GELU": (layer(op("gelu.default", "open", "%low")), [ALL[0], "gain", "added"]),
+    "a mixture that is also a result": (layer(outputs=("sum", "mixed")), [*ALL[:2], ""]),
+    "a doubled mixture": (layer(op("add.Tensor", "sum", "%shaped", "%shaped")), [*ALL[:2], ""]),
 }
 
 

@@ -1,4 +1,4 @@
-"""The Triton kernel for the linear layers of experts, for several tokens. Pairs are as in `linear.py`."""
+"""Triton kernels for the linear layers of experts. Pairs are as in `linear.py`."""
 
 import triton
 import triton.language as tl
@@ -58,3 +58,34 @@ def expert_products(
             weight, scales, zeros, row_scales, x, order, out, expert, first, N, K, ELEMENT, STORED, GROUP,
             E8M0, ZEROS, ROW_SCALED, SPAN, PAIRED, FAN, GATE, WAITS, SHORT, BLOCK_N, BLOCK_K,
         )  # fmt: skip
+
+
+@triton.jit
+def mixed_products(
+    weight, x, ids, shares, added, out,
+    N: tl.constexpr, K: tl.constexpr, CHOSEN: tl.constexpr, ADDED: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    # A block makes a few outputs of the weighted sum of one token's results. Each expert has its own warps,
+    # which start all their loads before they use any.
+    ready = wait_for_earlier(OVERLAP)
+    choice = tl.arange(0, triton.next_power_of_2(CHOSEN))[:, None]
+    first, k, is_chosen = tl.program_id(0) * BLOCK_N, tl.arange(0, BLOCK_K)[None, :], choice < CHOSEN
+    matrices = weight + tl.load(ids + ready + choice, is_chosen, 0).to(tl.int64) * (N * K)
+    values, inputs = (), ()
+    for start in tl.static_range(0, K, BLOCK_K):
+        is_read = is_chosen & (start + k < K)
+        for row in tl.static_range(BLOCK_N):
+            places = matrices + (tl.minimum(first + row, N - 1) * K + start + k)
+            values += (tl.load(places, is_read, 0.0, eviction_policy="evict_first"),)
+        inputs += (tl.load(x + ready + choice * K + start + k, is_read, 0.0),)
+    share = tl.load(shares + ready + choice, is_chosen, 0.0).to(tl.float32)
+    n, result = first + tl.arange(0, BLOCK_N), tl.zeros([BLOCK_N], tl.float32)
+    if ADDED:
+        result += tl.load(added + ready + n, n < N, 0.0).to(tl.float32)
+    for row in tl.static_range(BLOCK_N):
+        terms = tl.zeros(values[0].shape, tl.float32)
+        for step in tl.static_range(len(inputs)):
+            terms += values[step * BLOCK_N + row].to(tl.float32) * inputs[step].to(tl.float32)
+        result += tl.where(n == first + row, tl.sum(tl.sum(terms * share, 1), 0), 0.0)
+    tl.store(out + n, result.to(out.dtype.element_ty), n < N)

@@ -79,16 +79,19 @@ def group_pairs(
     # expert, with -1 in what is unused. Room is left for one short tile of each expert that may have pairs.
     expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
     ids += wait_for_earlier(OVERLAP)
-    earlier = tl.zeros([BLOCK], tl.int32)
-    for first in range(0, pairs, BLOCK):
-        earlier += (_load_ids(ids, first + lane, pairs, EXPERTS) < expert).to(tl.int32)
+    earlier, own = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
+    for first in tl.range(0, pairs, BLOCK, loop_unroll_factor=4):
+        found = _load_ids(ids, first + lane, pairs, EXPERTS)
+        earlier += (found < expert).to(tl.int32)
+        own += (found == expert).to(tl.int32)
     before = tl.sum(earlier, 0)
     start = (before // TILE + tl.minimum(expert, before)) * TILE
-    stop = start
-    for first in range(0, pairs, BLOCK):
-        own = (_load_ids(ids, first + lane, pairs, EXPERTS) == expert).to(tl.int32)
-        tl.store(order + stop + tl.cumsum(own, 0) - 1, first + lane, own != 0)
-        stop += tl.sum(own, 0)
+    # Each lane writes a run of its own. A pair's result does not depend on its place.
+    places, stop = start + tl.cumsum(own, 0) - own, start + tl.sum(own, 0)
+    for first in tl.range(0, pairs, BLOCK, loop_unroll_factor=4):
+        is_own = _load_ids(ids, first + lane, pairs, EXPERTS) == expert
+        tl.store(order + places, first + lane, is_own)
+        places += is_own.to(tl.int32)
     through = before + stop - start
     end = (through // TILE + tl.minimum(expert + 1, through)) * TILE
     for first in range(stop, end, BLOCK):
