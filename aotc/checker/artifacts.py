@@ -63,6 +63,8 @@ class Checker:
             with self._fenced():
                 # A large weight is read-only already, and would take its whole size to copy.
                 given = [tensor if tensor.numel() > BLOCK else tensor.clone() for tensor in tensors]
+                if self._device.type == "cuda":
+                    torch.cuda.synchronize()  # a decoder's code takes its weights to be written already
                 results = code(list(given))
             _check_calling_convention(tensors, given, results)
             return results

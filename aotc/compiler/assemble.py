@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from aotc.cache.checks import RUN
 from aotc.compiler.backend.cxx import has_custom_kernels
+from aotc.compiler.backend.gpu.row_fusion import LINEARS
 from aotc.compiler.backend.jobs import Built, Job, PieceJob, Rejected, is_spare
-from aotc.compiler.backend.token_counts import TOKEN_COUNTS
+from aotc.compiler.backend.token_counts import STRIP_TOKENS, TOKEN_COUNTS, has_strips
 from aotc.compiler.check.packed import packed_weight
 from aotc.ir.expr import evaluate, symbols
-from aotc.ir.plan import Artifact, Branch, Call, Piece, Program, Step, Variant, walk
+from aotc.ir.plan import Artifact, Branch, Call, Piece, Program, Ref, Step, Variant, leaves, walk, writes
 from aotc.ir.specs.kernels import StoredKernel
 from aotc.ir.specs.programs import BackboneSpec
 from aotc.layers.kernels import CppKernel, TritonKernel
@@ -52,7 +53,7 @@ def label(call: Call) -> str:
 
 def piece_jobs(programs: Sequence[Program], recipe: Recipe, target: Target) -> dict[Need, Job]:
     """Each distinct piece, with dynamic sizes, and once for each batch size or each of its fixed sizes."""
-    jobs: dict[Need, Job] = {}
+    jobs: dict[Need, PieceJob] = {}
     for program in programs:
         for variant in program.variants:
             listed = recipe.batch_sizes if recipe.level > 1 and variant.fixed is None else ()
@@ -65,12 +66,15 @@ def piece_jobs(programs: Sequence[Program], recipe: Recipe, target: Target) -> d
                 for fixed in piece.fixed if variant.fixed else ():
                     job = PieceJob(piece, fixed, f"{name}, size {'x'.join(map(str, fixed.values()))}")
                     jobs.setdefault(Need(call.piece, tuple(fixed.items())), job)
-                *limits, usual = _token_counts(piece, target) or (None,)
+                *limits, usual = _token_counts(program, piece, target)
                 for most in limits:
                     job = PieceJob(piece, {}, f"{name}, up to {most} tokens", most)
                     jobs.setdefault(Need(call.piece, most=most), job)
                 jobs.setdefault(Need(call.piece), PieceJob(piece, {}, f"{name}, dynamic", usual))
-    return jobs
+    settled = {need.name for need in jobs if target.device == "cuda"}.difference(
+        *map(_unsettled_pieces, programs)
+    )
+    return {need: replace(job, is_settled=need.name in settled) for need, job in jobs.items()}
 
 
 def layer_kernels(program: Program, target: Target) -> list[TritonKernel | CppKernel]:
@@ -176,10 +180,28 @@ class Compiled:
         return tuple(changed)
 
 
-def _token_counts(piece: Piece, target: Target) -> Sequence[int]:
+def _token_counts(program: Program, piece: Piece, target: Target) -> Sequence[int | None]:
+    """The tokens that each dynamic artifact of `piece` is for. The last serves any number."""
+    if target.device != "cuda" or not piece.batch:
+        return (None,)
     weights = filter(None, map(packed_weight, piece.steps))
-    has_kernels = any("cuda" in find_format(weight.format).kernels for weight in weights)
-    return TOKEN_COUNTS if target.device == "cuda" and piece.batch and has_kernels else ()
+    if any("cuda" in find_format(weight.format).kernels for weight in weights):
+        return TOKEN_COUNTS
+    has_halves = any(tensor.dtype in ("float16", "bfloat16") for tensor in piece.inputs.values())
+    has_linears = has_halves and any(step.op == "aten.linear.default" for step in piece.steps)
+    is_decoder = isinstance(program.spec, BackboneSpec)
+    return (STRIP_TOKENS, None) if is_decoder and has_linears and has_strips(target) else (None,)
+
+
+def _unsettled_pieces(program: Program) -> Iterator[str]:
+    """Those that are no decoder's, or in which some call gives a linear layer a weight not made at load."""
+    loaded = {*program.weights, *[name for step in program.setup for name in writes(step)]}
+    for call in calls_of(program):
+        piece = program.pieces[call.piece]
+        inputs = {Ref(name) for name, given in zip(piece.inputs, call.args, strict=False) if given in loaded}
+        weights = [each for step in piece.steps if step.op in LINEARS for each in leaves(step.args[1])]
+        if not (isinstance(program.spec, BackboneSpec) and inputs.issuperset(weights)):
+            yield call.piece
 
 
 def _calls(variant: Variant) -> Iterator[Call]:

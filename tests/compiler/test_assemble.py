@@ -1,6 +1,7 @@
 """Which artifacts a piece gets, and which of them a call takes."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ from aotc.cache.checks import RUN, Check
 from aotc.compiler.assemble import Compiled, piece_jobs
 from aotc.compiler.backend.jobs import Built, describe
 from aotc.ir.plan import Call, Op, Piece, Program, Ref, TensorType, Variant
+from aotc.ir.specs.programs import BackboneSpec
 from aotc.ops.library import QUANTIZED_LINEAR
 from aotc.platform.target import Target
 from aotc.runtime.execute.pieces import PieceRunner
 from aotc.runtime.stats import Stats
-from tests.support.pieces import layer
+from tests.support.pieces import layer, op
 
 GPU = Target("sm_90")
 PACKED = Piece(
@@ -39,6 +41,27 @@ def program_and_jobs(piece, target):
 def test_only_packed_weights_on_a_gpu_get_code_for_ranges_of_tokens(piece, target, count):
     _, jobs = program_and_jobs(piece, target)
     assert len(jobs) == len({repr(describe(job)) for job in jobs.values()}) == count
+
+
+def decoder_jobs(target, weight):
+    """Those of a decoder whose one piece is called twice, the second time with `weight`."""
+    types = {"x": TensorType(("n", 8), "bfloat16"), "weight": TensorType((8, 8), "bfloat16")}
+    piece = Piece(types, (op("linear.default", "y", "%x", "%weight"),), ("y",), batch=("n",))
+    calls = Call("piece", ("x", "joined"), ("y",)), Call("piece", ("y", weight), ("z",))
+    setup, spec = (op("clone.default", "joined", "%stored"),), mock.Mock(BackboneSpec)
+    program = Program((Variant({}, {}, (), calls),), {"stored": None}, setup, {"piece": piece}, spec=spec)
+    return piece_jobs([program], SimpleNamespace(batch_sizes=(1,), level=2), target).values()
+
+
+@pytest.mark.parametrize(("target", "tokens"), [(GPU, [None, 32, None]), (Target("sm_89"), [None, None])])
+def test_a_decoder_with_plain_weights_gets_code_for_a_few_tokens_on_hopper(target, tokens):
+    assert [job.tokens for job in decoder_jobs(target, "stored")] == tokens
+
+
+def test_only_weights_that_every_call_of_a_decoder_takes_from_the_load_are_settled():
+    assert all(describe(job)["settled"] for job in decoder_jobs(GPU, "stored"))
+    others = [*decoder_jobs(GPU, "y"), *program_and_jobs(PACKED, GPU)[1].values()]
+    assert not any("settled" in describe(job) for job in others)
 
 
 def test_a_call_takes_the_code_for_its_size_or_else_for_the_narrowest_range():

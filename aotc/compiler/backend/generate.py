@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
+from aotc.compat.patches import install
 from aotc.compiler.backend import widened
 from aotc.compiler.backend.compat import codegen, gluon, graph, overlap, settings
 from aotc.compiler.backend.cpu import weights
 from aotc.compiler.backend.cxx import Sources, has_custom_kernels
-from aotc.compiler.backend.gpu.expert_fusion import fuse_experts
+from aotc.compiler.backend.gpu.fusion import fuse
 from aotc.compiler.backend.gpu.kernels import Launcher
-from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR, fuse_rows
+from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR
 from aotc.compiler.backend.jobs import Launches, kernel_spec, read_piece
 from aotc.compiler.backend.linears import cpu_lowerings, gpu_lowerings
 from aotc.compiler.check.sizes import example_sizes, free_symbols, piece_examples
-from aotc.ir.plan import Piece
 from aotc.platform.target import Target
 
 
@@ -48,6 +48,8 @@ class Generator:
         self._target, self._timing_lock = target, timing_lock
         self._device = torch.device("cuda", 0) if target.device == "cuda" else torch.device("cpu")
         settings.configure(target)
+        if overlap.is_possible(target):
+            install(overlap.PATCHES)
         if has_custom_kernels(target):
             weights.install()
         if target.device == "cuda" and timing_lock is None:
@@ -64,8 +66,7 @@ class Generator:
         with contextlib.ExitStack() as stack:
             chosen = stack.enter_context(self._choosing_launches(known if "piece" in job else None))
             if has_safer := "piece" in job:
-                piece = read_piece(job)
-                traced = self._trace_piece(piece, job["sizes"], job.get("tokens"), known is not None, safer)
+                traced = self._trace_piece(job, known is not None, safer)
             else:
                 launcher = pkgutil.resolve_name(job["kernel"])(kernel_spec(job))
                 faster = None if safer else launcher.faster
@@ -76,7 +77,7 @@ class Generator:
                 traced = self._trace_kernel(launcher)
             sources, rewritten = codegen.generate(traced, safer)
         if overlap.is_possible(self._target) and not safer:
-            sources = replace(sources, code=overlap.launch_early(sources.code))
+            sources = replace(sources, code=overlap.launch_early(sources.code, "settled" in job))
         shapes = {name: tuple(tensor.shape) for name, tensor in traced.tensors.items()}
         fixed = {name: shape for name, shape in shapes.items() if all(type(size) is int for size in shape)}
         return Generated(sources, chosen, rewritten, fixed, has_safer)
@@ -92,20 +93,20 @@ class Generator:
             else launches.by_timing(self._target, known, self._timing_lock)
         )
 
-    def _trace_piece(
-        self, piece: Piece, sizes: dict[str, int], tokens: int | None, tuned: bool, safer: bool
-    ) -> graph.Traced:
+    def _trace_piece(self, job: dict[str, Any], tuned: bool, safer: bool) -> graph.Traced:
+        piece, sizes, tokens = read_piece(job), job["sizes"], job.get("tokens")
         lowered = widened.lowerings(self._target.device) | self._lowerings(tuned)
         fuses = ROW_LINEAR in lowered and not safer
 
         def trace(examples: dict[str, int]) -> graph.Traced:
             traced = graph.trace_piece(piece, sizes, examples, self._device, lowered)
-            routed = fuse_experts(piece, traced.tensors, self._device) if fuses else piece
-            fused = fuse_rows(routed, traced.tensors, self._device) if fuses else piece
+            facts = bool(tokens) or not examples, "settled" in job
+            fused = fuse(piece, traced.tensors, self._target, self._device, *facts) if fuses else piece
             if fused == piece:
                 return traced
             traced = graph.trace_piece(fused, sizes, examples, self._device, lowered)
-            return replace(traced, is_one_row=not examples and fused != routed)
+            has_one_row = any(step.op == ROW_LINEAR for step in fused.steps)
+            return replace(traced, is_one_row=has_one_row and not examples)
 
         names = free_symbols(piece.inputs, sizes)
         if tokens:

@@ -28,12 +28,14 @@ class PieceJob:
     """A piece, with some or all of its symbols fixed by `sizes`. `label` names it to the user.
 
     Its code is right for any value of the others. It is fastest for so many `tokens`, if that is given.
+    If it `is_settled`, the weights of its linear layers are never being written when it is called.
     """
 
     piece: Piece
     sizes: dict[str, int]
     label: str
     tokens: int | None = None
+    is_settled: bool = False
 
 
 Job: TypeAlias = PieceJob | TritonKernel | CppKernel
@@ -134,7 +136,7 @@ def describe(job: Job) -> dict[str, Any]:
     if len(sizes) == len(used):
         piece = replace(piece, samples=())
     described = {"piece": codec.dumps(piece).decode(), "sizes": sizes, "formats": _formats(job)}
-    return described | {"tokens": job.tokens} if job.tokens else described
+    return described | {name: n for name, n in (("tokens", job.tokens), ("settled", job.is_settled)) if n}
 
 
 def read_piece(job: dict[str, Any]) -> Piece:

@@ -8,6 +8,7 @@ and with the `layout` of a format that has one. On a CPU, `cpu/packed.py` serves
 
 import pkgutil
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -15,7 +16,9 @@ from torch import Tensor
 
 from aotc.compiler.backend.cpu import packed
 from aotc.compiler.backend.gpu.expert_fusion import TOP_CHOICES
+from aotc.compiler.backend.gpu.head_fusion import SPLIT_HEADS
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR
+from aotc.compiler.backend.gpu.strip_fusion import STRIP_LINEAR, SUMMED_NORM
 from aotc.ops.library import EXPERT_LINEAR, QUANTIZED_LINEAR
 from aotc.quant.format import find_format
 from aotc.quant.operators import dequantized, dequantized_experts
@@ -55,8 +58,10 @@ def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]
     from aotc.compiler.backend.compat.any_size import contiguous
     from aotc.compiler.backend.gpu.activations import index_select
     from aotc.compiler.backend.gpu.experts import GpuExperts
+    from aotc.compiler.backend.gpu.heads import split_heads
     from aotc.compiler.backend.gpu.images import batch_norm, conv2d, group_norm
     from aotc.compiler.backend.gpu.linears import GpuLinears, matmul
+    from aotc.compiler.backend.gpu.strips import strip_linear, summed_norm
 
     plain, experts = GpuLinears(overlap, tuned), GpuExperts(overlap, tuned)
 
@@ -102,6 +107,9 @@ def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]
         EXPERT_LINEAR: expert_linear,
         TOP_CHOICES: experts.top_choices,
         ROW_LINEAR: row_linear,
+        STRIP_LINEAR: partial(strip_linear, overlap=overlap),
+        SUMMED_NORM: partial(summed_norm, overlap=overlap),
+        SPLIT_HEADS: partial(split_heads, overlap=overlap),
         "aten.matmul.default": matmul,
         "aten.index_select.default": index_select,
         "aten.batch_norm.default": batch_norm,

@@ -58,13 +58,13 @@ def _gated(result: Tensor, kind: int) -> Tensor:
 
 def _row_products(**given: Any) -> None:
     x = given["x"].view(-1, given["K"]).float()
-    if given["NORMED"]:
+    if given["gain"] is not None:
         x = functional.rms_norm(x, (given["K"],), given["gain"].float(), given["EPSILON"])
-    result = _products(x, given, given["ids"] if given["ROUTED"] else None)
-    if given["BIASED"]:
+    result = _products(x, given, given["ids"])
+    if given["bias"] is not None:
         result += given["bias"]
     result = _gated(result, given["GATE"])
-    if given["ADDED"]:
+    if given["added"] is not None:
         result += given["added"]
     given["out"].copy_(result.flatten())
 
@@ -97,6 +97,35 @@ def _mixed_products(**given: Any) -> None:
     given["out"].copy_(given["shares"].float() @ results + (given["added"] if given["ADDED"] else 0))
 
 
+def _strip_products(**given: Any) -> None:
+    parts = given["out"].view(-(-given["K"] // given["PART"]), -1)
+    plain = {"ELEMENT": ELEMENTS.index(None), "FAN": 1, "ids": None, "gain": None, "added": None}
+    _row_products(**given | plain | {"out": parts[0]})
+    parts.copy_(parts[0] / len(parts))
+
+
+def _sum_norm(
+    parts: Tensor, residual: Tensor, gain: Tensor, total: Tensor, normed: Tensor, **given: Any
+) -> None:
+    total.copy_(residual + parts.view(given["PARTS"], -1).float().sum(0))
+    rows = total.view(-1, len(gain)).float()
+    normed.copy_(functional.rms_norm(rows, gain.shape, gain.float(), given["EPSILON"]).flatten())
+
+
+def _split_heads(**given: Any) -> None:
+    counts, size, rotary = [given["HEADS"], *[given["KV_HEADS"]] * 2], given["SIZE"], given["ROTARY"]
+    heads = given["x"].view(given["PARTS"], -1, sum(counts), size).float().sum(0)
+    for name, x in zip("qkv", heads.split(counts, 1), strict=True):
+        if (gain := given.get(f"{name}_gain")) is not None:
+            x = functional.rms_norm(x, (size,), gain.float(), given["EPSILON"])
+        if rotary and name != "v":
+            cos, sin = (given[angle].view(-1, 1, rotary) for angle in ("cos", "sin"))
+            low, high = x[..., :rotary].chunk(2, -1)
+            rotated = x[..., :rotary] * cos + torch.cat([-high, low], -1) * sin
+            x = torch.cat([rotated, x[..., rotary:]], -1)
+        given[name].copy_(x.flatten())
+
+
 def _tile_products(**given: Any) -> None:
     result = _products(given["x"].view(-1, given["K"]).float(), given | {"FAN": 1}, None)
     parts = given["out"].view(-(-given["K"] // given["PART"]), *result.shape)
@@ -120,6 +149,9 @@ STAND_INS: dict[str, Callable[..., None]] = {
     "row_products": _row_products,
     "tall_products": _row_products,
     "top_choices": _top_choices,
+    "strip_products": _strip_products,
+    "sum_norm": _sum_norm,
+    "split_heads": _split_heads,
     "group_pairs": _group_pairs,
     "expert_products": _expert_products,
     "mixed_products": _mixed_products,

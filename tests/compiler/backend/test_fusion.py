@@ -49,7 +49,7 @@ def eager_launches(config):
     return calls[first + 1 : second]
 
 
-def test_the_norms_of_q_and_k_are_each_one_kernel_with_rope(tmp_path):
+def test_the_norms_of_q_and_k_are_one_kernel_with_rope(tmp_path):
     config = tiny_config("qwen3", **SIZES)
     config.save_pretrained(tmp_path / "model")
     (program,) = programs(
@@ -63,7 +63,5 @@ def test_the_norms_of_q_and_k_are_each_one_kernel_with_rope(tmp_path):
     ours, eager = re.findall(r"\b(?:call_|aoti_torch_cuda_)(\w+)\(", body), eager_launches(config)
     print(f"aotc: {len(ours)} kernels {ours}\neager: {len(eager)} kernels {eager}")
 
-    # Inductor names a kernel after its operators: `rsqrt` is a norm's, and `neg` is RoPE's.
-    after_projection = ours[max(i for i, name in enumerate(ours) if name.startswith("row_products")) + 1 :]
-    assert len(after_projection) == 2 and all("rsqrt" in name and "neg" in name for name in after_projection)
-    assert len(ours) <= 6 and len(eager) >= 5 * len(ours)
+    assert [name.rpartition("_")[0] for name in ours] == ["row_products"] * 4 + ["split_heads"]
+    assert len(eager) >= 5 * len(ours)

@@ -1,12 +1,17 @@
-"""Lets a linear layer's kernel start, and read weights, while the one before it ends, on sm_90 and later.
+"""Lets a kernel start while the one before it ends, on sm_90 and later, which hides most of its launch.
 
-CUDA calls this a programmatic dependent launch. The kernel waits before it touches anything else, and only
-then lets the next one start, so it overlaps one kernel alone. That kernel must not write the weights. This
-holds if it is of the same piece and the weights are an input, because a piece changes no input.
+CUDA calls this a programmatic dependent launch. Such a kernel waits for all earlier ones before it touches
+memory. Inductor's kernels are given that wait as their first line, and aotc's have their own.
+
+A linear layer of one row also reads its weights before it waits, so no running kernel may be writing them.
+They must be an input, since a piece changes none. Also, an earlier linear layer of the piece must have waited
+before it let the next kernel start, unless the weights are *settled*: those of a decoder, written at load.
 """
 
 import re
+from collections.abc import Callable
 
+from aotc.compat.patches import Patch, around
 from aotc.compiler.backend.compat.rewrites import not_found
 from aotc.platform.target import Target
 
@@ -14,24 +19,30 @@ from aotc.platform.target import Target
 CODE = """
 static thread_local bool starts_early;
 
-static inline void launchRowKernel(
-        CUfunction kernel, uint32_t x, uint32_t y, uint32_t z, uint32_t warps, uint32_t shared_bytes,
-        void* arguments[], cudaStream_t stream, bool = false) {
+static inline void launchWaitingKernel(
+        bool is_early, CUfunction kernel, uint32_t x, uint32_t y, uint32_t z, uint32_t warps,
+        uint32_t shared_bytes, void* arguments[], cudaStream_t stream, bool = false) {
     CUlaunchAttribute early{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
     early.value.programmaticStreamSerializationAllowed = 1;
-    CUlaunchConfig launch{x, y, z, 32 * warps, 1, 1, shared_bytes, stream, &early, starts_early ? 1u : 0u};
+    CUlaunchConfig launch{x, y, z, 32 * warps, 1, 1, shared_bytes, stream, &early, is_early ? 1u : 0u};
     CUDA_DRIVER_CHECK(cuLaunchKernelEx(&launch, kernel, arguments, nullptr));
 }
 
 """
-# These wait before they read anything, so they can always start early.
-_WAITS_FIRST = "expert_products|group_pairs|top_choices"
-_KERNEL = f"(?:(?:row|tall|tile)_products|{_WAITS_FIRST})"
+_LINEAR = r"(?:row|tall|tile)_products_\d+"
+# These wait before they read anything that the kernel before them may write, so they always start early.
+_WAITING = (
+    r"triton_\w+", "strip_products", "sum_norm", "split_heads", "decode_attention", "combine_splits",
+    "expert_products", "mixed_products", "group_pairs", "top_choices",
+)  # fmt: skip
+_OTHER = rf"(?:{'|'.join(_WAITING)})_\d+"
 _LAUNCHER = "static inline void launchKernel("
-_LAUNCH = re.compile(rf"\blaunchKernel(?=\(kernels_\.{_KERNEL}_\d+,)")
+_LAUNCH = re.compile(rf"\blaunchKernel\((?=kernels_\.(?:({_LINEAR})|{_OTHER}),)")
 # The weights are the first argument. Inductor names an input `argN_1`, and may pass a view of it.
-_CALL = re.compile(rf"^( +)(?=call_({_KERNEL})_\d+\((?:\w+\()*(\w+))", re.MULTILINE)
-_ANY_CALL = re.compile(rf"(?<!void )\bcall_{_KERNEL}_\d+\(")
+_CALL = re.compile(rf"^( +)(?=call_{_LINEAR}\((?:\w+\()*(\w+))", re.MULTILINE)
+_ANY_CALL = re.compile(rf"(?<!void )\bcall_{_LINEAR}\(")
+_SIGNATURE = re.compile(r"^def [\w.]*KERNEL_NAME\(.*\):\n", re.MULTILINE)
+_FIRST_LINES = "    tl.extra.cuda.gdc_wait()\n    tl.extra.cuda.gdc_launch_dependents()\n"
 
 
 def is_possible(target: Target) -> bool:
@@ -39,21 +50,52 @@ def is_possible(target: Target) -> bool:
     return target.device == "cuda" and target.capability >= (9, 0)
 
 
-def launch_early(wrapper: str) -> str:
-    """`wrapper`, starting early each kernel of a linear layer that safely can."""
-    if not re.search(_KERNEL, wrapper):
+def launch_early(wrapper: str, is_settled: bool = False) -> str:
+    """`wrapper`, starting early each kernel that safely can."""
+    if not re.search(rf"_{_LINEAR}|\bcall_{_OTHER}", wrapper):
         return wrapper
-    calls = list(_CALL.finditer(wrapper))
     # A call that was missed would start early or not as the one before it did, which may not be safe.
-    if not calls or len(calls) != len(_ANY_CALL.findall(wrapper)):
+    calls = list(_CALL.finditer(wrapper))
+    if len(calls) != len(_ANY_CALL.findall(wrapper)) or (not calls and re.search(_LINEAR, wrapper)):
         raise not_found("a line of its own for each call of a linear layer's kernel")
     if _LAUNCHER not in wrapper or not _LAUNCH.search(wrapper):
-        raise not_found("the launchKernel that starts a linear layer's kernel")
+        raise not_found("the launchKernel that starts a kernel")
 
     def mark(call: re.Match[str]) -> str:
-        has_steady_weights = call.start() > calls[0].start() and re.fullmatch(r"arg\d+_1", call[3])
-        is_safe = has_steady_weights or re.fullmatch(_WAITS_FIRST, call[2])
+        is_safe = (is_settled or call.start() > calls[0].start()) and re.fullmatch(r"arg\d+_1", call[2])
         return f"{call[1]}starts_early = {'true' if is_safe else 'false'};\n{call[1]}"
 
-    marked = _LAUNCH.sub("launchRowKernel", _CALL.sub(mark, wrapper))
-    return marked.replace(_LAUNCHER, CODE + _LAUNCHER, 1)
+    def launch(found: re.Match[str]) -> str:
+        return f"launchWaitingKernel({'starts_early' if found[1] else 'true'}, "
+
+    return _LAUNCH.sub(launch, _CALL.sub(mark, wrapper)).replace(_LAUNCHER, CODE + _LAUNCHER, 1)
+
+
+def waiting_first(source: str) -> str:
+    """The source of one of Inductor's kernels, made to wait before it does anything else."""
+    changed, count = _SIGNATURE.subn(lambda line: line[0] + _FIRST_LINES, source)
+    if count != 1:
+        raise not_found("the signature of a GPU kernel on a line of its own")
+    return changed
+
+
+def _define_waiting(define: Callable[..., str], scheduling: object, source: str, *rest: object) -> str:
+    return define(scheduling, waiting_first(source), *rest)
+
+
+def _writing_nothing(record: Callable[..., object], name: str, *rest: object, **named: object) -> object:
+    return record(name, *rest, **named | {"is_pure": name == "tt.elementwise_inline_asm"})
+
+
+PATCHES = (
+    Patch(
+        "torch._inductor.codegen.triton:TritonScheduling.define_kernel",
+        "a kernel that starts early must wait, and with a wait at its top nothing can come before",
+        around(_define_waiting),
+    ),
+    Patch(
+        "torch._higher_order_ops.triton_kernel_wrap:Op",
+        "torch would copy every argument of a kernel with a wait, which it takes to write to them all",
+        around(_writing_nothing),
+    ),
+)

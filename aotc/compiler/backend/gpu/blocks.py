@@ -14,6 +14,7 @@ from aotc.quant.layout import RUN
 # A block of the one-row kernel: its rows, the bytes of each that it has in flight, and its warps. With less,
 # latency bounds it, and not bandwidth. The first is the fastest, and -O3 times them all.
 _PLAIN_ROWS = ((2, 4096, 4), (4, 4096, 4), (4, 8192, 8), (8, 2048, 4))
+_NARROW_ROWS = ((8, 4096, 4), *_PLAIN_ROWS[:3])
 _NARROW_EXPERT_ROWS = ((4, 2048, 4), (8, 2048, 4), (4, 4096, 4), (8, 4096, 8))
 _ROWS_BY_BITS = {
     8: ((8, 4096, 8), (8, 2048, 4), (4, 2048, 4), (4, 4096, 8)),
@@ -29,6 +30,10 @@ TALL_ROWS = 8
 _TALL_WIDTHS = (2048, 4096)
 _TALL_COLUMNS_AT_ONCE = 16384  # on one multiprocessor, which has registers for so many
 _LEAST_TALL_ROUNDS = 4
+_SMALL_WEIGHT = 1 << 23  # elements. Such a kernel takes about as long to start and end as to read them.
+_PROCESSORS = 132
+_STRIP_OUTPUTS = 64  # the rows of Hopper's products
+_PREFETCHED = 1 << 21  # elements, which memory delivers in the gap between two kernels
 
 
 class Tile(NamedTuple):
@@ -42,11 +47,46 @@ class Tile(NamedTuple):
     blocks: int = 1
 
 
+class Strip(NamedTuple):
+    """A block of `strip_products`, which sums over a `part` of the columns."""
+
+    tokens: int
+    outputs: int
+    columns: int
+    stages: int
+    part: int
+    prefetched: int
+    lingers: bool
+
+
+def strip(outputs: int, inputs: int, tokens: int, is_gated: bool) -> Strip:
+    """The block for a plain weight and about so many `tokens`.
+
+    The columns are split until each multiprocessor has a block. A gate needs whole sums, so it takes fewer.
+    """
+    tokens, strips = min(max(triton.next_power_of_2(tokens), 16), 64), triton.cdiv(outputs, _STRIP_OUTPUTS)
+    is_large = outputs * inputs > _SMALL_WEIGHT
+    columns = 64 if tokens == 64 and strips > _PROCESSORS else 128
+    steps, wanted = triton.cdiv(inputs, columns), _PROCESSORS // strips
+    most = _MOST_PARTS if tokens == 16 else _MOST_PARTS // 2
+    parts = 1 if is_gated and wanted < 4 else max(min(wanted, steps // 2, most), 1)
+    part = triton.cdiv(steps, parts) * columns
+    # A block that has a multiprocessor to itself must keep more loads in flight.
+    is_deep = strips <= _PROCESSORS and (tokens == 32 or (tokens == 16 and is_large))
+    stages = 7 if is_deep else 5 if columns == 64 else 4
+    ahead = min(_PREFETCHED // (outputs * parts), part)
+    prefetched = triton.next_power_of_2(ahead) if ahead >= 64 else 0
+    return Strip(tokens, _STRIP_OUTPUTS, columns, stages, part, prefetched, is_large)
+
+
 def row_blocks(weight: Stored, is_routed: bool) -> list[triton.Config]:
     """The candidates for `row_products`, best first."""
     least = _WARP_BYTES * 8 // weight.bits if weight.layout else _LEAST_COLUMNS
     widest = max(triton.next_power_of_2(weight.inputs), least)
     plain = _NARROW_EXPERT_ROWS if is_routed and weight.inputs < 2048 else _PLAIN_ROWS
+    is_small = weight.outputs * weight.inputs <= _SMALL_WEIGHT
+    if not is_routed and weight.inputs * weight.bits // 8 <= (4096 if is_small else 2048):
+        plain = _NARROW_ROWS
     configs = []
     for rows, size, warps in _ROWS_BY_BITS.get(weight.bits, plain):
         wanted = size * 8 // weight.bits

@@ -18,8 +18,9 @@ from torch.library import wrap_triton
 from aotc.compiler.backend.compat.any_size import example_of
 from aotc.compiler.backend.gpu.blocks import Tile, tile
 from aotc.compiler.backend.gpu.kernels.experts import expert_products, mixed_products
+from aotc.compiler.backend.gpu.kernels.linear import GATES
 from aotc.compiler.backend.gpu.kernels.routing import group_pairs, top_choices
-from aotc.compiler.backend.gpu.linears import _GATES, GpuLinears
+from aotc.compiler.backend.gpu.linears import GpuLinears
 from aotc.compiler.backend.gpu.stored import HOPPER, Stored, flat
 from aotc.compiler.backend.token_counts import FEW_TOKENS
 from aotc.quant.layout import PackedLayout
@@ -128,7 +129,7 @@ class GpuExperts:
             routing.groups[block.tokens] = self._groups(routing, weight.experts, block.tokens)
         order, owners = routing.groups[block.tokens]
         constants = weight.tile_constants(x.dtype, block.columns)
-        constants |= {"FAN": fan, "GATE": _GATES.index(gate), "OVERLAP": int(self._overlap)}
+        constants |= {"FAN": fan, "GATE": GATES.index(gate), "OVERLAP": int(self._overlap)}
         constants |= {"WAITS": int(weight.layout is not None and weight.capability == HOPPER)}
         constants |= {"SHORT": short, "BLOCK_M": block.tokens, "BLOCK_N": block.outputs}
         constants |= {"num_warps": block.warps, "num_stages": block.stages}

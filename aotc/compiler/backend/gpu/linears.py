@@ -17,14 +17,13 @@ from torch.library import wrap_triton
 
 from aotc.compiler.backend.compat.any_size import contiguous, example_of
 from aotc.compiler.backend.gpu.blocks import TALL_ROWS, part_width, row_blocks, tall_blocks, tile
-from aotc.compiler.backend.gpu.kernels.linear import row_products, tall_products
+from aotc.compiler.backend.gpu.kernels.linear import GATES, row_products, tall_products
 from aotc.compiler.backend.gpu.kernels.tiles import tile_products
 from aotc.compiler.backend.gpu.many_rows import rounded_products, widened_products
 from aotc.compiler.backend.gpu.stored import FIRST_WITH_FP8, HOPPER, Stored, flat
 from aotc.compiler.backend.token_counts import SOME_TOKENS
 from aotc.quant.layout import PackedLayout
 
-_GATES = (None, "silu", "gelu")
 _MOST_EXACT = 16  # rows for which FP8 activations gain nothing
 # The elements of a weight that is widened whole. A larger one is a head, which has few rows even in a prompt.
 _MOST_WIDENED = 500_000_000
@@ -79,12 +78,16 @@ class GpuLinears:
         epsilon: float = 0.0,
         gate: str | None = None,
         added: Tensor | None = None,
+        leads: bool = False,
     ) -> None:
-        """With a `gain`, `x` is RMS-normed first. A `gate` halves the result, and `added` comes last."""
+        """With a `gain`, `x` is RMS-normed first. A `gate` halves the result, and `added` comes last.
+
+        If it `leads`, the next kernel may start before this one has waited.
+        """
         flags = {"ROUTED": ids, "BIASED": bias, "NORMED": gain, "ADDED": added}
         constants: dict[str, float] = {name: int(given is not None) for name, given in flags.items()}
         constants |= {**weight.constants(), "FAN": fan, "EPSILON": epsilon}
-        constants |= {"GATE": _GATES.index(gate), "OVERLAP": int(self.overlap)}
+        constants |= {"GATE": GATES.index(gate), "OVERLAP": int(self.overlap)}
         tensors = [*weight.arguments(), *map(flat, (x, ids, bias, gain, added)), out]
         if ids is None and (blocks := tall_blocks(weight)):
             columns = triton.next_power_of_2(weight.inputs)
@@ -97,7 +100,7 @@ class GpuLinears:
 
         configs = row_blocks(weight, ids is not None)
         kernel = triton.autotune(configs if self.tuned else configs[:1], key=[])(row_products)
-        wrap_triton(kernel)[grid](*tensors, **constants)
+        wrap_triton(kernel)[grid](*tensors, **constants, LEADS=int(leads))
 
     def _tiles(self, x: Tensor, weight: Stored, rows: int) -> Tensor:
         block = tile(weight, x.dtype, example_of(rows))

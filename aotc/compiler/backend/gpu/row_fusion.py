@@ -20,8 +20,13 @@ ROW_LINEAR = "aotc.row_linear.default"
 LINEARS = ("aten.linear.default", QUANTIZED_LINEAR)
 
 
-def fuse_rows(piece: Piece, values: Mapping[str, Tensor], device: torch.device) -> Piece:
-    """`piece` with each linear of one row as a `ROW_LINEAR`. `values` has an example of every tensor."""
+def fuse_rows(
+    piece: Piece, values: Mapping[str, Tensor], device: torch.device, is_settled: bool = False
+) -> Piece:
+    """`piece` with each linear of one row as a `ROW_LINEAR`. `values` has an example of every tensor.
+
+    If its weights are settled, as `overlap.py` has it, a plain linear that feeds another one leads it.
+    """
     fuser = _Fuser(piece, values, device)
     for step in piece.steps:
         if step.op in LINEARS:
@@ -30,6 +35,10 @@ def fuse_rows(piece: Piece, values: Mapping[str, Tensor], device: torch.device) 
             fuser.take_gate(step)
         elif step.op == ADD and not fuser.changes_in_place:
             fuser.take_sum(step)
+    for step in fuser.steps if is_settled else ():
+        earlier = fuser.maker(step.kwargs["x"], ROW_LINEAR) if step.op == ROW_LINEAR else None
+        if earlier and "format" not in earlier.kwargs:
+            fuser.put(earlier, replace(earlier, kwargs=earlier.kwargs | {"leads": True}))
     return replace(piece, steps=tuple(fuser.steps))
 
 

@@ -1,5 +1,6 @@
 """Each rewrite of torch's C++ changes what it must, and fails on code of a form that it does not know."""
 
+import re
 import textwrap
 
 import pytest
@@ -78,7 +79,26 @@ def test_a_kernel_starts_early_only_after_another_of_its_piece_and_on_weights_th
     code = overlap.launch_early(WRAPPER)
     flags = [line.split()[-1] for line in code.splitlines() if line.startswith("    starts_early =")]
     assert flags == ["false;", "true;", "false;", "false;", "true;"]
-    assert "    launchRowKernel(kernels_.row_products_0," in code
+    assert "    launchWaitingKernel(starts_early, kernels_.row_products_0," in code
+
+
+def test_settled_weights_may_be_read_early_by_the_first_kernel_too():
+    code = overlap.launch_early(WRAPPER, is_settled=True)
+    assert re.findall(r"starts_early = (\w+);", code) == ["true", "true", "false", "false", "true"]
+
+
+@pytest.mark.parametrize("kernel", ["triton_poi_fused_add", "strip_products", "decode_attention"])
+def test_a_kernel_that_waits_first_always_starts_early(kernel):
+    code = overlap.launch_early(WRAPPER.replace("row_products", kernel))
+    assert f"    launchWaitingKernel(true, kernels_.{kernel}_0," in code and "starts_early =" not in code
+
+
+def test_a_kernel_of_inductor_waits_on_its_first_line():
+    source = "@triton.jit\ndef helper(a):\n    pass\ndef Placeholder.KERNEL_NAME(x, n):\n    tl.load(x)\n"
+    lines = overlap.waiting_first(source).splitlines()
+    assert lines[:4] == source.splitlines()[:4] and lines[4] == "    tl.extra.cuda.gdc_wait()"
+    with unknown("signature"):
+        overlap.waiting_first(source.replace("(x, n)", "(\n    x, n\n)"))
 
 
 def test_a_wrapper_with_no_kernel_of_a_linear_layer_stays_as_it_is():

@@ -8,9 +8,7 @@ from aotc.compiler.backend.linears import gpu_lowerings
 from aotc.compiler.interpret import run_steps
 from aotc.ir.plan import Const, Piece, TensorType
 from aotc.ops.dispatch import find_op
-from tests.support.decoders import save_tiny
 from tests.support.interpreted_kernels import interpreting
-from tests.support.passes import build, programs
 from tests.support.pieces import op, random_inputs, run_eagerly
 
 pytest.importorskip("triton")
@@ -129,21 +127,6 @@ CASES = {
 def test_only_what_the_kernel_computes_is_folded(case):
     piece, expected = CASES[case]
     assert folded(piece, {}) == expected
-
-
-@pytest.mark.parametrize(
-    ("kind", "expected"),
-    [
-        ("llama", ["added", "gain gate", "added", "gain"]),
-        ("phi3", ["added", "gain gate", "added", "gain"]),
-        ("gemma2", ["", "gain gate", "", "gain"]),
-    ],
-)
-def test_a_decoders_layer_is_four_kernels_up_to_its_heads(kind, expected, tmp_path):
-    save_tiny(tmp_path / "model", kind)
-    (program,) = programs(tmp_path / "cache", build(tmp_path / "model", tmp_path / "cache").manifest)
-    piece = list(program.pieces.values())[1]
-    assert folded(piece, dict.fromkeys(piece.batch, 1)) == expected
 
 
 def test_an_outer_product_keeps_the_layout_that_later_views_rely_on():

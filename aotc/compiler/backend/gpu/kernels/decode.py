@@ -12,6 +12,7 @@ from aotc.compiler.backend.gpu.kernels.online_softmax import (
     site_constants,
     to_scores,
 )
+from aotc.compiler.backend.gpu.kernels.waiting import start_next, wait
 from aotc.layers.attention.spec import AttentionSpec
 from aotc.layers.attention.triton_backend import MOST_SPLITS
 
@@ -49,6 +50,7 @@ def decode_attention(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     SPLIT: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     # A block serves up to ROWS query heads of one KV head, over one split of one sequence's context.
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -59,8 +61,12 @@ def decode_attention(
     split = tl.program_id(1)
     splits = tl.num_programs(1)
 
+    # The kernel before this one makes q, k and v. It never writes the positions, the slots or the table.
     position = tl.load(positions + row).to(tl.int32)
     pages = table + tl.load(sequence_slots + row) * table_width
+    slot = tl.load(pages + position // PAGE).to(tl.int64) * PAGE + position % PAGE
+    wait(OVERLAP)
+    start_next(OVERLAP)
     member = band * ROWS + tl.arange(0, ROWS)
     is_head = member < GROUP
     head = kv_head * GROUP + member
@@ -70,7 +76,6 @@ def decode_attention(
     q = tl.load(q_at, is_head[:, None] & (dk < DK)[None, :], 0.0)
     k = tl.load(k_ptr + (row * KV_HEADS + kv_head) * DK + dk, dk < DK, 0.0)
     v = tl.load(v_ptr + (row * KV_HEADS + kv_head) * DV + dv, dv < DV, 0.0)
-    slot = tl.load(pages + position // PAGE).to(tl.int64) * PAGE + position % PAGE
     keys += kv_head * DK
     values += kv_head * DV
 
@@ -110,13 +115,24 @@ def decode_attention(
 
 
 @triton.jit
-def combine_splits(parts, weights, out, splits, DV: tl.constexpr, DV_PAD: tl.constexpr, SPLITS: tl.constexpr):
+def combine_splits(
+    parts,
+    weights,
+    out,
+    splits,
+    DV: tl.constexpr,
+    DV_PAD: tl.constexpr,
+    SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
     # A block serves one head of one row. `weights` holds the base-2 logarithm of each part's share.
     head = tl.program_id(0).to(tl.int64)
     split = tl.arange(0, SPLITS)
     dv = tl.arange(0, DV_PAD)
     used = split < splits
     part = head * splits + split
+    wait(OVERLAP)
+    start_next(OVERLAP)
     logs = tl.load(weights + part, used, float("-inf"))
     results = tl.load(parts + part[:, None] * DV + dv[None, :], used[:, None] & (dv < DV)[None, :], 0.0)
     shares = tl.exp2(logs - tl.max(logs, 0))
@@ -131,14 +147,16 @@ class Decode(torch.nn.Module):
         super().__init__()
         self.constants = {**site_constants(site), "ROWS": _GROUP_ROWS}
         self.blocks = _blocks_for_a_row(site)
+        self.overlaps = torch.cuda.get_device_properties(0).major >= 9
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor]:
         q, k, v, keys, values, table, sequence_slots, positions, *rest = inputs
         sinks = rest[0] if rest else None
         out = q.new_empty(q.shape[0], q.shape[1], v.shape[2])
+        overlap = int(self.overlaps and q.is_cuda)
         decode_attention[q.shape[0] * self.blocks, 1](
             q, k, v, sinks, keys, values, table, sequence_slots, positions, out, None, table.shape[1],
-            **self.constants, SPLIT=0, num_warps=4, num_stages=_STAGES,
+            **self.constants, SPLIT=0, OVERLAP=overlap, num_warps=4, num_stages=_STAGES,
         )  # fmt: skip
         return (out,)
 
@@ -151,17 +169,21 @@ class SplitDecode(torch.nn.Module):
         self.constants = {**site_constants(site), "ROWS": _GROUP_ROWS}
         self.combining = {"DV": site.value_dim, "DV_PAD": padded(site.value_dim), "SPLITS": MOST_SPLITS}
         self.blocks = _blocks_for_a_row(site)
+        self.overlaps = torch.cuda.get_device_properties(0).major >= 9
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor]:
         q, k, v, keys, values, table, sequence_slots, positions, parts, weights, *rest = inputs
         sinks = rest[0] if rest else None
         rows, heads, splits, size = parts.shape
+        overlap = int(self.overlaps and q.is_cuda)
         decode_attention[rows * self.blocks, splits](
             q, k, v, sinks, keys, values, table, sequence_slots, positions, parts, weights, table.shape[1],
-            **self.constants, SPLIT=1, num_warps=4, num_stages=_STAGES,
+            **self.constants, SPLIT=1, OVERLAP=overlap, num_warps=4, num_stages=_STAGES,
         )  # fmt: skip
         out = q.new_empty(rows, heads, size)
-        combine_splits[rows * heads,](parts, weights, out, splits, **self.combining, num_warps=4)
+        combine_splits[rows * heads,](
+            parts, weights, out, splits, **self.combining, OVERLAP=overlap, num_warps=4
+        )
         return (out,)
 
 

@@ -7,6 +7,7 @@ is one token with one of its experts; without experts it is a token. `FAN` pairs
 import triton
 import triton.language as tl
 
+from aotc.compiler.backend.gpu.kernels.waiting import start_next
 from aotc.compiler.backend.gpu.kernels.widening import (
     INT4,
     boosted,
@@ -16,6 +17,8 @@ from aotc.compiler.backend.gpu.kernels.widening import (
     row_factors,
     scale_floats,
 )
+
+GATES = (None, "silu", "gelu")  # by the value of the constant GATE
 
 
 @triton.jit
@@ -69,12 +72,16 @@ def _rows_for(first, N: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr
 
 
 @triton.jit
+def opened(gate, GATE: tl.constexpr):
+    slope = 1.0 if GATE == 1 else 1.5957691216057308 * (1.0 + 0.044715 * gate * gate)
+    return gate * tl.sigmoid(gate * slope)
+
+
+@triton.jit
 def _gated(result, GATE: tl.constexpr):
-    # GATE is 1 for SiLU, and 2 for GELU.
     if GATE:
         gate, value = tl.split(tl.reshape(result, [result.shape[0] // 2, 2]))
-        slope = 1.0 if GATE == 1 else 1.5957691216057308 * (1.0 + 0.044715 * gate * gate)
-        result = gate * tl.sigmoid(gate * slope) * value
+        result = opened(gate, GATE) * value
     return result
 
 
@@ -106,10 +113,13 @@ def row_products(
     GATE: tl.constexpr,
     ADDED: tl.constexpr,
     OVERLAP: tl.constexpr,
+    LEADS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    # A block makes a few outputs of one pair.
+    # A block makes a few outputs of one pair. One that LEADS lets the next kernel start even before it waits.
+    if LEADS:
+        start_next(OVERLAP)
     PARTS: tl.constexpr = 2 if GATE else 1
     OUTPUTS: tl.constexpr = N // PARTS
     pair = tl.program_id(1)
