@@ -4,6 +4,7 @@ import dataclasses
 import math
 import operator
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -40,8 +41,8 @@ def open_container(value: Any) -> tuple[str, tuple[Any, ...], tuple[Any, ...]] |
     """The kind, keys and items of a container that a `Tree` can describe, else `None`."""
     cls = type(value)
     kind = class_kind(cls)
-    if hasattr(cls, "__missing__"):
-        return None  # It has more items than it lists.
+    if isinstance(value, defaultdict):
+        return None  # Its factory is code.
     if isinstance(value, dict):
         return kind, tuple(value), tuple(value.values())
     if isinstance(value, tuple | list):
@@ -62,6 +63,8 @@ def is_of_kind(value: Any, found: str, kind: str) -> bool:
         # A script's classes are in `__main__` when it runs and in its own module when it is imported.
         return found.rpartition(":")[2] == kind.rpartition(":")[2]
     if not isinstance(value, Mapping) or (found != MAPPING and not isinstance(value, dict)):
+        return False
+    if hasattr(type(value), "__missing__"):
         return False
     if kind == FIELDS and any(getattr(value, str(key), value) is not value[key] for key in value):
         return False

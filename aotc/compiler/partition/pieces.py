@@ -104,7 +104,8 @@ def _call(graph: Graph, ops: list[Op], needed: set[str], pieces: dict[str, Piece
     sizes = own_sizes(graph, dims, [arg.expr for op in ops for arg in operands(op) if isinstance(arg, Sym)])
     # Compiled code learns sizes only from its inputs, so an empty tensor carries any that none of them has.
     steps: list[Op] = []
-    unseen: list[Expr] = [size for size in sizes if size not in dims]
+    first = {} if graph.checked else {name: size for size in reversed(dims) for name in symbols(size)}
+    unseen = [size for size in sizes if size not in dims or first.get(symbols(size)[0], size) != size]
     for size in unseen if unseen or args else [1]:
         options = {"dtype": Const("dtype", "uint8"), "device": Const("device", "target")}
         shape, type = (Sym(size), 0), TensorType((size, 0), "uint8")

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +32,7 @@ from aotc.ir.expr import Expr, evaluate
 from aotc.ir.plan import Arg, Ref, Return, Sym, map_leaves
 from aotc.modules.containers import describe, literal
 from aotc.modules.layouts import dense_strides, memory_order
+from aotc.modules.marks import EAGER, marked_functions
 from aotc.modules.signature import Signature, forward_of
 
 
@@ -162,8 +163,10 @@ def trace_call(root: object, example: Example, device: torch.device) -> Traced:
     except TraceError:
         if not flags.has_tried:
             raise
-        containers = ContainerQuestions(containers.places)
+        containers, flags.unfit = ContainerQuestions(containers.places), set()
         traced = _trace(root, example, device, containers)
+    if flags.unfit:
+        traced = _trace(root, example, device, containers, _flags(root, example, flags.unfit))
     if containers.walks_a_set:
         other = _trace(root, example, device, ContainerQuestions(containers.places, backwards=True))
         if other.graph.steps != traced.graph.steps:
@@ -171,11 +174,12 @@ def trace_call(root: object, example: Example, device: torch.device) -> Traced:
     return traced
 
 
-def _flags(root: object, example: Example) -> Flags:
+def _flags(root: object, example: Example, unfit: Collection[str] = ()) -> Flags:
     parameters = inspect.signature(forward_of(root)).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     values = {name: arg for name, arg in example.arguments.items() if arg is None or isinstance(arg, bool)}
-    return Flags(values, lambda name: takes_any and name not in {*parameters, *example.arguments})
+    taken = {*parameters, *example.arguments, *unfit}
+    return Flags({n: values[n] for n in values.keys() - unfit}, lambda name: takes_any and name not in taken)
 
 
 def _trace(
@@ -209,6 +213,7 @@ def _trace(
             size_questions() as answers,
         ):
             exports, results = zip(*each_path(trace_path, numbers), strict=True)
+        _check_none_is_eager(exports)
         paths = [convert(each.program, names, device, "root.", example.numbers, answers) for each in exports]
         # One side may fix a size or find two equal. Every side must then be traced knowing that.
         if all(path.inputs == paths[0].inputs for path in paths) or not _learn(paths, dynamic, equal):
@@ -226,6 +231,14 @@ def _trace(
             other = _finished(ends, example, questions, classes)
             rewrapped.append(replace(other, arguments=other.arguments | dict([flag]), guards=graph.guards))
     return Traced(graph, list(exports), rewrapped)
+
+
+def _check_none_is_eager(exports: Sequence[Export]) -> None:
+    ran = {code for export in exports for code in export.code}
+    for function in marked_functions(EAGER):
+        if function.__code__ in ran:
+            where = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+            raise Refusal(f"it calls {function.__qualname__}, which is marked eager", where)
 
 
 def _finished(paths: list[Graph], example: Example, questions: Questions, classes: ContainerClasses) -> Graph:

@@ -5,6 +5,7 @@ explored. The second is whatever the traces that are needed anyway make of it, u
 """
 
 import contextlib
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -117,8 +118,9 @@ class Explorer:
         edges = {number + step for number in numbers for step in (-1, 0, 1)}
         for symbol, size in sizes.items():
             others = {1, 2, size + 1, 2 * max(sizes.values()), 1024, *sizes.values(), *edges}
-            for other in sorted(number for number in others.union(self.batch_sizes) if number > 0):
-                is_likely = is_small or other <= max(_LIKELY, 4 * size) or other in self.batch_sizes
+            # Smaller sizes come last, as they are the likelier not to trace.
+            for other in sorted(others.union(self.batch_sizes) - {0, -1}, key=lambda n: (n < size, n)):
+                is_likely = is_small or _is_likely(other, size) or other in self.batch_sizes
                 moved = sizes | {symbol: other}
                 if meets(moved, _ties(graph, sizes)):
                     yield shapes_at(graph, moved), other, is_likely and symbol not in steady
@@ -139,7 +141,10 @@ class Explorer:
             return
         graph = near.graph
         is_cheap = self._guesses < _MOST_GUESSES and self._spent + _ops(graph) <= _GUESSED_OPS
-        if is_cheap and not any(_is_tiny(found.graph, shapes) for found in self._found):
+        # A trace may take as much longer as a size is larger, as it does for a `split`.
+        sizes, traced = sizes_of(graph, shapes), sizes_of(graph, near.shapes)
+        is_far = meets(sizes, graph.conditions) and not all(map(_is_likely, sizes.values(), traced.values()))
+        if is_cheap and not is_far and not any(_is_tiny(found.graph, shapes) for found in self._found):
             self._guesses += 1
             with contextlib.suppress(TraceError):
                 self._spent += _ops(self._trace(shapes).graph)
@@ -147,13 +152,20 @@ class Explorer:
             self._has_unexplored = True
 
     def _enlarge(self, found: _Found) -> None:
-        """Traces much larger sizes, where the example is so small that a feature map has one element."""
+        """Traces much larger sizes, where the example's are a special case.
+
+        A feature map may have one element, or an image the one size that needs no interpolation.
+        """
         graph, sizes = found.graph, sizes_of(found.graph, found.shapes)
+        equations = [each for each in graph.conditions if _is_equation(each)]
+        bounds = [each for each in graph.conditions if each not in equations]
+        has_maps = any(re.search("conv|pool", op.op) for op in graph.ops())
         doubled = {name: sizes | {name: 2 * sizes[name]} for name in self._steady(found)}
         larger = sizes | {
-            name: 8 * sizes[name]
+            name: (8 if has_maps else 2) * sizes[name]
             for name, twice in doubled.items()
-            if meets(twice, [*graph.conditions, *_ties(graph, sizes)])
+            if meets(twice, [*bounds, *_ties(graph, sizes)])
+            and (has_maps or not meets(twice, equations))
             and not self._covering(shapes_at(graph, twice))
         }
         with contextlib.suppress(TraceError):
@@ -303,11 +315,17 @@ def _is_too_large(shapes: Shapes) -> bool:
     return any(min(s, default=1) < 1 or torch.Size(s).numel() > _LARGEST_PROBE for s in shapes.values())
 
 
+def _is_likely(size: int, seen: int) -> bool:
+    return size <= max(_LIKELY, 4 * seen)
+
+
+def _is_equation(guard: Expr) -> bool:
+    return isinstance(guard, tuple) and guard[0] == "eq"
+
+
 def _ties(graph: Graph, sizes: Sizes) -> list[Expr]:
     """The equations between sizes that operators need, such as that a table has a row for each token."""
-    equations = [
-        guard for guard in size_guards(graph, sizes) if isinstance(guard, tuple) and guard[0] == "eq"
-    ]
+    equations = filter(_is_equation, size_guards(graph, sizes))
     return [guard for guard in equations if len(symbols(guard)) > 1 and guard not in graph.conditions]
 
 

@@ -28,6 +28,9 @@ def guard_numbers(graph: Graph, numbers: Collection[str]) -> None:
                 graph.guards += () if guard is True or guard in graph.guards else (guard,)
                 continue
         steps.append(step)
+    # Compiled code learns a size from the shape of a tensor, so it cannot be given a negative one.
+    sizes = symbols(*[size for type in graph.types.values() for size in type.shape])
+    graph.guards = tuple(dict.fromkeys([*graph.guards, *[("ge", n, 0) for n in numbers if n in sizes]]))
     graph.steps = steps
 
 

@@ -8,10 +8,11 @@ from aotc.compiler.trace.numbers import free_numbers, number_paths
 from aotc.compiler.trace.ones import is_unified
 from aotc.ir.expr import Expr, render, substitute, symbols
 
-_MOST_CONDITIONS = 3
+_MOST_CONDITIONS = 4
+_LONGEST = 64  # A longer condition is on a product of sizes, and tells a reader nothing.
 
 
-def pins_of(calls: Sequence[Example], graphs: Sequence[Graph]) -> list[str]:
+def pins_of(calls: Sequence[Example], graphs: Sequence[Graph]) -> str:
     """The dimensions and numbers that every graph of these calls pins, and the conditions of them all."""
     first, pins = calls[0], []
     for name in first.tensors:
@@ -23,7 +24,7 @@ def pins_of(calls: Sequence[Example], graphs: Sequence[Graph]) -> list[str]:
         pins.append(f"{path} is {_either([free_numbers(call, [path]).numbers['a0'] for call in calls])}")
     shared = [[_worded(guard, graph, first) for guard in _assumed(graph, first)] for graph in graphs]
     conditions = [each for each in shared[0] if all(each in other for other in shared)]
-    return pins + sorted(conditions, key=len)[:_MOST_CONDITIONS]
+    return "; ".join(pins + [each for each in conditions if len(each) <= _LONGEST][:_MOST_CONDITIONS])
 
 
 def _either(values: Sequence[Expr]) -> str:

@@ -30,7 +30,7 @@ _MOST_VALUES = 2  # that get a trace of their own, where a free number makes for
 class Variants:
     """The graphs of a callable, and what Dynamo saw making them.
 
-    `gaps` say why some sizes have no graph. `pins` say what a call must have as the examples do.
+    `gaps` say why some sizes have no graph. `pins` say what each form of call is pinned to.
     `rewrapped` are as in `Traced`, until they join the others.
     """
 
@@ -136,7 +136,7 @@ def _cover(root: object, device: torch.device, batch_sizes: Sequence[int], calls
 
     for alike in _by_form(calls, lambda call: call):
         trace_each_way(alike, explore)
-    result.pins = pins_of(calls, result.graphs)
+    result.pins = [*filter(None, [pins_of(calls, result.graphs)])]
     return result
 
 

@@ -79,7 +79,7 @@ def _trace(subject: Subject, recipe: Recipe, settings: BuildSettings) -> TracedM
 def _size_notes(part: Part, root: str) -> list[str]:
     """What a part is pinned to, and why it runs in Python at some sizes."""
     name, variants = part.places[0] or root, part.variants
-    notes = [f"{name} is pinned where {'; '.join(variants.pins)}"] if variants.pins else []
+    notes = [f"{name} is pinned where {pins}" for pins in variants.pins]
     notes += [
         f"{name} runs in Python, with a warning, at sizes not built: {gap}" for gap in sorted(variants.gaps)
     ]

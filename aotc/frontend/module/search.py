@@ -199,11 +199,6 @@ class Search:
         trace = partial(trace_variants, target, device=self.device, batch_sizes=self.recipe.batch_sizes)
         with with_gradients(grad):
             variants = trace_part(self.root, target, examples, trace, self.recipe.batch_sizes)
-        ran = {code for export in variants.exports for code in export.code}
-        for function in marked_functions(EAGER):
-            if function.__code__ in ran:
-                where = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
-                raise TraceError(f"it calls {function.__qualname__}, which is marked eager", where)
         facts = {fact for export in variants.exports for fact in export.facts}
         if any(map(_follows_default_dtype, variants.graphs)):
             facts.add(DEFAULT_DTYPE)

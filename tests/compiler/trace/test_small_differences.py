@@ -67,6 +67,7 @@ AT_SIZE_ONE = {
     "squeeze": lambda m, x, _: x.squeeze().sum(0),
     "branch": lambda m, x, _: x.sin() if x.shape[1] == 1 else x.cos(),
     "slice": lambda m, x, _: x.flatten()[:4] * x[:, :2].shape[1],
+    "in": lambda m, x, _: x + (1 in x.shape) + ((x.shape[0] > 2) is True),
     "equal": lambda m, x, _: x.T if x.shape[0] == x.shape[1] else x + 1,
     "view": lambda m, x, _: ((y := x * 2).T.reshape(-1).add_(1), y),
 }
@@ -185,6 +186,21 @@ def test_a_flag_that_only_wraps_the_result_needs_no_other_build(serve):
     for flags in ({"doubled": True}, {"loud": True}):
         with pytest.raises(aotc.InputMismatch, match="is True, and was built as"):
             check.module(rand(3, 6), **flags)
+
+
+class Logs(nn.Module):
+    step = 0
+
+    def forward(self, x, scaled=False, plain=False):
+        y = x + 1
+        y = y * self.step if scaled else y
+        return [y] if plain else y
+
+
+def test_what_only_another_value_of_a_flag_reads_may_still_change(serve):
+    check = serve(Logs(), (rand(2, 6),))
+    check.module.step = 1
+    check(rand(2, 6), plain=True)
 
 
 def test_a_transformers_model_takes_a_tokenizers_batch_and_any_return_dict(serve):

@@ -65,13 +65,17 @@ class Flags:
     """`values` are the call's arguments that may be flags. `is_free` says which others `**kwargs` takes.
 
     `found` gets the flat result for each flag and value that changes nothing else. `has_tried` says that the
-    forward was traced more than once.
+    forward was traced more than once. A flag is `unfit` if another value made the code read a number, such as
+    a count of steps to log, since every call would then be held to that number.
     """
 
     values: Mapping[str, bool | None]
     is_free: Callable[[str], bool]
     found: dict[Flag, list[object]] = field(default_factory=dict)
     has_tried: bool = False
+    unfit: set[str] = field(default_factory=set)
+    _read: set[str] = field(default_factory=set)
+    _flag: str = ""
     _output: Any = None
     _last_seen: dict[str, int] = field(default_factory=dict)
     _log: dict[Hashable, _Logged] = field(default_factory=dict)
@@ -117,6 +121,14 @@ class Flags:
         for node in reversed([*tx.output.graph.nodes]):
             if node not in kept and node.op != "placeholder":
                 tx.output.remove_node(node)
+        self._done = None
+
+    def read(self, source: str, value: object) -> None:
+        """Notes that the code read a value from outside the call."""
+        if type(value) in (int, float) and self._done is None:
+            self._read.add(source)
+        elif type(value) in (int, float) and source not in self._read:
+            self.unfit.add(self._flag)
 
     def check_repeat(self, function: object) -> None:
         """Ends a repeat that is about to do what cannot be undone."""
@@ -125,6 +137,7 @@ class Flags:
 
     def _repeat(self, tx: Any, call: Any, flag: Flag, own: list[Hashable]) -> list[object]:
         self._known.update(tx.output.graph.nodes)
+        self._flag = flag[0]
         self._done, before, grad = 0, tx.output.side_effects.clone(), torch.is_grad_enabled()
         try:
             tokens = call.call_function(tx, [*map(ConstantVariable.create, flag)], {}).items
@@ -253,10 +266,16 @@ def _load(flags: Flags, handler: Callable[..., None], tx: Translator, instructio
     flags.load(tx, instruction.argval)
 
 
+def _build(flags: Flags, original: Callable[..., object], builder: Any, value: object) -> object:
+    flags.read(builder.source.name, value)
+    return original(builder, value)
+
+
 _ONE_VALUE = "Dynamo traces one value of a flag, and another trace would cost as much again"
 TRYING_FLAGS = (
     Patch(
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function", _ONE_VALUE, around(_call)
     ),
+    Patch("torch._dynamo.variables.builder:VariableBuilder.__call__", _ONE_VALUE, around(_build)),
     *instruction_patches("^LOAD_(FAST|FAST_CHECK|DEREF)$", _ONE_VALUE, _load),
 )

@@ -4,6 +4,7 @@ Dynamo takes every dynamic size to be at least 2, and keeps no guard for a quest
 """
 
 import contextlib
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch._dynamo.variables import BaseListVariable, BuiltinVariable, ConstantVariable, SymNodeVariable
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.numbers import int_oo
@@ -18,6 +20,8 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from aotc.compat.patches import Patch, around, patched
 from aotc.compiler.symbolic import from_sympy
+from aotc.compiler.trace.compat.container_questions import class_of
+from aotc.compiler.trace.compat.instructions import instruction_patches
 from aotc.ir.expr import Expr, symbols
 
 # Each answer as a true statement, with the environment of its symbols.
@@ -56,12 +60,12 @@ def conditions(answers: Answers, shape_env: ShapeEnv, names: Mapping[sympy.Basic
 
 
 def result_shapes(
-    operator: Callable[..., Any], arguments: Callable[[], tuple[Sequence[Any], Mapping[str, Any]]]
+    op: Callable[..., Any], arguments: Callable[[], tuple[Sequence[Any], Mapping[str, Any]]]
 ) -> list[list[int | None] | None]:
     """The shape of each result of an operator on blank tensors, with `None` for a size that data decides."""
     with FakeTensorMode(shape_env=ShapeEnv()), torch.no_grad():
         args, kwargs = arguments()
-        results = operator(*args, **kwargs)
+        results = op(*args, **kwargs)
     return [
         [size if isinstance(size, int) else None for size in each.shape] if torch.is_tensor(each) else None
         for each in (results if isinstance(results, tuple | list) else [results])
@@ -88,11 +92,54 @@ def _is_for_the_code(file: str, frame: FrameType | None) -> bool:
     return asker.startswith(_FOR_THE_CODE) or not asker.startswith(_FOR_OPERATORS)
 
 
-_PATCHES = tuple(
-    Patch(
-        f"torch.fx.experimental.sym_node:SymNode.{name}",
-        "an export keeps no sign of a question that any size from 2 up answers alike",
-        around(_ask),
+def _contains(
+    answers: Answers,
+    original: Callable[..., Any],
+    items: Any,
+    sought: Any,
+    tx: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    items = list(items)
+    for item in items if sought.is_python_constant() else ():
+        if isinstance(item, SymNodeVariable | BaseListVariable) and not item.is_python_constant():
+            equal = BuiltinVariable(operator.eq).call_function(tx, [item, sought], {})
+            if equal.evaluate_expr() if isinstance(equal, SymNodeVariable) else equal.as_python_constant():
+                return ConstantVariable.create(True)
+    return original(items, sought, tx, *args, **kwargs)
+
+
+def _pin_operands(answers: Answers, handler: Callable[..., None], tx: Any, instruction: Any) -> None:
+    """Makes constants of symbolic numbers whose identity or `__class__` the code is about to ask for."""
+    places = (-2, -1) if instruction.opname == "IS_OP" else (-1,) if instruction.argval == "__class__" else ()
+    operands = [tx.stack[place] for place in places]
+    is_asked = any(each.is_realized() and isinstance(each.realize(), SymNodeVariable) for each in operands)
+    if is_asked and all(class_of(each) in (bool, int, float) for each in operands):
+        for place, each in zip(places, operands, strict=True):
+            if isinstance(each.realize(), SymNodeVariable):
+                tx.stack[place] = ConstantVariable.create(each.realize().evaluate_expr())
+    handler(tx, instruction)
+
+
+_PATCHES = (
+    tuple(
+        Patch(
+            f"torch.fx.experimental.sym_node:SymNode.{name}",
+            "an export keeps no sign of a question that any size from 2 up answers alike",
+            around(_ask),
+        )
+        for name in ("guard_bool", "guard_int", "guard_float")
     )
-    for name in ("guard_bool", "guard_int", "guard_float")
+    + tuple(
+        Patch(
+            f"torch._dynamo.{module}:iter_contains",
+            "Dynamo says that no constant is among symbolic numbers, as in `3 in x.shape`",
+            around(_contains),
+        )
+        for module in ("utils", "variables.lists")
+    )
+    + instruction_patches(
+        "^(IS_OP|LOAD_ATTR)$", "Dynamo takes a symbolic number for no plain one", _pin_operands
+    )
 )
