@@ -27,6 +27,8 @@ def main() -> None:
 
     device = json.loads(sys.argv[1])["device"]
     checker = Checker(device)
+    if device == "cuda":
+        loop.rehearse(_load_libraries)
     gc.freeze()
 
     def answer(request: "CheckRequest") -> dict[str, str]:
@@ -37,6 +39,14 @@ def main() -> None:
             signal.alarm(0)
 
     loop.serve(answer, _HINTS[device])
+
+
+def _load_libraries() -> None:
+    """CUDA, cuBLAS and cuDNN take seconds to start."""
+    import torch
+
+    x = torch.randn(64, 64, 3, 3, device="cuda", dtype=torch.float16)
+    (torch.conv2d(x, x).flatten(1) @ x.flatten(1)).sum().item()
 
 
 if __name__ == "__main__":

@@ -57,10 +57,11 @@ def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]
     """What stands in for each operator on a GPU. The arguments are as for `GpuLinears`."""
     from aotc.compiler.backend.compat.any_size import contiguous
     from aotc.compiler.backend.gpu.activations import index_select
+    from aotc.compiler.backend.gpu.convolutions import conv2d
     from aotc.compiler.backend.gpu.experts import GpuExperts
     from aotc.compiler.backend.gpu.heads import split_heads
-    from aotc.compiler.backend.gpu.images import batch_norm, conv2d, group_norm
     from aotc.compiler.backend.gpu.linears import GpuLinears, matmul
+    from aotc.compiler.backend.gpu.norms import batch_norm, group_norm, rms_norm
     from aotc.compiler.backend.gpu.strips import strip_linear, summed_norm
 
     plain, experts = GpuLinears(overlap, tuned), GpuExperts(overlap, tuned)
@@ -115,6 +116,7 @@ def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]
         "aten.batch_norm.default": batch_norm,
         "aten.conv2d.default": conv2d,
         "aten.group_norm.default": group_norm,
+        "aten.rms_norm.default": rms_norm,
     }
 
 

@@ -36,8 +36,8 @@ from aotc.platform import host
 from aotc.platform.target import Target
 from cache_store import Store, Writer
 
-# Started before the number of jobs is known; a decoder has about this many.
-_MOST_WARM_WORKERS = 12
+# Started before the number of jobs is known. One that starts later takes longer than most jobs do.
+_MOST_WARM_WORKERS = 16
 _COMPILERS_FOR_A_CHECKER = 6
 _LOCK_RETRY_SECONDS = 0.1
 

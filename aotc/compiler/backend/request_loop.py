@@ -1,5 +1,6 @@
 """The worker's end of `WorkerProcess`: reads requests from standard input, and answers each."""
 
+import contextlib
 import json
 import os
 import queue
@@ -33,6 +34,13 @@ class RequestLoop:
                 traceback.print_exc()
                 reply = _failure(error, hint)
             print(json.dumps(reply), file=self._replies, flush=True)
+
+    def rehearse(self, work: Callable[[], object]) -> None:
+        """Does `work`, which loads what the first request will need, unless that request is here already."""
+        # A request that meets the same fault reports it.
+        with contextlib.suppress(Exception):
+            if self._requests.empty():
+                work()
 
     def _listen(self) -> None:
         # The pipe closes however the parent ends, and the worker must not outlive it.

@@ -14,9 +14,17 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from aotc.cache.checks import GRAPH, NOT_CHECKED
 from aotc.compiler.backend import cxx, prebuilt
 from aotc.compiler.backend.compat.gluon import GluonFailed
-from aotc.compiler.backend.jobs import LAUNCHES, CompileRequest, WorkerSettings, read_piece
+from aotc.compiler.backend.jobs import (
+    LAUNCHES,
+    CompileRequest,
+    PieceJob,
+    WorkerSettings,
+    describe,
+    read_piece,
+)
 from aotc.compiler.backend.request_loop import RequestLoop
 from aotc.errors import Error
+from aotc.ir.plan import Op, Piece, Ref, TensorType
 from aotc.platform.collector import SELDOM
 from aotc.platform.target import Target
 
@@ -24,19 +32,21 @@ if TYPE_CHECKING:
     from aotc.compiler.backend.generate import Generated, Generator
 
 _NO_GRAPH = "it is a hand-written kernel, which has no graph"
+_SOFTMAX = Op("aten.softmax.int", (Ref("x0"), 1), ("v0",))
+_FIRST_JOB = PieceJob(Piece({"x0": TensorType((8, 64), "float32")}, (_SOFTMAX,), ("v0",)), {}, "")
 
 
 def main() -> None:
     """Answers requests until the parent closes the pipe or dies."""
     loop = RequestLoop()
     try:
-        answer = _start(json.loads(sys.argv[1]))
+        answer = _start(json.loads(sys.argv[1]), loop)
     except Error as error:
         answer = partial(_refuse, error)
     loop.serve(answer, "-O0 builds without Inductor")
 
 
-def _start(settings: WorkerSettings) -> Callable[[CompileRequest], dict[str, object]]:
+def _start(settings: WorkerSettings, loop: RequestLoop) -> Callable[[CompileRequest], dict[str, object]]:
     """Sets this process up, and gives the function that answers a request."""
     target = Target(settings["target"])
     compiler = cxx.compiler_for(target, settings["cuda_includes"])
@@ -49,6 +59,9 @@ def _start(settings: WorkerSettings) -> Callable[[CompileRequest], dict[str, obj
 
     gc.freeze()
     generator = Generator(target, shared.parent / "tuning.lock" if settings["timed"] else None)
+    if target.device == "cuda":
+        # Inductor and Triton take seconds longer over their first kernel.
+        loop.rehearse(lambda: generator.generate(describe(_FIRST_JOB), None, safer=False))
     return lambda request: _answer(request, generator, compiler, shared)
 
 

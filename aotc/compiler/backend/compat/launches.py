@@ -24,6 +24,7 @@ from aotc.platform.target import Target
 _Candidates: TypeAlias = Callable[[CachingAutotuner], list[triton.Config]]
 _LEAST_TILE = 512
 _WIDEST_ROW = 4096
+_LEAST_STREAMED, _MOSTLY = 1 << 22, 16
 # A kernel is timed alone and at one size, so a smaller gain over the rule may not last in a model.
 _LEAST_GAIN = 1.05
 
@@ -191,7 +192,12 @@ def _by_rule(kernel: CachingAutotuner) -> triton.Config:
     def blocks(candidate: triton.Config) -> int:
         return math.prod(sizes[axis] // tile(candidate, axis) for axis in sizes if not axis.startswith("r"))
 
-    for candidate in kernel.configs:
+    # A square tile is for a transpose. A large loop that is all contiguous along x wants whole rows.
+    scores, candidates = kernel.inductor_meta.get("tiling_scores") or {}, kernel.configs
+    is_large = sizes.keys() == {"x", "y"} and math.prod(sizes.values()) >= _LEAST_STREAMED
+    if is_large and scores.get("x", 0) > _MOSTLY * scores.get("y", 0):
+        candidates = sorted(candidates, key=lambda each: -min(tile(each, "x"), _LEAST_TILE // 2))
+    for candidate in candidates:
         if blocks(candidate) >= processors and math.prod(tile(candidate, a) for a in sizes) >= _LEAST_TILE:
             return candidate
     chosen = copy.deepcopy(max(kernel.configs, key=blocks))

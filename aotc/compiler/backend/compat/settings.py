@@ -1,6 +1,7 @@
 """Sets Inductor up to generate the same code for a target on any machine."""
 
 from collections.abc import Callable
+from typing import Any
 
 import sympy
 import torch
@@ -40,6 +41,13 @@ def _declare_anew(
 ) -> str:
     wrapper.codegen_int_array_var_cache.clear()
     return declare(wrapper, *args, **kwargs)
+
+
+def _once_if_double(lower: Callable[..., Any], *args: object, **kwargs: object) -> object:
+    result = lower(*args, **kwargs)
+    if result.get_dtype() == torch.float64 and result.get_device().type == "cuda":
+        result.realize()
+    return result
 
 
 def _no_input_checks(wrapper: CppWrapperCpu) -> None:
@@ -87,6 +95,15 @@ _PATCHES = (
         "Inductor prints each graph seven times for logs that are off, which is slow for dynamic sizes",
         returning(""),
     ),
+    *[
+        Patch(
+            "torch._inductor.lowering:lowerings",
+            "it is so slow in float64 that a `cat` or a broadcast must not repeat it for each element",
+            around(_once_if_double),
+            key=getattr(torch.ops.aten, name).default,
+        )
+        for name in ("sin", "cos", "exp", "log")
+    ],
     Patch("torch._inductor.config:size_asserts", "the runtime checks the sizes of every call", value(False)),
     Patch(
         "torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu.codegen_int_array_var",

@@ -1,4 +1,4 @@
-"""The GPU's forms of the operators on images, beside torch's own."""
+"""The GPU's forms of convolutions and norms, beside torch's own."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from tests.support.interpreted_kernels import interpreting
 
 pytest.importorskip("triton")
 
-from aotc.compiler.backend.gpu import images
+from aotc.compiler.backend.gpu import convolutions, norms
 
 # Images, channels, height and width, then the filter's side, the stride and the padding.
 FILTERS = [((2, 40, 5, 9), 7, 1, 3), ((1, 72, 9, 20), 3, 2, 1), ((3, 32, 6, 5), 5, 1, 0)]
@@ -24,13 +24,13 @@ def filtered(shape, side, stride, padding, dtype, device):
         ([stride] * 2, [padding] * 2, [1, 1], shape[1]),
     )
     expected = functional.conv2d(*[tensor.double() for tensor in tensors], *options)
-    return images.conv2d(*tensors, *options), expected.to(dtype)
+    return convolutions.conv2d(*tensors, *options), expected.to(dtype)
 
 
 @pytest.mark.parametrize("case", FILTERS, ids=str)
 def test_each_channel_is_filtered(monkeypatch, case):
     launched = []
-    monkeypatch.setattr(images, "wrap_triton", lambda kernel: launched.append(kernel) or kernel)
+    monkeypatch.setattr(convolutions, "wrap_triton", lambda kernel: launched.append(kernel) or kernel)
     with interpreting():
         torch.testing.assert_close(*filtered(*case, torch.float32, "cpu"))
     assert launched
@@ -53,6 +53,8 @@ def test_norms_are_torchs(affine):
     x, mean, variance = 100 + torch.randn(2, 12, 5, 3), 100 + torch.randn(12), torch.rand(12) + 0.5
     scales = torch.randn(2, 12) if affine else (None, None)
     given = (x, *scales, mean, variance, False, 0.1, 1e-3, False)
-    torch.testing.assert_close(images.batch_norm(*given), torch.batch_norm(*given), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(norms.batch_norm(*given), torch.batch_norm(*given), atol=1e-4, rtol=1e-4)
     given = (x, 4, *scales, 1e-3)
-    torch.testing.assert_close(images.group_norm(*given), torch.group_norm(*given), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(norms.group_norm(*given), torch.group_norm(*given), atol=1e-4, rtol=1e-4)
+    given = (x, [5, 3], torch.randn(5, 3) if affine else None, 1e-3)
+    torch.testing.assert_close(norms.rms_norm(*given), torch.rms_norm(*given))
