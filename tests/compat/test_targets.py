@@ -34,6 +34,7 @@ OWNERS = {
     "_keys_to_ignore_on_load_missing": "transformers.PreTrainedModel",
     "_keys_to_ignore_on_save": "transformers.PreTrainedModel",
     "_weight_conversions": "transformers.core_model_loading",
+    "_cdata": "torch.UntypedStorage",
     "_expr": "torch.fx.experimental.sym_node.SymNode",
     "_get_modified_vars": "torch._dynamo.side_effects.SideEffects",
     "_metadata": "torch.nn.Module",
