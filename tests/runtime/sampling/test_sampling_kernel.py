@@ -144,5 +144,10 @@ def test_compiled_kernels_draw_the_tokens_that_torch_does(tmp_path, width, dtype
     logits = hard_logits(width, getattr(torch, dtype), rounds=6).cuda()
     # A request's tokens do not change when another's rules turn the logits into float32.
     assert torch.equal(assert_as_torch(kernels, logits), assert_as_torch(kernels, logits.float()))
+    greedy, slots = (
+        Sampler(open_device(logits.device), 0, width, kernels),
+        logits.new_zeros(len(logits)).long(),
+    )
+    assert torch.equal(greedy.choose(logits, slots, slots, Mode.GREEDY).cpu(), logits.cpu().argmax(1))
     assert_distribution(kernels, logits[:1].clone(), 8000)
     assert_faults_are_reported(kernels, logits[:4].clone())

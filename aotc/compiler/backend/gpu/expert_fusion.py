@@ -96,7 +96,7 @@ class _Fuser(Matcher):
             is_sum = is_sum and total.args in [(values, (dim,), True) for dim in (-1, before.dim() - 1)]
             shares, fits, gone = "fraction", is_sum and is_open, [step, total]
         is_float = self.is_matrix(Ref(writes(step)[0]), self.rows(values), before.shape[-1])
-        if fits and is_float and self._uses[values.name] == len(gone):
+        if fits and is_float and self.uses[values.name] == len(gone):
             arguments = top.kwargs | {"shares": shares, "dtype": after.dtype}
             self.put(top, replace(top, out=(step.out[0], top.out[1]), kwargs=arguments), gone)
 

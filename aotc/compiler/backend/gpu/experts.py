@@ -98,7 +98,7 @@ class GpuExperts:
         outputs = stored.outputs // 2 if gate else stored.outputs
         out = x.new_empty(pairs * outputs, dtype=dtype)
         if is_one:
-            rows = GpuLinears(self._overlap, self._tuned, layout)._rows
+            rows = GpuLinears(self._overlap, self._tuned, layout).launch_rows
             rows(x, stored, out, pairs, ids=routing.flat_ids, fan=fan, gate=gate, **norm)
         else:
             self._tiles(x, stored, routing, out, fan, gate)

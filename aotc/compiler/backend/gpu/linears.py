@@ -43,9 +43,9 @@ class GpuLinears:
     def row_linear(
         self, x: Tensor, weight: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, **fused: Any
     ) -> Tensor:
-        """A linear of one row, with `_rows`' options. cuBLAS pads one to eight, and often adds a pass."""
+        """One row, with the options of `launch_rows`. cuBLAS pads one to eight, and often adds a pass."""
         out = x.new_empty(shape[-1], dtype=dtype)
-        self._rows(x, Stored(weight, self.layout, int(x.shape[-1])), out, 1, **fused)
+        self.launch_rows(x, Stored(weight, self.layout, int(x.shape[-1])), out, 1, **fused)
         return out.view(shape)
 
     def linear(self, x: Tensor, weight: Sequence[Tensor], bias: Tensor | None) -> Tensor:
@@ -58,13 +58,13 @@ class GpuLinears:
             out = widened_products(matrix, stored)
         elif statically_known_true(rows == 1):
             out = x.new_empty(stored.outputs)
-            self._rows(matrix, stored, out, 1)
+            self.launch_rows(matrix, stored, out, 1)
         else:
             out = self._tiles(matrix, stored, rows)
         out = out.view(*x.shape[:-1], stored.outputs)
         return out if bias is None else out + bias
 
-    def _rows(
+    def launch_rows(
         self,
         x: Tensor,
         weight: Stored,

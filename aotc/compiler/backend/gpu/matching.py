@@ -49,7 +49,7 @@ class Matcher:
         )
         self._makers = {name: step for step in piece.steps for name in writes(step)}
         read = [arg.name for step in piece.steps for arg in operands(step) if isinstance(arg, Ref)]
-        self._uses = Counter([*piece.outputs, *read])
+        self.uses = Counter([*piece.outputs, *read])
 
     def put(self, old: Op, new: Op, gone: Sequence[Op] = ()) -> None:
         """Puts `new` in the place of `old`, and removes the steps that are `gone`."""
@@ -63,9 +63,7 @@ class Matcher:
 
     def only_use(self, value: Arg) -> Op | None:
         """The step that made `value`, if only one step reads it."""
-        return (
-            self._makers.get(value.name) if isinstance(value, Ref) and self._uses[value.name] == 1 else None
-        )
+        return self._makers.get(value.name) if isinstance(value, Ref) and self.uses[value.name] == 1 else None
 
     def rows(self, value: Ref) -> int:
         """How many rows `value` has, which may be a symbolic number."""
@@ -118,7 +116,7 @@ class Matcher:
             if low is None or high is None or not low.op == high.op == SLICE:
                 continue
             whole: Any = low.args[0]
-            if self._uses[whole.name] == 2 and (self.half(low, whole), self.half(high, whole)) == (0, 1):
+            if self.uses[whole.name] == 2 and (self.half(low, whole), self.half(high, whole)) == (0, 1):
                 return Gate(whole, name, [low, high, activation])
         return None
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from aotc.compiler.backend.gpu.kernels.linear import _rows_for, wait_for_earlier
+from aotc.compiler.backend.gpu.kernels.linear import opened, rows_for, wait_for_earlier
 from aotc.compiler.backend.gpu.kernels.tiles import tile_sums
 
 
@@ -17,7 +17,7 @@ def _tile(
 ):  # fmt: skip
     PARTS: tl.constexpr = 2 if GATE else 1
     OUTPUTS: tl.constexpr = N // PARTS
-    rows = expert.to(tl.int64) * N + _rows_for(first, N, PARTS, BLOCK_N)
+    rows = expert.to(tl.int64) * N + rows_for(first, N, PARTS, BLOCK_N)
     pair = tl.load(order + tl.arange(0, BLOCK_M))
     sources = x + (tl.maximum(pair, 0) // FAN).to(tl.int64) * K
     sums = tile_sums(
@@ -27,8 +27,7 @@ def _tile(
     result = tl.trans(sums)
     if GATE:
         gate, value = tl.split(tl.reshape(result, [BLOCK_M, BLOCK_N // 2, 2]))
-        slope = 1.0 if GATE == 1 else 1.5957691216057308 * (1.0 + 0.044715 * gate * gate)
-        result = gate * tl.sigmoid(gate * slope) * value
+        result = opened(gate, GATE) * value
     n = first + tl.arange(0, BLOCK_N // PARTS)[None, :]
     places = out + pair.to(tl.int64)[:, None] * OUTPUTS + n
     tl.store(places, result.to(out.dtype.element_ty), (pair >= 0)[:, None] & (n < OUTPUTS))

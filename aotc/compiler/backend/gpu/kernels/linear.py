@@ -62,7 +62,7 @@ def _load_spans(
 
 
 @triton.jit
-def _rows_for(first, N: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr):
+def rows_for(first, N: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr):
     # The rows of the outputs from `first` on. With a gate, an output takes one from each half of the weight.
     place = tl.arange(0, BLOCK_N)
     rows = tl.cast(first, tl.int64) + place // PARTS
@@ -124,7 +124,7 @@ def row_products(
     OUTPUTS: tl.constexpr = N // PARTS
     pair = tl.program_id(1)
     first = tl.program_id(0) * (BLOCK_N // PARTS)
-    rows = _rows_for(first, N, PARTS, BLOCK_N)
+    rows = rows_for(first, N, PARTS, BLOCK_N)
     n = first + tl.arange(0, BLOCK_N // PARTS)
     if ROUTED:
         rows += tl.load(ids + wait_for_earlier(OVERLAP) + pair) * N
@@ -225,7 +225,7 @@ def tall_products(
     OUTPUTS: tl.constexpr = N // PARTS
     start, step = tl.program_id(0) * (BLOCK_N // PARTS), tl.num_programs(0) * (BLOCK_N // PARTS)
     values, scale, zero = _load_whole_rows(
-        weight, scales, zeros, _rows_for(start, N, PARTS, BLOCK_N), STORED, GROUP, ZEROS, BLOCK_K
+        weight, scales, zeros, rows_for(start, N, PARTS, BLOCK_N), STORED, GROUP, ZEROS, BLOCK_K
     )
     ready = wait_for_earlier(OVERLAP)
     inputs, factor = _load_row(x + ready, 0, K, 32, BLOCK_K), remainder(ELEMENT)
@@ -235,10 +235,10 @@ def tall_products(
     totals = _run_sums(inputs, 32) * (1.0 / remainder(ELEMENT))
     inputs = boosted(inputs, ELEMENT)
     for first in range(start, OUTPUTS, step):
-        coming = _rows_for(tl.where(first + step < OUTPUTS, first + step, first), N, PARTS, BLOCK_N)
+        coming = rows_for(tl.where(first + step < OUTPUTS, first + step, first), N, PARTS, BLOCK_N)
         loaded = _load_whole_rows(weight, scales, zeros, coming, STORED, GROUP, ZEROS, BLOCK_K)
         sums = _run_sums(raw_floats(values, ELEMENT) * inputs, 32) - zero.to(tl.float32) * totals
-        rows, n = _rows_for(first, N, PARTS, BLOCK_N), first + tl.arange(0, BLOCK_N // PARTS)
+        rows, n = rows_for(first, N, PARTS, BLOCK_N), first + tl.arange(0, BLOCK_N // PARTS)
         result = tl.sum(sums * scale_floats(scale, E8M0), 1) * factor
         result *= row_factors(scales, row_scales, rows, ELEMENT, GROUP, E8M0, ROW_SCALED)
         if BIASED:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from aotc.compiler.backend.gpu.kernels.linear import _rows_for, opened
+from aotc.compiler.backend.gpu.kernels.linear import opened, rows_for
 from aotc.compiler.backend.gpu.kernels.waiting import prefetch, start_next, wait
 
 _LINE = tl.constexpr(64)  # 16-bit elements in a line of the cache
@@ -34,7 +34,7 @@ def strip_products(
     tiles = tl.cdiv(tokens, BLOCK_M)
     first, low = tl.program_id(0) // tiles * (BLOCK_N // HALVES), tl.program_id(1) * PART
     token = (tl.program_id(0) % tiles).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    rows, is_real = _rows_for(first, N, HALVES, BLOCK_N), token < tokens
+    rows, is_real = rows_for(first, N, HALVES, BLOCK_N), token < tokens
     weight += rows[:, None] * K
     if PREFETCHED:
         lines = low + tl.arange(0, PREFETCHED // _LINE)[None, :] * _LINE
