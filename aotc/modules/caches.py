@@ -23,15 +23,6 @@ def cache_kind(cache: object) -> str:
     return PAIR if isinstance(cache, sys.modules["transformers.cache_utils"].EncoderDecoderCache) else SINGLE
 
 
-def cache_tensors(cache: object) -> list[torch.Tensor]:
-    """The tensors that a cache holds, layer by layer."""
-    if hasattr(cache, HALVES[0]):
-        return [tensor for half in HALVES for tensor in cache_tensors(getattr(cache, half))]
-    held = [value for layer in getattr(cache, "layers", ()) for _, value in sorted(vars(layer).items())]
-    items = [item for value in held for item in (value.values() if isinstance(value, dict) else [value])]
-    return [item for item in items if isinstance(item, torch.Tensor)]
-
-
 def generating_modules(modules: Iterable[object]) -> set[torch.nn.Module]:
     """Each of these that is a transformers model with `generate`, and all the modules in it."""
     models = [each for each in modules if hasattr(each, "generate") and hasattr(each, "generation_config")]

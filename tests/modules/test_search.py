@@ -213,8 +213,8 @@ def test_a_path_for_each_size_is_built_for_known_sizes_and_warns_at_others(tmp_p
 def test_a_transformers_model_goes_on_using_its_own_generate(tmp_path):
     model = save_tiny(tmp_path / "model", "llama")
     outcome = plans.build(model, {"input_ids": torch.tensor(PROMPTS[:1])}, tmp_path / "cache")
-    assert 0.5 < outcome.manifest.report["compiled_share"] < 1
-    assert ["model.layers.0.mlp", "model.layers.1.mlp"] in plans.places(outcome)
+    assert 0.98 < outcome.manifest.report["compiled_share"] < 1
+    assert ["model.layers.0", "model.layers.1"] in plans.places(outcome)
     code = """
         import transformers
         model = transformers.AutoModelForCausalLM.from_pretrained(given["root"] + "/model")
@@ -226,7 +226,7 @@ def test_a_transformers_model_goes_on_using_its_own_generate(tmp_path):
     """
     allowed = ("transformers", "torch._dynamo", "torch._inductor", "triton")  # transformers imports them
     same, stats = run_without_compiler(code, {"root": tmp_path}, allowed)
-    assert same and stats["calls"]["dynamic"] > 100 and not stats["fallbacks"]
+    assert same and stats["calls"] == {"dynamic": 3 * 6 * 6} and not stats["fallbacks"]
 
 
 def test_a_transformers_output_class_comes_back_as_itself(tmp_path):

@@ -10,21 +10,21 @@ from aotc.compiler.check.sizes import meets
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.callbacks.layers import Trace, cache_names, trace_layer
 from aotc.compiler.trace.calls import Example
-from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.sizes import MOST_FIXED, shapes_at, size_guards
 from aotc.compiler.trace.variants import Variants
 from aotc.modules.caches import generating_modules
 
+STACK_REASON = "generate calls it in many ways, so its layers are compiled one by one"
 
-def check_is_no_stack(root: object, target: object) -> None:
-    """Raises if `target` is a transformers model that generates, or a stack of layers in one.
+
+def is_stack(root: object, target: object) -> bool:
+    """Whether `target` is a transformers model that generates, or a stack of layers in one.
 
     Such a forward chooses masks and positions by values, by the kind of cache and by many options, and takes
     time to trace for each of its layers.
     """
     model = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    if isinstance(target, model) and is_in_generating(root, target):
-        raise TraceError("generate calls it in many ways, so its layers are compiled one by one")
+    return isinstance(target, model) and is_in_generating(root, target)
 
 
 def trace_part(

@@ -18,9 +18,10 @@ from aotc.compiler.trace.variants import Variants, trace_variants
 from aotc.events import Progress
 from aotc.frontend.module.coverage import Left
 from aotc.frontend.module.dimensions import with_inner_dims, with_listed_dims
-from aotc.frontend.module.generating import check_is_no_stack, trace_part
+from aotc.frontend.module.generating import STACK_REASON, is_stack, trace_part
 from aotc.frontend.module.recording import Recording, example_of, record
 from aotc.ir.plan import Const, operands, tensors_read, writes
+from aotc.modules.caches import generating_modules
 from aotc.modules.facts import read_fact
 from aotc.modules.holders import is_trivial, places_in
 from aotc.modules.marks import COMPILABLE, EAGER, class_mark, class_names, marked_functions
@@ -139,6 +140,8 @@ class Search:
         elif place and is_trivial(target) and not self._mark(target):
             reason = "a layer of torch's with no weights runs no faster compiled alone"
             self.left[target] = Left(place, "", reason, failed=False)
+        elif is_stack(self.root, target):
+            self.left[target] = Left(place or _name(target), "", STACK_REASON, failed=False)
         elif self._attempt(place, target):
             self.compiled.add(target)
 
@@ -176,11 +179,10 @@ class Search:
             raise TraceError(
                 f"it has weights on {min(map(str, elsewhere))}, and the bundle is for {self.device}"
             )
-        check_is_no_stack(self.root, target)
 
     @cached_property
     def _generates(self) -> bool:
-        return any(hasattr(each, "generate") and hasattr(each, "generation_config") for each in self.places)
+        return bool(generating_modules(self.places))
 
     def _examples(self, target: object) -> list[Example]:
         seen = [] if self._is_given(target) else self.recording.uncompiled(target, self.compiled)

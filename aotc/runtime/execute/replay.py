@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from aotc.compat.private_torch import copy_all
 from aotc.ir.plan import Op, Ref, Return, Step, symbols_read, tensors_read, writes
 from aotc.ops.library import SCALAR_TENSOR
 from aotc.runtime.device import Gpu
@@ -14,6 +15,7 @@ from aotc.runtime.locks import Depth, new_lock
 from aotc.runtime.stats import Stats
 
 MAX_GRAPHS = 64
+_MOST_COPIED_AT_ONCE = 1 << 20  # elements; below this, a copy takes less time than its launch
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class _Graph:
     replay: Callable[[], None]
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
+    copies_at_once: bool
 
 
 class Replayer:
@@ -51,13 +54,16 @@ class Replayer:
             with self._lock:
                 graph = graphs.get(key)
                 if graph is None and self._is_under_cap(weights):
-                    graph = graphs[key] = self._capture(direct, values, inputs, make_inputs)
+                    graph = graphs[key] = self._capture(direct, values, inputs, make_inputs, tensors)
                 if graph is None:
                     self._stats.count("steps_past_graph_cap")
                     results = direct(values | dict(zip(inputs, make_inputs(dict(values)), strict=True)))
                 else:
-                    for static, tensor in zip(graph.inputs, tensors, strict=False):
-                        static.copy_(tensor)
+                    if graph.copies_at_once:
+                        copy_all(graph.inputs[: len(tensors)], tensors)
+                    else:
+                        for static, tensor in zip(graph.inputs, tensors, strict=False):
+                            static.copy_(tensor)
                     for static, scalar in zip(graph.inputs[len(tensors) :], scalars, strict=True):
                         static.fill_(scalar(values))
                     graph.replay()
@@ -74,7 +80,9 @@ class Replayer:
         self._tables = list(map(weakref.ref, tables))
         return sum(len(table) for table in tables if table.weights is weights) < MAX_GRAPHS
 
-    def _capture(self, direct: Bound, values: Values, names: list[str], make_inputs: Bound) -> _Graph:
+    def _capture(
+        self, direct: Bound, values: Values, names: list[str], make_inputs: Bound, copied: list[torch.Tensor]
+    ) -> _Graph:
         results: list[torch.Tensor] = []
         # Tensors made in inference mode could not be written by a later call outside it.
         with torch.inference_mode(False), torch.no_grad():
@@ -85,7 +93,9 @@ class Replayer:
 
             replay = self.gpu.capture(step)
         self._stats.count("graph_captures")
-        return _Graph(replay, inputs, results)
+        is_small = sum(tensor.numel() for tensor in copied) <= _MOST_COPIED_AT_ONCE
+        at_once = is_small and len(copied) > 1 and len({tensor.dtype for tensor in copied}) == 1
+        return _Graph(replay, inputs, results, at_once)
 
 
 class _GraphsBySize(dict[tuple[object, ...], _Graph]):

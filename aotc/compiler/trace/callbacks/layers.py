@@ -18,7 +18,7 @@ from aotc.compat.captured_outputs import captured_key
 from aotc.compat.patches import patched
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.callbacks.likely import likely_calls, with_mask_dims
-from aotc.compiler.trace.callbacks.stand_ins import Held, HeldCache, HeldIndex, HeldPair
+from aotc.compiler.trace.callbacks.stand_ins import Held, HeldCache, HeldPair
 from aotc.compiler.trace.callbacks.steps import define_operators, write_callbacks
 from aotc.compiler.trace.calls import Example
 from aotc.compiler.trace.compat.held_values import LISTENING, Listener
@@ -50,31 +50,30 @@ def trace_layer(layer: object, examples: Sequence[Example], trace: Trace, is_par
     """
     define_operators()
     modules = dict(layer.named_modules()) if is_part and isinstance(layer, torch.nn.Module) else {}
-    indices = [
-        (module, name, HeldIndex(f"{path}.{name}".lstrip(".")))
+    indices = {
+        f"{path}.{name}".lstrip(".")
         for path, module in modules.items()
         for name, value in vars(module).items()
         if type(value) is int and _INDEX.fullmatch(name)
-    ]
+    }
     options = _options(layer) if modules else []
     held = _may_be_held(examples, options)
     while True:
-        listener = Listener({id(module): path for path, module in modules.items()})
+        listener = Listener({id(module): path for path, module in modules.items()}, indices)
         calls = _distinct([_with_stand_ins(with_mask_dims(example), held, options) for example in examples])
         try:
-            with _holding(indices), _not_capturing(modules.values()), patched(LISTENING, listener):
+            with _not_capturing(modules.values()), patched(LISTENING, listener):
                 variants = trace(calls)
                 _add_likely(variants, calls, trace)
         except TraceError as error:
             if listener.needed is None and (listener.refusal or not (held or indices)):
                 raise listener.refusal or error from None
             if listener.needed is None:  # Only the real values give the true reason, if there is one.
-                held, indices = set(), []
+                held, indices = set(), set()
                 continue
         if listener.needed is None:
             break
-        held = {name for name in held if name != listener.needed}
-        indices = [each for each in indices if each[2] is not listener.needed]
+        held, indices = held - {listener.needed}, indices - {listener.needed}
     if listener.changes_what_is_shared():
         raise TraceError("it changes in place a tensor that it shares with its KV cache")
     for graph in variants.graphs:
@@ -169,21 +168,13 @@ def _distinct(calls: Sequence[Example]) -> list[Example]:
 
 
 @contextlib.contextmanager
-def _holding(indices: Sequence[tuple[torch.nn.Module, str, HeldIndex]]) -> Iterator[None]:
-    """While this holds, a trace can learn of each of these attributes no more than its class."""
-    with contextlib.ExitStack() as undo:
-        for module, name, held in indices:
-            undo.callback(vars(module).__setitem__, name, vars(module)[name])
-            vars(module)[name] = held
-        yield
-
-
-@contextlib.contextmanager
 def _not_capturing(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     """Hides the hooks that collect outputs. A call that asks for those runs in Python."""
     with contextlib.ExitStack() as undo:
         for table in map(vars, modules):
             hooks = table[HOOKS[0]]
+            if not any(map(captured_key, hooks.values())):
+                continue
             undo.callback(table.__setitem__, HOOKS[0], hooks)
             table[HOOKS[0]] = type(hooks)(
                 (key, hook) for key, hook in hooks.items() if not captured_key(hook)

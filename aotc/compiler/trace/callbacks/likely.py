@@ -15,14 +15,18 @@ def with_mask_dims(call: Example) -> Example:
 
 def likely_calls(calls: Sequence[Example], is_cache: Callable[[Arg], bool]) -> Iterator[Example]:
     """For each form: a batch whose rows share their positions, and both kinds of batch with no cache."""
-    # The smallest call has nothing in its cache, so its masks fit a call without one.
-    by_size = sorted(calls, key=lambda call: -sum(shape[-1] for shape in call.shapes.values() if shape))
-    for call in {call.form: call for call in by_size}.values():
+    for call in {call.form: call for call in sorted(calls, key=_fitness)}.values():
         arguments = {name: None if is_cache(arg) else arg for name, arg in call.arguments.items()}
         yield from _sharing_positions(call)
         if arguments != call.arguments:
             yield (uncached := replace(call, arguments=arguments))
             yield from _sharing_positions(uncached)
+
+
+def _fitness(call: Example) -> tuple[int, int]:
+    """Highest for the first step, whose masks fit a call with no cache, and then for few sizes of 1."""
+    shapes = [shape for shape in call.shapes.values() if shape]
+    return -sum(shape[-1] for shape in shapes), -sum(shape.count(1) for shape in shapes)
 
 
 def _sharing_positions(call: Example) -> Iterator[Example]:

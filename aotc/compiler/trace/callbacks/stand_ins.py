@@ -15,8 +15,8 @@ from aotc.modules.caches import HALVES
 TRUTH, NONE_TEST, ITEM = "truth", "comparison with None", "item"
 
 
-def place_of(value: object) -> Any:
-    """The path of a submodule, or of the attribute that a `HeldIndex` stands for. The listener answers."""
+def place_of(module: torch.nn.Module) -> Any:
+    """The path of a submodule. The listener answers."""
 
 
 def note_call(name: str, args: object, kwargs: object) -> Any:
@@ -37,18 +37,21 @@ class StandIn:
     offers: ClassVar[tuple[str, ...]] = ()
 
 
-class HeldIndex(StandIn):
-    """Stands for a layer's number, so that one trace serves all the layers."""
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-
-
 @dataclass
 class Held(StandIn):
     """Stands for whatever the argument `name` is."""
 
     name: str
+
+
+@dataclass
+class HeldIndex(Held):
+    """Stands for the attribute with a layer's number, so that one trace serves all the layers."""
+
+
+def held_index(path: str) -> HeldIndex:
+    """What the traced code gets when it reads the attribute at `path`."""
+    return HeldIndex(path)
 
 
 @dataclass
@@ -193,8 +196,8 @@ def _written(value: Any, given: list[torch.Tensor]) -> tuple[object, ...]:
         given.append(value)
         return "tensor", len(given) - 1
     if isinstance(value, Held):
-        return "argument", value.name
-    if isinstance(value, (HeldIndex, torch.nn.Module)):
+        return "member" if isinstance(value, HeldIndex) else "argument", value.name
+    if isinstance(value, torch.nn.Module):
         return "member", place_of(value)
     if type(value) is dict:
         return "dict", tuple([_written(item, given) for item in value.values()]), tuple(value.keys())

@@ -3,7 +3,7 @@
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -35,13 +35,14 @@ from aotc.compiler.trace.errors import Refusal, TraceError
 class Listener:
     """What the traces of one layer did with their stand-ins. `members` has each submodule's path, by its id.
 
-    `calls` numbers each callback. A trace stops when it has `needed` the value of a held argument or
-    attribute, which is named there, or with a `refusal`.
+    `indices` are the paths of the attributes that are held. `calls` numbers each callback. A trace stops with
+    a `refusal`, which may be that it `needed` the value of the held argument or attribute that is named.
     """
 
     members: Mapping[int, str]
+    indices: Collection[str]
     calls: dict[str, tuple[int, Any]] = field(default_factory=dict)
-    needed: HeldIndex | str | None = None
+    needed: str | None = None
     refusal: TraceError | None = None
     _types: dict[str, object] = field(default_factory=dict)
     _shared: list[tuple[torch.Tensor, int]] = field(default_factory=list)
@@ -50,13 +51,17 @@ class Listener:
         """Whether a trace wrote to a tensor that a cache may hold too."""
         return any(tensor._version != version for tensor, version in self._shared)
 
+    def place(self, variable: VariableTracker) -> str | None:
+        """The path of the submodule that `variable` is, if it is one."""
+        is_module = issubclass(_class(variable), torch.nn.Module)
+        return self.members.get(id(getattr(variable.realize(), "value", None))) if is_module else None
+
     def answer(self, tx: Translator, function: Any, args: list[Any]) -> tuple[object] | None:
         """The result of a call of one of the functions that ask the listener, else `None`."""
         if function is stand_ins.place_of:
-            value = args[0].realize().value
-            if not isinstance(value, HeldIndex) and id(value) not in self.members:
+            if (path := self.place(args[0])) is None:
                 self._refuse(tx, "it gives its KV cache or its attention a module that it does not hold")
-            return (value.path if isinstance(value, HeldIndex) else self.members[id(value)],)
+            return (path,)
         if function is stand_ins.note_call:
             if not all(arg.is_python_constant() for arg in args):
                 self._refuse(tx, "it gives its KV cache or its attention more than tensors and constants")
@@ -85,10 +90,8 @@ class Listener:
             cls = _class(variable)
             if not issubclass(cls, StandIn) or how in cls.offers:
                 continue
-            held: Any = variable.realize()
-            if cls is HeldIndex:
-                self.needed = held.value
-            elif cls is Held:
+            if cls in (Held, HeldIndex):
+                held: Any = variable.realize()
                 self.needed = tx.output.side_effects.load_attr(held, "name").as_python_constant()
             self._refuse(tx, f"it needs its KV cache's {how}, which compiled code cannot ask for")
 
@@ -127,6 +130,15 @@ def _call(
 
 def _run(listener: Listener, handler: Callable[..., None], tx: Translator, instruction: Instruction) -> None:
     name, top = instruction.opname, tx.stack[-1:]
+    if name == "LOAD_ATTR" and (place := listener.place(top[0])) is not None:
+        path = f"{place}.{instruction.argval}".lstrip(".")
+        if path in listener.indices:
+            # Dynamo does not read the attribute, so the trace has no fact about it.
+            held = tx.inline_user_function_return(
+                _traced(stand_ins.held_index), [ConstantVariable.create(path)], {}
+            )
+            tx.stack[-1] = held
+            return
     if name == "COMPARE_OP" and instruction.argval == "!=" and _checks_a_shape(tx):
         tx.inline_user_function_return(_traced(stand_ins.insist_on_shape), tx.stack[-2:], {})
     if name in ("LOAD_ATTR", "LOAD_METHOD"):
