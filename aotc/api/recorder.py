@@ -194,7 +194,8 @@ class Recorder:
         """Counts work outside any forward against the outermost method of a module that is running."""
         if getattr(self._thread, "reached", None) is not None:
             return
-        for frame, _ in reversed(list(traceback.walk_stack(inspect.currentframe()))):
+        # Not this frame, which would then hold itself, and so its callers' tensors.
+        for frame, _ in list(traceback.walk_stack(inspect.currentframe()))[:0:-1]:
             code, name = frame.f_code, frame.f_code.co_name
             module = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
             # A decorator's wrapper has a `self` too.
@@ -212,7 +213,7 @@ class _Tap(StandIn):
         super().__init__(owner, target)
         self._recorder, self.place = recorder, place
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._recorder.run(self, args, kwargs)
 
 

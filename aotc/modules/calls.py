@@ -88,22 +88,22 @@ def _is_opaque(value: object) -> bool:
 def copied(values: Iterable[object], shared: Iterable[object]) -> list[Any]:
     """Deep copies of `values`, in which the `shared` objects stay themselves, as does what has no copy."""
     memo: dict[int, Any] = {id(each): each for each in shared}
-
-    def one(value: Any) -> Any:
-        if type(value) is object or callable(value):
-            return value
-        known = set(memo)
-        try:
-            return copy.deepcopy(value, memo)
-        except Exception:  # It holds a lock, a file or the like, and an object may raise what it likes.
-            for unfinished in set(memo) - known - {id(memo)}:
-                del memo[unfinished]
-        if type(value) is dict:
-            return {key: one(item) for key, item in value.items()}
-        return type(value)(map(one, value)) if type(value) in (tuple, list) else value
-
     with torch.inference_mode(False), torch.no_grad(), _CopyingTensors():
-        return list(map(one, values))
+        return [_copy(value, memo) for value in values]
+
+
+def _copy(value: Any, memo: dict[int, Any]) -> Any:
+    if type(value) is object or callable(value):
+        return value
+    known = len(memo)
+    try:
+        return copy.deepcopy(value, memo)
+    except Exception:  # It holds a lock, a file or the like, and an object may raise what it likes.
+        for unfinished in set(list(memo)[known:]) - {id(memo)}:
+            del memo[unfinished]
+    if type(value) is dict:
+        return {key: _copy(item, memo) for key, item in value.items()}
+    return type(value)(_copy(item, memo) for item in value) if type(value) in (tuple, list) else value
 
 
 class _CopyingTensors(TorchFunctionMode):

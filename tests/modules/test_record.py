@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import functools
+import gc
 import threading
 import time
 import types
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -190,6 +192,19 @@ def test_few_calls_are_kept_of_many_and_none_keeps_the_data_behind_a_view():
     assert (call.count, call.args[0].untyped_storage().nbytes()) == (50, 2 * 6 * 4)
     assert MOST_ALIKE < len(recorder.calls) < MOST_ALIKE + 10
     assert sum(call.count for call in recorder.calls) == 1049
+
+
+def test_a_repeat_leaves_nothing_behind_even_for_the_collector():
+    pipe, left = Pipe(), []
+    gc.disable()
+    try:
+        with Recorder(pipe):
+            for _ in range(3):
+                x = rand(2, 6)
+                left += [weakref.ref(x), weakref.ref(pipe(x))]
+            assert [each() for each in left[2:4]] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_more_calls_are_kept_if_their_strings_differ():

@@ -300,7 +300,7 @@ def refuse_what_no_build_serves(forward: Forward, args: tuple[Any, ...], kwargs:
 
 def _is_eager_on_purpose() -> bool:
     """Whether code outside an attached module went around its forward, as `Net.forward(net, x)` does."""
-    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
     for frame, caller in itertools.pairwise(frames):
         if frame.f_code.co_name == "forward" and "forward" in caller.f_code.co_names:
             module = frame.f_locals.get("self")
