@@ -38,6 +38,32 @@ def _as_it_is_read(convert: Callable[..., object], cls: type, view: ir.BaseView)
     return convert(cls, view)
 
 
+def _translated_once(
+    known: dict[object, object],
+    translate: Callable[..., object],
+    kernel: object,
+    arguments: dict[str, object],
+    *rest: object,
+) -> object:
+    # The translation takes no notice of a tensor's sizes, nor of the value of a dynamic size.
+    forms = [
+        (
+            name,
+            each.get_dtype() if isinstance(each, ir.IRNode) else getattr(each, "dtype", None) or repr(each),
+        )
+        for name, each in sorted(arguments.items())
+    ]
+    key = (id(kernel), *forms, repr(rest))
+    if key not in known:
+        known[key] = translate(kernel, arguments, *rest)
+    return known[key]
+
+
+_TRANSLATING = Patch(
+    "torch._higher_order_ops.triton_kernel_wrap:generate_ttir",
+    "each of four passes translates one of aotc's kernels again, only to see which tensors it writes to",
+    around(_translated_once),
+)
 _FOR_IMAGES = (
     Patch(
         "torch._inductor.ir:ExternKernel.convert_to_reinterpret_view",
@@ -93,6 +119,7 @@ def generate(traced: Traced, safer: bool) -> tuple[Sources, torch.fx.GraphModule
     with (
         patched([_COMPILE], capture),
         _compiling_state_context(),
+        patched([_TRANSLATING], {}),
         patched(_COMBINING, traced.is_one_row and not _has_many_rows(traced.module)),
         patched(_FOR_IMAGES if _convolves_images(traced.module) else ()),
         patched(numerics.SAFER if safer else ()),
