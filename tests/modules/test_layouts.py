@@ -172,6 +172,14 @@ def test_an_alias_from_after_attach_outlives_a_state_dict_and_detach(twins, atta
     torch.testing.assert_close(model(X), eager(X), atol=1e-3, rtol=1e-3)
 
 
+def test_a_filter_is_put_back_once_a_later_alias_has_gone(twins, attach):
+    conv = attach(twins[0]).blocks[0].conv
+    alias = conv.weight.data
+    assert not conv.state_dict()["weight"].is_contiguous()
+    del alias
+    assert conv.state_dict()["weight"].is_contiguous()
+
+
 def test_a_filter_is_laid_out_once_its_alias_has_gone(twins, attach):
     model, eager = twins
     state = attach(model).state_dict()

@@ -41,21 +41,19 @@ class OwnLayouts:
         vars(self._owner)["state_dict"] = self._state_dict
 
     def restore(self) -> None:
-        """Makes those parameters contiguous again. A later call of compiled code may change them back."""
+        """Makes those parameters contiguous again, if they can move. Compiled code may change them back."""
         changed, self._changed = self._changed, {}
         if not changed:
             return
         if vars(self._owner).get("state_dict") == self._state_dict:
             del vars(self._owner)["state_dict"]
         for name, parameter in self._owner.named_parameters(recurse=False):
-            order = changed.get(name, ())
-            if (
-                order
-                and parameter.dim() == len(order)
-                and is_in_order(parameter, order)
-                and _can_move(parameter)
-            ):
-                _move(parameter, range(len(order)))
+            order = changed.get(name)
+            if order and parameter.dim() == len(order) and is_in_order(parameter, order):
+                if _can_move(parameter):
+                    _move(parameter, range(len(order)))
+                else:
+                    self._changed[name] = order
 
     def settle(self) -> None:
         """Restores for good all that the module holds, at any depth, since Python is about to use it."""
@@ -69,7 +67,9 @@ class OwnLayouts:
 
     def _state_dict(self, *args: object, **kwargs: object) -> Any:
         self.restore()
-        return self._owner.state_dict(*args, **kwargs)
+        for name, order in list(self._changed.items()):
+            self.note(name, order)
+        return type(self._owner).state_dict(self._owner, *args, **kwargs)
 
 
 def lay_out(target: object, orders: Mapping[torch.Tensor, Sequence[int]]) -> Callable[[], bool] | None:
@@ -83,16 +83,16 @@ def lay_out(target: object, orders: Mapping[torch.Tensor, Sequence[int]]) -> Cal
             if parameter in orders and parameter.is_contiguous():
                 holders.setdefault(parameter, []).append((module, name))
     waiting = None
-    for parameter, places in holders.items():
+    for weight, places in holders.items():
         keepers = [(layouts, name) for module, name in places if (layouts := _open_layouts(module))]
-        if len(keepers) < len(places) or is_in_order(parameter, orders[parameter]):
+        if len(keepers) < len(places) or is_in_order(weight, orders[weight]):
             continue
-        if not _can_move(parameter):
-            waiting = parameter
+        if not _can_move(weight):
+            waiting = weight
             continue
-        _move(parameter, orders[parameter])
+        _move(weight, orders[weight])
         for layouts, name in keepers:
-            layouts.note(name, orders[parameter])
+            layouts.note(name, orders[weight])
     return None if waiting is None else lambda: _can_move(waiting)
 
 

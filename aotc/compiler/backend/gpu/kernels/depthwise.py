@@ -1,5 +1,8 @@
 """A Triton kernel for a convolution that filters each channel of a channels-last image by itself."""
 
+# A kernel cannot annotate the tuples that it grows.
+# mypy: disable-error-code="assignment, var-annotated"
+
 import triton
 import triton.language as tl
 
