@@ -45,7 +45,6 @@ loaded = time.perf_counter()
 model.generate([1, 2, 3], 1, temperature=0)
 first = time.perf_counter()
 model.warmup()
-model.generate([1, 2, 3], 1, temperature=0)
 print(loaded - started, first - started, time.perf_counter() - first)
 """
 _FIRST_TOKEN = """

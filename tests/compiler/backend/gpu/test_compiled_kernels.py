@@ -75,3 +75,19 @@ def test_graphs_give_the_tokens_of_a_model_with_no_cache(kernels):
         assert model.generate(prompts, 12, seed=1, **options) == plain.generate(
             prompts, 12, seed=1, **options
         )
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_prompts_join_running_sequences_in_graphs(kernels, warm):
+    toy = Toy([ODD, ODD], "cuda:0")
+    rank = ToyRank(toy, kernels=kernels)
+    model = Decoder(rank)
+    if warm:
+        model.warmup()
+    # Each stream joins those before it, so there come to be more decodes than the smallest graph takes.
+    prompts = [prompt(length, seed) for seed in range(5) for length in (3, 60, 1, 130)]
+    streams = [model.stream(ids, 24) for ids in prompts]
+    starts = [next(stream) for stream in streams]
+    for ids, start, stream in zip(prompts, starts, streams, strict=True):
+        assert [start, *stream] == toy.greedy(ids, 24)
+    assert rank.counts["prompt_graph_replays"] >= (20 if warm else 10)

@@ -2,7 +2,7 @@
 
 from aotc.compiler.backend.gpu.kernels import Launcher
 from aotc.compiler.backend.gpu.kernels.decode import Decode, SplitDecode
-from aotc.compiler.backend.gpu.kernels.prefill import Prefill
+from aotc.compiler.backend.gpu.kernels.prefill import Prefill, by_warp_groups
 from aotc.ir.plan import TensorType
 from aotc.layers.attention.spec import AttentionSpec
 
@@ -11,7 +11,8 @@ _EACH_ROW = TensorType(("rows",), "int64")
 
 def prefill(site: AttentionSpec) -> Launcher:
     """Attention for the rows in some tiles of prompts."""
-    return Launcher(Prefill(site), _inputs(site, tiles=TensorType(("tiles", 4), "int32")))
+    inputs = _inputs(site, tiles=TensorType(("tiles", 4), "int32"))
+    return Launcher(Prefill(site), inputs, by_warp_groups(site))
 
 
 def decode(site: AttentionSpec) -> Launcher:

@@ -8,12 +8,22 @@ import torch
 import triton
 import triton.language as tl
 
-from aotc.compiler.backend.gpu.kernels.online_softmax import add_blocks, add_sinks, first_seen, site_constants
+from aotc.compiler.backend.gpu.kernels import GluonLauncher
+from aotc.compiler.backend.gpu.kernels.online_softmax import (
+    add_blocks,
+    add_sinks,
+    first_seen,
+    padded,
+    site_constants,
+)
 from aotc.layers.attention.spec import AttentionSpec
 from aotc.layers.layout import TILE_ROWS
 
 _STORED_ROWS = 16
 _STORE_CONSTANTS = ("KV_HEADS", "DK", "DV", "DK_PAD", "DV_PAD", "PAGE")
+_GROUPED_CONSTANTS = ("HEADS", "KV_HEADS", "DK", "DV", "SCALE", "SINKS", "PAGE", "TILE")
+# For each padded size of a head, the keys in a block of `warp_groups.py`. Narrower heads gain nothing.
+_GROUPED_BLOCKS = {128: 128, 256: 64}
 
 
 @triton.jit
@@ -126,6 +136,16 @@ def prefill_attention(
     tl.store(out + (row * HEADS + head) * DV + token * (HEADS * DV) + dv, result, is_row & (dv < DV))
 
 
+@triton.jit
+def grouped_attention(
+    q_ptr, sinks_ptr, keys, values, table, tiles, out, table_width,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, WIDTH: tl.constexpr,
+    SCALE: tl.constexpr, SINKS: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    # The stand-in for the kernel of `warp_groups.py`, which a build compiles in its place.
+    tl.store(out, float("nan"))
+
+
 class Prefill(torch.nn.Module):
     """Stores the tiles' keys and values, then attends over the store."""
 
@@ -151,7 +171,35 @@ class Prefill(torch.nn.Module):
             k, v, keys, values, table, tiles, width, **self.storing, num_warps=4
         )
         out = q.new_empty(q.shape[0], q.shape[1], v.shape[2])
-        prefill_attention[count * self.blocks,](
-            q, sinks, keys, values, table, tiles, out, width, **self.constants, num_warps=4, num_stages=3
-        )
+        self.attend(count, q, sinks, keys, values, table, tiles, out, width)
         return (out,)
+
+    def attend(self, tiles: int, *arguments: object) -> None:
+        prefill_attention[tiles * self.blocks,](*arguments, **self.constants, num_warps=4, num_stages=3)
+
+
+class GroupedPrefill(Prefill):
+    """`Prefill` with a thread block for each pair of heads that share their keys."""
+
+    def __init__(self, site: AttentionSpec) -> None:
+        super().__init__(site)
+        width = int(self.constants["DK_PAD"])
+        shared = {name: self.constants[name] for name in _GROUPED_CONSTANTS}
+        self.constants = {**shared, "WIDTH": width, "BLOCK": _GROUPED_BLOCKS[width]}
+        self.blocks = (site.heads // site.kv_heads + 1) // 2 * site.kv_heads
+
+    def attend(self, tiles: int, *arguments: object) -> None:
+        grouped_attention[tiles * self.blocks,](*arguments, **self.constants, num_warps=4)
+
+
+def by_warp_groups(site: AttentionSpec) -> GluonLauncher | None:
+    """The launcher for `sm_90`, if the site has heads in 16 bits that read their whole context."""
+    width = padded(site.head_dim)
+    is_plain = not (site.window or site.chunk or site.softcap) and site.scale > 0
+    fits = width in _GROUPED_BLOCKS and padded(site.value_dim) == width and site.dtype != "float32"
+    is_aligned = site.head_dim % 16 == site.value_dim % 16 == 0
+    # A head with keys of its own is computed twice, which pays only where the other kernel has small blocks.
+    pays = site.heads > site.kv_heads or width > 128
+    if not (is_plain and fits and is_aligned and pays):
+        return None
+    return GluonLauncher(GroupedPrefill(site), f"{__package__}.warp_groups:grouped_attention", (9, 0))
