@@ -142,3 +142,16 @@ def test_a_recorded_holder_may_have_modules_of_several_dtypes_and_devices(gpu_ca
         torch.testing.assert_close(run(x), expected, atol=0.02, rtol=0.02)
     stats = aotc.stats(held)
     assert sum(stats["calls"].values()) == 6 and stats["graph_replays"] and not stats["fallbacks"]
+
+
+@torch.no_grad()
+def test_a_graph_at_the_examples_size_sees_each_new_number(gpu_cache):
+    def step(self, x, t):
+        return x.double() * (t / 3) + torch.tensor([t], device=x.device)
+
+    key = build_for_gpu(module_of(step), gpu_cache, (rand(1, 7), 5))
+    need_gpu()
+    module, x = aotc.attach(module_of(step).cuda(), cache_dir=gpu_cache, key=key), rand(1, 7).cuda()
+    for t in (5, 700, 0.1, 1 + 2**-40):
+        torch.testing.assert_close(module(x, t), step(None, x, t), rtol=1e-14, atol=1e-14)
+    assert aotc.stats(module)["calls"] == {"1": 4} and aotc.stats(module)["graph_replays"] == 4

@@ -39,10 +39,14 @@ def nearest(wish: Sizes, valid: Sizes, guards: Sequence[Expr], distinct: bool = 
         # Sizes that an equation ties can move only together, as the rows of a table do with its tokens.
         equations = [symbols(guard) for guard in guards if isinstance(guard, tuple) and guard[0] == "eq"]
         tied = {name, *[n for each in equations if name in each for n in each if sizes[n] == sizes[name]]}
-        taken = {size for other, size in sizes.items() if other not in tied} if distinct else ()
         between = range(wished, sizes[name], 1 if wished < sizes[name] else -1)[:_SEARCHED]
         beyond = range(sizes[name], sizes[name] + _SEARCHED)
-        tried = (sizes | dict.fromkeys(tied, size) for size in (*between, *beyond) if size not in taken)
+        tried = (
+            sizes | dict.fromkeys(moved, size)
+            for size in (*between, *beyond)
+            for moved in ({name}, tied)
+            if not distinct or size not in [sizes[other] for other in sizes.keys() - moved]
+        )
         own = [guard for guard in guards if tied.intersection(symbols(guard))]
         sizes = next((each for each in tried if meets(each, own)), sizes)
     return sizes

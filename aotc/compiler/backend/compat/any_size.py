@@ -58,8 +58,17 @@ def _slice_scatter(
     return torch.where(is_taken, src.index_select(dim, nearest).to(x.dtype), x)
 
 
+def _group_norm(*args: object, **kwargs: object) -> torch.Tensor:
+    """It asks whether each size is 1 only to choose a layout."""
+    with ShapeEnv().suppress_guards():
+        return torch.ops.aten.group_norm.default(*args, **kwargs)
+
+
 # What a piece is traced with in place of these operators.
-STAND_INS: dict[str, Callable[..., torch.Tensor]] = {"aten.slice_scatter.default": _slice_scatter}
+STAND_INS: dict[str, Callable[..., torch.Tensor]] = {
+    "aten.slice_scatter.default": _slice_scatter,
+    "aten.group_norm.default": _group_norm,
+}
 
 
 def _reshape(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
