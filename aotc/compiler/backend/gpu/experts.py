@@ -26,7 +26,7 @@ from aotc.compiler.backend.token_counts import FEW_TOKENS
 from aotc.quant.layout import PackedLayout
 
 _SHARES = (None, "fraction", "softmax")
-_MIXED_ROWS, _MIXED_WARPS, _MOST_MIXED_STEPS = 4, 8, 4  # of a block of `mixed_products`
+_MIXED_ROWS, _MIXED_WARPS, _MOST_MIXED_STEPS = 4, 8, 3  # of a block of `mixed_products`
 _MOST_LANES = 2048  # of `group_pairs`
 # As timed on Hopper: the block for 16-bit weights, by the most tokens to each expert.
 _PLAIN_TILES = (

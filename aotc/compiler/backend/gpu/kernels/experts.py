@@ -65,23 +65,22 @@ def mixed_products(
     N: tl.constexpr, K: tl.constexpr, CHOSEN: tl.constexpr, ADDED: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    # A block makes a few outputs of the weighted sum of one token's results. Each expert has its own warps,
-    # which start all their loads before they use any.
-    ready = wait_for_earlier(OVERLAP)
+    # A block makes a few outputs of the weighted sum of one token's results. Each expert has its own warps.
+    # With the loads in this order a thread needs 64 registers, so that all blocks of a layer run at once.
     choice = tl.arange(0, triton.next_power_of_2(CHOSEN))[:, None]
     first, k, is_chosen = tl.program_id(0) * BLOCK_N, tl.arange(0, BLOCK_K)[None, :], choice < CHOSEN
+    ready = wait_for_earlier(OVERLAP)
     matrices = weight + tl.load(ids + ready + choice, is_chosen, 0).to(tl.int64) * (N * K)
     values, inputs = (), ()
     for start in tl.static_range(0, K, BLOCK_K):
-        is_read = is_chosen & (start + k < K)
         for row in tl.static_range(BLOCK_N):
             places = matrices + (tl.minimum(first + row, N - 1) * K + start + k)
-            values += (tl.load(places, is_read, 0.0, eviction_policy="evict_first"),)
-        inputs += (tl.load(x + ready + choice * K + start + k, is_read, 0.0),)
+            values += (tl.load(places, is_chosen & (start + k < K), 0.0, eviction_policy="evict_first"),)
+    n = first + tl.arange(0, BLOCK_N)
+    result = tl.load(added + ready + n, n < N, 0.0).to(tl.float32) if ADDED else tl.zeros(n.shape, tl.float32)
     share = tl.load(shares + ready + choice, is_chosen, 0.0).to(tl.float32)
-    n, result = first + tl.arange(0, BLOCK_N), tl.zeros([BLOCK_N], tl.float32)
-    if ADDED:
-        result += tl.load(added + ready + n, n < N, 0.0).to(tl.float32)
+    for start in tl.static_range(0, K, BLOCK_K):
+        inputs += (tl.load(x + ready + choice * K + start + k, is_chosen & (start + k < K), 0.0),)
     for row in tl.static_range(BLOCK_N):
         terms = tl.zeros(values[0].shape, tl.float32)
         for step in tl.static_range(len(inputs)):
