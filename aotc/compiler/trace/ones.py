@@ -14,6 +14,7 @@ import torch
 
 from aotc.compiler.check.sizes import meets
 from aotc.compiler.graph import Graph
+from aotc.compiler.operators import is_ours
 from aotc.compiler.trace.compat.size_questions import result_shapes
 from aotc.compiler.trace.dynamo import quietly
 from aotc.compiler.trace.sizes import Sizes, nearest, size_guards
@@ -88,7 +89,9 @@ def _distinct_ops(graph: Graph) -> list[Op]:
     """The ops that give tensors, less those that repeat another on operands of the same types."""
     found: dict[str, Op] = {}
     for op in graph.ops():
-        if results := [graph.types[name] for name in writes(op) if name in graph.types]:
+        results = [graph.types[name] for name in writes(op) if name in graph.types]
+        # A callback is told its results' shapes, and its many operands would look like a reason to refuse.
+        if results and not is_ours(op):
             typed = map_args(op, lambda arg: graph.types[arg.name] if isinstance(arg, Ref) else arg)
             found.setdefault(repr((op.op, typed.args, typed.kwargs, results)), op)
     return list(found.values())
