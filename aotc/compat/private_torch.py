@@ -55,11 +55,6 @@ def tensors_sharing(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # less the Python object
 
 
-def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """Copies each source to its target. On a GPU, contiguous tensors of one dtype take a single launch."""
-    torch._foreach_copy_(list(targets), list(sources))
-
-
 def load_aoti(path: str, device: torch.device) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
     """The function in one of AOTInductor's shared objects. The public loader imports Dynamo."""
     if device.type == "cpu":

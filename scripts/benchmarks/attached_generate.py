@@ -40,15 +40,12 @@ def contenders(arguments: argparse.Namespace, cache: Path | str) -> dict[str, Ca
         eager = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         ids = torch.randint(config.vocab_size, (arguments.batch, arguments.prompt))
     model, started = copy.deepcopy(eager), time.perf_counter()
-    aotc.build(model, {"input_ids": ids}, batch_sizes=[arguments.batch], cache_dir=cache)
+    aotc.build(model, {"input_ids": ids}, cache_dir=cache)
     print(f"The build took {time.perf_counter() - started:.0f} s.", flush=True)
     aotc.attach(model, cache_dir=cache)
-    # Random weights give near ties, so the tokens may differ. The first two steps' logits may not.
-    logits = [
-        torch.stack(generate(each, ids, 2, output_logits=True, return_dict_in_generate=True, **forced).logits)
-        for forced in [{"prefix_allowed_tokens_fn": lambda row, tokens: [5]}]
-        for each in (model, eager)
-    ]
+    # Random weights give near ties, so both models are made to choose the same token.
+    forced = {"prefix_allowed_tokens_fn": lambda row, tokens: [5], "return_dict_in_generate": True}
+    logits = [torch.stack(generate(m, ids, 2, output_logits=True, **forced).logits) for m in (model, eager)]
     distance = (logits[0] - logits[1]).norm() / logits[1].norm()
     print(f"The logits' relative distance from eager's is {distance:.4f}.", flush=True)
     if not distance < 0.05:
@@ -88,7 +85,10 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--torch-compile", action="store_true", help="time torch.compile too")
     parser.add_argument("--cache-dir", type=Path, help="build here, and not in a new folder")
     add_gate(parser)
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.torch_compile and arguments.device == "cpu":
+        parser.error("--torch-compile needs a GPU, since generate compiles nothing on a CPU")
+    return arguments
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from aotc.ir.plan import Call, Op
 from tests.support import plans
 from tests.support.gpu import build_for_gpu, need_gpu
 
-pytestmark = pytest.mark.filterwarnings("error::aotc.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::aotc.FallbackWarning", "ignore:.*past_key_values")
 TOKENS = 8
 
 
@@ -272,7 +272,7 @@ def test_compiled_code_is_never_given_what_a_cache_should_not_have_returned(tmp_
 
 @pytest.mark.gpu
 @pytest.mark.compiled
-def test_each_step_replays_two_graphs_a_layer_whatever_its_length(gpu_cache):
+def test_steps_of_any_length_run_the_code_for_their_batch_size_on_a_gpu(gpu_cache):
     key = build_for_gpu(decoder(), gpu_cache, prompt(2, 5))
     need_gpu()
     model, eager = aotc.attach(decoder().cuda(), cache_dir=gpu_cache, key=key), decoder().cuda()
@@ -280,7 +280,4 @@ def test_each_step_replays_two_graphs_a_layer_whatever_its_length(gpu_cache):
         inputs = prompt(2, length, padded=1, device="cuda")
         expected = generate(eager, inputs, disable_compile=True, **options)
         assert_same(generate(model, inputs, **options), expected, 1e-3)
-    assert (aotc.stats(model)["graph_captures"], aotc.stats(model)["graph_replays"]) == (
-        6,
-        3 * 6 * (TOKENS - 1),
-    )
+    assert (aotc.stats(model)["calls"]["2"], aotc.stats(model)["graph_captures"]) == (3 * 3 * (TOKENS - 1), 0)

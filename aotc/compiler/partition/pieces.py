@@ -75,12 +75,12 @@ def _cut_if_views(graph: Graph, run: list[Op]) -> list[Op]:
 
 
 def _with_replayable(graph: Graph, step: Op | Call) -> Step:
+    if any(isinstance(arg, Const) and arg.kind == "cache" for arg in graph.arguments.values()):
+        # Half a layer has so few kernels that they launch faster than a graph and the copies around it.
+        return step
     if isinstance(step, Op) and step.op == SCALAR_TENSOR and step.cut == HOST_VALUE:
         return replace(step, replayable=not graph.types[writes(step)[0]].host)
     known = set(symbols(*[size for type in graph.inputs.values() for size in type.shape]))
-    if any(isinstance(arg, Const) and arg.kind == "cache" for arg in graph.arguments.values()):
-        # Any other size may grow with the cache, and each step would capture a graph of its own.
-        known &= {name for sizes in graph.fixed or () for name in sizes}
     types = [graph.types.get(name) for name in (*tensors_read(step), *writes(step))]
     steady = all(type and not type.host and known.issuperset(symbols(*type.shape)) for type in types)
     allowed = isinstance(step, Call) or (step.cut is not None and step.cut.replayable)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from aotc.compat.private_torch import copy_all
 from aotc.ir.plan import Op, Ref, Return, Step, symbols_read, tensors_read, writes
 from aotc.ops.library import SCALAR_TENSOR
 from aotc.runtime.device import Gpu
@@ -15,7 +14,6 @@ from aotc.runtime.locks import Depth, new_lock
 from aotc.runtime.stats import Stats
 
 MAX_GRAPHS = 64
-_MOST_COPIED_AT_ONCE = 1 << 20  # elements; below this, a copy takes less time than its launch
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,6 @@ class _Graph:
     replay: Callable[[], None]
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
-    copies_at_once: bool
 
 
 class Replayer:
@@ -45,7 +42,7 @@ class Replayer:
         sizes = list(dict.fromkeys(name for step in body for name in symbols_read(step)))
         outputs, scalars = tensors_read(steps[-1]), [bind_arg(step.args[0], self.gpu.torch) for step in fills]
         make_inputs, direct = bind((*fills, Return(tuple(map(Ref, inputs))))), bind(body)
-        graphs = _GraphsBySize(weights)
+        graphs = _GraphsBySize()
         self._tables.append(weakref.ref(graphs))
 
         def replay(values: Values) -> None:
@@ -53,17 +50,14 @@ class Replayer:
             key = (*[tensor.shape for tensor in tensors], *[values[name] for name in sizes])
             with self._lock:
                 graph = graphs.get(key)
-                if graph is None and self._is_under_cap(weights):
-                    graph = graphs[key] = self._capture(direct, values, inputs, make_inputs, tensors)
+                if graph is None and self._is_under_cap():
+                    graph = graphs[key] = self._capture(direct, values, inputs, make_inputs)
                 if graph is None:
                     self._stats.count("steps_past_graph_cap")
                     results = direct(values | dict(zip(inputs, make_inputs(dict(values)), strict=True)))
                 else:
-                    if graph.copies_at_once:
-                        copy_all(graph.inputs[: len(tensors)], tensors)
-                    else:
-                        for static, tensor in zip(graph.inputs, tensors, strict=False):
-                            static.copy_(tensor)
+                    for static, tensor in zip(graph.inputs, tensors, strict=False):
+                        static.copy_(tensor)
                     for static, scalar in zip(graph.inputs[len(tensors) :], scalars, strict=True):
                         static.fill_(scalar(values))
                     graph.replay()
@@ -74,15 +68,11 @@ class Replayer:
 
         return replay
 
-    def _is_under_cap(self, weights: Collection[str]) -> bool:
-        """Each compiled part has a cap of its own, since a model may have one for each of its layers."""
-        tables = [table for each in self._tables if (table := each()) is not None]
-        self._tables = list(map(weakref.ref, tables))
-        return sum(len(table) for table in tables if table.weights is weights) < MAX_GRAPHS
+    def _is_under_cap(self) -> bool:
+        self._tables = [table for table in self._tables if table() is not None]
+        return sum(len(table() or ()) for table in self._tables) < MAX_GRAPHS
 
-    def _capture(
-        self, direct: Bound, values: Values, names: list[str], make_inputs: Bound, copied: list[torch.Tensor]
-    ) -> _Graph:
+    def _capture(self, direct: Bound, values: Values, names: list[str], make_inputs: Bound) -> _Graph:
         results: list[torch.Tensor] = []
         # Tensors made in inference mode could not be written by a later call outside it.
         with torch.inference_mode(False), torch.no_grad():
@@ -93,14 +83,8 @@ class Replayer:
 
             replay = self.gpu.capture(step)
         self._stats.count("graph_captures")
-        is_small = sum(tensor.numel() for tensor in copied) <= _MOST_COPIED_AT_ONCE
-        at_once = is_small and len(copied) > 1 and len({tensor.dtype for tensor in copied}) == 1
-        return _Graph(replay, inputs, results, at_once)
+        return _Graph(replay, inputs, results)
 
 
 class _GraphsBySize(dict[tuple[object, ...], _Graph]):
     """The graphs of one run by their sizes. It dies with its executor, when weights are replaced."""
-
-    def __init__(self, weights: Collection[str]) -> None:
-        super().__init__()
-        self.weights = weights
