@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from aotc.compat.patches import install
+from aotc.compat.patches import install, patched
 from aotc.compiler.backend import widened
 from aotc.compiler.backend.compat import codegen, gluon, graph, overlap, settings
 from aotc.compiler.backend.cpu import weights
 from aotc.compiler.backend.cxx import Sources, has_custom_kernels
-from aotc.compiler.backend.gpu.fusion import fuse
+from aotc.compiler.backend.gpu.fusion import fuse, overlaps
 from aotc.compiler.backend.gpu.kernels import Launcher
 from aotc.compiler.backend.gpu.row_fusion import ROW_LINEAR
 from aotc.compiler.backend.jobs import Launches, kernel_spec, read_piece
@@ -49,7 +49,7 @@ class Generator:
         self._device = torch.device("cuda", 0) if target.device == "cuda" else torch.device("cpu")
         settings.configure(target)
         if overlap.is_possible(target):
-            install(overlap.PATCHES)
+            install([overlap.HARMLESS_ASSEMBLY])
         if has_custom_kernels(target):
             weights.install()
         if target.device == "cuda" and timing_lock is None:
@@ -75,9 +75,12 @@ class Generator:
                     stack.enter_context(gluon.substituted(faster.kernel))
                     launcher = replace(launcher, module=faster.module)
                 traced = self._trace_kernel(launcher)
-            sources, rewritten = codegen.generate(traced, safer)
+            all_wait = traced.overlaps and overlap.is_possible(self._target)
+            with patched([overlap.WAITS] if all_wait else []):
+                sources, rewritten = codegen.generate(traced, safer)
         if overlap.is_possible(self._target) and not safer:
-            sources = replace(sources, code=overlap.launch_early(sources.code, "settled" in job))
+            code = overlap.launch_early(sources.code, all_wait and "settled" in job, all_wait)
+            sources = replace(sources, code=code)
         shapes = {name: tuple(tensor.shape) for name, tensor in traced.tensors.items()}
         fixed = {name: shape for name, shape in shapes.items() if all(type(size) is int for size in shape)}
         return Generated(sources, chosen, rewritten, fixed, has_safer)
@@ -106,7 +109,7 @@ class Generator:
                 return traced
             traced = graph.trace_piece(fused, sizes, examples, self._device, lowered)
             has_one_row = any(step.op == ROW_LINEAR for step in fused.steps)
-            return replace(traced, is_one_row=has_one_row and not examples)
+            return replace(traced, is_one_row=has_one_row and not examples, overlaps=overlaps(fused))
 
         names = free_symbols(piece.inputs, sizes)
         if tokens:

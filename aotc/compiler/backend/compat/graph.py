@@ -38,7 +38,7 @@ class Traced:
     """A graph, its fake inputs, and the plan's expression for each of torch's size symbols.
 
     `tensors` has a fake one for each name in a piece. One that `is_one_row` has fixed sizes, and GPU
-    linears of one row.
+    linears of one row. In one that `overlaps`, it pays to start every GPU kernel early.
     """
 
     module: torch.fx.GraphModule
@@ -47,6 +47,7 @@ class Traced:
     names: dict[sympy.Symbol, Expr]
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     is_one_row: bool = False
+    overlaps: bool = False
 
 
 def trace_piece(

@@ -1,7 +1,7 @@
 """Lets a kernel start while the one before it ends, on sm_90 and later, which hides most of its launch.
 
 CUDA calls this a programmatic dependent launch. Such a kernel waits for all earlier ones before it touches
-memory. Inductor's kernels are given that wait as their first line, and aotc's have their own.
+memory. aotc's kernels have their own wait. Inductor's are given one where `gpu/fusion.py` says that it pays.
 
 A linear layer of one row also reads its weights before it waits, so no running kernel may be writing them.
 They must be an input, since a piece changes none. Also, an earlier linear layer of the piece must have waited
@@ -32,12 +32,11 @@ static inline void launchWaitingKernel(
 _LINEAR = r"(?:row|tall|tile)_products_\d+"
 # These wait before they read anything that the kernel before them may write, so they always start early.
 _WAITING = (
-    r"triton_\w+", "strip_products", "sum_norm", "split_heads", "decode_attention", "combine_splits",
+    "strip_products", "sum_norm", "split_heads", "decode_attention", "combine_splits",
     "expert_products", "mixed_products", "group_pairs", "top_choices",
 )  # fmt: skip
-_OTHER = rf"(?:{'|'.join(_WAITING)})_\d+"
+_INDUCTORS = r"triton_\w+"
 _LAUNCHER = "static inline void launchKernel("
-_LAUNCH = re.compile(rf"\blaunchKernel\((?=kernels_\.(?:({_LINEAR})|{_OTHER}),)")
 # The weights are the first argument. Inductor names an input `argN_1`, and may pass a view of it.
 _CALL = re.compile(rf"^( +)(?=call_{_LINEAR}\((?:\w+\()*(\w+))", re.MULTILINE)
 _ANY_CALL = re.compile(rf"(?<!void )\bcall_{_LINEAR}\(")
@@ -50,15 +49,17 @@ def is_possible(target: Target) -> bool:
     return target.device == "cuda" and target.capability >= (9, 0)
 
 
-def launch_early(wrapper: str, is_settled: bool = False) -> str:
-    """`wrapper`, starting early each kernel that safely can."""
-    if not re.search(rf"_{_LINEAR}|\bcall_{_OTHER}", wrapper):
+def launch_early(wrapper: str, is_settled: bool = False, all_wait: bool = False) -> str:
+    """`wrapper`, starting early each kernel that safely can. `all_wait` if it was made under `WAITS`."""
+    waiting = rf"(?:{'|'.join((*_WAITING, _INDUCTORS) if all_wait else _WAITING)})_\d+"
+    launches = re.compile(rf"\blaunchKernel\((?=kernels_\.(?:({_LINEAR})|{waiting}),)")
+    if not re.search(rf"_{_LINEAR}|\bcall_{waiting}", wrapper):
         return wrapper
     # A call that was missed would start early or not as the one before it did, which may not be safe.
     calls = list(_CALL.finditer(wrapper))
     if len(calls) != len(_ANY_CALL.findall(wrapper)) or (not calls and re.search(_LINEAR, wrapper)):
         raise not_found("a line of its own for each call of a linear layer's kernel")
-    if _LAUNCHER not in wrapper or not _LAUNCH.search(wrapper):
+    if _LAUNCHER not in wrapper or not launches.search(wrapper):
         raise not_found("the launchKernel that starts a kernel")
 
     def mark(call: re.Match[str]) -> str:
@@ -68,7 +69,7 @@ def launch_early(wrapper: str, is_settled: bool = False) -> str:
     def launch(found: re.Match[str]) -> str:
         return f"launchWaitingKernel({'starts_early' if found[1] else 'true'}, "
 
-    return _LAUNCH.sub(launch, _CALL.sub(mark, wrapper)).replace(_LAUNCHER, CODE + _LAUNCHER, 1)
+    return launches.sub(launch, _CALL.sub(mark, wrapper)).replace(_LAUNCHER, CODE + _LAUNCHER, 1)
 
 
 def waiting_first(source: str) -> str:
@@ -87,15 +88,13 @@ def _writing_nothing(record: Callable[..., object], name: str, *rest: object, **
     return record(name, *rest, **named | {"is_pure": name == "tt.elementwise_inline_asm"})
 
 
-PATCHES = (
-    Patch(
-        "torch._inductor.codegen.triton:TritonScheduling.define_kernel",
-        "a kernel that starts early must wait, and with a wait at its top nothing can come before",
-        around(_define_waiting),
-    ),
-    Patch(
-        "torch._higher_order_ops.triton_kernel_wrap:Op",
-        "torch would copy every argument of a kernel with a wait, which it takes to write to them all",
-        around(_writing_nothing),
-    ),
+WAITS = Patch(
+    "torch._inductor.codegen.triton:TritonScheduling.define_kernel",
+    "a kernel that starts early must wait, and with a wait at its top nothing can come before",
+    around(_define_waiting),
+)
+HARMLESS_ASSEMBLY = Patch(
+    "torch._higher_order_ops.triton_kernel_wrap:Op",
+    "torch would copy every argument of a kernel with a wait, which it takes to write to them all",
+    around(_writing_nothing),
 )

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from aotc.compiler.backend.compat.any_size import example_of
 from aotc.compiler.backend.gpu.matching import ADD, MUL, RESHAPES, SLICE, Matcher, Norm, either_order
 from aotc.compiler.backend.gpu.row_fusion import LINEARS
 from aotc.ir.plan import Arg, Const, Op, Piece, Ref, reads, writes
@@ -41,7 +40,7 @@ def fuse_heads(piece: Piece, values: Mapping[str, Tensor], device: torch.device,
     finder = _Finder(piece, values, device)
     found = [] if finder.changes_in_place else filter(None, map(finder.heads, dict.fromkeys(piece.outputs)))
     for q, k, v in itertools.permutations(found, 3):
-        if 0 < example_of(finder.rows(q.projection)) <= most and (arguments := _arguments(q, k, v, values)):
+        if finder.has_few_rows(q.projection, most) and (arguments := _arguments(q, k, v, values)):
             names = {each.name: f"{each.name}:heads" for each in (q, k, v)}
             step = Op(SPLIT_HEADS, arguments, tuple(names.values()), unpack=True)
             outputs = tuple(names.get(name, name) for name in piece.outputs)

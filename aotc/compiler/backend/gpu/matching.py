@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from aotc.compat.private_torch import schema_of
+from aotc.compiler.backend.compat.any_size import example_of
 from aotc.ir.plan import Arg, Op, Piece, Ref, operands, writes
 from aotc.ops.dispatch import find_op
 
@@ -69,6 +70,11 @@ class Matcher:
         """How many rows `value` has, which may be a symbolic number."""
         return math.prod(self.values[value.name].shape[:-1])
 
+    def has_few_rows(self, value: Ref, most: int) -> bool:
+        """Whether `value` is traced with at `most` so many rows. A number that depends on data may be any."""
+        rows = self.rows(value)
+        return not has_free_unbacked_symbols(rows) and 0 < example_of(rows) <= most
+
     def is_matrix(self, value: Arg, rows: int, size: int) -> bool:
         """Whether `value` is so many `rows` of `size` floats, on the device, at every size."""
         if not isinstance(value, Ref):
@@ -122,7 +128,8 @@ class Matcher:
 
     def columns(self, cut: Op) -> range | None:
         """The columns that the slice `cut` takes, if it takes neighbouring ones of every row."""
-        whole, dim, start, stop, step = (*cut.args, *(0, None, None, 1)[len(cut.args) - 1 :])
+        defaults: list[Any] = [None, 0, None, None, 1]
+        whole, dim, start, stop, step = [*cut.args, *defaults[len(cut.args) :]]
         assert isinstance(whole, Ref)
         shape = self.values[whole.name].shape
         if cut.kwargs or dim not in (-1, len(shape) - 1) or step != 1 or not isinstance(shape[-1], int):

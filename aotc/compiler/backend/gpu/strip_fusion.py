@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from aotc.compiler.backend.compat.any_size import example_of
 from aotc.compiler.backend.gpu.head_fusion import SPLIT_HEADS
 from aotc.compiler.backend.gpu.matching import ADD, MUL, Matcher, either_order
 from aotc.ir.plan import Op, Piece, Ref, writes
@@ -37,7 +36,8 @@ def fuse_strips(piece: Piece, values: Mapping[str, Tensor], device: torch.device
         elif step.op == SPLIT_HEADS:
             fuser.take_heads(step)
     # The last step that ends a norm has all its casts before it.
-    for step in () if fuser.changes_in_place else fuser.steps[::-1]:
+    has_strips = any(step.op == STRIP_LINEAR for step in fuser.steps)
+    for step in fuser.steps[::-1] if has_strips and not fuser.changes_in_place else ():
         fuser.take_norm(step)
     return replace(piece, steps=tuple(fuser.steps))
 
@@ -51,7 +51,7 @@ class _Fuser(Matcher):
         (outputs, inputs), rows = weight.shape, self.rows(x)
         if weight.dtype not in _HALVES or inputs % _ALIGNMENT or not weight.is_contiguous():
             return
-        is_few = 0 < example_of(rows) <= most and self.is_matrix(x, rows, inputs)
+        is_few = self.has_few_rows(x, most) and self.is_matrix(x, rows, inputs)
         if is_few and (bias is None or self.is_matrix(bias, 1, outputs)):
             self.put(step, Op(STRIP_LINEAR, (), step.out, given))
 

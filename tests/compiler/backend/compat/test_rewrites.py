@@ -87,10 +87,16 @@ def test_settled_weights_may_be_read_early_by_the_first_kernel_too():
     assert re.findall(r"starts_early = (\w+);", code) == ["true", "true", "false", "false", "true"]
 
 
-@pytest.mark.parametrize("kernel", ["triton_poi_fused_add", "strip_products", "decode_attention"])
+@pytest.mark.parametrize("kernel", ["strip_products", "decode_attention"])
 def test_a_kernel_that_waits_first_always_starts_early(kernel):
     code = overlap.launch_early(WRAPPER.replace("row_products", kernel))
     assert f"    launchWaitingKernel(true, kernels_.{kernel}_0," in code and "starts_early =" not in code
+
+
+def test_a_kernel_of_inductor_starts_early_only_if_it_was_given_a_wait():
+    wrapper = WRAPPER.replace("row_products", "triton_poi_fused_add")
+    assert overlap.launch_early(wrapper) == wrapper
+    assert "launchWaitingKernel(true, kernels_.triton_poi" in overlap.launch_early(wrapper, all_wait=True)
 
 
 def test_a_kernel_of_inductor_waits_on_its_first_line():

@@ -1,19 +1,24 @@
 """What is fused for a few tokens, with the kernels in Triton's interpreter and as a build compiles them."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from aotc.compiler.backend.gpu import strip_fusion
-from aotc.compiler.backend.gpu.fusion import fuse
+from aotc.compiler.backend.gpu.fusion import fuse, overlaps
 from aotc.compiler.backend.jobs import PieceJob
 from aotc.compiler.backend.linears import gpu_lowerings
 from aotc.compiler.backend.pool import Pool
 from aotc.compiler.check.compare import TOLERANCES, form_difference, value_difference
 from aotc.compiler.interpret import run_steps
 from aotc.events import BuildSettings
+from aotc.ir.plan import Op, Piece
 from aotc.ops.dispatch import find_op
+from aotc.ops.library import QUANTIZED_LINEAR
 from aotc.platform import host
 from aotc.platform.target import Target
 from aotc.runtime.execute.artifacts import open_artifact
@@ -116,6 +121,23 @@ def test_many_tokens_and_other_gpus_are_left_to_cublas():
     assert kernels(heads(), 3, target="sm_89") == ["split_heads"]
 
 
+def test_inductors_kernels_overlap_only_among_those_for_a_few_tokens():
+    def piece(*ops):
+        return Piece({}, tuple(Op(name, (), ()) for name in ops), ())
+
+    assert overlaps(piece(strip_fusion.STRIP_LINEAR)) and not overlaps(piece("aten.linear.default"))
+    assert not overlaps(piece(strip_fusion.STRIP_LINEAR, QUANTIZED_LINEAR))
+
+
+def test_rows_that_depend_on_data_are_left_to_cublas():
+    piece = mlp(hidden=8, inner=8)
+    with FakeTensorMode(shape_env=(shapes := ShapeEnv())):
+        rows = shapes.create_unbacked_symint()
+        x, up, bias = (torch.empty(shape, dtype=torch.float16) for shape in ((rows, 8), (16, 8), (16,)))
+    piece = replace(piece, steps=piece.steps[:1], outputs=("both",))
+    assert fuse(piece, {"x": x, "up": up, "up_bias": bias}, Target("sm_90"), CPU, True, False) == piece
+
+
 def test_the_stand_ins_of_the_check_compute_what_the_kernels_do():
     # They keep only the first 32 columns of a weight.
     assert kernels(mlp(hidden=32, inner=24), 3, StandIn) == WHOLE_MLP
@@ -144,6 +166,15 @@ def test_a_decoders_layer_is_fused_up_to_its_attention(kind, folded, summed, tmp
     assert kernels(piece, 3) == [*summed, "strip_linear gate", *summed, *WHOLE_HEADS]
 
 
+def assert_as_accurate_as_eager(results, piece, sizes, inputs):
+    """Judges by float32, since eager's own rounding in 16 bits sometimes passes any fixed tolerance."""
+    exact = run_eagerly(piece, sizes, [x.float() for x in inputs])
+    for got, eager, wanted in zip(results, run_eagerly(piece, sizes, inputs), exact, strict=True):
+        ours, theirs = got - wanted, eager - wanted
+        assert not form_difference(got, eager)
+        assert ours.norm() <= 1.25 * theirs.norm() and ours.abs().max() <= 4 * theirs.abs().max()
+
+
 @pytest.mark.gpu
 @pytest.mark.compiled
 def test_compiled_kernels_equal_eager_at_every_size_while_their_inputs_are_rewritten(tmp_path):
@@ -157,6 +188,7 @@ def test_compiled_kernels_equal_eager_at_every_size_while_their_inputs_are_rewri
     with open_writer(Store(tmp_path)) as writer, Pool(host.gpu(), 2, writer, BuildSettings()) as pool:
         results = pool.compile([job for job, _ in trials])
     device = torch.device("cuda", 0)
+    torch.manual_seed(0)
     for (job, counts), built in zip(trials, results, strict=True):
         assert not built.check.safer
         run = open_artifact(tmp_path / built.file, device)
@@ -167,5 +199,5 @@ def test_compiled_kernels_equal_eager_at_every_size_while_their_inputs_are_rewri
                 captured = run([x.normal_(0, 0.1) for x in inputs])
             for _ in range(20):
                 graph.replay()
-                assert_close(captured, run_eagerly(job.piece, {"n": rows}, inputs))
+                assert_as_accurate_as_eager(captured, job.piece, {"n": rows}, inputs)
                 assert all(map(torch.equal, captured, run(list(inputs))))

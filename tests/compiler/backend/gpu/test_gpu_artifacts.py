@@ -23,6 +23,7 @@ from aotc.platform import host
 from aotc.platform.target import Target
 from aotc.runtime.execute.artifacts import open_artifact
 from cache_store import Store, open_writer
+from tests.support.few_rows import heads, mlp
 from tests.support.pieces import layer, op, random_inputs, run_eagerly
 
 pytestmark = [
@@ -49,6 +50,8 @@ JOBS = [
     PieceJob(layer(), {}, "dynamic"),
     PieceJob(LINEARS, {}, "linears"),
     PieceJob(LINEARS, {"n": 1}, "linears_of_one_row"),
+    PieceJob(mlp(inner=520), {}, "mlp", 32),
+    PieceJob(heads(), {"n": 2}, "heads"),
     *[replace(kernel(role, SITE), label=role) for role in ROLES],
 ]
 DRIVER_CALLS = """
@@ -136,6 +139,23 @@ def test_one_row_touches_nothing_but_its_weights_before_it_waits(build, tmp_path
         # ACQBULK is the wait, PREEXIT lets the next kernel start, and only weights are evicted first.
         before, wait, after = listing.partition("ACQBULK")
         assert wait and "PREEXIT" in after and not re.search(r"PREEXIT|STG|LDG(?!\S*\.EF)", before)
+
+
+@pytest.mark.parametrize("name", ["mlp", "heads", "decode", "split_decode"])
+def test_a_kernel_that_starts_early_waits_before_it_writes_or_lets_the_next_start(build, name, tmp_path):
+    early = re.findall(r"launchWaitingKernel\(true, kernels_\.(\w+)", build.code[name])
+    listings = list(embedded_kernels(build.paths[name], tmp_path, "-sass"))
+    assert len(set(early)) == len(listings) > 0
+    # Attention reads its positions and its page table first.
+    forbidden = "PREEXIT|STG|LDGSTS" if "decode" in name else "PREEXIT|STG|LDG"
+    for listing in listings:
+        before, wait, _ = listing.partition("ACQBULK")
+        assert wait and not re.search(forbidden, before)
+
+
+def test_inductors_kernels_do_not_start_early_beside_cublas(build):
+    assert "launchKernel(kernels_.triton_" in build.code["dynamic"]
+    assert "gdc_wait" not in build.code["dynamic"] and "(true, kernels_.triton_" not in build.code["dynamic"]
 
 
 def test_every_symbol_is_found_once_there_is_a_driver(build, tmp_path):
