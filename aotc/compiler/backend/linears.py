@@ -53,7 +53,7 @@ def cpu_lowerings(has_kernels: bool) -> dict[str, Callable[..., Tensor]]:
     return {QUANTIZED_LINEAR: linear, EXPERT_LINEAR: packed.expert_linear}
 
 
-def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Tensor]]:
+def gpu_lowerings(overlap: bool, tuned: bool) -> dict[str, Callable[..., Any]]:
     """What stands in for each operator on a GPU. The arguments are as for `GpuLinears`."""
     from aotc.compiler.backend.compat.any_size import contiguous
     from aotc.compiler.backend.gpu.activations import index_select

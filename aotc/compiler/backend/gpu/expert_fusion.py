@@ -68,7 +68,7 @@ class _Fuser(Matcher):
         width = example.shape[-1]
         if not (isinstance(width, int) and width <= _MOST_WIDTH and 0 < chosen <= _MOST_CHOSEN):
             return
-        arguments = {"scores": scores, "chosen": chosen, "dtype": example.dtype}
+        arguments: dict[str, Any] = {"scores": scores, "chosen": chosen, "dtype": example.dtype}
         # A softmax that is rounded to 16 bits has other ties.
         softmax: Any = self.maker(scores, _SOFTMAX) if example.dtype == torch.float32 else None
         if softmax and self._is_last(softmax.args[0], softmax.args[1]):
@@ -97,7 +97,7 @@ class _Fuser(Matcher):
             shares, fits, gone = "fraction", is_sum and is_open, [step, total]
         is_float = self.is_matrix(Ref(writes(step)[0]), self.rows(values), before.shape[-1])
         if fits and is_float and self.uses[values.name] == len(gone):
-            arguments = top.kwargs | {"shares": shares, "dtype": after.dtype}
+            arguments: dict[str, Any] = {**top.kwargs, "shares": shares, "dtype": after.dtype}
             self.put(top, replace(top, out=(step.out[0], top.out[1]), kwargs=arguments), gone)
 
     def take_linear(self, step: Op) -> None:

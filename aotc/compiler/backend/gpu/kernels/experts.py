@@ -71,7 +71,7 @@ def mixed_products(
     first, k, is_chosen = tl.program_id(0) * BLOCK_N, tl.arange(0, BLOCK_K)[None, :], choice < CHOSEN
     ready = wait_for_earlier(OVERLAP)
     matrices = weight + tl.load(ids + ready + choice, is_chosen, 0).to(tl.int64) * (N * K)
-    values, inputs = (), ()
+    values, inputs = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
     for start in tl.static_range(0, K, BLOCK_K):
         for row in tl.static_range(BLOCK_N):
             places = matrices + (tl.minimum(first + row, N - 1) * K + start + k)
