@@ -240,6 +240,40 @@ def test_another_transformers_model_in_the_process_changes_nothing(tmp_path, mon
     torch.testing.assert_close(aotc.attach(model, cache_dir=tmp_path)(ids).last_hidden_state, expected)
 
 
+class Registry(dict):
+    def get(self, key):
+        return super().get(key) or 0
+
+
+@pytest.mark.parametrize(
+    ("read", "needs_others"),
+    [
+        (lambda table: table.get("a"), False),
+        (lambda table: table["a"], False),
+        (lambda table: "a" in table, False),
+        (len, True),
+        (lambda table: sum(table.values()), True),
+        (lambda table: len("".join(table)), True),
+        (lambda table: len([key for key in table]), True),
+    ],
+)
+def test_a_subclass_of_dict_may_lose_a_key_that_was_not_read(read, needs_others, tmp_path):
+    class Reader(torch.nn.Module):
+        def forward(self, x):
+            return x + read(self.table)
+
+    module, x = Reader().eval(), torch.ones(2)
+    module.table = Registry(other=5, a=2)
+    plans.build(module, (x,), tmp_path, dynamic={"x": []})
+    aotc.attach(module, cache_dir=tmp_path)
+    del module.table["other"]
+    if not needs_others:
+        assert torch.equal(module(x), x + read(module.table))
+        del module.table["a"]
+    with pytest.raises(aotc.CacheMiss, match="table"):
+        module(x)
+
+
 def test_a_file_that_is_imported_afresh_is_read_afresh(tmp_path, monkeypatch):
     for gain in (2, 3):
         file = tmp_path / f"gain_{gain}.py"

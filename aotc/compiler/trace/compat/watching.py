@@ -13,7 +13,12 @@ import torch
 from torch._dynamo import symbolic_convert
 from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.source import DictGetItemSource, GlobalSource, is_from_skip_guard_source
+from torch._dynamo.source import (
+    ConstDictKeySource,
+    DictGetItemSource,
+    GlobalSource,
+    is_from_skip_guard_source,
+)
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.variables import (
     ConstantVariable,
@@ -85,6 +90,7 @@ class _Watcher:
             if source in ordered and not was_ordered:
                 ordered.discard(source)
                 self._subclassed_dicts.add(source)
+                self._forget_keys(start, source)
         if variable.is_realized() and variable.source and variable.source.name != source.name:
             self._reads.append(Read(source, "SAME", variable.source))
         return variable
@@ -218,6 +224,12 @@ class _Watcher:
 
     def _forget(self, start: int, source: Source | None, kind: str) -> None:
         self._reads[start:] = [r for r in self._reads[start:] if r.kind != kind or r.source != source]
+
+    def _forget_keys(self, start: int, table: Source) -> None:
+        """Dynamo reads each key of a subclass to hash it. What the code asks of them is noted later."""
+        strings = [r.source for r in self._reads[start:] if r.kind == "VALUE" and type(r.detail) is str]
+        keys = {each for each in strings if isinstance(each, ConstDictKeySource) and each.base == table}
+        self._reads[start:] = [r for r in self._reads[start:] if r.source not in keys]
 
     def _whole(self, variables: list[VariableTracker]) -> None:
         self._reads += [Read(variable.source, "KEYS") for variable in variables if variable.source]
