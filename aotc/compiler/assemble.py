@@ -13,10 +13,10 @@ from aotc.compiler.backend.gpu.row_fusion import LINEARS
 from aotc.compiler.backend.jobs import Built, Job, PieceJob, Rejected, is_spare
 from aotc.compiler.backend.token_counts import STRIP_TOKENS, TOKEN_COUNTS, has_strips
 from aotc.compiler.check.packed import packed_weight
-from aotc.ir.expr import evaluate, symbols
+from aotc.ir.expr import Expr, evaluate, symbols
 from aotc.ir.plan import Artifact, Branch, Call, Piece, Program, Ref, Step, Variant, leaves, walk, writes
 from aotc.ir.specs.kernels import StoredKernel
-from aotc.ir.specs.programs import BackboneSpec
+from aotc.ir.specs.programs import BackboneSpec, ModuleSpec
 from aotc.layers.kernels import CppKernel, TritonKernel
 from aotc.layers.sampling import CPU_SAMPLING, sampling_kernels
 from aotc.layers.table import read_layers
@@ -75,6 +75,24 @@ def piece_jobs(programs: Sequence[Program], recipe: Recipe, target: Target) -> d
         *map(_unsettled_pieces, programs)
     )
     return {need: replace(job, is_settled=need.name in settled) for need, job in jobs.items()}
+
+
+def single_row_jobs(
+    programs: Sequence[Program], jobs: Mapping[Need, Job], results: Sequence[Built | Rejected]
+) -> dict[Need, Job]:
+    """Code for a batch of one, for each piece of a user's module whose dynamic code does not take it."""
+    built, more = dict(zip(jobs, results, strict=True)), dict[Need, Job]()
+    variants = [
+        (p, v) for p in programs if isinstance(p.spec, ModuleSpec) for v in p.variants if _admits(v, 1)
+    ]
+    for program, call in ((program, call) for program, variant in variants for call in _calls(variant)):
+        job, result = jobs.get(Need(call.piece)), built.get(Need(call.piece))
+        sizes = dict.fromkeys(program.pieces[call.piece].batch, 1)
+        if isinstance(job, PieceJob) and isinstance(result, Built) and not _allows(result.guards, sizes):
+            more[Need(call.piece, tuple(sizes.items()))] = replace(
+                job, sizes=sizes, label=f"{label(call)}, batch 1"
+            )
+    return {need: job for need, job in more.items() if need not in jobs}
 
 
 def layer_kernels(program: Program, target: Target) -> list[TritonKernel | CppKernel]:
@@ -209,5 +227,9 @@ def _calls(variant: Variant) -> Iterator[Call]:
 
 
 def _admits(variant: Variant, size: int) -> bool:
-    sizes = dict.fromkeys(variant.batch, size)
-    return all(evaluate(guard, sizes) for guard in variant.guards if sizes.keys() >= set(symbols(guard)))
+    return _allows(variant.guards, dict.fromkeys(variant.batch, size))
+
+
+def _allows(guards: Sequence[Expr], sizes: Mapping[str, int]) -> bool:
+    """Whether each guard that is about these symbols alone holds."""
+    return all(evaluate(guard, sizes) for guard in guards if sizes.keys() >= set(symbols(guard)))

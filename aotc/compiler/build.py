@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from aotc.cache.manifest import Identity, publish_bundle
-from aotc.compiler.assemble import Compiled, Need, calls_of, kernel_sets, label, piece_jobs
+from aotc.compiler.assemble import Compiled, Need, calls_of, kernel_sets, label, piece_jobs, single_row_jobs
 from aotc.compiler.backend.cxx import has_custom_kernels
 from aotc.compiler.backend.jobs import Job
 from aotc.compiler.backend.pool import Pool, is_cached
@@ -74,7 +74,10 @@ def build_bundle(
             reused = sum(is_cached(job, target, recipe.level, store) for job in jobs.values())
             return replace(outcome, compiled=len(jobs) - reused, reused=reused)
 
-        compiled = Compiled(jobs, pool.compile(list(jobs.values())) if pool else [])
+        results = pool.compile(list(jobs.values())) if pool else []
+        if pool and (more := single_row_jobs(programs, jobs, results)):
+            jobs, results = jobs | more, results + pool.compile(list(more.values()))
+        compiled = Compiled(jobs, results)
         ranks = [
             {
                 name: _complete(program, traced[name], target, compiled, writer)

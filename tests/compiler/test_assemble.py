@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from aotc.cache.checks import RUN, Check
-from aotc.compiler.assemble import Compiled, piece_jobs
-from aotc.compiler.backend.jobs import Built, describe
+from aotc.compiler.assemble import Compiled, piece_jobs, single_row_jobs
+from aotc.compiler.backend.jobs import Built, Rejected, describe
 from aotc.ir.plan import Call, Op, Piece, Program, Ref, TensorType, Variant
-from aotc.ir.specs.programs import BackboneSpec
+from aotc.ir.specs.programs import BackboneSpec, ModuleSpec
 from aotc.ops.library import QUANTIZED_LINEAR
 from aotc.platform.target import Target
 from aotc.runtime.execute.pieces import PieceRunner
@@ -79,3 +79,34 @@ def test_a_call_takes_the_code_for_its_size_or_else_for_the_narrowest_range():
         257: "dynamic",
         9000: "dynamic",
     }
+
+
+def module_and_jobs():
+    """A module's piece with static code for its example's sizes, and then dynamic code."""
+    fixed, types = ({"n": 4, "h": 8},), {"x": TensorType(("n", "h"), "float32")}
+    piece = Piece(types, (op("sin.default", "y", "%x"),), ("y",), ("n",), fixed=fixed, samples=fixed)
+    variant = Variant({}, {}, (("ge", "n", 1),), (Call("piece", (), ()),), ("n",), fixed=fixed)
+    program = Program((variant,), pieces={"piece": piece}, spec=ModuleSpec())
+    return program, piece_jobs([program], SimpleNamespace(batch_sizes=(), level=2), GPU)
+
+
+def built_with(*guards):
+    return Built("file", guards, {}, False, (), Check(RUN))
+
+
+def test_a_module_gets_code_for_one_row_only_if_its_dynamic_code_cannot_take_that():
+    program, jobs = module_and_jobs()
+    assert not single_row_jobs([program], jobs, [built_with(), built_with(("gt", "h", 1))])
+    more = single_row_jobs([program], jobs, [built_with(), built_with(("gt", "n", 1))])
+    assert [job.sizes for job in more.values()] == [{"n": 1}]
+
+
+def test_a_module_keeps_its_static_code_if_only_its_spare_dynamic_code_fails():
+    program, jobs = module_and_jobs()
+    compiled = Compiled(jobs, [built_with(), Rejected("it did not compile")])
+    assert [each.sizes for each in compiled.complete(program, GPU).pieces["piece"].artifacts] == [
+        {"n": 4, "h": 8}
+    ]
+    assert "it did not compile" in compiled.notes()[0]
+    lost = Compiled(jobs, [Rejected("it is wrong"), built_with()])
+    assert not lost.complete(program, GPU).pieces["piece"].artifacts

@@ -6,6 +6,7 @@ becomes a guard. What is installed here takes the general path, which is right f
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch._prims_common import canonicalize_dims, infer_size, is_contiguous_for_memory_format_or_false
@@ -13,11 +14,13 @@ from torch._subclasses import fake_impls
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from aotc.compat.patches import Patch, around, given, install, patched
+from aotc.compiler.trace.compat.size_questions import PLAIN_DIVISION
+from aotc.ops.dispatch import find_op
 
 
 def allow_any_size() -> None:
     """Changes how this process traces, for good."""
-    install(_PATCHES)
+    install([*_PATCHES, *PLAIN_DIVISION])
     install([_SIZE_OBLIVIOUS], True)
     aten, composite = torch.ops.aten, torch._C.DispatchKey.CompositeImplicitAutograd
     aten.reshape.default.py_impl(composite)(_reshape)
@@ -58,16 +61,19 @@ def _slice_scatter(
     return torch.where(is_taken, src.index_select(dim, nearest).to(x.dtype), x)
 
 
-def _group_norm(*args: object, **kwargs: object) -> torch.Tensor:
-    """It asks whether each size is 1 only to choose a layout."""
+def _without_guards(name: str, *args: object, **kwargs: object) -> torch.Tensor:
     with ShapeEnv().suppress_guards():
-        return torch.ops.aten.group_norm.default(*args, **kwargs)
+        return find_op(name)(*args, **kwargs)
 
 
+# These ask whether each size is 1, and only to choose a layout.
+_ASK_FOR_A_LAYOUT = [
+    f"aten.{name}.default" for name in ("group_norm", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+]
 # What a piece is traced with in place of these operators.
 STAND_INS: dict[str, Callable[..., torch.Tensor]] = {
     "aten.slice_scatter.default": _slice_scatter,
-    "aten.group_norm.default": _group_norm,
+    **{name: partial(_without_guards, name) for name in _ASK_FOR_A_LAYOUT},
 }
 
 

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from aotc.compat.patches import Patch, around, patched
+from aotc.compat.patches import Patch, around, patched, value
 from aotc.compiler.symbolic import from_sympy
 from aotc.compiler.trace.compat.container_questions import class_of
 from aotc.compiler.trace.compat.instructions import instruction_patches
@@ -37,7 +37,7 @@ _FOR_OPERATORS = ("torch._", "torch.fx.", "torch.utils.", "torch.export.")
 def size_questions() -> Iterator[Answers]:
     """Collects the answers that the code of any trace inside is given."""
     answers: Answers = {}
-    with patched(_PATCHES, answers):
+    with patched(_PATCHES, answers), patched(PLAIN_DIVISION):
         yield answers
 
 
@@ -122,6 +122,13 @@ def _pin_operands(answers: Answers, handler: Callable[..., None], tx: Any, instr
     handler(tx, instruction)
 
 
+PLAIN_DIVISION = (
+    Patch(
+        "torch._meta_registrations:div_rtn",
+        "a pool would guard on the remainder of its size, though Python's division rounds down already",
+        value(operator.floordiv),
+    ),
+)
 _PATCHES = (
     tuple(
         Patch(
