@@ -25,6 +25,7 @@ from tests.support.sources import (
 
 # The class or module whose source has each private attribute that is read from an object.
 OWNERS = {
+    "_active_collector": "transformers.utils.output_capturing",
     "_apply_gate": "transformers.integrations.moe",
     "_apply_post_expert_norm": "transformers.integrations.moe",
     "_attn_implementation": "transformers.PreTrainedConfig",

@@ -212,6 +212,7 @@ def test_a_path_for_each_size_is_built_for_known_sizes_and_warns_at_others(tmp_p
 
 def test_a_transformers_model_goes_on_using_its_own_generate(tmp_path):
     model = save_tiny(tmp_path / "model", "llama")
+    model.set_attn_implementation("sdpa")  # as `from_pretrained` chooses
     outcome = plans.build(model, {"input_ids": torch.tensor(PROMPTS[:1])}, tmp_path / "cache")
     assert 0.98 < outcome.manifest.report["compiled_share"] < 1
     assert ["model.layers.0", "model.layers.1"] in plans.places(outcome)

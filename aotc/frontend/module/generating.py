@@ -55,7 +55,7 @@ def is_in_generating(root: object, target: object) -> bool:
 
 def _steps(graph: Graph, rows: Sequence[int]) -> tuple[dict[str, int], ...]:
     """The sizes of a step that adds one token to each of so many rows, so far as the graph takes them."""
-    states = next((type.shape for type in graph.inputs.values()), ())
+    states = graph.shape(next(iter(graph.inputs))) if graph.inputs else ()
     found = []
     for count in dict.fromkeys(rows) if len(states) == 3 else ():
         pairs = list(zip(states, (count, 1), strict=False))

@@ -18,12 +18,12 @@ from aotc.compat.captured_outputs import captured_key
 from aotc.compat.patches import patched
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.callbacks.likely import likely_calls, with_mask_dims
-from aotc.compiler.trace.callbacks.stand_ins import Held, HeldCache, HeldPair
 from aotc.compiler.trace.callbacks.steps import define_operators, write_callbacks
 from aotc.compiler.trace.calls import Example
 from aotc.compiler.trace.compat.held_values import LISTENING, Listener
 from aotc.compiler.trace.errors import TraceError
 from aotc.compiler.trace.sizes import covers
+from aotc.compiler.trace.stand_ins import Held, HeldCache, HeldPair
 from aotc.compiler.trace.variants import Variants
 from aotc.ir.plan import Arg, Const, Ref, Tree, leaves, map_leaves
 from aotc.modules.caches import ANY, OPTIONAL, PAIR, SINGLE

@@ -34,7 +34,7 @@ def define_operators() -> None:
     """Defines the operators that stand-ins call. With `grows`, the results have an unknown length."""
 
     def tensors(given: object, number: int, like: list[torch.Tensor], grows: bool) -> list[torch.Tensor]:
-        length = torch.library.get_ctx().new_dynamic_size() if grows else None
+        length: Any = torch.library.get_ctx().new_dynamic_size() if grows else None
         return [t.new_empty((*t.shape[:-2], length, t.shape[-1]) if grows else t.shape) for t in like]
 
     define("tensors_called_back(Tensor[] given, int number, Tensor[] like, bool grows) -> Tensor[]", tensors)

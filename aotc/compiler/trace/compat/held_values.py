@@ -24,11 +24,11 @@ from torch._dynamo.variables.functions import BaseUserFunctionVariable
 from torch._dynamo.variables.lists import SizeVariable
 
 from aotc.compat.patches import Patch, around
-from aotc.compiler.trace.callbacks import stand_ins
-from aotc.compiler.trace.callbacks.stand_ins import ITEM, NONE_TEST, TRUTH, Held, HeldIndex, StandIn
+from aotc.compiler.trace import stand_ins
 from aotc.compiler.trace.compat.callees import plain_function
 from aotc.compiler.trace.compat.instructions import instruction_patches
 from aotc.compiler.trace.errors import Refusal, TraceError
+from aotc.compiler.trace.stand_ins import ITEM, NONE_TEST, TRUTH, Held, HeldIndex, StandIn
 
 
 @dataclass
