@@ -21,7 +21,7 @@ from aotc.layers.layout import Layout, row_indices
 
 # For each sequence of a step: the tokens that it has in the store, and the new ones.
 _PROMPTS = ([(0, 1)], [(0, 3), (61, 19), (130, 7)])
-_LONG_PROMPTS = ([(0, 131), (67, 65), (700, 70)],)
+_LONG_PROMPTS = ([(0, 131), (67, 65)], [(0, 131), (67, 65), (700, 70), (127, 1)])
 _FEW_DECODES = ([(1, 1)], [(391, 1)], [(63, 1), (64, 1), (130, 1)])
 # The CPU's library serves every site, so it is tried on a usual one and on one with every option.
 _LIBRARY_SITES = (

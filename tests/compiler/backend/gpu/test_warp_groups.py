@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -53,7 +54,7 @@ def test_this_triton_compiles_it_to_three_groups_with_two_products_in_flight(tmp
     from triton.experimental.gluon._runtime import GluonASTSource
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    real, constants = warp_groups.grouped_attention, prefill.GroupedPrefill(LLAMA).constants
+    real, constants = warp_groups.grouped_attention, prefill.GroupedPrefill(LLAMA).grouped
     assert real.arg_names == prefill.grouped_attention.arg_names
     types = [*["*bf16"] * 4, "*i32", "*i32", "*bf16", "i64", *["constexpr"] * len(constants)]
     aligned = {(place,): [["tt.divisibility", 16]] for place in range(7)}
@@ -61,6 +62,15 @@ def test_this_triton_compiles_it_to_three_groups_with_two_products_in_flight(tmp
     compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 4})
     assert compiled.metadata.num_warps == 12 and compiled.metadata.shared <= 227 << 10
     assert re.search(r"wgmma\.wait_group\.sync\.aligned 1;", compiled.asm["ptx"])
+
+
+@pytest.mark.parametrize(("rows", "blocks"), [(1, [40, 0]), (256, [40, 0]), (257, [0, 20]), (4096, [0, 20])])
+def test_one_of_the_two_kernels_takes_a_step(rows, blocks, monkeypatch):
+    kernels = [mock.MagicMock(), mock.MagicMock()]
+    monkeypatch.setattr(prefill, "prefill_attention", kernels[0])
+    monkeypatch.setattr(prefill, "grouped_attention", kernels[1])
+    prefill.GroupedPrefill(LLAMA).attend(5, torch.empty(rows, 0))
+    assert [each.__getitem__.call_args.args[0][0] for each in kernels] == blocks
 
 
 def test_a_stand_in_that_was_not_replaced_is_a_failure():
@@ -76,8 +86,12 @@ def test_a_kernel_that_does_not_compile_gives_way_to_the_portable_one(tmp_path, 
     broken = replace(sound, label="broken", launcher="tests.support.gluon_faults:prefill")
     first, second = build(tmp_path, [sound, broken], "sm_90")
     assert not first.check.safer and "renamed_since" in second.check.safer
-    for label, name in (("sound", "grouped_attention"), ("broken", "prefill_attention")):
-        assert f'"{name}"' in (tmp_path / "dump" / f"{label}.cpp").read_text()
+    codes = [(tmp_path / "dump" / f"{label}.cpp").read_text() for label in ("sound", "broken")]
+    assert ['"grouped_attention"' in code for code in codes] == [True, False]
+    # Both of its kernels write to one result, and no guard ties the artifact to either.
+    body = codes[0].partition("::run_impl(")[2]
+    assert body.count("aoti_torch_empty_strided(") == 1 and "call_triton_" not in body
+    assert first.guards == second.guards
 
 
 @pytest.mark.gpu
@@ -86,9 +100,10 @@ def test_it_equals_plain_attention_as_its_buffers_go_round(tmp_path):
     if host.gpu().capability != (9, 0):
         pytest.skip("needs sm_90")
     jobs = [kernel("prefill", site) for site in SITES.values()]
-    lengths = [[1500, 1], [1, 127], [63, 1], [2, 129], [700, 300]]
+    # The last two steps are short, and go to the portable kernel.
+    lengths = [[1500, 1], [300, 127], [257, 1], [1, 256], [200, 129], [1, 255], [2, 3]]
     steps = [(0, list(enumerate(each))) for each in lengths]
-    pages = np.split(np.random.default_rng(0).permutation(45) + 1, [36])
+    pages = np.split(np.random.default_rng(0).permutation(49) + 1, [36])
     for job, built in zip(jobs, build(tmp_path, jobs, "sm_90"), strict=True):
         assert built.check.how == "run" and not built.check.safer
         kernels = {job.name: open_artifact(tmp_path / built.file, torch.device("cuda", 0))}

@@ -24,6 +24,7 @@ _STORE_CONSTANTS = ("KV_HEADS", "DK", "DV", "DK_PAD", "DV_PAD", "PAGE")
 _GROUPED_CONSTANTS = ("HEADS", "KV_HEADS", "DK", "DV", "SCALE", "SINKS", "PAGE", "TILE")
 # For each padded size of a head, the keys in a block of `warp_groups.py`. Narrower heads gain nothing.
 _GROUPED_BLOCKS = {128: 128, 256: 64}
+_LEAST_GROUPED_ROWS = 257  # it takes 2 to 3 µs longer to start, which a shorter step does not win back
 
 
 @triton.jit
@@ -174,22 +175,25 @@ class Prefill(torch.nn.Module):
         self.attend(count, q, sinks, keys, values, table, tiles, out, width)
         return (out,)
 
-    def attend(self, tiles: int, *arguments: object) -> None:
-        prefill_attention[tiles * self.blocks,](*arguments, **self.constants, num_warps=4, num_stages=3)
+    def attend(self, tiles: int, q: torch.Tensor, *rest: object) -> None:
+        prefill_attention[tiles * self.blocks,](q, *rest, **self.constants, num_warps=4, num_stages=3)
 
 
 class GroupedPrefill(Prefill):
-    """`Prefill` with a thread block for each pair of heads that share their keys."""
+    """`Prefill` with a thread block for each pair of heads that share keys, unless the step is short."""
 
     def __init__(self, site: AttentionSpec) -> None:
         super().__init__(site)
         width = int(self.constants["DK_PAD"])
         shared = {name: self.constants[name] for name in _GROUPED_CONSTANTS}
-        self.constants = {**shared, "WIDTH": width, "BLOCK": _GROUPED_BLOCKS[width]}
-        self.blocks = (site.heads // site.kv_heads + 1) // 2 * site.kv_heads
+        self.grouped = {**shared, "WIDTH": width, "BLOCK": _GROUPED_BLOCKS[width]}
+        self.pairs = (site.heads // site.kv_heads + 1) // 2 * site.kv_heads
 
-    def attend(self, tiles: int, *arguments: object) -> None:
-        grouped_attention[tiles * self.blocks,](*arguments, **self.constants, num_warps=4)
+    def attend(self, tiles: int, q: torch.Tensor, *rest: object) -> None:
+        # One artifact serves every size, and skips a launch that has no blocks.
+        is_long = torch.sym_min(q.shape[0] // _LEAST_GROUPED_ROWS, 1)
+        super().attend(tiles * (1 - is_long), q, *rest)
+        grouped_attention[tiles * is_long * self.pairs,](q, *rest, **self.grouped, num_warps=4)
 
 
 def by_warp_groups(site: AttentionSpec) -> GluonLauncher | None:
