@@ -24,7 +24,7 @@ from aotc.bench.timing import in_turns, seconds_per_call
 
 Case: TypeAlias = tuple[torch.nn.Module, dict[str, torch.Tensor]]
 CONFIGS = Path(__file__).parents[1] / "configs"
-# A result may be this many times as far from float32's as eager's own is.
+# aotc's result may be this many times as far from float32's as eager's own is.
 MOST_ERROR = 2
 
 
@@ -104,7 +104,7 @@ def time_calls(name: str, device: str, folder: str, gate: Path | None) -> tuple[
     model, call = make(name, device)
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     exact = result_of(copy.deepcopy(model).float(), cast(call, torch.float32))
-    allowed = MOST_ERROR * (result_of(model, call) - exact).norm() + 1e-4 * exact.norm()
+    model(**call)  # so that torch.compile does not pay for starting the device's libraries
     started = time.perf_counter()
     compiled = torch.compile(model, mode="reduce-overhead" if device == "cuda" else None)
     compiled(**call)
@@ -112,12 +112,13 @@ def time_calls(name: str, device: str, folder: str, gate: Path | None) -> tuple[
     first_call = time.perf_counter() - started
     attached = aotc.attach(copy.deepcopy(model), cache_dir=Path(folder, "cache"))
     models = {"aotc": attached, "torch.compile": compiled, "eager": model}
-    for title, each in models.items():
-        error = max((result_of(each, call) - exact).norm() for _ in range(4))
-        if not error <= allowed:
-            raise SystemExit(
-                f"{title}'s result for {name} is off by {error:.3g}, and {allowed:.3g} is allowed"
-            )
+    errors = {
+        title: max(float((result_of(each, call) - exact).norm() / exact.norm()) for _ in range(4))
+        for title, each in models.items()
+    }
+    print(f"{name}'s distance from float32:", *[f"{title} {error:.2g}" for title, error in errors.items()])
+    if not errors["aotc"] <= MOST_ERROR * errors["eager"] + 1e-4:
+        raise SystemExit(f"aotc's result for {name} is wrong")
     if fallbacks := aotc.stats(attached)["fallbacks"]:
         raise SystemExit(f"{name} fell back to eager: {fallbacks}")
     pass_gate(gate)

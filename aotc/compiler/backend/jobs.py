@@ -45,12 +45,16 @@ LAUNCHES = "launches"  # where an action's record keeps them
 
 
 class WorkerSettings(TypedDict):
-    """What a compile worker is started with. It uses the GPU only if kernels are `timed`."""
+    """What a compile worker is started with. It uses the GPU only if kernels are `timed`.
+
+    It holds the lock at `turn` while it starts.
+    """
 
     target: str
     timed: bool
     cuda_includes: list[str]
     temp: str
+    turn: str
 
 
 class CompileRequest(TypedDict):

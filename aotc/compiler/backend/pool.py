@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import math
 import re
 import selectors
@@ -38,6 +39,7 @@ from cache_store import Store, Writer
 
 # Started before the number of jobs is known. One that starts later takes longer than most jobs do.
 _MOST_WARM_WORKERS = 16
+_LEAST_STARTING = 4
 _COMPILERS_FOR_A_CHECKER = 6
 _LOCK_RETRY_SECONDS = 0.1
 
@@ -65,6 +67,8 @@ class Pool:
         self._tuned = is_tuned(target, level)
         self._launches = known_launches(writer.store) if self._tuned else None
         self._is_runnable = can_run(target)
+        # Workers start on half of the cores at a time, or they would slow the trace that they wait for.
+        self._turns = itertools.cycle(range(max(host.cores() // 2, _LEAST_STARTING)))
         self._compilers: Crew[_Task] = Crew(self._start_compiler, settings.jobs)
         checkers = -(-settings.jobs // _COMPILERS_FOR_A_CHECKER)
         self._checkers: Crew[_Task] = Crew(lambda: start_checker(target, writer.scratch), checkers)
@@ -124,6 +128,7 @@ class Pool:
             "timed": timed,
             "cuda_includes": [str(folder) for folder in toolchain.cuda_includes()] if is_gpu else [],
             "temp": tempfile.gettempdir(),
+            "turn": str(self._writer.scratch.absolute() / f"start-{next(self._turns)}.lock"),
         }
         return WorkerProcess("aotc.compiler.backend.worker", settings, timed, self._writer.scratch)
 

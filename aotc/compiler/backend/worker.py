@@ -26,6 +26,7 @@ from aotc.compiler.backend.request_loop import RequestLoop
 from aotc.errors import Error
 from aotc.ir.plan import Op, Piece, Ref, TensorType
 from aotc.platform.collector import SELDOM
+from aotc.platform.file_lock import locked
 from aotc.platform.target import Target
 
 if TYPE_CHECKING:
@@ -53,15 +54,16 @@ def _start(settings: WorkerSettings, loop: RequestLoop) -> Callable[[CompileRequ
     shared = prebuilt.folder_for(compiler, Path(settings["temp"]))
     threading.Thread(target=_prebuild, args=(compiler, shared), daemon=True).start()
 
-    # Imported only now, so that the threads above run during the seconds that it takes.
-    gc.set_threshold(*SELDOM)
-    from aotc.compiler.backend.generate import Generator
+    with locked(Path(settings["turn"])):
+        # Imported only now, so that the threads above run during the seconds that it takes.
+        gc.set_threshold(*SELDOM)
+        from aotc.compiler.backend.generate import Generator
 
-    gc.freeze()
-    generator = Generator(target, shared.parent / "tuning.lock" if settings["timed"] else None)
-    if target.device == "cuda":
-        # Inductor and Triton take seconds longer over their first kernel.
-        loop.rehearse(lambda: generator.generate(describe(_FIRST_JOB), None, safer=False))
+        gc.freeze()
+        generator = Generator(target, shared.parent / "tuning.lock" if settings["timed"] else None)
+        if target.device == "cuda":
+            # Inductor and Triton take seconds longer over their first kernel.
+            loop.rehearse(lambda: generator.generate(describe(_FIRST_JOB), None, safer=False))
     return lambda request: _answer(request, generator, compiler, shared)
 
 
