@@ -13,7 +13,6 @@ from torch._inductor.codecache import CudaKernelParamCache
 from torch._inductor.compile_fx import compile_fx_aot
 from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import ALIGN_BYTES
-from torch._inductor.virtualized import V
 
 from aotc.compat.patches import Patch, around, given, patched, value
 from aotc.compiler.backend.compat import numerics, openmp, shims, strides
@@ -32,7 +31,7 @@ _MOST_COMBINED_ROWS = 64
 
 
 def _as_it_is_read(convert: Callable[..., object], cls: type, view: ir.BaseView) -> object:
-    base = V.graph.get_buffer(view.unwrap_view().get_name())
+    base = getattr(view.unwrap_view(), "data", None)
     if isinstance(view, ir.PermuteView) and isinstance(base, ir.ComputedBuffer):
         base.decide_layout()
     return convert(cls, view)
