@@ -68,8 +68,8 @@ def is_of_kind(value: Any, found: str, kind: str) -> bool:
         return False
     if kind == FIELDS and any(getattr(value, str(key), value) is not value[key] for key in value):
         return False
-    # A subclass of dict may give other items than it holds.
-    return found in ("dict", MAPPING) or all(value[key] is item for key, item in dict.items(value))  # type: ignore[arg-type]
+    held: Any = value  # A subclass of dict may give other items than it holds.
+    return found in ("dict", MAPPING) or all(value[key] is item for key, item in dict.items(held))
 
 
 def literal(value: Any) -> Arg:

@@ -207,7 +207,7 @@ class Flags:
             return value
         # Realizing a variable would count as a read of it.
         if not value.is_realized():
-            return id(value.peek_value())
+            return id(value.peek_value())  # type: ignore[attr-defined]
         value = value.realize()
         if isinstance(value, TensorVariable | SymNodeVariable):
             return _Computed(self._named(value.as_proxy().node))

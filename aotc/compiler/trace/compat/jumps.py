@@ -60,11 +60,12 @@ def _decide(sides: Sides, tx: Translator, value: VariableTracker) -> VariableTra
         return ConstantVariable.create(guard_bool(value.sym_num))
     with contextlib.suppress(FromData):
         side = bool(known_value(value.as_proxy().node, sides.numbers))
-        opposite = (torch.sym_not, (value.as_proxy(),), {})
-        holds = (
-            value if side else SymNodeVariable.create(tx, tx.output.create_proxy("call_function", *opposite))
-        )
-        check = (holds.as_proxy(), "a number takes the other side of a branch")
+        holds = value.as_proxy()
+        if not side:
+            holds = SymNodeVariable.create(
+                tx, tx.output.create_proxy("call_function", torch.sym_not, (holds,), {})
+            ).as_proxy()
+        check = (holds, "a number takes the other side of a branch")
         tx.output.create_proxy("call_function", torch.ops.aten._assert_scalar.default, check, {})
         return ConstantVariable.create(side)
     condition, count = spelling(value.as_proxy().node), len(sides.taken)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
@@ -91,7 +92,7 @@ def known_value(node: Any, numbers: Sequence[torch.Tensor]) -> Any:
     """The example's value at a node of Dynamo's graph, if it follows from sizes and these tensors alone."""
     if not isinstance(node, torch.fx.Node):
         return node
-    example = node.meta.get("example_value")
+    example: Any = node.meta.get("example_value")
     if "grapharg" in node.meta and any(node.meta["grapharg"].example is each for each in numbers):
         with unset_fake_temporarily():
             return node.meta["grapharg"].example.item()
@@ -104,9 +105,9 @@ def known_value(node: Any, numbers: Sequence[torch.Tensor]) -> Any:
         return example.node.hint if hasattr(example, "node") else example
     operands = [known_value(arg, numbers) for arg in node.args]
     if node.op == "call_method":
-        return operands[0] if node.target == "item" else getattr(operands[0], node.target)(*operands[1:])
-    # An operator that takes a list, such as one that asks a KV cache, is no arithmetic.
-    if not callable(node.target) or any(isinstance(each, list) for each in operands):
+        return operands[0] if node.target == "item" else getattr(operands[0], str(node.target))(*operands[1:])
+    # An operator of torch's, such as one that asks a KV cache, may give another number on each call.
+    if not callable(node.target) or isinstance(node.target, OpOverload | OpOverloadPacket):
         raise FromData
     return node.target(*operands)
 

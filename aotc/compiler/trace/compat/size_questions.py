@@ -4,10 +4,9 @@ Dynamo takes every dynamic size to be at least 2, and keeps no guard for a quest
 """
 
 import contextlib
+import inspect
 import operator
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType
 from typing import Any, TypeAlias
 
 import sympy
@@ -27,7 +26,13 @@ from aotc.ir.expr import Expr, symbols
 # Each answer as a true statement, with the environment of its symbols.
 Answers: TypeAlias = dict[tuple[ShapeEnv, sympy.Basic], None]
 # These only hand a question on.
-_PLUMBING = ("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes")
+_PLUMBING = (
+    "torch",
+    "torch.fx.experimental.sym_node",
+    "torch.fx.experimental.symbolic_shapes",
+    Patch.__module__,
+    __name__,
+)
 # Those of torch's private modules that act for the traced code, and those of the others that do not.
 _FOR_THE_CODE = ("torch._dynamo.", "torch._tensor")
 _FOR_OPERATORS = ("torch._", "torch.fx.", "torch.utils.", "torch.export.")
@@ -75,18 +80,19 @@ def result_shapes(
 def _ask(answers: Answers, original: Callable[..., Any], node: Any, file: str, line: int) -> Any:
     asked = node.expr  # before the answer can change it
     answer = original(node, file, line)
-    if asked.free_symbols and _is_for_the_code(file, sys._getframe(2)):
+    if asked.free_symbols and _is_for_the_code(file):
         is_bool = isinstance(answer, bool)
         statement = (asked if answer else sympy.Not(asked)) if is_bool else sympy.Eq(asked, answer)
         answers[node.shape_env, statement] = None
     return answer
 
 
-def _is_for_the_code(file: str, frame: FrameType | None) -> bool:
+def _is_for_the_code(file: str) -> bool:
     if file.endswith((".h", ".cpp")):
         # The bindings make a constant of a size that they are given. The operators are elsewhere.
         return "csrc" in file
-    while frame and frame.f_globals.get("__name__") in (*_PLUMBING, Patch.__module__):
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") in _PLUMBING:
         frame = frame.f_back
     asker = str(frame and frame.f_globals.get("__name__"))
     return asker.startswith(_FOR_THE_CODE) or not asker.startswith(_FOR_OPERATORS)
