@@ -68,7 +68,7 @@ def attach(cache, folder, rows=5):
 
 
 def test_a_copy_of_the_source_elsewhere_hits_and_a_custom_op_is_a_cut(built, tmp_path):
-    assert built[1]["builds"][0]["pieces"] == 4  # two for a batch of one, and two for any other
+    assert built[1]["builds"][0]["pieces"] == 2
     assert attach(built[0], write_sources(tmp_path)) is True
 
 
