@@ -214,7 +214,7 @@ def _tensors(value: object) -> list[torch.Tensor]:
 
 def _first_type(miss: Miss) -> tuple[object, ...]:
     """A cheap sign that the model has been moved or converted since a lookup."""
-    weights = getattr(miss.forward.target, "parameters", list)()
-    tensor = next(iter(weights), None)
+    target = miss.forward.target
+    tensor = next(target.parameters(), None) if isinstance(target, torch.nn.Module) else None
     found = _tensors((miss.args, miss.kwargs))[:1] if tensor is None else [tensor]
     return tuple((each.device, each.dtype) for each in found)

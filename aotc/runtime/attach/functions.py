@@ -69,9 +69,10 @@ class Dispatcher:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if args and self._is_forward_of(args[0]):
             return self._forward(*args, **kwargs)
-        given: Given = {
+        passed: list[tuple[int | str, object]] = [*enumerate(args), *kwargs.items()]
+        given = {
             place: value
-            for place, value in (*enumerate(args), *kwargs.items())
+            for place, value in passed
             if isinstance(value, torch.nn.Module) or (place == 0 and self._is_method and not _is_data(value))
         }
         if given:
