@@ -175,7 +175,8 @@ class Gpu(Device):
         # A pool lives only as long as a graph that uses it, so the first one is kept.
         pool = None if self._first_graph is None else self._first_graph.pool()
         with self._capturing, _side_stream(self.torch):
-            # Loading kernels and making cuBLAS workspaces cannot be captured.
+            _make_workspaces(self.torch)
+            # Loading kernels cannot be captured.
             step()
             # Not `torch.cuda.graph`, which empties the allocator's cache each time.
             with _collector_paused():
@@ -226,6 +227,24 @@ def _capture_lock() -> "threading.RLock":
 def _capture_stream(device: torch.device) -> "torch.cuda.Stream":
     # One for the process, because cuBLAS keeps a workspace for each stream that it has seen.
     return torch.cuda.Stream(device)
+
+
+@cache
+def _workspace_pool(device: torch.device) -> "torch.cuda.MemPool":
+    with torch.cuda.device(device):
+        return torch.cuda.MemPool()
+
+
+def _make_workspaces(device: torch.device) -> None:
+    """Has cuBLAS take its scratch memory for this thread and stream from a pool that nothing else uses.
+
+    A graph holds the address. torch.compile's own graphs free all such memory, which would otherwise go to
+    some tensor or back to the driver.
+    """
+    with torch.cuda.use_mem_pool(_workspace_pool(device), device.index):
+        square = torch.empty(16, 16, dtype=torch.float16, device=device)
+        # With a bias, it is cuBLASLt's.
+        torch.addmm(square[0], square, torch.mm(square, square))
 
 
 @contextmanager
