@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aotc
 from aotc.bench.limits import Machine
@@ -104,7 +104,7 @@ class Shares:
         """Random prompts, which start as no earlier one did."""
         return [self._draw.choices(range(self._model.vocab_size), k=tokens) for _ in range(batch)]
 
-    def generate(self, prompts: list[list[int]], new: int, **options: float) -> float:
+    def generate(self, prompts: list[list[int]], new: int, **options: Any) -> float:
         """The seconds of one call."""
         options = {"temperature": 0, "top_k": 0, **options}
         return seconds_per_call(partial(self._model.generate, prompts, new, ignore_eos=True, **options), 1)
@@ -118,7 +118,7 @@ def survey(
     Each batch follows the first length of prompt, and each other length is timed for one request.
     """
     machine = Machine(job["device"], job["dtype"])
-    options = job["load"] | ({"weights": "random"} if job["random"] else {})
+    options: dict[str, Any] = job["load"] | ({"weights": "random"} if job["random"] else {})
     with aotc.load(job["model"], device=job["device"], **options) as model:
         room = model.max_model_len - MANY
         lengths = lengths or sorted({min(tokens, max(room, 1)) for tokens in _USUAL_LENGTHS})

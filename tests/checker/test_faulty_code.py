@@ -75,7 +75,7 @@ def test_the_module_gives_eagers_result_all_the_same(built):
 
 
 def test_the_build_says_which_piece_and_why(built):
-    _, rejected, mended = built[1].builds[0].outcome.notes
+    _, _, rejected, mended = built[1].builds[0].outcome.notes
     assert "torch's kernels run" in rejected and "broken" in rejected and "crashed with SIGSEGV" in rejected
     assert "mended" in mended and "safer" in mended and "result 0 is wrong in" in mended
 

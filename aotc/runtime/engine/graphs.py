@@ -59,8 +59,8 @@ def capture_modes(
 
     first = device.capture(keep_logits)
     # A capture computes nothing, and each end is run once on these before its own.
-    logits[0].zero_()
-    return {mode: partial(_in_turn, first, device.capture(partial(end, *logits, mode))) for mode in modes}
+    zeros = logits[0].zero_()
+    return {mode: partial(_in_turn, first, device.capture(partial(end, zeros, mode))) for mode in modes}
 
 
 def _in_turn(first: Replay, second: Replay) -> None:
