@@ -35,6 +35,11 @@ def test_a_context_shorter_than_its_splits_leaves_the_rest_empty():
     check_steps(BASE, interpreted_kernels([BASE]), "cpu", [(1, [(0, 1)])] * 2, [np.array([1])])
 
 
+def test_one_batch_may_have_contexts_that_are_split_and_others_that_are_not():
+    steps = [(0, [(0, 130), (1, 63)]), *[(2, [(0, 1), (1, 1)])] * 3]
+    check_steps(BASE, interpreted_kernels([BASE]), "cpu", steps, [np.arange(1, 4), np.array([5, 4])])
+
+
 def test_a_kernel_is_named_by_every_field_of_its_site():
     assert len({kernel("decode", site).name for site in SITES.values()}) == len(SITES)
     assert (

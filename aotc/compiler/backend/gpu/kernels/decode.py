@@ -8,7 +8,6 @@ from aotc.compiler.backend.gpu.kernels.online_softmax import (
     add_blocks,
     add_sinks,
     first_seen,
-    padded,
     site_constants,
     to_scores,
 )
@@ -19,6 +18,16 @@ from aotc.layers.attention.triton_backend import MOST_SPLITS
 _GROUP_ROWS = 16  # query heads in a block: the fewest rows that a tensor core takes
 # Triton shares the stages between a page's number and its contents, so this keeps two blocks in flight.
 _STAGES = 5
+_COMBINING = ("HEADS", "DV", "DV_PAD", "WINDOW", "CHUNK", "BLOCK")
+
+
+@triton.jit
+def _split(position, splits, WINDOW: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr):
+    # Where the first split of a context starts, the tokens in each, and how many of the splits have any.
+    base = first_seen(position, WINDOW, CHUNK) // BLOCK * BLOCK
+    length = tl.maximum(position - base, 1)
+    share = tl.cdiv(length, splits * BLOCK) * BLOCK
+    return base, share, tl.cdiv(length, share)
 
 
 @triton.jit
@@ -33,6 +42,7 @@ def decode_attention(
     sequence_slots,
     positions,
     out,
+    parts,
     weights,
     table_width,
     HEADS: tl.constexpr,
@@ -49,7 +59,6 @@ def decode_attention(
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    SPLIT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     # A block serves up to ROWS query heads of one KV head, over one split of one sequence's context.
@@ -59,11 +68,14 @@ def decode_attention(
     kv_head = tl.program_id(0) // BANDS % KV_HEADS
     row = (tl.program_id(0) // (BANDS * KV_HEADS)).to(tl.int64)
     split = tl.program_id(1)
-    splits = tl.num_programs(1)
+    splits = 1 if parts is None else tl.num_programs(1)
 
     # The kernel before this one makes q, k and v. It never writes the positions, the slots or the table.
     position = tl.load(positions + row).to(tl.int32)
     pages = table + tl.load(sequence_slots + row) * table_width
+    base, share, used = _split(position, splits, WINDOW, CHUNK, BLOCK)
+    if parts is not None and split >= used:
+        return
     slot = tl.load(pages + position // PAGE).to(tl.int64) * PAGE + position % PAGE
     wait(OVERLAP)
     start_next(OVERLAP)
@@ -91,8 +103,6 @@ def decode_attention(
         top, total, acc = add_sinks(top, total, acc, tl.where(leads, sinks, float("-inf")))
 
     first = first_seen(position, WINDOW, CHUNK)
-    base = first // BLOCK * BLOCK
-    share = tl.cdiv(position - base, splits * BLOCK) * BLOCK
     start = base + split * share
     stop = tl.minimum(start + share, position)
     top, total, acc = add_blocks(
@@ -104,40 +114,48 @@ def decode_attention(
         tl.store(keys + slot * (KV_HEADS * DK) + dk, k, dk < DK)
         tl.store(values + slot * (KV_HEADS * DV) + dv, v, dv < DV)
 
-    # `total` is at least 1 unless the split is empty. Then the result is 0, and `top` gives it no weight.
-    total = tl.maximum(total, 1e-20)
-    part = row * HEADS + head
-    if SPLIT:
+    result, part = acc / total[:, None], row * HEADS + head
+    is_written = is_head[:, None] & (dv < DV)[None, :]
+    if parts is None or used == 1:
+        tl.store(out + part[:, None] * DV + dv[None, :], result.to(out.dtype.element_ty), is_written)
+    else:
         part = part * splits + split
         tl.store(weights + part, top + tl.log2(total), is_head)
-    result = (acc / total[:, None]).to(out.dtype.element_ty)
-    tl.store(out + part[:, None] * DV + dv[None, :], result, is_head[:, None] & (dv < DV)[None, :])
+        tl.store(parts + part[:, None] * DV + dv[None, :], result, is_written)
 
 
 @triton.jit
 def combine_splits(
     parts,
     weights,
+    positions,
     out,
     splits,
+    HEADS: tl.constexpr,
     DV: tl.constexpr,
     DV_PAD: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     # A block serves one head of one row. `weights` holds the base-2 logarithm of each part's share.
+    # A context with one split has its result already.
     head = tl.program_id(0).to(tl.int64)
-    split = tl.arange(0, SPLITS)
-    dv = tl.arange(0, DV_PAD)
-    used = split < splits
-    part = head * splits + split
+    _, _, used = _split(tl.load(positions + head // HEADS).to(tl.int32), splits, WINDOW, CHUNK, BLOCK)
     wait(OVERLAP)
     start_next(OVERLAP)
-    logs = tl.load(weights + part, used, float("-inf"))
-    results = tl.load(parts + part[:, None] * DV + dv[None, :], used[:, None] & (dv < DV)[None, :], 0.0)
-    shares = tl.exp2(logs - tl.max(logs, 0))
-    result = tl.sum(results * shares[:, None], 0) / tl.sum(shares, 0)
-    tl.store(out + head * DV + dv, result.to(out.dtype.element_ty), dv < DV)
+    if used > 1:
+        split, dv = tl.arange(0, SPLITS), tl.arange(0, DV_PAD)
+        part, is_used = head * splits + split, split < used
+        logs = tl.load(weights + part, is_used, float("-inf"))
+        results = tl.load(
+            parts + part[:, None] * DV + dv[None, :], is_used[:, None] & (dv < DV)[None, :], 0.0
+        )
+        shares = tl.exp2(logs - tl.max(logs, 0))
+        result = tl.sum(results * shares[:, None], 0) / tl.sum(shares, 0)
+        tl.store(out + head * DV + dv, result.to(out.dtype.element_ty), dv < DV)
 
 
 class Decode(torch.nn.Module):
@@ -146,46 +164,37 @@ class Decode(torch.nn.Module):
     def __init__(self, site: AttentionSpec) -> None:
         super().__init__()
         self.constants = {**site_constants(site), "ROWS": _GROUP_ROWS}
-        self.blocks = _blocks_for_a_row(site)
+        self.blocks = site.kv_heads * -(-site.heads // site.kv_heads // _GROUP_ROWS)
         self.overlaps = torch.cuda.get_device_properties(0).major >= 9
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor]:
         q, k, v, keys, values, table, sequence_slots, positions, *rest = inputs
-        sinks = rest[0] if rest else None
+        sinks, overlap = rest[0] if rest else None, int(self.overlaps and q.is_cuda)
         out = q.new_empty(q.shape[0], q.shape[1], v.shape[2])
-        overlap = int(self.overlaps and q.is_cuda)
         decode_attention[q.shape[0] * self.blocks, 1](
-            q, k, v, sinks, keys, values, table, sequence_slots, positions, out, None, table.shape[1],
-            **self.constants, SPLIT=0, OVERLAP=overlap, num_warps=4, num_stages=_STAGES,
+            q, k, v, sinks, keys, values, table, sequence_slots, positions, out, None, None, table.shape[1],
+            **self.constants, OVERLAP=overlap, num_warps=4, num_stages=_STAGES,
         )  # fmt: skip
         return (out,)
 
 
-class SplitDecode(torch.nn.Module):
+class SplitDecode(Decode):
     """Splits each context between as many blocks as the scratch `parts` and `weights` have room for."""
 
     def __init__(self, site: AttentionSpec) -> None:
-        super().__init__()
-        self.constants = {**site_constants(site), "ROWS": _GROUP_ROWS}
-        self.combining = {"DV": site.value_dim, "DV_PAD": padded(site.value_dim), "SPLITS": MOST_SPLITS}
-        self.blocks = _blocks_for_a_row(site)
-        self.overlaps = torch.cuda.get_device_properties(0).major >= 9
+        super().__init__(site)
+        self.combining = {name: self.constants[name] for name in _COMBINING} | {"SPLITS": MOST_SPLITS}
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor]:
         q, k, v, keys, values, table, sequence_slots, positions, parts, weights, *rest = inputs
-        sinks = rest[0] if rest else None
+        sinks, overlap = rest[0] if rest else None, int(self.overlaps and q.is_cuda)
         rows, heads, splits, size = parts.shape
-        overlap = int(self.overlaps and q.is_cuda)
-        decode_attention[rows * self.blocks, splits](
-            q, k, v, sinks, keys, values, table, sequence_slots, positions, parts, weights, table.shape[1],
-            **self.constants, SPLIT=1, OVERLAP=overlap, num_warps=4, num_stages=_STAGES,
-        )  # fmt: skip
         out = q.new_empty(rows, heads, size)
+        decode_attention[rows * self.blocks, splits](
+            q, k, v, sinks, keys, values, table, sequence_slots, positions, out, parts, weights,
+            table.shape[1], **self.constants, OVERLAP=overlap, num_warps=4, num_stages=_STAGES,
+        )  # fmt: skip
         combine_splits[rows * heads,](
-            parts, weights, out, splits, **self.combining, OVERLAP=overlap, num_warps=4
+            parts, weights, positions, out, splits, **self.combining, OVERLAP=overlap, num_warps=4
         )
         return (out,)
-
-
-def _blocks_for_a_row(site: AttentionSpec) -> int:
-    return site.kv_heads * -(-site.heads // site.kv_heads // _GROUP_ROWS)
