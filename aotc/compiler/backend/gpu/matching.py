@@ -128,8 +128,8 @@ class Matcher:
 
     def columns(self, cut: Op) -> range | None:
         """The columns that the slice `cut` takes, if it takes neighbouring ones of every row."""
-        defaults: list[Any] = [None, 0, None, None, 1]
-        whole, dim, start, stop, step = [*cut.args, *defaults[len(cut.args) :]]
+        given: list[Any] = [*cut.args, *(None, 0, None, None, 1)[len(cut.args) :]]
+        whole, dim, start, stop, step = given
         assert isinstance(whole, Ref)
         shape = self.values[whole.name].shape
         if cut.kwargs or dim not in (-1, len(shape) - 1) or step != 1 or not isinstance(shape[-1], int):
