@@ -166,13 +166,21 @@ def test_a_decoders_layer_is_fused_up_to_its_attention(kind, folded, summed, tmp
     assert kernels(piece, 3) == [*summed, "strip_linear gate", *summed, *WHOLE_HEADS]
 
 
-def assert_as_accurate_as_eager(results, piece, sizes, inputs):
-    """Judges by float32, since eager's own rounding in 16 bits sometimes passes any fixed tolerance."""
-    exact = run_eagerly(piece, sizes, [x.float() for x in inputs])
-    for got, eager, wanted in zip(results, run_eagerly(piece, sizes, inputs), exact, strict=True):
-        ours, theirs = got - wanted, eager - wanted
-        assert not form_difference(got, eager)
-        assert ours.norm() <= 1.25 * theirs.norm() and ours.abs().max() <= 4 * theirs.abs().max()
+def errors(results, piece, sizes, inputs):
+    """For each result, how far it is from that of float32, above how far eager's is."""
+    eager, exact = (run_eagerly(piece, sizes, each) for each in (inputs, [x.float() for x in inputs]))
+    assert not any(map(form_difference, results, eager))
+    return [
+        torch.stack(both).flatten(1) - wanted.flatten()
+        for *both, wanted in zip(results, eager, exact, strict=True)
+    ]
+
+
+def assert_as_accurate_as_eager(trials):
+    """The `errors` of all trials are judged together, since one head of one token is too few to compare."""
+    for each in zip(*trials, strict=True):
+        ours, eager = torch.cat(each, 1)
+        assert ours.norm() <= 1.25 * eager.norm() and ours.abs().max() <= 4 * eager.abs().max()
 
 
 @pytest.mark.gpu
@@ -197,7 +205,9 @@ def test_compiled_kernels_equal_eager_at_every_size_while_their_inputs_are_rewri
             run(list(inputs))
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 captured = run([x.normal_(0, 0.1) for x in inputs])
+            found = []
             for _ in range(20):
                 graph.replay()
-                assert_as_accurate_as_eager(captured, job.piece, {"n": rows}, inputs)
+                found.append(errors(captured, job.piece, {"n": rows}, inputs))
                 assert all(map(torch.equal, captured, run(list(inputs))))
+            assert_as_accurate_as_eager(found)
