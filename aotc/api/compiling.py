@@ -1,6 +1,5 @@
 """`compile`: what stands where `torch.compile` stood."""
 
-import functools
 import inspect
 import os
 import types
@@ -48,25 +47,32 @@ def compile(
     if not isinstance(dynamic, bool | Mapping | None):
         raise UsageError(f"dynamic cannot be {dynamic!r:.80}", 'give True, False or, say, {"x": [0, 1]}')
     own = _with_torchs(own, backend, mode, options)
-    is_strict = os.environ.get("AOTC_ON_MISS", "").strip().lower() == "error"
-    policy = policy_of(on_miss, "error" if own.get("key") or own.get("digest") else "build")
-    settings = AttachSettings.of("error" if is_strict else policy, own, fullgraph=fullgraph, dynamic=dynamic)
+
+    # A decorator runs at import, which may be before the program has set its environment.
+    def settings() -> AttachSettings:
+        is_strict = os.environ.get("AOTC_ON_MISS", "").strip().lower() == "error"
+        policy = policy_of(on_miss, "error" if own.get("key") or own.get("digest") else "build")
+        return AttachSettings.of("error" if is_strict else policy, own, fullgraph=fullgraph, dynamic=dynamic)
 
     def decorate(model: Any) -> Any:
         return model if disable or is_disabled() else _compile(model, settings)
 
+    settings()  # Raises now for a bad option.
     return decorate if model is None else decorate(model)
 
 
-def _compile(model: Any, settings: AttachSettings) -> Any:
+def _compile(model: Any, settings: Callable[[], AttachSettings]) -> Any:
     import torch
 
     from aotc.api.on_demand import attach_on_demand
     from aotc.modules.holders import root_of
     from aotc.runtime.attach.functions import compiled_function
     from aotc.runtime.attach.stand_in import StandIn
+    from aotc.runtime.stats import Stats
 
-    start = functools.partial(attach_on_demand, settings)
+    def start(thing: object, stats: Stats | None = None) -> None:
+        attach_on_demand(settings(), thing, stats)
+
     if isinstance(model, type):
         name = "forward" if issubclass(model, torch.nn.Module) else "__call__"
         method = next((vars(base)[name] for base in model.__mro__ if name in vars(base)), None)
