@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <new>
+#include <numeric>
 
 #include "lanes.h"
 
@@ -22,10 +23,23 @@ struct Settings {
 // Scores are counted by the leading bits of their size: 128 buckets for each power of two from 2^-12 to 2^8.
 constexpr int FIRST_BITS = (127 - 12) << 7, BUCKETS = 20 << 7;
 
-int bucket_of(float score) {
-    uint32_t bits;
-    std::memcpy(&bits, &score, sizeof bits);
-    return std::clamp(int(bits << 1 >> 17) - FIRST_BITS, 0, BUCKETS - 1);
+using Bits = uint32_t __attribute__((vector_size(sizeof(Lanes))));
+
+// The bucket of each score, or `BUCKETS` for one that is less than `least`.
+Integers buckets_of(Lanes scores, float least) {
+    const Integers leading = Integers(Bits(scores) << 1 >> 17) - FIRST_BITS, none = {};
+    return scores < least      ? none + BUCKETS
+           : leading < 0       ? none
+           : leading < BUCKETS ? leading
+                               : none + BUCKETS - 1;
+}
+
+bool any(Integers holds) {
+#ifdef __AVX512F__
+    return _mm512_test_epi32_mask(__m512i(holds), __m512i(holds));
+#else
+    return _mm256_movemask_ps(Lanes(holds));
+#endif
 }
 
 // A score is a logit less the row's best, over the temperature, and a weight is its exponential. Both arrays
@@ -47,14 +61,20 @@ struct Row {
     // Only scores from `least` up count.
     template <class Worth, class Goal>
     float lowest_to_reach(float least, Worth worth, Goal goal) const {
-        double sums[BUCKETS] = {}, left = 0;
-        for (int64_t at = 0; at < width; at++)
-            if (scores[at] >= least) sums[bucket_of(scores[at])] += worth(weights[at]);
-        for (double sum : sums) left += sum;
+        double sums[BUCKETS + 1] = {};
+        for (int64_t at = 0; at < width; at += LANES) {
+            const Integers buckets = buckets_of(load(scores + at), least);
+            if (!any(buckets < BUCKETS)) continue;
+            for (int lane = 0; lane < LANES; lane++) sums[buckets[lane]] += worth(weights[at + lane]);
+        }
+        double left = goal(std::accumulate(sums, sums + BUCKETS, 0.));
         int bucket = 0;
-        for (left = goal(left); bucket < BUCKETS && left > sums[bucket]; bucket++) left -= sums[bucket];
-        float* end = std::copy_if(scores, scores + width, spare,
-                                  [&](float score) { return bucket_of(score) == bucket && score >= least; });
+        for (; bucket < BUCKETS && left > sums[bucket]; bucket++) left -= sums[bucket];
+        if (bucket == BUCKETS) return least;
+        float* end = spare;
+        for (int64_t at = 0; at < width; at += LANES)
+            if (const Integers inside = buckets_of(load(scores + at), least) == bucket; any(inside))
+                for (int lane = 0; lane < LANES; lane++) *end = scores[at + lane], end -= inside[lane];
         std::sort(spare, end, std::greater<float>());
         for (float* score = spare; score < end; score++)
             if ((left -= worth(std::exp(*score))) <= 0 || score + 1 == end) return *score;
@@ -63,7 +83,6 @@ struct Row {
 
     // Gumbel-max. A token's noise is less than -log of its uniform number, so few can beat the best so far.
     int64_t draw(float lowest, uint32_t first_key, uint32_t added) const {
-        using Bits = uint32_t __attribute__((vector_size(sizeof(Lanes))));
         Bits keys;
         for (int lane = 0; lane < LANES; lane++) keys[lane] = lane * GOLDEN;
         float top = -INFINITY, bar = 0;
@@ -76,7 +95,7 @@ struct Row {
             const Lanes uniform =
                 (__builtin_convertvector(Integers(bits & 0x7FFFFFFF), Lanes) + 0.5f) * 0x1p-31f;
             const Integers may_win = (load(scores + at) >= lowest) & (load(weights + at) > uniform * bar);
-            if (total(may_win ? splat(1) : Lanes{}) == 0) continue;
+            if (!any(may_win)) continue;
             for (int lane = 0; lane < LANES; lane++) {
                 if (!may_win[lane]) continue;
                 const float noise = -std::log(-std::log1p(-std::min(uniform[lane], 1 - 0x1p-24f)));
