@@ -103,7 +103,9 @@ def test_calls_that_were_never_recorded_run_compiled(attached, name):
 def test_an_assistants_wrong_guesses_are_cropped_from_the_cache(attached):
     assistant = decoder()
     nn.init.normal_(assistant.lm_head.weight)
-    results = [generate(model, prompt(1, 3), assistant_model=assistant) for model in (attached, decoder())]
+    # Some releases of transformers fail in eager too, if an assistant outgrows the window.
+    options = {"assistant_model": assistant, "max_new_tokens": 4}
+    results = [generate(model, prompt(1, 2), **options) for model in (attached, decoder())]
     assert_same(*results)
     assert calls(attached) > 7 * 2
 
