@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ from aotc.compiler.backend.gpu.row_fusion import LINEARS
 from aotc.compiler.backend.jobs import Built, Job, PieceJob, Rejected, is_spare
 from aotc.compiler.backend.token_counts import STRIP_TOKENS, TOKEN_COUNTS, has_strips
 from aotc.compiler.check.packed import packed_weight
-from aotc.ir.expr import Expr, evaluate, symbols
+from aotc.compiler.check.sizes import meets
+from aotc.ir.expr import Expr, symbols
 from aotc.ir.plan import Artifact, Branch, Call, Piece, Program, Ref, Step, Variant, leaves, walk, writes
 from aotc.ir.specs.kernels import StoredKernel
 from aotc.ir.specs.programs import BackboneSpec, ModuleSpec
@@ -77,21 +79,24 @@ def piece_jobs(programs: Sequence[Program], recipe: Recipe, target: Target) -> d
     return {need: replace(job, is_settled=need.name in settled) for need, job in jobs.items()}
 
 
-def single_row_jobs(
+def size_one_jobs(
     programs: Sequence[Program], jobs: Mapping[Need, Job], results: Sequence[Built | Rejected]
 ) -> dict[Need, Job]:
-    """Code for a batch of one, for each piece of a user's module whose dynamic code does not take it."""
-    built, more = dict(zip(jobs, results, strict=True)), dict[Need, Job]()
-    variants = [
-        (p, v) for p in programs if isinstance(p.spec, ModuleSpec) for v in p.variants if _admits(v, 1)
-    ]
-    for program, call in ((program, call) for program, variant in variants for call in _calls(variant)):
-        job, result = jobs.get(Need(call.piece)), built.get(Need(call.piece))
-        sizes = dict.fromkeys(program.pieces[call.piece].batch, 1)
-        if isinstance(job, PieceJob) and isinstance(result, Built) and not _allows(result.guards, sizes):
-            more[Need(call.piece, tuple(sizes.items()))] = replace(
-                job, sizes=sizes, label=f"{label(call)}, batch 1"
-            )
+    """Code with a size fixed at 1, where a user's module takes that size and a piece's code does not."""
+    ones: dict[str, set[str]] = defaultdict(set)
+    for program in (each for each in programs if isinstance(each.spec, ModuleSpec)):
+        for variant in program.variants:
+            for call in _calls(variant):
+                piece = program.pieces[call.piece]
+                ones[call.piece].update(piece.batch if _admits(variant, 1) else ())
+                ones[call.piece].update(name for sizes in piece.samples for name in sizes if sizes[name] == 1)
+    more: dict[Need, Job] = {}
+    for (need, job), result in zip(jobs.items(), results, strict=True):
+        if isinstance(job, PieceJob) and isinstance(result, Built):
+            for name in sorted(name for name in ones[need.name] if not _allows(result.guards, {name: 1})):
+                sizes = dict(sorted({**job.sizes, name: 1}.items()))
+                label = f"{job.label}, {name} of 1"
+                more[Need(need.name, tuple(sizes.items()))] = replace(job, sizes=sizes, label=label)
     return {need: job for need, job in more.items() if need not in jobs}
 
 
@@ -232,4 +237,4 @@ def _admits(variant: Variant, size: int) -> bool:
 
 def _allows(guards: Sequence[Expr], sizes: Mapping[str, int]) -> bool:
     """Whether each guard that is about these symbols alone holds."""
-    return all(evaluate(guard, sizes) for guard in guards if sizes.keys() >= set(symbols(guard)))
+    return meets(sizes, [guard for guard in guards if sizes.keys() >= set(symbols(guard))])

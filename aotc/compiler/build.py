@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from aotc.cache.manifest import Identity, publish_bundle
-from aotc.compiler.assemble import Compiled, Need, calls_of, kernel_sets, label, piece_jobs, single_row_jobs
+from aotc.compiler.assemble import Compiled, Need, calls_of, kernel_sets, label, piece_jobs, size_one_jobs
 from aotc.compiler.backend.cxx import has_custom_kernels
 from aotc.compiler.backend.jobs import Job
 from aotc.compiler.backend.pool import Pool, is_cached
@@ -75,7 +75,7 @@ def build_bundle(
             return replace(outcome, compiled=len(jobs) - reused, reused=reused)
 
         results = pool.compile(list(jobs.values())) if pool else []
-        if pool and (more := single_row_jobs(programs, jobs, results)):
+        while pool and (more := size_one_jobs(programs, jobs, results)):
             jobs, results = jobs | more, results + pool.compile(list(more.values()))
         compiled = Compiled(jobs, results)
         ranks = [

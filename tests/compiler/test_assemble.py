@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from aotc.cache.checks import RUN, Check
-from aotc.compiler.assemble import Compiled, piece_jobs, single_row_jobs
+from aotc.compiler.assemble import Compiled, piece_jobs, size_one_jobs
 from aotc.compiler.backend.jobs import Built, Rejected, describe
 from aotc.ir.plan import Call, Op, Piece, Program, Ref, TensorType, Variant
 from aotc.ir.specs.programs import BackboneSpec, ModuleSpec
@@ -96,8 +96,8 @@ def built_with(*guards):
 
 def test_a_module_gets_code_for_one_row_only_if_its_dynamic_code_cannot_take_that():
     program, jobs = module_and_jobs()
-    assert not single_row_jobs([program], jobs, [built_with(), built_with(("gt", "h", 1))])
-    more = single_row_jobs([program], jobs, [built_with(), built_with(("gt", "n", 1))])
+    assert not size_one_jobs([program], jobs, [built_with(), built_with(("gt", "h", 1))])
+    more = size_one_jobs([program], jobs, [built_with(), built_with(("gt", "n", 1))])
     assert [job.sizes for job in more.values()] == [{"n": 1}]
 
 

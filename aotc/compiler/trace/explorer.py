@@ -236,7 +236,9 @@ class Explorer:
         for each in (graph, *found.traced.rewrapped):
             each.has_gaps = self._has_unexplored
             each.fixed = fixed_sizes(graph, seen, traced, self.batch_sizes, steady)
-            each.samples = samples(graph, traced, steady) if steady or self.calls[0].numbers else ()
+            each.samples = (
+                samples(graph, traced, steady) if steady or len(traced) > 1 or self.calls[0].numbers else ()
+            )
 
     def _steady(self, found: _Found) -> set[str]:
         """The symbols that stand for no dimension that is meant to vary."""
