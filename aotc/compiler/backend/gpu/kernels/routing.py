@@ -58,10 +58,10 @@ def top_choices(
 
 
 @triton.jit
-def _load_ids(ids, pair, pairs, EXPERTS: tl.constexpr):
-    # Every pair gets some expert, so that no tile is left unwritten.
-    found = tl.load(ids + pair, pair < pairs, 0).to(tl.int32)
-    return tl.where(pair < pairs, tl.minimum(tl.maximum(found, 0), EXPERTS - 1), EXPERTS)
+def _expert_of(loaded, is_pair, EXPERTS: tl.constexpr):
+    # Every pair gets some expert, so that no tile is left unwritten. The caller loads, since Inductor takes a
+    # pointer to be written to if it goes into a function whose result leads to a store's address.
+    return tl.where(is_pair, tl.minimum(tl.maximum(loaded.to(tl.int32), 0), EXPERTS - 1), EXPERTS)
 
 
 @triton.jit
@@ -81,7 +81,8 @@ def group_pairs(
     ids += wait_for_earlier(OVERLAP)
     earlier, own = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
     for first in tl.range(0, pairs, BLOCK, loop_unroll_factor=4):
-        found = _load_ids(ids, first + lane, pairs, EXPERTS)
+        is_pair = first + lane < pairs
+        found = _expert_of(tl.load(ids + first + lane, is_pair, 0), is_pair, EXPERTS)
         earlier += (found < expert).to(tl.int32)
         own += (found == expert).to(tl.int32)
     before = tl.sum(earlier, 0)
@@ -89,7 +90,8 @@ def group_pairs(
     # Each lane writes a run of its own. A pair's result does not depend on its place.
     places, stop = start + tl.cumsum(own, 0) - own, start + tl.sum(own, 0)
     for first in tl.range(0, pairs, BLOCK, loop_unroll_factor=4):
-        is_own = _load_ids(ids, first + lane, pairs, EXPERTS) == expert
+        is_pair = first + lane < pairs
+        is_own = _expert_of(tl.load(ids + first + lane, is_pair, 0), is_pair, EXPERTS) == expert
         tl.store(order + places, first + lane, is_own)
         places += is_own.to(tl.int32)
     through = before + stop - start
