@@ -76,15 +76,18 @@ def stats(model: object) -> dict[str, Any]:
     """How the calls of a loaded or attached model, or of the modules that an object holds, were served.
 
     `calls` counts them by batch size, or as `dynamic`. `fallbacks` counts each reason for running eagerly,
-    and `bypasses` those among them that went around the compiled code. `builds` counts those at run time.
+    and `bypasses` the calls that went around the compiled code. `builds` counts those at run time.
     """
     from aotc.runtime.attach.attachment import attachments
     from aotc.runtime.stats import Stats, total
 
     if isinstance(own := getattr(model, "stats", None), Stats):
         return ({"bypasses": 0, "builds": 0} if inspect.isroutine(model) else {}) | own.snapshot()
-    if not (found := {attachment.stats for attachment in attachments(model)}):
+    if not (found := attachments(model)):
         raise UsageError(
-            "this model is neither loaded nor attached", "call aotc.load, attach or compile first"
+            "this model is neither loaded nor attached",
+            "call aotc.load, attach or compile first, and again if its modules have been replaced",
         )
-    return {"bypasses": 0, "builds": 0} | total(found)
+    for attachment in found:
+        attachment.notice_newcomers()
+    return {"bypasses": 0, "builds": 0} | total({attachment.stats for attachment in found})

@@ -65,7 +65,7 @@ def _compile(model: Any, settings: Callable[[], AttachSettings]) -> Any:
     import torch
 
     from aotc.api.on_demand import attach_on_demand
-    from aotc.modules.holders import root_of
+    from aotc.modules.holders import places_in, root_of
     from aotc.runtime.attach.functions import compiled_function
     from aotc.runtime.attach.stand_in import StandIn
     from aotc.runtime.stats import Stats
@@ -73,6 +73,10 @@ def _compile(model: Any, settings: Callable[[], AttachSettings]) -> Any:
     def start(thing: object, stats: Stats | None = None) -> None:
         attach_on_demand(settings(), thing, stats)
 
+    if inspect.iscoroutinefunction(model) or inspect.isasyncgenfunction(model):
+        raise UsageError(
+            "an async function cannot be compiled", "compile the module or function that it calls"
+        )
     if isinstance(model, type):
         name = "forward" if issubclass(model, torch.nn.Module) else "__call__"
         method = next((vars(base)[name] for base in model.__mro__ if name in vars(base)), None)
@@ -86,7 +90,12 @@ def _compile(model: Any, settings: Callable[[], AttachSettings]) -> Any:
         return owner.forward
     if isinstance(model, types.MethodType):
         return types.MethodType(compiled_function(model.__func__, start), owner)
-    if not inspect.isroutine(model) and root_of(model) is not None:
+    if not inspect.isroutine(model) and (root := root_of(model)) is not None:
+        if not places_in(root):
+            raise UsageError(
+                f"this {type(model).__name__} has no forward that is written in Python",
+                "pass the module as it was before torch.jit, or one that has a forward",
+            )
         start(model)
         return model
     if not callable(model):

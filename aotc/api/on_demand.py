@@ -16,6 +16,7 @@ from aotc.api.attach_settings import AttachSettings
 from aotc.api.failures import as_error
 from aotc.api.subjects import Live
 from aotc.cache.manifest import Manifest
+from aotc.compat.threads import has_company
 from aotc.errors import BuildError, CacheMiss, CorruptArtifact, FallbackWarning, UsageError
 from aotc.modules.calls import Call, leaves
 from aotc.modules.holders import root_of
@@ -26,6 +27,7 @@ from aotc.runtime.attach.function_module import FunctionModule
 from aotc.runtime.attach.stand_in import STEPPED_ASIDE
 from aotc.runtime.locks import Depth, new_lock
 from aotc.runtime.stats import Stats
+from cache_store import prune
 
 if TYPE_CHECKING:
     from aotc.api.recorder import Recorder
@@ -128,6 +130,12 @@ class OnDemand:
         self._in_vain.clear()
         self._hopeless.clear()
 
+    def renew(self) -> None:
+        """Attaches the modules that the model has now, with no bundle."""
+        with _turns().lock:
+            self.attachment.serve(None)
+            self._in_vain.clear()
+
     def note(self, miss: Miss, wanted: _Wanted | None) -> _Wanted | None:
         """Adds a call that is about to run eagerly to those that are `wanted`, if it may be built for."""
         if STEPPED_ASIDE.get() or _turns().is_building or not self._may(miss):
@@ -135,8 +143,16 @@ class OnDemand:
         from aotc.api.recorder import Recorder
 
         forward = miss.forward
-        wanted = wanted or _Wanted(Recorder(self._model), self._bundle)
-        wanted.recorder.add(forward.owner, miss.args, miss.kwargs)
+        if any(isinstance(leaf, Iterator) for _, leaf in leaves((miss.args, miss.kwargs))):
+            self._stats.warn_once(f"a build would use up items of the iterator that {forward.name} is given")
+            return wanted
+        recorder = wanted.recorder if wanted else Recorder(self._model)
+        if not recorder.holds(forward.owner):
+            return wanted
+        wanted = wanted or _Wanted(recorder, self._bundle)
+        # A rewind would bring back a filter's memory as it is now.
+        forward.layouts.settle()
+        recorder.add(forward.owner, miss.args, miss.kwargs)
         wanted.reasons[forward] = miss.error.message
         if self._settings.dynamic is False:
             arguments = Signature.of(forward.__wrapped__).bind(miss.args, miss.kwargs)
@@ -145,15 +161,27 @@ class OnDemand:
 
     def build(self, wanted: _Wanted) -> None:
         """Builds for these calls, which have had their results, and attaches the new bundle."""
-        with _turns().building():
+        with _turns().building(), contextlib.ExitStack() as stack:
+            stack.callback(wanted.recorder.forget)
             before = self._bundle
             # Another thread may have built since. If its bundle will not do, the next call finds that out.
             if before is not wanted.bundle or not any(map(self._has_builds_left, wanted.reasons)):
                 return
             names = [forward.name for forward in wanted.reasons]
+            # A rewind would lose what another thread does meanwhile, and show it an earlier state.
+            if (is_shared := has_company()) and wanted.recorder.has_changed():
+                self._put_off(names)
+                return
+            if is_shared:
+                wanted.recorder.share()
             warnings.warn(f"aotc is compiling {self._name} at run time", FallbackWarning, stacklevel=4)
             try:
-                manifest = self._build(wanted, before)
+                manifest, is_new = self._build(wanted, before)
+                if is_new and is_shared and wanted.recorder.has_changed():
+                    # The trace may have read one value, and the bundle's facts another.
+                    prune.remove(self._settings.store, [manifest.key])
+                    self._put_off(names)
+                    return
                 if before and manifest.key == before.key:
                     self._hopeless |= {(forward.name, reason) for forward, reason in wanted.reasons.items()}
                 else:
@@ -165,7 +193,16 @@ class OnDemand:
                 self._builds.update(dict.fromkeys(names, MOST_BUILDS))
                 self._stats.warn_once(f"the build failed: {as_error(error)}")
 
-    def _build(self, wanted: _Wanted, before: Manifest | None) -> Manifest:
+    def _put_off(self, names: list[str]) -> None:
+        """A later call may change nothing, as when the first one filled a cache."""
+        self._builds.update(names)
+        self._stats.warn_once(
+            f"the state of {self._name} changed, and it is not built while other threads may be using that; "
+            "if later calls change it too, make them inside aotc.record, or before any thread starts"
+        )
+
+    def _build(self, wanted: _Wanted, before: Manifest | None) -> tuple[Manifest, bool]:
+        """The bundle for these calls, and whether it is new."""
         from aotc.api.recording import Printer, build_recorded, summary
 
         settings = self._settings
@@ -187,7 +224,7 @@ class OnDemand:
         assert manifest is not None
         print("\n".join(summary(built)), file=sys.stderr, flush=True)
         self._stats.count("builds")
-        return manifest
+        return manifest, not built.present
 
     def _may(self, miss: Miss) -> bool:
         """Whether a build may be made for this call."""

@@ -20,7 +20,7 @@ from aotc.modules.calls import Call, Modes, copied, leaves
 from aotc.modules.holders import places_in
 from aotc.modules.subject import checked_root, kind_of
 from aotc.modules.values import is_numpy
-from aotc.runtime.attach.stand_in import StandIn, detached, keeping_stand_ins, stand_ins
+from aotc.runtime.attach.stand_in import ENTRIES, StandIn, detached, keeping_stand_ins, stand_ins
 
 # How many calls of one form are kept whatever their sizes. After those, one is kept for each scale of size.
 MOST_ALIKE = 12
@@ -105,6 +105,9 @@ class Recorder:
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
         """Rewinds, and on leaving undoes that and the rewinding of any call."""
+        if self._kept[-1].call.is_shared:
+            yield
+            return
         present = Snapshot(
             [thing for each in self._kept for thing in each.state.objects], self._kept[-1].state
         )
@@ -121,9 +124,29 @@ class Recorder:
 
     def take_present_state(self) -> None:
         """Makes every call start from the modules as they are now."""
+        if self._kept[-1].call.is_shared:
+            return
         present = Snapshot([self._targets[place] for place in self._firsts])
         for each in self._kept:
             each.state, each.call.rewind = present, functools.partial(_restore, self.root, present)
+
+    def has_changed(self) -> bool:
+        """Whether any module is no longer as a call found it."""
+        return any(each.state.has_changed(ENTRIES) for each in self._kept)
+
+    def share(self) -> None:
+        """Leaves the modules to other threads from now on. The calls must have changed nothing in them."""
+        for each in self._kept:
+            each.call.rewind, each.call.is_shared = lambda: None, True
+
+    def forget(self) -> None:
+        """Frees the copies at once, and lets go of the weights' memory."""
+        for table in (self._kept, self._by_outline, self._by_scale, self._firsts):
+            table.clear()
+
+    def holds(self, module: object) -> bool:
+        """Whether this is the model or one of its modules."""
+        return module is self.model or id(module) in self._places
 
     def add(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Notes a call of one of the model's modules, and does not run it."""

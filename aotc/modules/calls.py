@@ -48,6 +48,7 @@ class Call:
 
     It stands for `count` real calls, and `digest` is all that a bundle keeps of it. `rewind` puts the
     module as the call found it. It is `differentiated` if a backward pass went through its result.
+    One that `is_shared` changes nothing in a module that other threads may be changing.
     """
 
     args: tuple[Any, ...]
@@ -58,6 +59,7 @@ class Call:
     digest: str = ""
     rewind: Callable[[], None] = lambda: None
     differentiated: bool = False
+    is_shared: bool = False
 
 
 def leaves(value: object, path: str = "", outer: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:

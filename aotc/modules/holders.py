@@ -4,7 +4,7 @@ import contextlib
 import re
 import types
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def root_of(thing: object) -> Any:
         return function if function in marked_functions(COMPILABLE) else None
     # A bundle knows its model by the name of the class.
     root = type(type(thing).__qualname__, (Holder,), {})()
-    for (*outer, name), module in _held(thing):
+    for (*outer, name), _, module in _held(thing):
         parent = root
         for step in outer:
             if not isinstance(getattr(parent, step, None), Holder):
@@ -63,17 +63,29 @@ def is_trivial(module: object) -> bool:
     return next(module.parameters(), None) is None
 
 
-def _held(thing: object) -> Iterator[tuple[tuple[str, ...], torch.nn.Module]]:
-    """The outermost modules, the nearest first."""
-    waiting, seen = deque[tuple[tuple[str, ...], object]]([((), thing)]), {id(thing): thing}
+def owners_in(thing: object) -> dict[int, object]:
+    """The objects that lead from `thing` to the modules that it holds, by their ids."""
+    held = () if isinstance(thing, torch.nn.Module | types.FunctionType) else _held(thing)
+    return {id(owner): owner for _, owners, _ in held for owner in owners}
+
+
+def held_ids(owners: Mapping[int, object]) -> list[int]:
+    """The ids of the modules in these objects, and of those among them that they hold in turn."""
+    values = (value for owner in owners.values() for _, value in _members(owner))
+    return [id(value) for value in values if id(value) in owners or issubclass(type(value), torch.nn.Module)]
+
+
+def _held(thing: object) -> Iterator[tuple[tuple[str, ...], tuple[object, ...], torch.nn.Module]]:
+    """The outermost modules, the nearest first, each with its path and the objects along that."""
+    waiting, seen = deque[tuple[tuple[str, ...], tuple[object, ...]]]([((), (thing,))]), {id(thing): thing}
     while waiting:
-        path, owner = waiting.popleft()
-        for key, value in _members(owner):
+        path, owners = waiting.popleft()
+        for key, value in _members(owners[-1]):
             if issubclass(type(value), torch.nn.Module):
-                yield (*path, _name(key)), value
+                yield (*path, _name(key)), owners, value
             elif type(value) not in _PLAIN and id(value) not in seen:
                 seen[id(value)] = value
-                waiting.append(((*path, _name(key)), value))
+                waiting.append(((*path, _name(key)), (*owners, value)))
 
 
 def _members(owner: Any) -> list[tuple[object, Any]]:

@@ -200,6 +200,38 @@ def test_safetensors_saves_an_attached_module(twins, attach, tmp_path):
     assert_same(model, eager)
 
 
+def test_filters_go_to_shared_memory_as_they_were(twins, attach):
+    model, eager = twins
+    assert attach(model).share_memory() is model
+    assert_same(model, eager)
+    assert all(each.is_shared() and each.is_contiguous() for each in model.state_dict().values())
+
+
+def test_a_fused_optimizer_steps_with_gradients_from_before_attach(twins, attach):
+    with torch.enable_grad():
+        for each in twins:
+            each(X)[0].square().mean().backward()
+    attach(twins[0])
+    for each in twins:
+        torch.optim.SGD(each.parameters(), lr=1, fused=True).step()
+    torch.testing.assert_close(*[dict(each.named_parameters()) for each in twins])
+
+
+@pytest.mark.filterwarnings("ignore::aotc.FallbackWarning")
+def test_a_build_at_run_time_finds_filters_as_they_were_and_the_next_call_lays_them_out():
+    class Summing(nn.Conv2d):
+        def forward(self, x, adds=False):
+            return super().forward(x) + (self.weight.view(-1).sum() if adds else 0)
+
+    eager = Summing(WIDTH, WIDTH, 3).eval()
+    model = aotc.compile(copy.deepcopy(eager), level=0)
+    for _ in range(2):
+        model(X)
+    assert not model.weight.is_contiguous()
+    torch.testing.assert_close(model(X, True), eager(X, True))
+    assert aotc.stats(model)["builds"] == 2
+
+
 def saved_and_loaded(model):
     torch.save(model, buffer := io.BytesIO())
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import inspect
 import io
 import logging
 import re
@@ -45,6 +46,9 @@ def export(
             raise _trace_error(error) from error
     if notes.effects:
         raise Refusal(notes.effects[0])
+    # Dynamo runs such a function to its end at once, and gives its result in place of a coroutine.
+    if waits := next((code for code in notes.code if code.co_flags & inspect.CO_COROUTINE), None):
+        raise Refusal(f"{waits.co_name} is an async function")
     return Export(program, notes.code)
 
 

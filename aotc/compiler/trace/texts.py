@@ -28,7 +28,7 @@ def hide_texts(variants: Variants, target: object, module_texts: Mapping[str, st
     defaults = Signature.of(forward_of(target)).defaults
     default_texts = set(_texts(describe(defaults, lambda value, _: value)))
     codes = {code for export in variants.exports for code in export.code}
-    source = {*default_texts, *_member_names(target), *[text for code in codes for text in _literals(code)]}
+    source = {*default_texts, *_member_names(target), *[text for code in codes for text in literals(code)]}
     words = {word for text in source for word in _WORD.findall(text)}
     for graph in variants.graphs:
         passed = {text for pattern in graph.arguments.values() for text in _texts(pattern)} - default_texts
@@ -91,14 +91,15 @@ def _texts(arg: Arg) -> list[str]:
     return found
 
 
-def _literals(constant: object) -> Iterator[str]:
+def literals(constant: object) -> Iterator[str]:
+    """The strings and names that are written in a code object."""
     if isinstance(constant, str):
         yield constant
     elif isinstance(constant, types.CodeType):
-        yield from _literals((constant.co_consts, constant.co_names, constant.co_varnames))
+        yield from literals((constant.co_consts, constant.co_names, constant.co_varnames))
     elif isinstance(constant, tuple | frozenset):
         for item in constant:
-            yield from _literals(item)
+            yield from literals(item)
 
 
 def _member_names(target: object) -> Iterable[str]:

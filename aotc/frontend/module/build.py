@@ -1,5 +1,6 @@
 """Builds a user's module or function."""
 
+import inspect
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from aotc.compiler.build import TracedModel, TracedProgram, build_bundle
 from aotc.compiler.operators import base_name
 from aotc.compiler.partition.cuts import may_be_uncut, names_op
 from aotc.compiler.passes.simplify import simplify
-from aotc.compiler.trace.texts import as_digests
+from aotc.compiler.trace.texts import as_digests, literals
 from aotc.errors import BuildError, UsageError
 from aotc.events import SILENT, BuildSettings, Outcome
 from aotc.frontend.module.coverage import Coverage, Left, left_lines, share_line
@@ -62,11 +63,14 @@ def _trace(subject: Subject, recipe: Recipe, settings: BuildSettings) -> TracedM
     }
     code = [code for part in search.parts for export in part.variants.exports for code in export.code]
     identity = Identity("module", subject.name, given, {}, digest_sources(traced_modules(code)))
-    left = [replace(each, reason=_without_keys(each.reason)) for each in left]
+    in_python = [getattr(inspect.unwrap(forward_of(target)), "__code__", None) for target in search.left]
+    written = set(literals((*code, *in_python)))
+    left = [replace(each, reason=_without_keys(each.reason, written)) for each in left]
     for line in left_lines([each for each in left if each.failed]) if settings.progress is SILENT else ():
         settings.progress.warn(line)  # The command line prints them, as notes.
     notes = [share_line(coverage.compiled), *left_lines(left)]
-    notes += dict.fromkeys(note for part in search.parts for note in _size_notes(part, subject.name))
+    pins = (note for part in search.parts for note in _size_notes(part, subject.name))
+    notes += dict.fromkeys(_without_keys(note, written) for note in pins)
     listed = [{"place": e.place, "where": e.where, "reason": e.reason, "share": e.share} for e in left]
     report = {"notes": notes, "compiled_share": coverage.compiled, "left_in_python": listed}
     traced = {name: _program(part, subject.root) for name, part in programs.items()}
@@ -83,7 +87,7 @@ def _size_notes(part: Part, root: str) -> list[str]:
     notes += [
         f"{name} runs in Python, with a warning, at sizes not built: {gap}" for gap in sorted(variants.gaps)
     ]
-    return [_without_keys(note) for note in notes]
+    return notes
 
 
 def _left(search: Search, coverage: Coverage) -> list[Left]:
@@ -122,10 +126,10 @@ def _program(part: Part, root: object) -> TracedProgram:
     return TracedProgram(part.variants.graphs, spec)
 
 
-def _without_keys(reason: str) -> str:
-    """`reason` with a digest for each key in an argument's path that is text, and not the name of a field."""
+def _without_keys(reason: str, written: set[str]) -> str:
+    """`reason` with a digest for each key in an argument's path that is not `written` in the source."""
     return re.sub(
-        r"\['([^']*)'\]", lambda m: m[0] if m[1].isidentifier() else f"[{text_digest(m[1])}]", reason
+        r"""\[('|")(.*?)\1\]""", lambda m: m[0] if m[2] in written else f"[{text_digest(m[2])}]", reason
     )
 
 

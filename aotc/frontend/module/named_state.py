@@ -79,16 +79,28 @@ class Table:
         self._unnamed -= found
         return [self._held[name] for name in found]
 
+    def is_same(self) -> bool:
+        """Whether each of the names has the value that it had, or still none."""
+        return not self._changed()
+
     def restore(self) -> None:
         """Gives each of the names the value that it had, or none."""
         put, drop = (type.__setattr__, type.__delattr__) if self._is_class else (dict.__setitem__, dict.pop)
-        for name in self.names.intersection([*self._entries, *self._held]):
-            now, held = self._entries.get(name, ABSENT), self._held.get(name, ABSENT)
-            if held is not ABSENT and now is not held:
-                put(self._owner, name, held)
-            # A second import of a submodule would not put it in its package again.
-            elif held is ABSENT and type(now) is not types.ModuleType:
+        for name in self._changed():
+            if name in self._held:
+                put(self._owner, name, self._held[name])
+            else:
                 drop(self._owner, name)
+
+    def _changed(self) -> list[str]:
+        names = self.names.intersection([*self._entries, *self._held])
+        now = {name: self._entries.get(name, ABSENT) for name in names}
+        # A second import of a submodule would not put it in its package again.
+        return [
+            name
+            for name, value in now.items()
+            if (value is not self._held[name] if name in self._held else type(value) is not types.ModuleType)
+        ]
 
 
 def _package(module: object) -> str:

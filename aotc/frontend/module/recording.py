@@ -56,7 +56,12 @@ def record(subject: Subject) -> Recording:
     run = _Run()
     with contextlib.ExitStack() as stack:
         arguments = [(call.args, call.kwargs) for call in subject.calls]
-        stack.enter_context(restoring(subject.called, arguments))
+        if any(call.is_shared for call in subject.calls):
+            # Only this thread's writes to a parameter are undone.
+            weights = [w for target in subject.called for w in getattr(target, "parameters", list)()]
+            stack.enter_context(restoring(weights, arguments, generators=False))
+        else:
+            stack.enter_context(restoring(subject.called, arguments))
         functions = {function: run.noting(function) for function in marked_functions(COMPILABLE)}
         stack.callback(STAND_INS.reset, STAND_INS.set(functions))
         for call in subject.calls:

@@ -3,10 +3,11 @@
 import collections
 import contextlib
 import functools
+import itertools
 import operator
 import random
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,25 +30,28 @@ _HOLDERS = (torch.nn.Module, types.SimpleNamespace, collections.UserDict, collec
 
 
 @contextlib.contextmanager
-def restoring(*roots: object) -> Iterator[None]:
-    """On leaving, all that can be reached from `roots` is as it was, and so are the random generators."""
-    snapshot = Snapshot([*roots, random.random.__self__])  # type: ignore[attr-defined]
-    snapshot.undo.append(functools.partial(np.random.set_state, np.random.get_state()))
-    try:
-        with torch.random.fork_rng(devices=sorted(snapshot.gpus)), _SavingParameters(snapshot):
+def restoring(*roots: object, generators: bool = True) -> Iterator[None]:
+    """On leaving, all that can be reached from `roots` is as it was, and so are the random `generators`."""
+    snapshot = Snapshot(list(roots))
+    with contextlib.ExitStack() as stack:
+        stack.callback(snapshot.restore)
+        if generators:
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.enter_context(torch.random.fork_rng(devices=sorted(snapshot.gpus)))
+        with _SavingParameters(snapshot):
             yield
-    finally:
-        snapshot.restore()
 
 
 class Snapshot:
-    """Functions that each put one object back as it was, if it has changed.
+    """Objects as they were, each with a way to tell whether it has changed, and one to put it back.
 
     Memory that is as an `earlier` snapshot found it is not copied again.
     """
 
     def __init__(self, roots: list[Any], earlier: "Snapshot | None" = None) -> None:
-        self.undo: list[Callable[[], object]] = []
+        self._saved: list[tuple[Callable[[], object], Callable[[], object]]] = []
+        self._tables: list[tuple[Any, Any, list[tuple[Any, Any]]]] = []
         self.gpus: set[int] = set()
         # The memory of parameters, by address. It is large and seldom written, so it is copied only then.
         self.unsaved: dict[int, torch.UntypedStorage] = {}
@@ -60,8 +64,23 @@ class Snapshot:
     def restore(self) -> None:
         """Puts everything back."""
         with torch.no_grad():
-            for undo in self.undo:
-                undo()
+            for base, table, items in self._tables:
+                if not _same_items(base.items(table), items):
+                    base.clear(table)
+                    for key, item in items:
+                        base.__setitem__(table, key, item)
+            for is_same, put_back in self._saved:
+                if not is_same():
+                    put_back()
+
+    def has_changed(self, ignored: Container[object]) -> bool:
+        """Whether `restore` would do anything, other than to entries with the `ignored` keys."""
+
+        def rest(items: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+            return [item for item in list(items) if item[0] not in ignored]
+
+        tables = (_same_items(rest(base.items(table)), rest(items)) for base, table, items in self._tables)
+        return not all(tables) or not all(is_same() for is_same, _ in self._saved)
 
     @property
     def objects(self) -> list[object]:
@@ -77,7 +96,7 @@ class Snapshot:
                 named.meet(value)
                 waiting += [*self._save(value), *self._save_attributes(value)]
             waiting = waiting or named.values()
-        self.undo += [table.restore for table in named.tables]
+        self._saved += [(table.is_same, table.restore) for table in named.tables]
 
     def save_memory(self, storage: torch.UntypedStorage) -> None:
         with torch.inference_mode(False):
@@ -86,19 +105,19 @@ class Snapshot:
         if saved is None or not torch.equal(data.cpu(), saved):
             saved = data.to("cpu", copy=True)
         self._copies[storage.data_ptr()] = saved
-        self.undo.append(lambda: torch.equal(data.cpu(), saved) or data.copy_(saved))
+        self._saved.append((lambda: torch.equal(data.cpu(), saved), lambda: data.copy_(saved)))
 
     def _save(self, value: Any) -> list[Any]:
         """Saves what `value` holds besides attributes, and gives the objects among that."""
         cls = type(value)
         if table := next((base for base in _TABLES if issubclass(cls, base)), None):
             items = list(table.items(value))
-            self.undo.append(functools.partial(_refill_table, table, value, items))
+            self._tables.append((table, value, items))
             return [item for _, item in items]
         if base := next((base for base in _COLLECTIONS if issubclass(cls, base)), None):
-            items = list(base.__iter__(value))
-            self.undo.append(functools.partial(_refill, base, value, items))
-            return items
+            return self._keep(
+                lambda: list(base.__iter__(value)), functools.partial(_refill, base, value), _same
+            )
         if issubclass(cls, tuple | frozenset):
             return list(value)
         if issubclass(cls, torch.Tensor):
@@ -106,15 +125,15 @@ class Snapshot:
         if cls is torch.UntypedStorage:
             self.save_memory(value)
         elif issubclass(cls, np.ndarray) and value.flags.writeable and not issubclass(cls, np.memmap):
-            self.undo.append(functools.partial(_reset_array, value, value.copy()))
+            self._keep(
+                value.copy, functools.partial(np.copyto, value), lambda a, b: a.tobytes() == b.tobytes()
+            )
         elif cls is torch.Generator:
-            self.undo.append(functools.partial(value.set_state, value.get_state()))
+            self._keep(value.get_state, value.set_state, torch.equal)
         elif cls is random.Random:
-            self.undo.append(functools.partial(value.setstate, value.getstate()))
+            self._keep(value.getstate, value.setstate, operator.eq)
         elif cls is types.CellType:
-            with contextlib.suppress(ValueError):  # An empty cell.
-                self.undo.append(functools.partial(setattr, value, "cell_contents", value.cell_contents))
-                return [value.cell_contents]
+            return self._keep_slot(vars(cls)["cell_contents"], value)
         elif cls is types.FunctionType and not is_library(value.__module__):
             return [value.__closure__, value.__defaults__]
         elif cls is types.MethodType:
@@ -139,17 +158,28 @@ class Snapshot:
             self._slots[cls] = [member for member in members if type(member) is types.MemberDescriptorType]
         found = [vars(value)] if cls.__dictoffset__ else []
         for slot in self._slots[cls]:
-            with contextlib.suppress(AttributeError):  # An empty slot.
-                found.append(held := slot.__get__(value))
-                self.undo.append(functools.partial(_reset_slot, slot, value, held))
+            found += self._keep_slot(slot, value)
         return found
+
+    def _keep(
+        self, read: Callable[[], Any], write: Callable[[Any], object], same: Callable[..., bool]
+    ) -> Any:
+        saved = read()
+        self._saved.append((lambda: same(read(), saved), lambda: write(saved)))
+        return saved
+
+    def _keep_slot(self, slot: Any, owner: object) -> list[Any]:
+        read = functools.partial(_read_slot, slot, owner)
+        return self._keep(read, functools.partial(_reset_slot, slot, owner), _same_slot) if read() else []
 
     def _save_tensor(self, tensor: torch.Tensor) -> list[torch.UntypedStorage]:
         plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
         if not plain or tensor.is_meta or tensor.is_nested:
             return []
         self.gpus |= {tensor.device.index} if tensor.is_cuda else set()
-        self.undo.append(functools.partial(_reset_tensor, tensor, tensor.data, tensor.requires_grad))
+        data = tensor.data
+        self._saved.append((lambda: _is_on(tensor, data), lambda: setattr(tensor, "data", data)))
+        self._keep(lambda: tensor.requires_grad, tensor.requires_grad_, operator.eq)
         storage = tensor.untyped_storage()
         if isinstance(tensor, torch.nn.Parameter):
             self.unsaved[storage.data_ptr()] = storage
@@ -186,34 +216,34 @@ def _same(now: list[Any], before: list[Any]) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
-def _refill_table(base: Any, table: Any, items: list[tuple[Any, Any]]) -> None:
-    if not _same(
-        [part for item in base.items(table) for part in item], [part for item in items for part in item]
-    ):
-        base.clear(table)
-        for key, item in items:
-            base.__setitem__(table, key, item)
+def _same_items(now: Iterable[tuple[Any, Any]], before: Iterable[tuple[Any, Any]]) -> bool:
+    return _same(list(itertools.chain(*now)), list(itertools.chain(*before)))
 
 
 def _refill(base: Any, collection: Any, items: list[Any]) -> None:
-    if not _same(list(base.__iter__(collection)), items):
-        base.clear(collection)
-        _COLLECTIONS[base](collection, items)
+    base.clear(collection)
+    _COLLECTIONS[base](collection, items)
 
 
-def _reset_slot(slot: Any, owner: object, held: object) -> None:
+def _read_slot(slot: Any, owner: object) -> list[Any]:
+    try:
+        return [slot.__get__(owner)]
+    except (AttributeError, ValueError):  # An empty slot or cell.
+        return []
+
+
+def _same_slot(now: list[Any], before: list[Any]) -> bool:
+    # A class that is written in C makes a new number for each read.
+    return _same(now, before) or (
+        all(type(each) in _PLAIN for each in now + before) and repr(now) == repr(before)
+    )
+
+
+def _reset_slot(slot: Any, owner: object, held: list[Any]) -> None:
     # A slot of a class that is written in C may be read-only.
     with contextlib.suppress(AttributeError):
-        slot.__set__(owner, held)
+        slot.__set__(owner, *held)
 
 
-def _reset_array(array: np.ndarray, saved: np.ndarray) -> None:
-    if array.tobytes() != saved.tobytes():
-        np.copyto(array, saved)
-
-
-def _reset_tensor(tensor: torch.Tensor, data: torch.Tensor, requires_grad: bool) -> None:
-    if (tensor.device, tensor.dtype) != (data.device, data.dtype) or not tensor.is_set_to(data):
-        tensor.data = data
-    if tensor.requires_grad != requires_grad:
-        tensor.requires_grad_(requires_grad)
+def _is_on(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+    return (tensor.device, tensor.dtype) == (data.device, data.dtype) and tensor.is_set_to(data)

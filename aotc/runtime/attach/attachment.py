@@ -4,6 +4,7 @@ import contextvars
 import copy
 import inspect
 import itertools
+import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -21,7 +22,8 @@ from aotc.modules.subject import find_place, kind_of
 from aotc.modules.watch import ABSENT, Watch
 from aotc.runtime.attach.function_module import FunctionModule
 from aotc.runtime.attach.live import LiveProgram
-from aotc.runtime.attach.stand_in import StandIn, detached, relay, stand_ins
+from aotc.runtime.attach.newcomers import Newcomers
+from aotc.runtime.attach.stand_in import STEPPED_ASIDE, StandIn, detached, relay, stand_ins
 from aotc.runtime.execute.contract import AssumptionMismatch, GapMismatch, SizeMismatch
 from aotc.runtime.execute.inference import (
     refuse_autocast,
@@ -49,6 +51,9 @@ class Demand(Protocol):
     def look(self, miss: Miss) -> bool:
         """Whether another bundle has now been attached."""
 
+    def renew(self) -> None:
+        """Is called when the model holds modules that it did not, and has the next call look again."""
+
     def note(self, miss: Miss, wanted: Any) -> Any:
         """Gives what is `wanted` of a build, with this call, which has not yet run. It starts as `None`."""
 
@@ -74,7 +79,9 @@ class Attachment:
         # What is served only while the model runs: marked functions, and the modules that a function calls.
         self.functions: dict[Any, Callable[..., Any]] = {}
         self.relayed: list[torch.nn.Module] = []
-        self._forwards: dict[Any, Forward] = {}
+        # By the id of each target. A module that is taken out of the model is not kept in memory.
+        self._forwards = weakref.WeakValueDictionary[int, Forward]()
+        self.newcomers: Newcomers | None = None
         if demand:
             ON_DEMAND.add(self)
 
@@ -95,11 +102,12 @@ class Attachment:
             in_python = _in_python(root, rank, programs) if rank else set()
             # A caller may hold a forward, so each stays the same object from one bundle to the next.
             found = {
-                target: self._forwards.get(target) or Forward(self, root, target, place)
+                target: self._forwards.get(id(target)) or Forward(self, root, target, place)
                 for target, place in places.items()
                 if target is root or target in programs or not is_trivial(target)
             }
-        self.rank, self._forwards = rank, found
+        self.rank = rank
+        self._forwards.update({id(target): forward for target, forward in found.items()})
         for target, forward in found.items():
             forward.take(programs.get(target, []), target in in_python)
         self.functions = {
@@ -116,6 +124,19 @@ class Attachment:
                 and vars(forward.owner).get("forward", ABSENT) is forward.displaced
             ):
                 forward.install()
+        # A function's modules are gathered again whenever they change.
+        self.newcomers = None if borrows else Newcomers(self.model, programs.keys() - in_python)
+
+    def notice_newcomers(self) -> None:
+        """Serves each module that has been put into the model, or else says that it runs in Python."""
+        if self.newcomers is None or STEPPED_ASIDE.get() or not self.newcomers.has_changed():
+            return
+        for place in self.newcomers.take():
+            if self.demand:
+                return self.demand.renew()
+            self.stats.fell_back(
+                f"{place} was put in after attach, so no call of it is counted; attach again"
+            )
 
 
 def _in_python(root: Any, rank: Rank, programs: dict[Any, list[LiveProgram]]) -> set[Any]:
@@ -161,8 +182,16 @@ class Forward(StandIn):
         if programs and self._signature is None:
             self._signature = Signature.of(self.__wrapped__)
         self.programs, self._in_python = programs, in_python
+        # The call that led to a build ran in Python, and the next ones will not.
+        self.layouts.is_settled = False
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        if (
+            (newcomers := self.attachment.newcomers)
+            and time.monotonic() >= newcomers.due
+            and not _VISIT.get()
+        ):
+            self.attachment.notice_newcomers()
         refusals: list[tuple[LiveProgram, Error]] = []
         for program in self.programs:
             try:
@@ -176,10 +205,9 @@ class Forward(StandIn):
         return self._run_python(args, kwargs, refusals)
 
     def _run(self, program: LiveProgram, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        rank = self.attachment.rank
-        assert rank is not None and self._signature is not None
+        assert self._signature is not None
         arguments = self._signature.bind(args, kwargs)
-        refuse_autocast(rank.device)
+        refuse_autocast(program.device)
         refuse_transforms()
         executor = program.executor()
         if torch.is_grad_enabled():
@@ -256,8 +284,12 @@ class Forward(StandIn):
             is_allowed = is_allowed or isinstance(error, AssumptionMismatch) or _is_foreseen(program, error)
         elif not is_bypass:
             error = attachment.miss
-        elif _is_eager_on_purpose():
+        elif cls := _class_called_directly():
+            # That is how a caller asks for eager, so it is no fallback, and nothing is built for it.
             attachment.stats.count("bypasses")
+            attachment.stats.warn_once(
+                f"{cls}.forward(module, ...) bypasses the compiled code; call module(...)"
+            )
             visit.counted = True
             return False
         else:
@@ -298,16 +330,16 @@ def refuse_what_no_build_serves(forward: Forward, args: tuple[Any, ...], kwargs:
         refuse_gradient(Signature.of(forward.__wrapped__).bind(args, kwargs))
 
 
-def _is_eager_on_purpose() -> bool:
-    """Whether code outside an attached module went around its forward, as `Net.forward(net, x)` does."""
+def _class_called_directly() -> str | None:
+    """The class of an attached module whose forward was gone around, as by `Net.forward(net, x)`."""
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
     for frame, caller in itertools.pairwise(frames):
         if frame.f_code.co_name == "forward" and "forward" in caller.f_code.co_names:
             module = frame.f_locals.get("self")
             is_attached = isinstance(getattr(module, "forward", None), Forward)
             if is_attached and caller.f_locals.get("self") is not module:
-                return True
-    return False
+                return type(module).__name__
+    return None
 
 
 def _is_foreseen(program: LiveProgram, error: Error) -> bool:

@@ -16,7 +16,7 @@ from aotc.modules.watch import ABSENT
 from aotc.runtime.attach.generating import OwnCall
 from aotc.runtime.attach.layouts import layouts_of
 
-METHODS = ("__getstate__", "__deepcopy__", "_replicate_for_data_parallel")
+METHODS = ("__getstate__", "__deepcopy__", "_replicate_for_data_parallel", "share_memory")
 
 
 def keep_copies_plain(module: torch.nn.Module, forward: object, displaced: object) -> None:
@@ -69,7 +69,8 @@ class _Copier:
 
     def __call__(self, *args: object) -> Any:
         if layouts := layouts_of(self._module):
-            layouts.restore()
+            # A filter cannot be put back once it is in shared memory, and that goes for the children's too.
+            (layouts.settle if self._name == "share_memory" else layouts.restore)()
         return self.plain(getattr(type(self._module), self._name)(self._module, *args), *args)
 
     def plain(self, result: Any, *memo: object, depth: int = 2) -> Any:

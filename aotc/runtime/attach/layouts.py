@@ -80,7 +80,8 @@ def lay_out(target: object, orders: Mapping[torch.Tensor, Sequence[int]]) -> Cal
     holders: dict[torch.Tensor, list[tuple[torch.nn.Module, str]]] = {}
     for module in target.modules() if orders and isinstance(target, torch.nn.Module) else ():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            if parameter in orders and parameter.is_contiguous():
+            # A fused optimizer takes a parameter and its gradient to lie in memory in the same order.
+            if parameter in orders and parameter.is_contiguous() and parameter.grad is None:
                 holders.setdefault(parameter, []).append((module, name))
     waiting = None
     for weight, places in holders.items():

@@ -32,7 +32,7 @@ class LiveProgram:
 
     def __init__(self, rank: Rank, name: str, target: object, place: str, facts: Mapping[str, Any]) -> None:
         self._rank, self._name, self._target, self._place, self._facts = rank, name, target, place, facts
-        self._lock = new_lock(Depth.BINDING)
+        self.device, self._lock = rank.device, new_lock(Depth.BINDING)
         self._answers = Answers(facts)
         # Kept as one, since another thread may bind again, to tensors of its own, at any moment.
         self._bound: tuple[Callable[[], bool], Executor] | None = None

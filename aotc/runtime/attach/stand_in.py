@@ -17,6 +17,8 @@ from aotc.runtime.attach.copies import METHODS, forget_copies, keep_copies_plain
 from aotc.runtime.attach.generating import OwnCall
 from aotc.runtime.attach.layouts import OwnLayouts
 
+# What a stand-in may put in a module's `__dict__`.
+ENTRIES = frozenset({"forward", "state_dict", OwnCall.NAME, *METHODS})
 # Whether this thread is recording, building or looking something up, which nothing may then start again.
 STEPPED_ASIDE = contextvars.ContextVar("aotc_stepped_aside", default=False)
 
@@ -101,12 +103,11 @@ def detached(model: object) -> Iterator[None]:
 def keeping_stand_ins(model: object) -> Iterator[None]:
     """On leaving, what stands in for each module is as it was, whatever has been written to the module."""
     tables = [vars(module) for module in places_in(root_of(model)).values()]
-    names = {"forward", OwnCall.NAME, *METHODS}
-    kept = [{name: table[name] for name in names if name in table} for table in tables]
+    kept = [{name: table[name] for name in ENTRIES if name in table} for table in tables]
     try:
         yield
     finally:
         for table, entries in zip(tables, kept, strict=True):
-            for name in names - entries.keys():
+            for name in ENTRIES - entries.keys():
                 table.pop(name, None)
             table.update(entries)
