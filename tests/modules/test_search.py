@@ -202,7 +202,7 @@ def by_rows(self, x):
 
 
 def test_a_path_for_each_size_is_built_for_known_sizes_and_warns_at_others(tmp_path):
-    outcome = plans.build(Around(by_rows).eval(), (rand(4, 6),), tmp_path)
+    outcome = plans.build(Around(by_rows).eval(), (rand(4, 6),), tmp_path, batch_sizes=[1])
     assert any("each size of dimension 0 of x takes its own path" in note for note in outcome.notes)
     with warnings.catch_warnings(action="error"):
         assert_attached_equals_eager(lambda: Around(by_rows), tmp_path, (1, 4))
