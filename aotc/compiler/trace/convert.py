@@ -81,6 +81,7 @@ class _Converter:
         self._scalars = 0
         self._sides = ""
         self._either_type: set[str] = set()
+        self._floats: set[str] = set()
 
     def run(
         self,
@@ -296,9 +297,15 @@ class _Converter:
     def _read_new_sizes(self, name: str, tensor: torch.Tensor, module: str) -> list[Op]:
         steps: list[Op] = []
         for dim, size in enumerate(tensor.shape):
-            if isinstance(size, torch.SymInt) and not size.node.expr.free_symbols <= self._symbols.keys():
-                steps.append(Op(_SIZE, (Ref(name), dim), (self._new_scalar(size),), module=module))
+            if isinstance(size, torch.SymInt) and not self._is_known(size):
+                self._symbols[size.node.expr] = scalar = self._new_scalar(None)
+                steps.append(Op(_SIZE, (Ref(name), dim), (scalar,), module=module))
         return steps
+
+    def _is_known(self, size: torch.SymInt) -> bool:
+        """Whether a size follows from known ints. Compiled code cannot work one out from a float."""
+        is_named = size.node.expr.free_symbols <= self._symbols.keys()
+        return is_named and self._floats.isdisjoint(symbols(self._expr(size)))
 
     def _new_scalar(self, value: object) -> str:
         name = f"u{self._scalars}"
@@ -309,6 +316,8 @@ class _Converter:
     def _name_scalar(self, value: object, name: str) -> None:
         if hasattr(value, "node") and value.node.expr.free_symbols - self._symbols.keys():
             self._symbols[value.node.expr] = name
+        if isinstance(value, torch.SymFloat):
+            self._floats.add(name)
 
     def _declare(self, name: str, tensor: torch.Tensor) -> TensorType:
         if tensor.layout != torch.strided:

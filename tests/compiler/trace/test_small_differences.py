@@ -9,6 +9,8 @@ from types import MappingProxyType
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+from torch.utils._pytree import tree_leaves, tree_map
 
 import aotc
 from tests.support import plans
@@ -67,6 +69,8 @@ AT_SIZE_ONE = {
     "squeeze": lambda m, x, _: x.squeeze().sum(0),
     "branch": lambda m, x, _: x.sin() if x.shape[1] == 1 else x.cos(),
     "slice": lambda m, x, _: x.flatten()[:4] * x[:, :2].shape[1],
+    "shape of a slice": lambda m, x, _: x / x[:, :2].shape[1],
+    "soft": lambda m, x, _: x + guard_or_false(x.shape[0] == 1) + 2 * statically_known_true(x.shape[1] > 1),
     "in": lambda m, x, _: x + (1 in x.shape) + ((x.shape[0] > 2) is True),
     "equal": lambda m, x, _: x.T if x.shape[0] == x.shape[1] else x + 1,
     "view": lambda m, x, _: ((y := x * 2).T.reshape(-1).add_(1), y),
@@ -157,6 +161,15 @@ def test_a_number_that_is_a_size_is_served_and_the_examples_own_has_no_cut(serve
     for k in (3, 1, 6):
         check(rand(4, 6), k)
     assert plans.counts(check.program.variants[0].steps) == (1, 0)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older tracer pins the float")
+def test_a_float_may_decide_a_size(serve):
+    check = serve(
+        lambda m, x, end: torch.arange(end).sum() + torch.arange(0, end * 2, 0.5) * x, (rand(1), 2.5)
+    )
+    for end in (2.5, 3.25, 0.5, 4):
+        check(rand(1), end)
 
 
 class Wraps(nn.Module):
@@ -259,6 +272,13 @@ TELLS = {
     "index": ([0, 1], tuple, lambda m, x, given: x[given] * 2),
     "equals": ([None], tuple, lambda m, x, given: x + ([given] == [[None]])),
     "slice": ([None], tuple, lambda m, x, given: (x + 1, given[:1])),
+    "map": ([None], tuple, lambda m, x, given: x + (next(map(type, {0: given}.values())) is list)),
+    "count": ([None], tuple, lambda m, x, given: x + [given].count([None])),
+    "in": ([None], tuple, lambda m, x, given: x + ([None] in [given])),
+    "is": ([None], tuple, lambda m, x, given: x + (tuple(given) is given)),
+    "format": ([None], tuple, lambda m, x, given: x + len("{}".format(given))),  # noqa: UP032
+    "tree_map": ([1.0], tuple, lambda m, x, given: tree_map(lambda each: x + each, given)),
+    "tree_leaves": ({"a": 1, "b": 2}, UserDict, lambda m, x, given: x + len(tree_leaves(given))),
     "type": ((None,), list, lambda m, x, given: x + (type(given) is tuple)),
 }
 

@@ -12,6 +12,7 @@ from typing import Any
 from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.variables import BaseListVariable, ConstDictVariable, SliceVariable, VariableTracker
+from torch._dynamo.variables.functions import BaseUserFunctionVariable
 
 from aotc.compat.patches import Patch, around
 from aotc.compiler.trace.compat.container_questions import ContainerQuestions, class_of
@@ -24,6 +25,10 @@ _ANY_KIND = {"dict": MAPPING, "collections:OrderedDict": MAPPING, MAPPING: MAPPI
 _ANY_KIND |= {"list": SEQUENCE, "tuple": SEQUENCE}
 _METHODS = {MAPPING: ("keys", "values", "items", "get"), SEQUENCE: ("index", "count")}
 _READERS = (len, bool, iter, list, tuple, dict, set, enumerate, zip, map, sorted, sum, min, max, any, all)
+# Methods that compare their arguments with their owner's items, or print them.
+_LOOKING = ("count", "index", "remove", "format", "format_map")
+# Dynamo walks a tree in ways of its own, which run none of the code that asks for a node's class.
+_TREES = ("torch.utils._pytree", "torch.utils._cxx_pytree", "torch._dynamo.polyfills.pytree", "optree")
 _ABSTRACT = (object, abc.Sized, abc.Iterable, abc.Container, abc.Collection)
 
 
@@ -77,6 +82,8 @@ class ContainerClasses:
                 self.told.add(given[0])
         elif function in (getattr, hasattr) and args[1].is_python_constant():
             self.read(args[0], args[1].as_python_constant())
+        elif function is map and not isinstance(args[0].realize(), BaseUserFunctionVariable):
+            self.tell(item for each in args[1:] for item in _items(each))
         elif function not in _READERS:
             self.tell(args)
         elif given and result.is_realized() and result.realize() is args[0].realize():
@@ -100,9 +107,19 @@ def _is_alike(kind: str | None, classes: VariableTracker) -> bool:
 def _nested(variables: Iterable[Any]) -> Iterator[VariableTracker]:
     for variable in (each.realize() for each in variables if each.is_realized()):
         yield variable
-        if isinstance(variable, BaseListVariable | ConstDictVariable):
-            items = variable.items
-            yield from _nested(items.values() if isinstance(items, dict) else items)
+        yield from _nested(_items(variable))
+
+
+def _items(variable: Any) -> Iterable[VariableTracker]:
+    """What a list, a tuple, a dict or a view of a dict holds."""
+    variable = variable.realize() if variable.is_realized() else None
+    variable = getattr(variable, "dv_dict", variable)
+    items = variable.items if isinstance(variable, BaseListVariable | ConstDictVariable) else ()
+    return items.values() if isinstance(items, dict) else items
+
+
+def _are_containers(variables: Iterable[VariableTracker]) -> bool:
+    return all(issubclass(class_of(each), list | tuple | dict) for each in variables)
 
 
 def _is_ours(tx: Any) -> bool:
@@ -120,12 +137,18 @@ def _call(
     original(tx, callee, args, kwargs)
     held = [getattr(callee.realize(), name, None) for name in ("fn", "_fn", "value")]
     function = next(filter(callable, held), None)
-    package = str(getattr(function, "__module__", None) or "builtins").partition(".")[0]
-    if args and not _is_ours(tx):
-        if function is not None and package in sys.stdlib_module_names:
-            classes.call(function, args, tx.stack[-1])
-        elif str(getattr(callee.realize(), "name", "")).startswith("__"):  # such as a tensor's `__getitem__`
-            classes.tell(args)
+    module = str(getattr(function, "__module__", None) or "builtins")
+    method = str(getattr(callee.realize(), "name", ""))
+    if _is_ours(tx):
+        pass
+    elif module.startswith(_TREES):
+        classes.tell([*args, *kwargs.values()])
+    elif function is not None and args and module.partition(".")[0] in sys.stdlib_module_names:
+        classes.call(function, args, tx.stack[-1])
+    elif method in _LOOKING:
+        classes.tell([*args, *kwargs.values(), *_items(getattr(callee.realize(), "obj", callee))])
+    elif method.startswith("__"):  # such as a tensor's `__getitem__`
+        classes.tell(args)
 
 
 def _run(classes: ContainerClasses, handler: Callable[..., None], tx: Translator, step: Instruction) -> None:
@@ -138,8 +161,12 @@ def _run(classes: ContainerClasses, handler: Callable[..., None], tx: Translator
         # A slice of a list is a list, and a tensor is indexed by a list in another way than by a tuple.
         is_slice = stack[-1].is_realized() and isinstance(stack[-1].realize(), SliceVariable)
         classes.tell(stack[-2:] if is_slice or class_of(stack[-1]) is slice else stack[-1:])
+    elif name == "IS_OP":
+        classes.tell(stack[-2:] if _are_containers(stack[-2:]) else ())  # as in `tuple(items) is items`
+    elif name == "CONTAINS_OP":
+        classes.tell([stack[-2], *_items(stack[-1])] if _are_containers(stack[-2:-1]) else ())
     else:
-        taken = {"CONTAINS_OP": stack[-2:-1], "BINARY_SLICE": stack[-3:], "MATCH_CLASS": stack[-3:]}
+        taken = {"BINARY_SLICE": stack[-3:], "MATCH_CLASS": stack[-3:]}
         classes.tell(taken.get(name, stack[-2:]))
     handler(tx, step)
 
@@ -148,7 +175,7 @@ _UNKNOWN = "an export keeps no sign of what the code did with a container"
 NOTING_CLASSES = (
     Patch("torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function", _UNKNOWN, around(_call)),
     *instruction_patches(
-        r"^(LOAD_(ATTR|METHOD)|(BINARY|STORE)_SUBSCR|BINARY_SLICE|(COMPARE|CONTAINS|BINARY)_OP"
+        r"^(LOAD_(ATTR|METHOD)|(BINARY|STORE)_SUBSCR|BINARY_SLICE|(IS|COMPARE|CONTAINS|BINARY)_OP"
         r"|FORMAT_(VALUE|SIMPLE)|MATCH_CLASS)$",
         _UNKNOWN,
         _run,

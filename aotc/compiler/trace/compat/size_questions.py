@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch._dynamo.variables import BaseListVariable, BuiltinVariable, ConstantVariable, SymNodeVariable
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
@@ -36,6 +37,13 @@ _PLUMBING = (
 # Those of torch's private modules that act for the traced code, and those of the others that do not.
 _FOR_THE_CODE = ("torch._dynamo.", "torch._tensor")
 _FOR_OPERATORS = ("torch._", "torch.fx.", "torch.utils.", "torch.export.")
+# Each gives a plain bool back as it is, or negated.
+_SOFT_QUESTIONS = (
+    symbolic_shapes.guard_or_false,
+    symbolic_shapes.guard_or_true,
+    symbolic_shapes.statically_known_false,
+    symbolic_shapes.statically_known_true,
+)
 
 
 @contextlib.contextmanager
@@ -128,6 +136,27 @@ def _pin_operands(answers: Answers, handler: Callable[..., None], tx: Any, instr
     handler(tx, instruction)
 
 
+def _ask_outright(
+    answers: Answers, original: Callable[..., Any], callee: Any, tx: Any, args: Any, kwargs: Any
+) -> Any:
+    if args and any(callee.value is each for each in _SOFT_QUESTIONS):
+        asked = args[0].realize()
+        if isinstance(asked, SymNodeVariable) and asked.sym_num.node.has_hint():
+            args = [ConstantVariable.create(bool(asked.sym_num))]
+    return original(callee, tx, args, kwargs)
+
+
+def _keep_indexing(answers: Answers, original: Callable[..., None], output: Any) -> None:
+    """Hides each indexing of a tensor from the pass that drops it if nothing reads its values."""
+    found = output.graph.find_nodes(op="call_function", target=operator.getitem)
+    kept = [node for node in found if torch.is_tensor(getattr(node.args[0], "meta", {}).get("example_value"))]
+    for node in kept:
+        node.target = torch.Tensor.__getitem__
+    original(output)
+    for node in kept:
+        node.target = operator.getitem
+
+
 PLAIN_DIVISION = (
     Patch(
         "torch._meta_registrations:div_rtn",
@@ -151,6 +180,18 @@ _PATCHES = (
             around(_contains),
         )
         for module in ("utils", "variables.lists")
+    )
+    + (
+        Patch(
+            "torch._dynamo.variables:TorchInGraphFunctionVariable.call_function",
+            "`guard_or_false` and its like answer for sizes from 2 up, and leave no sign of the question",
+            around(_ask_outright),
+        ),
+        Patch(
+            "torch._dynamo.output_graph:OutputGraph.remove_unused_graphargs",
+            "Dynamo drops a slice of which the code reads only the shape, though that differs at size 1",
+            around(_keep_indexing),
+        ),
     )
     + instruction_patches(
         "^(IS_OP|LOAD_ATTR)$", "Dynamo takes a symbolic number for no plain one", _pin_operands
