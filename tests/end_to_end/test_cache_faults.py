@@ -106,9 +106,9 @@ def test_ctrl_c_leaves_no_process_no_bundle_and_no_litter(interrupted):
 
 def test_the_next_builds_finish_side_by_side_and_compile_each_artifact_once(root, interrupted, reports):
     assert whole_keys(Store(root / "cache")) == {key for report in reports for key in report["keys"]}
-    # Sizes 2 and 4 and any size. A batch of 1 has a trace, and so an artifact, of its own.
-    assert sum(report["compiled"] for report in reports) == 4 - interrupted.finished
-    assert [report["compiled"] + report["reused"] for report in reports] == [3, 4]
+    # Sizes 2 and 4 and any size.
+    assert sum(report["compiled"] for report in reports) == 3 - interrupted.finished
+    assert [report["compiled"] + report["reused"] for report in reports] == [2, 3]
 
 
 def test_sizes_between_and_above_those_built_are_served(store):

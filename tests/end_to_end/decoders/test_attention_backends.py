@@ -39,7 +39,7 @@ def test_another_backend_compiles_nothing_again_and_all_agree(llama, tmp_path, m
         ids = torch.tensor(PROMPTS[:1])
         torch.testing.assert_close(model(ids).logits, eager(ids).logits, atol=1e-4, rtol=1e-4)
         assert bool(calls) == (backend == "mine")
-    assert compiled == [3, 0, 0]  # two pieces and the attention kernel
+    assert compiled == [4, 0, 0]  # two pieces, and the kernels for attention and for sampling
 
 
 def test_the_engine_example_of_the_manual_gives_the_tokens_of_transformers(tmp_path):

@@ -69,7 +69,7 @@ def expected(eager):
 def cache(tmp_path_factory):
     cache = tmp_path_factory.mktemp("smollm2") / "cache"
     report = build(cache)
-    assert (report["builds"][0]["pieces"], report["builds"][0]["distinct"], report["compiled"]) == (31, 3, 7)
+    assert (report["builds"][0]["pieces"], report["builds"][0]["distinct"], report["compiled"]) == (31, 3, 8)
     return cache
 
 
@@ -152,7 +152,7 @@ def test_a_fine_tune_saved_by_transformers_hits_and_gives_its_own_tokens(cache, 
 def test_a_second_build_neither_compiles_nor_imports_torch(cache):
     flags = ["--model", NAME, "--target", "cpu", "--cache-dir", cache, "--json"]
     done = aotc_command("build", *flags, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert (json.loads(done.stdout)["compiled"], json.loads(done.stdout)["reused"]) == (0, 7)
+    assert (json.loads(done.stdout)["compiled"], json.loads(done.stdout)["reused"]) == (0, 8)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported and "torch" not in imported
 
@@ -160,7 +160,7 @@ def test_a_second_build_neither_compiles_nor_imports_torch(cache):
 def test_the_same_model_with_more_layers_compiles_nothing(cache, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(open_model(NAME).config | {"num_hidden_layers": 33}))
     report = build(shutil.copytree(cache, tmp_path / "cache"), model=tmp_path)
-    assert (report["builds"][0]["pieces"], report["compiled"], report["reused"]) == (34, 0, 7)
+    assert (report["builds"][0]["pieces"], report["compiled"], report["reused"]) == (34, 0, 8)
 
 
 def test_results_are_kept_across_calls_and_a_removed_bundle_keeps_serving(cache, eager, expected, tmp_path):
