@@ -21,11 +21,11 @@ def check(role, change=lambda code, tensors: code(tensors)):
     pkgutil.resolve_name(source.check)(SITE, lambda tensors: change(code, tensors), torch.device("cpu"))
 
 
-@pytest.mark.parametrize("role", ["prefill", "split_decode"])
-def test_a_right_kernel_passes(role):
+@pytest.mark.parametrize(("role", "steps"), [("prefill", 4), ("split_decode", 3)])
+def test_a_right_kernel_passes(role, steps):
     calls = []
     check(role, lambda code, tensors: calls.append(tensors) or code(tensors))
-    assert len(calls) == 3
+    assert len(calls) == steps
 
 
 def test_a_kernel_that_ignores_the_sinks_fails():
