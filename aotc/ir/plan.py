@@ -227,11 +227,12 @@ class Assumption:
     | `distinct` | it is not the same object as the tensor that `other` names |
     | `unset` | its attribute `other` is absent or `False` |
     | `class` | it is no `Parameter` |
+    | `builtin` | the number that `tensor` names is of no subclass of float, such as NumPy's |
     | `no_grad` | gradients are off |
     | `inherited` | the container at this place in the arguments has no attribute `other` of its own |
     """
 
-    kind: Literal["layout", "distinct", "unset", "class", "no_grad", "inherited"]
+    kind: Literal["layout", "distinct", "unset", "class", "builtin", "no_grad", "inherited"]
     tensor: str = ""
     other: str = ""
     order: tuple[int, ...] = ()

@@ -68,6 +68,22 @@ def test_a_new_global_is_no_change(tmp_path, monkeypatch):
     assert_eager(module, rand(5, 6))
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x, gain: x * torch.tensor([gain]),
+        lambda self, x, gain: x[0, 0] * torch.as_tensor(gain * 2),
+        lambda self, x, gain: (x * 2, gain + 1),
+        lambda self, x, gain: x[: len(range(int(gain)))] * torch.tensor([gain]),
+    ],
+)
+def test_a_numpy_float_that_the_code_can_tell_from_a_float_runs_in_python(tmp_path, forward):
+    module, x = attached(tmp_path, forward, (rand(4, 6), 2.0)), rand(4, 6)
+    assert_eager(module, x, 2.0)
+    with pytest.warns(aotc.FallbackWarning, match="gain is a float64"):
+        assert repr(module(x, np.float64(2))) == repr(forward(module, x, np.float64(2)))
+
+
 def test_a_numpy_float_argument_is_a_float(tmp_path):
     module = attached(tmp_path, lambda self, x, gain: x * gain, (rand(4, 6), np.float64(2)))
     assert_eager(module, rand(5, 6), np.float64(2))

@@ -17,6 +17,7 @@ from aotc.compiler.check.sizes import meets
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.calls import Example, Traced, check_keyword_order, trace_call
 from aotc.compiler.trace.errors import Refusal, TraceError
+from aotc.compiler.trace.numbers import builtin_floats
 from aotc.compiler.trace.ones import is_unified
 from aotc.compiler.trace.sizes import (
     Shapes,
@@ -235,6 +236,7 @@ class Explorer:
         steady = {name: size for name, size in usual.items() if name in self._steady(found)}
         for each in (graph, *found.traced.rewrapped):
             each.has_gaps = self._has_unexplored
+            each.assumptions |= builtin_floats(each)
             each.fixed = fixed_sizes(graph, seen, traced, self.batch_sizes, steady)
             each.samples = (
                 samples(graph, traced, steady) if steady or len(traced) > 1 or self.calls[0].numbers else ()

@@ -14,7 +14,20 @@ from aotc.compiler.graph import Graph
 from aotc.compiler.operators import base_name
 from aotc.compiler.partition.cuts import takes_operand
 from aotc.compiler.trace.calls import Example
-from aotc.ir.plan import Arg, Const, Op, Ref, Sym, Tree, map_leaves, symbols_read, writes
+from aotc.ir.plan import (
+    Arg,
+    Assumption,
+    Const,
+    Op,
+    Ref,
+    Return,
+    Sym,
+    Tree,
+    map_leaves,
+    symbols_read,
+    walk,
+    writes,
+)
 from aotc.modules.containers import item_path
 from aotc.ops.library import SCALAR, SCALAR_TENSOR
 
@@ -57,6 +70,21 @@ def slows_calls(graph: Graph) -> bool:
     return any(
         op.op not in (SCALAR, SCALAR_TENSOR) and not takes_operand(graph, op) for op in _readers(graph, None)
     )
+
+
+def builtin_floats(graph: Graph) -> set[Assumption]:
+    """Assumptions for the numbers that are more than operands. `torch.tensor` keeps the dtype of NumPy's."""
+    returned = {
+        name for step in walk(tuple(graph.steps)) if isinstance(step, Return) for name in symbols_read(step)
+    }
+    found = set()
+    for name in graph.numbers():
+        readers = _readers(graph, name)
+        reached = {name, *[made for op in readers if op.op == SCALAR for made in writes(op)]}
+        uses = [op for op in readers if op.op != SCALAR]
+        if reached & returned or any(op.op == SCALAR_TENSOR or not takes_operand(graph, op) for op in uses):
+            found.add(Assumption("builtin", name))
+    return found
 
 
 def other_kinds(calls: Sequence[Example], graph: Graph) -> Iterator[list[Example]]:

@@ -57,12 +57,15 @@ class Contract:
         self._paths: dict[str, str] = {}
         self._numbers: dict[str, str] = {}
         self._derived: list[tuple[str, str, int, Expr]] = []
+        self._builtin = {each.tensor for each in variant.assumptions if each.kind == "builtin"}
         self._matchers = {name: self._matcher(arg, name) for name, arg in variant.arguments.items()}
         self._guards = [each for each in variant.guards if self._numbers.keys().isdisjoint(symbols(each))]
         self._number_guards = [each for each in variant.guards if each not in self._guards]
         self._size_problem = GapProblem if variant.has_gaps else SizeProblem
         self._known_sizes: set[tuple[int, ...]] = set()
-        self._assumptions = [each for each in variant.assumptions if each.tensor not in weights]
+        self._assumptions = [
+            each for each in variant.assumptions if each.tensor not in weights and each.kind != "builtin"
+        ]
         # An executor is made again when a weight's layout changes, so these are checked once.
         names = {name: name.removeprefix("@") for name in weights}
         problems = [objection(each, weights, names) for each in variant.assumptions if each.tensor in weights]
@@ -114,7 +117,7 @@ class Contract:
             assert isinstance(pattern.expr, tuple)
             kind, name = pattern.expr
             self._numbers[name] = path
-            return _number_matcher(kind, name, path)
+            return _number_matcher(kind, name, path, name in self._builtin)
         if isinstance(pattern, Ref) and pattern.name in self._paths:
             problem = f"{path} is not the same tensor as {self._paths[pattern.name]}, and was built as that"
             return lambda value, values: None if value is values[pattern.name] else problem
@@ -139,7 +142,7 @@ class Contract:
                 return None
             try:
                 if repr(literal(value)) == repr(pattern):
-                    return None
+                    return _subclass_problem(value, path)
             except TypeError:
                 pass
             return f"{path} is {_show(value)}, and was built as {getattr(pattern, 'name', repr(pattern))}"
@@ -207,7 +210,7 @@ class Contract:
         return match
 
 
-def _number_matcher(kind: str, name: str, path: str) -> Matcher:
+def _number_matcher(kind: str, name: str, path: str, is_builtin: bool) -> Matcher:
     def match_int(value: object, values: Values) -> str | None:
         if type(value) is not int or not -_INT64 <= value < _INT64:
             return f"{path} is {_show(value)}, and was built as an int"
@@ -218,9 +221,16 @@ def _number_matcher(kind: str, name: str, path: str) -> Matcher:
         if not isinstance(value, float):
             return f"{path} is {_show(value)}, and was built as a float"
         values[name] = float(value)
-        return None
+        return _subclass_problem(value, path) if is_builtin else None
 
     return match_int if kind == "int" else match_float
+
+
+def _subclass_problem(value: object, path: str) -> str | None:
+    """A trace is made with Python's own float. Code can tell NumPy's from that, as `torch.tensor` does."""
+    if not isinstance(value, float) or type(value) is float:
+        return None
+    return AssumptionProblem(f"{path} is a {type(value).__name__}, which the forward may tell from a float")
 
 
 def _text_matcher(pattern: Const, path: str) -> Matcher:
