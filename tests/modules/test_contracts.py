@@ -247,9 +247,10 @@ def test_on_miss_eager_warns_once_and_counts(cache, monkeypatch):
     monkeypatch.setenv("AOTC_ON_MISS", "eager")
     module = attached(Knobs, cache)
     module.scale = 5.0
+    eager = copy.deepcopy(module)
     with pytest.warns(aotc.FallbackWarning, match="self.scale") as warned:
-        assert_eager(module, rand(2, 6))
-        assert_eager(module, rand(3, 6))
+        for x in (rand(2, 6), rand(3, 6)):
+            torch.testing.assert_close(module(x), eager(x))
     assert len(warned) == 1 and list(aotc.stats(module)["fallbacks"].values()) == [2]
 
 
