@@ -36,6 +36,7 @@ OWNERS = {
     "_keys_to_ignore_on_save": "transformers.PreTrainedModel",
     "_weight_conversions": "transformers.core_model_loading",
     "_cdata": "torch.UntypedStorage",
+    "_current_frames": "sys",
     "_expr": "torch.fx.experimental.sym_node.SymNode",
     "_get_modified_vars": "torch._dynamo.side_effects.SideEffects",
     "_metadata": "torch.nn.Module",
