@@ -76,7 +76,7 @@ def interrupted(root):
 @pytest.fixture(scope="module")
 def reports(root, interrupted):
     """Of two builds at once, of overlapping bundles."""
-    builds = [start_build(root, sizes) for sizes in ("2", "2,3")]
+    builds = [start_build(root, sizes) for sizes in ("2", "2,6")]
     outputs = [build.communicate() for build in builds]
     assert [build.returncode for build in builds] == [0, 0], outputs
     return [json.loads(out) for out, _ in outputs]
@@ -106,7 +106,7 @@ def test_ctrl_c_leaves_no_process_no_bundle_and_no_litter(interrupted):
 
 def test_the_next_builds_finish_side_by_side_and_compile_each_artifact_once(root, interrupted, reports):
     assert whole_keys(Store(root / "cache")) == {key for report in reports for key in report["keys"]}
-    # Sizes 2 and 3, the 4 of the example, and any size.
+    # Sizes 2 and 6, the 4 of the example, and any size.
     assert sum(report["compiled"] for report in reports) == 4 - interrupted.finished
     assert [report["compiled"] + report["reused"] for report in reports] == [3, 4]
 
