@@ -216,6 +216,17 @@ def test_a_damaged_bundle_is_built_again():
     assert served(model) == (1, 1, 1)
 
 
+def test_a_call_that_enters_while_the_stand_in_is_out_builds_nothing_for_the_children():
+    (model, eager), x = pair(), rand(2, 4)
+    stand_in = vars(model).pop("forward")
+    with torch.no_grad(), model.register_forward_pre_hook(lambda *_: vars(model).update(forward=stand_in)):
+        torch.testing.assert_close(model(x), eager(x))
+    with torch.no_grad():
+        assert aotc.stats(model)["builds"] == 0
+        model(x), model(x)
+    assert aotc.stats(model)["builds"] == 1 and served(model)[0] == 1
+
+
 def test_threads_get_their_own_results_and_share_one_build():
     (model, eager), failures, done = pair(), [], threading.Event()
 

@@ -302,7 +302,8 @@ class Forward(StandIn):
             if demand.look(miss := Miss(self, args, kwargs, error)):
                 return True
             error = error if attachment.rank else copy.copy(attachment.miss)
-            visit.wanted = demand.note(replace(miss, error=error), visit.wanted)
+            if _VISIT.get() or not _is_under_a_missed_stand_in(attachment):
+                visit.wanted = demand.note(replace(miss, error=error), visit.wanted)
         if not is_allowed:
             raise error
         if is_bypass:
@@ -340,6 +341,14 @@ def _class_called_directly() -> str | None:
             if is_attached and caller.f_locals.get("self") is not module:
                 return type(module).__name__
     return None
+
+
+def _is_under_a_missed_stand_in(attachment: Attachment) -> bool:
+    """Whether an attached module's forward is running, as when a lookup had its stand-in out."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    owners = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "forward"]
+    stand_ins = [getattr(owner, "forward", None) for owner in owners]
+    return any(isinstance(each, Forward) and each.attachment is attachment for each in stand_ins)
 
 
 def _is_foreseen(program: LiveProgram, error: Error) -> bool:
