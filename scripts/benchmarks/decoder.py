@@ -231,8 +231,9 @@ def main() -> None:
     for package in (aotc, cache_store):
         compileall.compile_dir(package.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
-        # Both compilers keep headers there, so a cold start is cold for both.
-        os.environ |= {"TMPDIR": scratch, "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor"}
+        if not arguments.cache_dir or "start-up" in (arguments.sections or SECTIONS):
+            # Both compilers keep headers there, so a cold start is cold for both.
+            os.environ |= {"TMPDIR": scratch, "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor"}
         store = cache_store.Store(arguments.cache_dir or Path(scratch, "cache"))
         options = {"batch_sizes": arguments.batch_sizes, "quantize": arguments.quantize}
         options = {name: value for name, value in options.items() if value}
