@@ -1,26 +1,22 @@
 """Times a loaded decoder through `generate`, and sets each time beside a limit from the same run."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import aotc
 from aotc.bench.limits import Machine
-from aotc.bench.race import Job
+from aotc.bench.starts import PROMPT, WarmStart
 from aotc.bench.timing import in_turns, seconds_per_call
 from aotc.bench.work import Work
 from aotc.cache.manifest import read_program
-from aotc.errors import UsageError
-from aotc.events import Progress
 from aotc.runtime.tasks.decoder.model import Decoder
 from cache_store import Store
 
 # A step takes the difference between calls that make so many new tokens, over the tokens between them.
 FEW, MANY = 24, 88
 HEADER = ("", "batch", "tokens in", "ms", "limit, ms", "share of it", "the limit is")
-_NAMES = ("step", "top_p step", "prompt")
-_USUAL_LENGTHS = (128, 2048)
+USUAL_LENGTHS = (128, 2048)
 _TOP_P = {"temperature": 1.0, "top_p": 0.9}
 
 
@@ -94,11 +90,19 @@ class Shares:
             return min(self.generate(self.prompts(1, length), 1) for _ in range(self._rounds + 2))
 
         alone = least(tokens + batch)
-        running, new = self.prompts(batch, _USUAL_LENGTHS[0]), batch + self._rounds + FEW
+        running, new = self.prompts(batch, USUAL_LENGTHS[0]), batch + self._rounds + FEW
         streams = [self._model.stream(prompt, new, temperature=0, ignore_eos=True) for prompt in running]
         for stream in streams:
             next(stream)
         return Share("arrival", batch, tokens, least(tokens), alone, "a prompt of as many rows")
+
+    def warmup(self, start: WarmStart) -> Share:
+        """Another process's `warmup()`, beside one pass over the weights for each of its steps."""
+        bandwidth = max(self._machine.bandwidth() for _ in range(self._rounds))
+        limit = start.warmup_steps * self._work.step_bytes(1, len(PROMPT)) / bandwidth
+        return Share(
+            "warmup()", 1, len(PROMPT), start.warmup, limit, f"memory, for {start.warmup_steps} steps"
+        )
 
     def prompts(self, batch: int, tokens: int) -> list[list[int]]:
         """Random prompts, which start as no earlier one did."""
@@ -108,31 +112,3 @@ class Shares:
         """The seconds of one call."""
         options = {"temperature": 0, "top_k": 0, **options}
         return seconds_per_call(partial(self._model.generate, prompts, new, ignore_eos=True, **options), 1)
-
-
-def survey(
-    job: Job, store: Store, batches: Sequence[int], lengths: Sequence[int], rounds: int, progress: Progress
-) -> tuple[float, list[Share]]:
-    """The seconds of `warmup()`, and then every kind of measurement.
-
-    Each batch follows the first length of prompt, and each other length is timed for one request.
-    """
-    machine = Machine(job["device"], job["dtype"])
-    options: dict[str, Any] = job["load"] | ({"weights": "random"} if job["random"] else {})
-    with aotc.load(job["model"], device=job["device"], **options) as model:
-        room = model.max_model_len - MANY
-        lengths = lengths or sorted({min(tokens, max(room, 1)) for tokens in _USUAL_LENGTHS})
-        if max(lengths) > room:
-            raise UsageError(
-                f"{max(lengths)} tokens in and {MANY} out are more than the context of {model.max_model_len}",
-                "give a smaller --prompt-tokens",
-            )
-        warmup = seconds_per_call(model.warmup, 1)
-        shares, rows = Shares(model, store, machine, rounds), []
-        for batch in batches:
-            progress.stage(f"timing steps at batch {batch}")
-            rows += shares.step(batch, lengths[0], top_p=True)
-        for tokens in lengths:
-            progress.stage(f"timing prompts of {tokens} tokens")
-            rows += [*(shares.step(1, tokens) if tokens != lengths[0] else ()), shares.prompt(tokens)]
-    return warmup, sorted(rows, key=lambda row: _NAMES.index(row.name))

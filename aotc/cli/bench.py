@@ -7,6 +7,7 @@ import click
 
 from aotc.api.finding import find_pretrained
 from aotc.bench.race import PEERS, Job, Load, make_jobs, race, warmed
+from aotc.cache.manifest import Manifest
 from aotc.cache.remote_sources import has_remote_code
 from aotc.cli.common import common_options, print_json
 from aotc.cli.options import build_options, model_option, pin_options, trust_option
@@ -31,7 +32,7 @@ _COUNT = click.IntRange(1)
 @click.option(
     "--limits",
     is_flag=True,
-    help="In place of peers, set steps, sampling and prompts beside what the machine allows.",
+    help="In place of peers, set steps, sampling, prompts and starts beside what the machine allows.",
 )
 @click.option(
     "--batch",
@@ -96,7 +97,7 @@ def bench(
     title = printable(f"{model.name} on {manifest.target}")
     jobs = make_jobs(model.spec, store, manifest, peers or PEERS[:2], random_weights, trust_remote_code)
     if limits:
-        _beside_limits(title, store, jobs["aotc"], batches, lengths, rounds, as_json)
+        _beside_limits(title, store, manifest, jobs["aotc"], batches, lengths, rounds, as_json)
     else:
         load = Load((*batches, 1)[0], (*lengths, 128)[0], max_new_tokens or 256)
         _race(title, jobs, load, rounds, as_json)
@@ -126,19 +127,23 @@ def _race(title: str, jobs: dict[str, Job], load: Load, rounds: int, as_json: bo
 def _beside_limits(
     title: str,
     store: Store,
+    manifest: Manifest,
     job: Job,
     batches: Sequence[int],
     lengths: Sequence[int],
     rounds: int,
     as_json: bool,
 ) -> None:
-    from aotc.bench.shares import HEADER, survey
+    from aotc.bench.shares import HEADER
+    from aotc.bench.survey import survey
 
     with show_progress() as progress:
-        warmup, shares = survey(job, store, batches or (1, 8, 32), lengths, rounds, progress)
+        shares, not_measured = survey(job, store, manifest, batches or (1, 8, 32), lengths, rounds, progress)
     if as_json:
         rows = [share._asdict() for share in shares]
-        print_json({"key": job["load"]["key"], "warmup_seconds": warmup, "rows": rows})
+        print_json({"key": manifest.key, "rows": rows, "not_measured": not_measured})
         return
-    click.echo(f"{title}: warmup() took {warmup:.2f} s")
+    click.echo(title)
     click.echo(table([name.upper() for name in HEADER], [share.cells() for share in shares]))
+    for name, reason in not_measured.items():
+        click.echo(printable(f"The {name} was not measured: {reason}."))

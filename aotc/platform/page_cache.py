@@ -1,4 +1,4 @@
-"""Brings parts of files into Linux's page cache from several threads, since one cannot keep a disk busy."""
+"""Brings parts of files into Linux's page cache, and evicts them. One thread cannot keep a disk busy."""
 
 import contextlib
 import os
@@ -24,17 +24,23 @@ class Extent(NamedTuple):
 
 
 def is_cached(path: Path) -> bool:
-    """Whether a sample of the file's pages could be read with no wait.
-
-    `mincore` would say yes for any file that the process may not write, and overlays refuse `RWF_NOWAIT`.
-    """
+    """Whether a sample of the file's pages could be read with no wait."""
     with open(path, "rb", buffering=0) as file:
-        size, before = os.fstat(file.fileno()).st_size, _waits()
-        for sample in range(_SAMPLES):
-            os.pread(file.fileno(), 1, size * (2 * sample + 1) // (2 * _SAMPLES))
-            if _waits() > before:
-                return False
-    return True
+        return not any(_sampled_waits(file.fileno()))
+
+
+def evict(path: Path) -> bool:
+    """Leaves a file on its disk only, and says whether that worked for all of a sample of its pages."""
+    with open(path, "rb", buffering=0) as file:
+        # A page that is yet to be written would stay. Some read-only file systems refuse the call.
+        with contextlib.suppress(OSError):
+            os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        # Or Linux would read the next sample along with each.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        is_gone = all(_sampled_waits(file.fileno()))
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return is_gone
 
 
 @contextlib.contextmanager
@@ -88,6 +94,18 @@ def _read_all(waiting: deque[Extent]) -> None:
             with open(path, "rb", buffering=0) as file:
                 while at < stop and (sent := os.sendfile(nowhere.fileno(), file.fileno(), at, stop - at)):
                     at += sent
+
+
+def _sampled_waits(descriptor: int) -> Iterator[bool]:
+    """Reads a few pages that are spread over a file, and says of each whether that took a wait.
+
+    `mincore` finds every page of a file that the process may not write, and overlays refuse `RWF_NOWAIT`.
+    """
+    size, page = os.fstat(descriptor).st_size, resource.getpagesize()
+    for number in sorted({size * (2 * sample + 1) // (2 * _SAMPLES * page) for sample in range(_SAMPLES)}):
+        before = _waits()
+        os.pread(descriptor, 1, number * page)
+        yield _waits() > before
 
 
 def _waits() -> int:

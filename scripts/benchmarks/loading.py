@@ -3,20 +3,15 @@
 The checkpoints are random, and are written one at a time, so each is in the page cache. Every load has a new
 process, and the import of torch is not timed. The model's checkpoint must have one tensor for each weight.
 
-`--cold` also evicts the file, and times a process from its start. Its limit is the longer of two that can
-overlap: a process that imports torch and starts the device, and 16 threads that read the file.
+`--cold` also evicts the file, and times a process from its start, as `aotc bench --limits` does.
 """
 
 import argparse
 import functools
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -25,6 +20,7 @@ from harness import QUANTIZED, print_table, save_config
 import aotc
 import cache_store
 from aotc.api.subjects import Pretrained
+from aotc.bench.starts import cold_start, warm_start
 from aotc.cache.manifest import read_program
 from aotc.cache.query import find_bundle
 from aotc.ir.plan import Program
@@ -36,23 +32,6 @@ _DTYPES = {
     "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float8_e4m3fn": "F8_E4M3", "int8": "I8",
     "uint8": "U8", "int32": "I32", "int64": "I64",
 }  # fmt: skip
-_LOAD = """
-import json, sys, time, torch
-started = time.perf_counter()
-import aotc
-model = aotc.load(**json.loads(sys.argv[1]))
-loaded = time.perf_counter()
-model.generate([1, 2, 3], 1, temperature=0)
-first = time.perf_counter()
-model.warmup()
-print(loaded - started, first - started, time.perf_counter() - first)
-"""
-_FIRST_TOKEN = """
-import json, sys, aotc
-print(aotc.load(**json.loads(sys.argv[1])).generate([1, 2, 3], 1, temperature=0), flush=True)
-"""
-_START_TORCH = "import sys, torch; print(torch.ones(1, device=sys.argv[1]).item(), flush=True)"
-_READERS, _READ_BYTES = 16, 32 << 20
 
 
 @functools.cache
@@ -101,48 +80,6 @@ def write_checkpoint(path: Path, tensors: dict[str, torch.Tensor]) -> None:
             file.write(tensor.flatten().view(torch.uint8).numpy())
 
 
-def evict(path: Path) -> None:
-    """Leaves this one file on its disk only."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def seconds_to_read(path: Path) -> float:
-    """How long threads take to read the file, which is evicted first."""
-
-    def read(first: int) -> None:
-        buffer = bytearray(_READ_BYTES)
-        with path.open("rb", buffering=0) as file:
-            for at in range(first * _READ_BYTES, path.stat().st_size, _READERS * _READ_BYTES):
-                os.preadv(file.fileno(), [buffer], at)
-
-    evict(path)
-    started = time.perf_counter()
-    with ThreadPoolExecutor(_READERS) as pool:
-        list(pool.map(read, range(_READERS)))
-    return time.perf_counter() - started
-
-
-def seconds_to_print(program: str, argument: str) -> float:
-    """From the start of a Python process to its first line."""
-    started = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-c", program, argument], stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        taken = time.perf_counter() - started
-    if process.returncode:
-        raise SystemExit(process.returncode)
-    return taken
-
-
-def cold_start(path: Path, options: dict[str, object]) -> tuple[float, float, float, float]:
-    """Seconds to a first token from the disk, to start torch and to read the file, and their ratio."""
-    limits = seconds_to_print(_START_TORCH, str(options["device"])), seconds_to_read(path)
-    evict(path)
-    taken = seconds_to_print(_FIRST_TOKEN, json.dumps(options))
-    return taken, *limits, taken / max(limits)
-
-
 def measure(format: str, arguments: argparse.Namespace, folder: Path) -> tuple[str, ...]:
     """A row of the table, for a checkpoint that this writes to `folder`."""
     save_config(arguments.model, format, folder)
@@ -158,10 +95,12 @@ def measure(format: str, arguments: argparse.Namespace, folder: Path) -> tuple[s
     )
     path = folder / "model.safetensors"
     write_checkpoint(path, dict(tensors_of(read_program(store, manifest, 0, "backbone"), arguments.device)))
-    command = [sys.executable, "-c", _LOAD, json.dumps(options)]
-    times = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split()[-3:]
-    times += cold_start(path, options) if arguments.cold else ()
-    return format or "bfloat16", f"{path.stat().st_size / 1e9:.1f}", *[f"{float(each):.2f}" for each in times]
+    warm = warm_start(options, 1)
+    times = [warm.load, warm.first_token, warm.warmup]
+    if arguments.cold:
+        cold = cold_start(options, [path], 1)
+        times += [*cold, cold.first_token / cold.limit]
+    return format or "bfloat16", f"{path.stat().st_size / 1e9:.1f}", *[f"{each:.2f}" for each in times]
 
 
 def main() -> None:

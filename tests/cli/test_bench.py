@@ -6,6 +6,7 @@ import pytest
 
 import aotc
 from tests.support.decoders import save_tiny
+from tests.support.disks import can_evict
 from tests.support.processes import aotc_command
 
 
@@ -24,12 +25,23 @@ def test_the_bundle_and_each_peer_get_a_rate(bench):
     assert all(rate > 0 for rate in report["tokens_per_second"].values())
 
 
-def test_every_kind_of_row_gets_a_limit(bench):
-    rows = json.loads(bench("--limits", "--batch", 2, "--prompt-tokens", 9, "--json").stdout)["rows"]
+def test_every_kind_of_row_gets_a_limit(bench, tmp_path):
+    report = json.loads(bench("--limits", "--batch", 2, "--prompt-tokens", 9, "--json").stdout)
+    rows, cold = report["rows"], [("cold start", 1, 3)] if can_evict(tmp_path) else []
     assert [(row["name"], row["batch"], row["tokens"]) for row in rows] == [
-        ("step", 2, 4), ("step", 1, 9), ("top_p step", 2, 4), ("prompt", 1, 4), ("prompt", 1, 9)
+        ("step", 2, 4), ("step", 1, 9), ("top_p step", 2, 4), ("prompt", 1, 4), ("prompt", 1, 9),
+        *cold, ("warmup()", 1, 3),
     ]  # fmt: skip
+    assert list(report["not_measured"]) == ([] if cold else ["cold start"])
     assert rows[2]["limit_seconds"] == rows[0]["seconds"] and rows[0]["limit_seconds"] > 0
+    assert all(row["seconds"] > 0 and row["limit_seconds"] > 0 for row in rows[5:])
+    assert rows[-1]["limited_by"] == "memory, for 2 steps"
+
+
+def test_random_weights_have_a_warmup_and_no_cold_start(bench):
+    *_, warmup, last = bench("--limits", "--batch", 1, "--random-weights").stdout.splitlines()
+    assert warmup.startswith("warmup()")
+    assert last == "The cold start was not measured: random weights have no file to read."
 
 
 @pytest.mark.parametrize(
