@@ -53,6 +53,7 @@ def packed(scheme: Scheme, shape: tuple[int, ...], device: str) -> dict[str, tor
 
 def tensors_of(program: Program, device: str) -> Iterator[tuple[str, torch.Tensor]]:
     """A checkpoint for `program`, in which weights of one shape are the same tensor."""
+    written: set[object] = set()
     for weight in [weight for weight in program.weights.values() if not weight.stored]:
         key = weight.sources[0]
         if not isinstance(key, str):
@@ -61,7 +62,8 @@ def tensors_of(program: Program, device: str) -> Iterator[tuple[str, torch.Tenso
             (scheme,) = weight.packing.schemes
             parts = packed(scheme, weight.type.shape, device).items()
             yield from ((part_names(key, getattr(scheme, role))[0], tensor) for role, tensor in parts)
-        elif not weight.tied or key == min(weight.tied, key=str):
+        elif written.isdisjoint(weight.tied):
+            written.add(key)
             yield key, plain(weight.type.shape)
 
 
