@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
 from aotc.errors import UsageError
-from aotc.runtime.sampling.params import CALL_KINDS, KINDS, TOKEN_KINDS, SamplingParams, Tokens
+from aotc.runtime.sampling.params import CALL_KINDS, KINDS, TOKEN_KINDS, SamplingParams, Tokens, within_scale
 
 if TYPE_CHECKING:
     from aotc.hf.files import ModelFiles
@@ -105,8 +105,7 @@ class GenerationConfig:
             values["forced_eos_token_id"] = ()
         temperature = 0.0 if unused else values.get("temperature", 1.0)
         if temperature:
-            # Past these bounds the token no longer changes, but float32 would overflow.
-            values["temperature"] = min(max(temperature, 1e-20), 1e20)
+            values["temperature"] = within_scale(temperature)
         else:
             values |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
         params = SamplingParams(**values)

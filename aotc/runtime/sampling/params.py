@@ -132,6 +132,11 @@ def _change(value: float) -> float:
     return float(value) if value == -math.inf else float(min(max(value, -_LARGEST_CHANGE), _LARGEST_CHANGE))
 
 
+def within_scale(factor: float) -> float:
+    """A factor or divisor of scores. Past these bounds the token no longer changes, but float32 overflows."""
+    return float(min(max(factor, 1 / _LARGEST_CHANGE), _LARGEST_CHANGE))
+
+
 def _tokens(value: int | Sequence[int]) -> Tokens:
     return tuple(map(int, value)) if isinstance(value, Sequence) else (int(value),)
 
@@ -146,7 +151,7 @@ class Kind(NamedTuple):
 
 _COUNT = Kind("a whole number from 0 up", lambda v: is_integer(v) and v >= 0, int)
 _POSITIVE_COUNT = Kind("a whole number above 0", lambda v: is_integer(v) and v > 0, int)
-_PENALTY = Kind("a number above 0", lambda v: _is_number(v) and v > 0, float)
+_PENALTY = Kind("a number above 0", lambda v: _is_number(v) and v > 0, within_scale)
 _FINITE = Kind("a number", lambda v: _is_number(v) and v > -math.inf, _change)
 _LOGPROBS = Kind(
     f"a whole number from 0 to {_MOST_LOGPROBS}", lambda v: is_integer(v) and 0 <= v <= _MOST_LOGPROBS, int
@@ -167,7 +172,7 @@ TOKEN_KINDS = {
     "sequence_bias": Kind(
         "a list of [token ids, bias] pairs",
         lambda v: _is_list(v, lambda pair: _is_pair(pair, _is_word)),
-        lambda v: tuple({_tokens(word): float(bias) for word, bias in v}.items()),
+        lambda v: tuple({_tokens(word): _change(bias) for word, bias in v}.items()),
     ),
     "exponential_decay_length_penalty": Kind(
         "a pair [start, factor]", lambda v: _is_pair(v, is_integer), lambda v: (int(v[0]), float(v[1]))

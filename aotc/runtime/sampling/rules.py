@@ -96,7 +96,7 @@ class Rules:
         if past <= 0:
             return 0.0
         with np.errstate(over="ignore"):
-            return float(min(np.float64(factor) ** past - 1, 1e30))
+            return float(np.clip(np.float64(factor) ** past - 1, -1e30, 1e30))
 
     def suppressed(self, count: int) -> Tokens:
         """The tokens that cannot follow `count` others, whatever else holds."""
@@ -186,13 +186,17 @@ class _Edits:
         if found := self._find([(row, tokens, penalty) for row, tokens, penalty in parts if penalty != 1]):
             places, penalties = found
             old = self._flat.index_select(0, places)
-            self._flat.index_copy_(0, places, torch.where(old < 0, old * penalties, old / penalties))
+            self._scale(places, old, torch.where(old < 0, old * penalties, old / penalties))
 
     def lift(self, parts: Sequence[tuple[int, Ids, float]]) -> None:
         if found := self._find([(row, tokens, share) for row, tokens, share in parts if share]):
             places, shares = found
             old = self._flat.index_select(0, places)
-            self._flat.index_copy_(0, places, torch.where(old.isfinite(), old + old.abs() * shares, old))
+            self._scale(places, old, old + old.abs() * shares)
+
+    def _scale(self, places: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> None:
+        """A finite score stays finite, since an infinite one would pass for a fault of the model."""
+        self._flat.index_copy_(0, places, torch.where(old.isfinite(), new.nan_to_num_(), old))
 
     def _find(self, parts: Sequence[tuple[int, Ids, _Numbers]]) -> tuple[torch.Tensor, torch.Tensor] | None:
         """The flat places of the rows' tokens, and their numbers. Tokens outside the vocabulary have none."""

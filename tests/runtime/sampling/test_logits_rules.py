@@ -63,7 +63,30 @@ def test_scores_are_those_of_transformers_at_every_step(processors, settings, pr
         before = scores.clone()
         got = apply_rules(scores, rules, tokens[:, :count].tolist())
         torch.testing.assert_close(scores, before, equal_nan=True)
-        torch.testing.assert_close(got, judge(tokens[:, :count], scores))
+        # Where a rule overflows in transformers, the score is the largest finite one.
+        torch.testing.assert_close(got, judge(tokens[:, :count], scores).clamp(max=torch.finfo().max))
+
+
+@pytest.mark.parametrize(
+    ("options", "best"),
+    [
+        ({"repetition_penalty": 1e-300}, 1),
+        ({"repetition_penalty": 1e300, "suppress_tokens": [4, 5, 6, 7, 8]}, 1),
+        ({"encoder_repetition_penalty": 1e300}, 1),
+        ({"encoder_repetition_penalty": 5e-324}, 4),
+        ({"repetition_penalty": 1e-300, "encoder_repetition_penalty": 1e300, "logit_bias": {0: -9}}, 1),
+        ({"sequence_bias": [[[2], 1e300]]}, 2),
+        ({"logit_bias": {7: 1e300}, "exponential_decay_length_penalty": [0, 1e300]}, 7),
+        ({"exponential_decay_length_penalty": [0, -1e300]}, 4),
+    ],
+    ids=str,
+)
+def test_settings_too_large_for_float32_leave_a_token_to_choose(options, best):
+    scores, seen = torch.tensor([[1.0, 2, 0, -1, 3, -2, -2, 0, -2]]), [0, 1, 2, 3]
+    rules = Rules(GenerationConfig(ENDS).params(options), 1, LENGTH, seen)
+    changed = apply_rules(scores, [rules], [seen])
+    check_scores(changed)
+    assert changed.argmax() == best
 
 
 def test_rows_of_other_lengths_and_settings_get_what_they_get_alone():
