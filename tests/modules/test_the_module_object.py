@@ -86,6 +86,41 @@ def test_a_build_leaves_the_module_and_its_examples_as_they_were(tmp_path):
     assert not x.any() and not vars(cache)
 
 
+class OwnGenerator(torch.Generator):
+    pass
+
+
+class OwnRandom(random.Random):
+    pass
+
+
+class Drawing(nn.Module):
+    """Holds each kind of random generator, some only by a method."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.plain, self.own = nn.Linear(6, 6), torch.Generator(), OwnGenerator()
+        self.others = [OwnRandom(0), np.random.default_rng(0), np.random.RandomState(0)]
+        self.methods = [random.Random(0).random, np.random.default_rng(0).random]
+
+    def draws(self):
+        drawn = [torch.rand((), generator=each).item() for each in (self.plain, self.own)]
+        return [*drawn, *[each.random() for each in self.others], *[method() for method in self.methods]]
+
+    def forward(self, x):
+        return self.inner(x) + sum(self.draws())
+
+
+def test_the_generators_that_a_module_holds_advance_only_by_its_real_calls(tmp_path):
+    module, plain, x = Drawing().eval(), Drawing(), rand(4, 6)
+    plans.build(module, (x,), tmp_path / "built")
+    assert module.draws() == plain.draws()
+    with aotc.record(module, cache_dir=tmp_path / "recorded", level=0):
+        module(x)
+    plain(x)
+    assert module.draws() == plain.draws()
+
+
 STEPS, SEEN, TOTAL = 0, [], torch.zeros(6)
 
 

@@ -29,6 +29,30 @@ _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 _HOLDERS = (torch.nn.Module, types.SimpleNamespace, collections.UserDict, collections.UserList)
 
 
+def _same_state(now: Any, before: Any) -> bool:
+    """NumPy gives a generator's state as dicts of numbers and arrays."""
+    if isinstance(now, dict):
+        return now.keys() == before.keys() and all(_same_state(now[key], before[key]) for key in now)
+    return np.array_equal(now, before)
+
+
+# How the state of each kind of random generator is read, written and compared.
+_GENERATORS: dict[type, tuple[Callable[..., Any], ...]] = {
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state, torch.equal),
+    random.Random: (random.Random.getstate, random.Random.setstate, operator.eq),
+    np.random.RandomState: (
+        lambda each: each.get_state(legacy=False),
+        np.random.RandomState.set_state,
+        _same_state,
+    ),
+    np.random.BitGenerator: (
+        operator.attrgetter("state"),
+        lambda each, state: setattr(each, "state", state),
+        _same_state,
+    ),
+}
+
+
 @contextlib.contextmanager
 def restoring(*roots: object, generators: bool = True) -> Iterator[None]:
     """On leaving, all that can be reached from `roots` is as it was, and so are the random `generators`."""
@@ -128,10 +152,13 @@ class Snapshot:
             self._keep(
                 value.copy, functools.partial(np.copyto, value), lambda a, b: a.tobytes() == b.tobytes()
             )
-        elif cls is torch.Generator:
-            self._keep(value.get_state, value.set_state, torch.equal)
-        elif cls is random.Random:
-            self._keep(value.getstate, value.setstate, operator.eq)
+        elif kind := next((kind for kind in _GENERATORS if issubclass(cls, kind)), None):
+            read, write, same = _GENERATORS[kind]
+            self._keep(functools.partial(read, value), functools.partial(write, value), same)
+        elif issubclass(cls, np.random.Generator):
+            return [value.bit_generator]
+        elif cls is types.BuiltinMethodType:
+            return [value.__self__]
         elif cls is types.CellType:
             return self._keep_slot(vars(cls)["cell_contents"], value)
         elif cls is types.FunctionType and not is_library(value.__module__):
