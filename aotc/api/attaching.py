@@ -67,7 +67,7 @@ def detach(module: T) -> T:
 
     release(module)
     for forward in forwards(module):
-        forward.remove()
+        forward.release()
     ON_DEMAND.difference_update([each for each in ON_DEMAND if each.model is module])
     return module
 

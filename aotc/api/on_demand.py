@@ -22,7 +22,8 @@ from aotc.modules.calls import Call, leaves
 from aotc.modules.holders import root_of
 from aotc.modules.signature import Signature
 from aotc.modules.subject import Subject, kind_of
-from aotc.runtime.attach.attachment import Attachment, Forward, Miss
+from aotc.runtime.attach.attachment import Attachment
+from aotc.runtime.attach.forward import Forward, Miss
 from aotc.runtime.attach.function_module import FunctionModule
 from aotc.runtime.attach.stand_in import STEPPED_ASIDE
 from aotc.runtime.locks import Depth, new_lock

@@ -175,3 +175,22 @@ def test_a_key_that_is_not_in_the_source_is_not_in_the_bundle():
     assert "is pinned where parts[" in str(recording.result.builds[0].outcome.notes)
     files = [path for path in Path(os.environ["AOTC_CACHE_DIR"]).rglob("*") if path.is_file()]
     assert not any(word in path.read_bytes() for path in files for word in (b"alice", b"brien"))
+
+
+@pytest.mark.parametrize("on_miss", ["error", "build"])
+def test_stats_and_detach_reach_a_forward_that_has_been_wrapped(on_miss, tmp_path):
+    model = Net().eval()
+    aotc.build(model, (X,), cache_dir=tmp_path, level=0)
+    expected, inner = aotc.attach(model, cache_dir=tmp_path, on_miss=on_miss)(X), model.forward
+    model.forward = wrapper = lambda x: inner(x) * 2
+    assert served(model) == (1, 0, 0)
+    aotc.detach(model)
+    assert vars(model).keys() - vars(Net()).keys() == {"forward"} and model.forward is wrapper
+    before = inner.stats.snapshot()
+    torch.testing.assert_close(model(X), expected * 2)
+    torch.testing.assert_close(model.train()(X[None]), expected[None] * 2)
+    assert inner.stats.snapshot() == before
+    # The library takes its wrapper off again.
+    model.eval().forward = inner
+    torch.testing.assert_close(aotc.attach(model, cache_dir=tmp_path)(X), expected)
+    assert served(model) == (1, 0, 0)

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ from aotc.runtime.attach.layouts import OwnLayouts
 ENTRIES = frozenset({"forward", "state_dict", OwnCall.NAME, *METHODS})
 # Whether this thread is recording, building or looking something up, which nothing may then start again.
 STEPPED_ASIDE = contextvars.ContextVar("aotc_stepped_aside", default=False)
+# By their owners. One that has been wrapped since is no longer in its owner's `__dict__`.
+_INSTALLED = weakref.WeakKeyDictionary[Any, "weakref.WeakSet[StandIn]"]()
 
 
 class StandIn:
@@ -38,12 +41,14 @@ class StandIn:
     def install(self) -> None:
         """Makes calls come here."""
         vars(self.owner)["forward"] = self
+        _INSTALLED.setdefault(self.owner, weakref.WeakSet()).add(self)
         if isinstance(self.owner, torch.nn.Module):
             keep_copies_plain(self.owner, self, self.displaced)
             OwnCall.install(self.owner)
 
     def remove(self) -> None:
         """Gives the owner the forward that it had."""
+        _INSTALLED.get(self.owner, weakref.WeakSet()).discard(self)
         forget_copies(self.owner, self)
         OwnCall.remove(self.owner)
         self.layouts.restore()
@@ -80,9 +85,17 @@ def relay(modules: Iterable[torch.nn.Module]) -> None:
 
 def stand_ins(model: object) -> list[StandIn]:
     """What stands in for `model`, or for any module that it holds."""
-    owners = [model] if isinstance(model, types.FunctionType) else places_in(root_of(model)).values()
-    forwards = [vars(owner).get("forward") for owner in owners]
+    forwards = [vars(owner).get("forward") for owner in _owners(model)]
     return [forward for forward in forwards if isinstance(forward, StandIn)]
+
+
+def installed(model: object) -> list[StandIn]:
+    """The same, with those that something else has been put around."""
+    return [each for owner in _owners(model) for each in list(_INSTALLED.get(owner, ()))]
+
+
+def _owners(model: object) -> Iterable[Any]:
+    return [model] if isinstance(model, types.FunctionType) else places_in(root_of(model)).values()
 
 
 @contextlib.contextmanager
