@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import aotc
+from aotc.quant.packing import dequantize
+from aotc.runtime.weights.packed import repacking
 from tests.support.passes import build, save_model
 from tests.support.quantized import SIZES, change_config, compress_folder, compressed_scheme
 
@@ -101,3 +103,33 @@ def test_awq_with_a_scaled_activation_is_refused(tmp_path):
     )
     with pytest.raises(aotc.BuildError, match=r"act\.scales"):
         build(tmp_path, tmp_path / "cache")
+
+
+@pytest.mark.parametrize(
+    ("preset", "part", "code"),
+    [("FP8_DYNAMIC", "weight", 0x7F), ("FP8_BLOCK", "weight", 0xFF), ("NVFP4A16", "weight_scale", 0x7F)],
+)
+def test_an_e4m3_nan_stays_nan_for_kernels_that_widen_by_bits(preset, part, code, tmp_path, monkeypatch):
+    save_model(tmp_path / "model", "llama", **SIZES, num_hidden_layers=1)
+    blocks = {"block_structure": [16, 32]} if preset == "FP8_BLOCK" else {}
+    compress_folder(tmp_path / "model", [compressed_scheme(preset, **blocks)])
+    build(tmp_path / "model", tmp_path / "cache")
+    tensors = load_file(tmp_path / "model" / "model.safetensors")
+    tensors[f"{DOWN}.{part}"].view(torch.uint8)[3, 1] = code
+    faulty = []
+
+    def repack(parts, layout, *rest):
+        weight = real(parts, layout, *rest)
+        as_read = [
+            each.view(torch.uint8).where(each.view(torch.uint8) & 0x7F != 0x7F, 0x7E).view(each.dtype)
+            if each.itemsize == 1
+            else each
+            for each in weight
+        ]
+        faulty.extend(dequantize(layout, *as_read).isnan().any(1).nonzero().flatten().tolist())
+        return weight
+
+    real = repacking.repack
+    monkeypatch.setattr(repacking, "repack", repack)
+    aotc.load(tmp_path / "model", cache_dir=tmp_path / "cache", device="cpu", weights=tensors).close()
+    assert faulty == [3]

@@ -28,7 +28,7 @@ def repack(
         batches, places = _batches(part, device, uploads)
         decoded = [decode(batch, columns_of(part.weight)[0], layout) for batch in batches]
         made.append([_arranged(each, places) for each in zip(*decoded, strict=True)])
-    tensors = [joined(each, dim) for each in zip(*made, strict=True)]
+    tensors = _with_nan_in_scales(layout, [joined(each, dim) for each in zip(*made, strict=True)])
     if (scales := named_parts(layout, tensors).input_scales) is not None:
         # The input is rounded once for all the parts, and the largest of their scales clips least.
         scales = scales.amax(-1, keepdim=True).expand_as(scales).contiguous()
@@ -37,6 +37,25 @@ def repack(
         ]
     scheme = parts[0].matrices[0].scheme
     return [*tensors, _order(parts[0], device, uploads)] if scheme and scheme.reordered else tensors
+
+
+def _with_nan_in_scales(layout: PackedLayout, tensors: list[Tensor]) -> list[Tensor]:
+    """Kernels widen an e4m3 number by its bits, and would read NaN as 480. So its row gets a NaN scale."""
+    parts = named_parts(layout, tensors)
+    if layout.element == "e4m3":
+        rows = _has_nan(parts.values)
+        parts = parts._replace(
+            scales=parts.scales.masked_fill(rows[..., None] if layout.group else rows, torch.nan)
+        )
+    if layout.scale == "e4m3" and parts.row_scales is not None:
+        rows = _has_nan(parts.scales if layout.group else parts.scales[..., None])
+        parts = parts._replace(row_scales=parts.row_scales.masked_fill(rows, torch.nan))
+    return [each for each in parts if each is not None]
+
+
+def _has_nan(codes: Tensor) -> Tensor:
+    """For each row of e4m3 numbers, with no copy of them. Either NaN is the greatest byte of its sign."""
+    return (codes.view(torch.int8).amax(-1) == 0x7F) | (codes.view(torch.uint8).amax(-1) == 0xFF)
 
 
 def widen(packed: PackedWeight, device: torch.device, uploads: Uploads) -> Tensor:
