@@ -100,11 +100,10 @@ def size_one_jobs(
     return {need: job for need, job in more.items() if need not in jobs}
 
 
-def layer_kernels(program: Program, target: Target) -> list[TritonKernel | CppKernel]:
-    """The kernels that a program's stateful layers have for `target`."""
-    layers = read_layers(program.spec.layers if isinstance(program.spec, BackboneSpec) else ())
+def layer_kernels(backbone: BackboneSpec, target: Target) -> list[TritonKernel | CppKernel]:
+    """The kernels that a decoder's stateful layers have for `target`."""
     kernels: list[TritonKernel | CppKernel] = []
-    for layer, specs in layers.values():
+    for layer, specs in read_layers(backbone.layers).values():
         if target.device == "cuda":
             kernels += layer.gpu_kernels(specs)
         elif has_custom_kernels(target):
@@ -116,9 +115,10 @@ def kernel_sets(program: Program, target: Target) -> list[Sequence[TritonKernel 
     """All of a program's hand-written kernels, in sets that a bundle holds whole or not at all."""
     if not isinstance(program.spec, BackboneSpec):
         return []
+    layers = layer_kernels(program.spec, target)
     if target.device == "cuda":
-        return [layer_kernels(program, target), list(sampling_kernels(program.spec).values())]
-    return [layer_kernels(program, target), [CPU_SAMPLING] if has_custom_kernels(target) else []]
+        return [layers, list(sampling_kernels(program.spec).values())]
+    return [layers, [CPU_SAMPLING] if has_custom_kernels(target) else []]
 
 
 class Compiled:

@@ -34,7 +34,7 @@ def load_capturing(monkeypatch):
         aotc.build(folder, level=0, target="cpu", **choices)
         model = aotc.load(folder, device="cpu")
         rank = model._rank
-        listed = layer_kernels(rank.program("backbone"), Target("sm_90"))
+        listed = layer_kernels(rank.program("backbone").spec, Target("sm_90"))
         kernels = stand_ins(listed)
         rank.manifest = replace(rank.manifest, recipe=replace(rank.manifest.recipe, level=2))
         plain = rank.program("backbone").pieces
