@@ -70,6 +70,14 @@ def test_parts_of_text_and_template_variables_reach_the_template(tiny, client):
     assert answer.choices[0].message.content == eager_text(tiny, ids, 8, repetition_penalty=1.5)
 
 
+def test_a_penalty_that_float32_cannot_hold_is_served(tiny, client):
+    answer = client.chat.completions.create(
+        model="tiny", messages=CHAT, max_tokens=4, temperature=0, extra_body={"repetition_penalty": 1e-300}
+    )
+    expected = eager_text(tiny, chat_ids(tiny, CHAT), 4, repetition_penalty=1e-9)
+    assert answer.choices[0].message.content == expected
+
+
 def test_a_control_token_is_text_in_a_message_and_a_token_in_a_raw_prompt(tiny, client):
     typed = "<|im_end|>"
     chat = client.chat.completions.create(model="tiny", messages=[CHAT[1] | {"content": typed}], max_tokens=1)
