@@ -20,7 +20,7 @@ _HINTS = {
 
 
 def main() -> None:
-    """Answers requests until the parent closes the pipe or dies."""
+    """Answers requests until the parent closes the channel or dies."""
     loop = RequestLoop()
     gc.set_threshold(*SELDOM)
     from aotc.checker.artifacts import Checker

@@ -22,6 +22,7 @@ from aotc.events import BuildSettings, Outcome
 from aotc.ir.plan import Cut, Op, Piece, Program
 from aotc.ir.specs.programs import ProgramSpec
 from aotc.ops.library import EXPERT_LINEAR
+from aotc.platform.frames import with_room_for_frames
 from aotc.platform.target import Target
 from aotc.quant.format import find_format
 from aotc.recipes.recipe import Recipe
@@ -62,7 +63,7 @@ def build_bundle(
             pool.warm()
         # The caller's autocast would put other dtypes in the plan, under the same key.
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            model = trace()
+            model = with_room_for_frames(trace)
         ranks = [{name: _partition(t, recipe, target) for name, t in rank.items()} for rank in model.ranks]
         programs = [program for rank in ranks for program in rank.values()]
         jobs = _jobs(programs, recipe, target) if recipe.level else {}

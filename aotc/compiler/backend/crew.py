@@ -3,10 +3,11 @@
 import collections
 import signal
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from aotc.compiler.backend.process import WorkerProcess
+from aotc.compiler.backend.process import Spawned, WorkerProcess
 from aotc.platform.target import Target
 
 Task = TypeVar("Task")
@@ -53,6 +54,11 @@ class Crew(Generic[Task]):
         while self.busy:
             self.busy.popitem()[0].stop()
 
+    def kill(self) -> None:
+        """Has every worker end, so that `stop` need not wait for them one after another."""
+        for worker in (*self.busy, *self._idle):
+            worker.kill()
+
     def stop(self) -> None:
         """Stops every worker."""
         self.abandon()
@@ -68,7 +74,8 @@ class Crew(Generic[Task]):
 
 def start_checker(target: Target, scratch: Path) -> WorkerProcess:
     """A worker that runs artifacts. It is named and not imported, because it uses the runtime."""
-    return WorkerProcess("aotc.checker.worker", {"device": target.device}, target.device == "cuda", scratch)
+    settings, sees_gpu = {"device": target.device}, target.device == "cuda"
+    return WorkerProcess(partial(Spawned, "aotc.checker.worker", settings, sees_gpu, scratch))
 
 
 def verdict_of(reply: dict[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ PACKED = "packed.o"
 FENCE = "fence.so"
 
 _FLAGS = (
-    "-O2", "-fPIC", "-fopenmp", "-w", "-DNDEBUG",
+    "-fPIC", "-fopenmp", "-w", "-DNDEBUG",
     "-DTORCH_INDUCTOR_CPP_WRAPPER", "-DSTANDALONE_TORCH_HEADER", "-DC10_USING_CUSTOM_GENERATED_MACROS",
     # As Inductor compiles: arithmetic is neither reordered nor fused, and it vectorises loops itself.
     "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=off", "-fno-tree-vectorize",
@@ -92,10 +92,14 @@ def compiler_for(target: Target, cuda_includes: list[str]) -> Compiler:
     torch = toolchain.torch_folder()
     flags = [*_FLAGS, "-std=c++20" if numbers(torch_build().version) >= (2, 12) else "-std=c++17"]
     if target.device == "cuda":
-        # The host's side only launches kernels, so it is built for any CPU of this family.
-        flags += ["-DUSE_CUDA", "-march=armv8-a" if platform.machine() == "aarch64" else "-march=x86-64"]
+        # The host's side only launches kernels, so it is built quickly, and for any CPU of this family.
+        flags += [
+            "-O1",
+            "-DUSE_CUDA",
+            "-march=armv8-a" if platform.machine() == "aarch64" else "-march=x86-64",
+        ]
     else:
-        flags += _INSTRUCTION_SETS[target.name]
+        flags += ["-O2", *_INSTRUCTION_SETS[target.name]]
     for number, folder in enumerate([str(torch / "include"), *cuda_includes]):
         flags += [f"-I{folder}", f"-ffile-prefix-map={folder}=include{number or ''}"]
     return Compiler(toolchain.compiler() or "g++", tuple(flags), target.device, has_custom_kernels(target))

@@ -45,16 +45,13 @@ LAUNCHES = "launches"  # where an action's record keeps them
 
 
 class WorkerSettings(TypedDict):
-    """What a compile worker is started with. It uses the GPU only if kernels are `timed`.
-
-    It holds the lock at `turn` while it starts.
-    """
+    """What the compile workers are started with. They use the GPU only if kernels are `timed`."""
 
     target: str
     timed: bool
     cuda_includes: list[str]
     temp: str
-    turn: str
+    jobs: int
 
 
 class CompileRequest(TypedDict):

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import itertools
 import math
 import re
 import selectors
@@ -15,6 +14,7 @@ from typing import Any, Self
 from aotc.cache.checks import Check
 from aotc.compiler.backend import toolchain
 from aotc.compiler.backend.crew import Crew, start_checker, verdict_of
+from aotc.compiler.backend.forking import ForkServer
 from aotc.compiler.backend.jobs import (
     Built,
     CompileRequest,
@@ -37,9 +37,7 @@ from aotc.platform import host
 from aotc.platform.target import Target
 from cache_store import Store, Writer
 
-# Started before the number of jobs is known. One that starts later takes longer than most jobs do.
-_MOST_WARM_WORKERS = 16
-_LEAST_STARTING = 4
+_MOST_WARM_WORKERS = 16  # started before the number of jobs is known
 _COMPILERS_FOR_A_CHECKER = 6
 _LOCK_RETRY_SECONDS = 0.1
 
@@ -67,8 +65,7 @@ class Pool:
         self._tuned = is_tuned(target, level)
         self._launches = known_launches(writer.store) if self._tuned else None
         self._is_runnable = can_run(target)
-        # Workers start on half of the cores at a time, or they would slow the trace that they wait for.
-        self._turns = itertools.cycle(range(max(host.cores() // 2, _LEAST_STARTING)))
+        self._server: ForkServer | None = None
         self._compilers: Crew[_Task] = Crew(self._start_compiler, settings.jobs)
         checkers = -(-settings.jobs // _COMPILERS_FOR_A_CHECKER)
         self._checkers: Crew[_Task] = Crew(lambda: start_checker(target, writer.scratch), checkers)
@@ -77,7 +74,11 @@ class Pool:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._checkers.kill()
+        self._compilers.kill()
         self._compilers.stop()
+        if self._server:
+            self._server.stop()
         self._checkers.stop()
 
     def warm(self) -> None:
@@ -120,6 +121,10 @@ class Pool:
         return [done[action] for action in actions]
 
     def _start_compiler(self) -> WorkerProcess:
+        self._server = self._server or self._start_server()
+        return WorkerProcess(self._server.fork)
+
+    def _start_server(self) -> ForkServer:
         for problem, fix in toolchain.problems(self._target):
             raise BuildError(problem, fix)
         is_gpu, timed = self._target.device == "cuda", self._tuned and self._is_runnable
@@ -128,9 +133,9 @@ class Pool:
             "timed": timed,
             "cuda_includes": [str(folder) for folder in toolchain.cuda_includes()] if is_gpu else [],
             "temp": tempfile.gettempdir(),
-            "turn": str(self._writer.scratch.absolute() / f"start-{next(self._turns)}.lock"),
+            "jobs": self._settings.jobs,
         }
-        return WorkerProcess("aotc.compiler.backend.worker", settings, timed, self._writer.scratch)
+        return ForkServer("aotc.compiler.backend.worker", settings, timed, self._writer.scratch)
 
     def _find(self, action: str) -> Built | None:
         found = self._writer.find_action(action)

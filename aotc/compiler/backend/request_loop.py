@@ -25,7 +25,7 @@ class RequestLoop:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def serve(self, answer: Callable[[Any], Mapping[str, object]], hint: str) -> None:
-        """Answers requests until the parent closes the pipe or dies. `hint` is for errors that have none."""
+        """Answers requests until the parent closes the channel or dies. `hint` is for errors with none."""
         while True:
             request = json.loads(self._requests.get())
             try:
@@ -43,9 +43,9 @@ class RequestLoop:
                 work()
 
     def _listen(self) -> None:
-        # The pipe closes however the parent ends, and the worker must not outlive it.
-        with open(0, "rb", closefd=False) as pipe:
-            for line in pipe:
+        # The channel closes however the parent ends, and the worker must not outlive it.
+        with open(0, "rb", closefd=False) as channel, contextlib.suppress(ConnectionError):
+            for line in channel:
                 self._requests.put(line)
         os.killpg(os.getpid(), signal.SIGKILL)
 

@@ -1,19 +1,20 @@
-"""The worker process: reads jobs from its standard input and compiles each to a shared object."""
+"""The process that forks the compile workers, which read jobs and compile each to a shared object."""
 
 import contextlib
 import gc
 import json
+import os
 import sys
-import threading
 import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from aotc.cache.checks import GRAPH, NOT_CHECKED
 from aotc.compiler.backend import cxx, prebuilt
 from aotc.compiler.backend.compat.gluon import GluonFailed
+from aotc.compiler.backend.forking import end_with_build, serve_forks
 from aotc.compiler.backend.jobs import (
     LAUNCHES,
     CompileRequest,
@@ -26,7 +27,7 @@ from aotc.compiler.backend.request_loop import RequestLoop
 from aotc.errors import Error
 from aotc.ir.plan import Op, Piece, Ref, TensorType
 from aotc.platform.collector import SELDOM
-from aotc.platform.file_lock import locked
+from aotc.platform.frames import with_room_for_frames
 from aotc.platform.target import Target
 
 if TYPE_CHECKING:
@@ -34,36 +35,54 @@ if TYPE_CHECKING:
 
 _NO_GRAPH = "it is a hand-written kernel, which has no graph"
 _SOFTMAX = Op("aten.softmax.int", (Ref("x0"), 1), ("v0",))
-_FIRST_JOB = PieceJob(Piece({"x0": TensorType((8, 64), "float32")}, (_SOFTMAX,), ("v0",)), {}, "")
+_FIRST_JOB = PieceJob(Piece({"x0": TensorType(("n", 64), "float32")}, (_SOFTMAX,), ("v0",)), {}, "")
+_MOST_PREBUILDERS = 4
+_Answer: TypeAlias = Callable[[CompileRequest], dict[str, object]]
 
 
 def main() -> None:
-    """Answers requests until the parent closes the pipe or dies."""
-    loop = RequestLoop()
+    """Forks workers, each of which answers requests until the build closes its channel or dies."""
+    settings: WorkerSettings = json.loads(sys.argv[1])
+    os.dup2(2, 1)  # whatever a library prints must not be taken for a reply
     try:
-        answer = _start(json.loads(sys.argv[1]), loop)
+        start = _prepare(settings)
     except Error as error:
-        answer = partial(_refuse, error)
-    loop.serve(answer, "-O0 builds without Inductor")
+        start = partial(partial, _refuse, error)
+    # CUDA cannot be used after a fork of a process that has started it.
+    answer = None if settings["timed"] else start()
+    gc.freeze()
+    sys.stdout.flush()
+    serve_forks()
+    loop = RequestLoop()
+    with_room_for_frames(partial(loop.serve, answer or start(), "-O0 builds without Inductor"))
 
 
-def _start(settings: WorkerSettings, loop: RequestLoop) -> Callable[[CompileRequest], dict[str, object]]:
-    """Sets this process up, and gives the function that answers a request."""
+def _prepare(settings: WorkerSettings) -> Callable[[], _Answer]:
+    """Has the headers compiled beside the import of torch, and gives the function that does that import."""
     target = Target(settings["target"])
     compiler = cxx.compiler_for(target, settings["cuda_includes"])
     shared = prebuilt.folder_for(compiler, Path(settings["temp"]))
-    threading.Thread(target=_prebuild, args=(compiler, shared), daemon=True).start()
+    # Not threads, since a worker would inherit the locks that they hold.
+    for _ in range(min(settings["jobs"], _MOST_PREBUILDERS)):
+        if not os.fork():
+            _prebuild(compiler, shared)
+    end_with_build()
+    return partial(_start, target, compiler, shared, settings["timed"])
 
-    with locked(Path(settings["turn"])):
-        # Imported only now, so that the threads above run during the seconds that it takes.
-        gc.set_threshold(*SELDOM)
+
+def _start(target: Target, compiler: cxx.Compiler, shared: Path, timed: bool) -> _Answer:
+    """Sets this process up, and gives the function that answers a request."""
+    gc.set_threshold(*SELDOM)
+    try:
         from aotc.compiler.backend.generate import Generator
 
         gc.freeze()
-        generator = Generator(target, shared.parent / "tuning.lock" if settings["timed"] else None)
-        if target.device == "cuda":
-            # Inductor and Triton take seconds longer over their first kernel.
-            loop.rehearse(lambda: generator.generate(describe(_FIRST_JOB), None, safer=False))
+        generator = Generator(target, shared.parent / "tuning.lock" if timed else None)
+    except Error as error:
+        return partial(_refuse, error)
+    # Inductor takes seconds longer over its first graph. A request that meets the same fault reports it.
+    with contextlib.suppress(Exception):
+        generator.generate(describe(_FIRST_JOB), None, safer=False)
     return lambda request: _answer(request, generator, compiler, shared)
 
 
@@ -98,10 +117,13 @@ def _answer(
     return reply | {"fence": str(shared / cxx.FENCE) if compiler.device == "cpu" else None}
 
 
-def _prebuild(compiler: cxx.Compiler, shared: Path) -> None:
-    # The first job tries again, and reports the failure.
-    with contextlib.suppress(Error, OSError):
+def _prebuild(compiler: cxx.Compiler, shared: Path) -> NoReturn:
+    try:
+        # The build learns of the server's death only when no process holds its channel.
+        os.dup2(2, 0)
         prebuilt.prepare(compiler, shared, wait=False)
+    finally:
+        os._exit(0)  # The first job tries again, and reports any failure.
 
 
 def _dump(sources: cxx.Sources, path: Path) -> None:

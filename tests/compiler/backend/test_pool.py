@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,7 +12,6 @@ from aotc.compiler.backend import pool as pool_module
 from aotc.compiler.backend.cxx import compiler_for
 from aotc.compiler.backend.jobs import PieceJob, action_key
 from aotc.compiler.backend.pool import Pool
-from aotc.compiler.backend.process import WorkerProcess
 from aotc.errors import BuildError
 from aotc.events import BuildSettings
 from aotc.platform import host
@@ -38,15 +38,23 @@ with open_writer(Store(pathlib.Path(sys.argv[1]))) as writer:
         print("torch" in sys.modules, flush=True)
         time.sleep(600)
 """
+# A sitecustomize under which the server's own first job passes, and a worker's sends it a signal.
+WITHOUT_INDUCTOR = """
+import os, signal, sys, types
+stub = sys.modules["aotc.compiler.backend.generate"] = types.ModuleType("stub")
+def Dying(number, server=os.getpid()):
+    generate = lambda *args, **kwargs: os.getpid() == server or os.kill(os.getpid(), number)
+    return lambda *args: types.SimpleNamespace(generate=generate)
+"""
 
 
 @pytest.fixture
-def compiled(monkeypatch):
+def compiled(monkeypatch, tmp_path_factory):
     """Replaces workers with ones that answer at once, and lists the sizes that they were asked for."""
-    sizes = []
+    sizes, scratch = [], tmp_path_factory.mktemp("instant")
 
     class InstantWorker:
-        def __init__(self, module, settings, sees_gpu, scratch):
+        def __init__(self, start):
             self.file, (self.ready, self.signal) = scratch / str(id(self)), os.pipe()
 
         def fileno(self):
@@ -62,11 +70,15 @@ def compiled(monkeypatch):
             info = {"guards": [["ge", "m", 1]], "requires": {}}
             return {"file": str(self.file), "info": info, "verdict": {"how": "graph"}}
 
+        def kill(self):
+            pass
+
         def stop(self):
             os.close(self.ready)
             os.close(self.signal)
 
     monkeypatch.setattr(pool_module, "WorkerProcess", InstantWorker)
+    monkeypatch.setattr(pool_module, "ForkServer", Mock())
     monkeypatch.setattr(pool_module, "can_run", lambda target: False)
     return sizes
 
@@ -119,10 +131,20 @@ def test_other_jobs_go_on_while_another_build_holds_one(compiled, tmp_path):
     assert compiled[-1] == 1 and len(results[0]) == 6
 
 
-def test_a_dead_worker_is_an_error_that_names_the_job(monkeypatch, tmp_path):
-    monkeypatch.setattr(WorkerProcess, "send", lambda self, request: self._process.kill())
-    with open_writer(Store(tmp_path)) as writer, Pool(TARGET, 2, writer, BuildSettings()) as pool:
-        with pytest.raises(BuildError, match=r"size 1 did not compile.*killed by signal 9"):
+@pytest.mark.parametrize(
+    ("dying", "error"),
+    [
+        ("stub.Generator = Dying(signal.SIGSEGV)", "killed by signal 11"),
+        ("stub.Generator = Dying(signal.SIGKILL)", "killed by signal 9"),
+        ("print('no torch', file=sys.stderr); os._exit(3)", "exited with status 3\nno torch"),
+    ],
+    ids=["crashed", "killed", "before the fork"],
+)
+def test_a_dead_worker_is_an_error_that_names_the_job(monkeypatch, tmp_path, dying, error):
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_INDUCTOR + dying)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with open_writer(Store(tmp_path / "cache")) as writer, Pool(TARGET, 2, writer, BuildSettings()) as pool:
+        with pytest.raises(BuildError, match=f"size 1 did not compile.*{error}"):
             pool.compile(JOBS)
         with writer.lock_action(action_key(JOBS[0], TARGET, 2), blocking=False) as free:
             assert free

@@ -35,6 +35,15 @@ def contiguous(x: torch.Tensor, memory_format: torch.memory_format = torch.conti
     return x.clone(memory_format=memory_format)
 
 
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`linear`, which would ask whether a slice is contiguous, as it is where another size is 1."""
+    is_asked = x.dim() > 2 and any(isinstance(size, torch.SymInt) for size in x.shape)
+    is_known = partial(is_contiguous_for_memory_format_or_false, memory_format=torch.contiguous_format)
+    if bias is None or not is_asked or is_known(x):
+        return torch.ops.aten.linear.default(x, weight, bias)
+    return torch.matmul(x, weight.t()) + bias
+
+
 def example_of(size: int | torch.SymInt) -> int:
     """The value that `size` is traced with. Reading it assumes nothing, so it may decide only speed."""
     return size if isinstance(size, int) else int(size.node.hint)
@@ -72,6 +81,7 @@ _ASK_FOR_A_LAYOUT = [
 ]
 # What a piece is traced with in place of these operators.
 STAND_INS: dict[str, Callable[..., torch.Tensor]] = {
+    "aten.linear.default": linear,
     "aten.slice_scatter.default": _slice_scatter,
     **{name: partial(_without_guards, name) for name in _ASK_FOR_A_LAYOUT},
 }

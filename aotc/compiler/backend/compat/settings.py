@@ -8,10 +8,12 @@ import torch
 from torch._inductor import cpu_vec_isa
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+from torch.hub import _Faketqdm
 
 from aotc.compat.patches import Patch, around, given, install, patched, returning, value
 from aotc.compiler.backend.compat import numerics, strides
 from aotc.compiler.backend.compat.any_size import allow_any_size
+from aotc.compiler.trace.compat.quick_sizes import QUICK_SIZES
 from aotc.platform.target import Target
 
 _VECTOR_SETS = {
@@ -25,7 +27,7 @@ def configure(target: Target) -> None:
     """Sets this process up to generate code for `target`, and for nothing that it finds on this machine."""
     torch.set_grad_enabled(False)
     allow_any_size()
-    install((*strides.PATCHES, *numerics.AS_EAGER, *_PATCHES))
+    install((*strides.PATCHES, *numerics.AS_EAGER, *QUICK_SIZES, *_PATCHES))
     vector_sets = [_VECTOR_SETS[target.name]()] if target.name in _VECTOR_SETS else []
     install([_VALID_VECTOR_SETS], lambda: vector_sets)
 
@@ -103,6 +105,14 @@ _PATCHES = (
             key=getattr(torch.ops.aten, name).default,
         )
         for name in ("sin", "cos", "exp", "log")
+    ],
+    *[
+        Patch(
+            f"{module}:tqdm",
+            "even a hidden progress bar starts a thread, and makes a lock that forked workers would share",
+            value(_Faketqdm),
+        )
+        for module in ("torch.fx.interpreter", "torch._inductor.async_compile")
     ],
     Patch("torch._inductor.config:size_asserts", "the runtime checks the sizes of every call", value(False)),
     Patch(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from aotc.compiler.backend.compat import shims
+from aotc.compiler.backend.compat import any_size, shims
 from aotc.compiler.backend.compat.any_size import contiguous
 from aotc.ops.library import define
 
@@ -45,7 +45,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`. In 16 bits only one row is ours, since torch may have matrix instructions for more."""
     suits = x.dtype == torch.float32 or (x.dtype in _SIXTEEN_BITS and _is_one_row(x))
     if not (suits and _is_large_matrix(weight)):
-        return torch.ops.aten.linear.default(x, weight, bias)
+        return any_size.linear(x, weight, bias)
     return finished(_products(x, weight), bias, x.dtype)
 
 

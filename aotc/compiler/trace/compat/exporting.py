@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
+import torch
 from torch._dynamo.exc import TorchRuntimeError
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
@@ -16,6 +17,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import DebuggingVariable
 
 from aotc.compat.patches import Patch, around, patched, returning, value
+from aotc.compiler.trace.compat.quick_sizes import QUICK_SIZES
 
 # transformers, and the `kernels` package that it uses if present, keep state in globals and put it back.
 _RESTORED_GLOBALS = ("G['__import_transformers", "G['__import_kernels_dot__internals")
@@ -34,7 +36,7 @@ class Notes:
 def exporting() -> Iterator[Notes]:
     """Patches Dynamo for the export inside, and takes notes on it."""
     notes = Notes()
-    with patched(_PATCHES), patched(_NOTE_TAKERS, notes):
+    with patched(_PATCHES), patched(QUICK_SIZES), patched(_NOTE_TAKERS, notes):
         yield notes
 
 
@@ -50,6 +52,17 @@ def _wrap_numpy(wrap: Callable[..., object], builder: VariableBuilder, number: o
         return wrap(builder, number)
     builder.install_guards(GuardBuilder.ID_MATCH)
     return ConstantVariable.create(int(number) if isinstance(number, numbers.Integral) else float(number))
+
+
+def _unless_weight(clone: Callable[..., object], value: object, *args: object) -> object:
+    return value if isinstance(value, torch.nn.Parameter) else clone(value, *args)
+
+
+def _on_copies(compute: Callable[..., object], variable: Any) -> object:
+    """Gives Dynamo its copies of the weights when it does run operators, which may write to them."""
+    values = variable.proxy.tracer.real_value_cache
+    values |= {n: each.detach().clone() for n, each in values.items() if isinstance(each, torch.nn.Parameter)}
+    return compute(variable)
 
 
 def _finish(
@@ -95,7 +108,10 @@ def _same_tensors(buffers: Any) -> bool:
 
 
 _CHECKED_ONCE = "Dynamo spends an eighth of a trace on making its guards quick, and they are checked once"
+_COPIES = "an export copies each weight twice, in case a function with a constant result should need it"
 _PATCHES = (
+    Patch("torch._dynamo.variables.builder:_clone_input", _COPIES, around(_unless_weight)),
+    Patch("torch._dynamo.variables:TensorVariable.get_real_value", _COPIES, around(_on_copies)),
     Patch(
         "torch._dynamo.variables.builder:VariableBuilder._wrap",
         "an export loses the value of a NumPy scalar, such as `self.scale = np.sqrt(8)`",
@@ -105,6 +121,11 @@ _PATCHES = (
         "torch._dynamo.variables:TensorVariable.method_attr_data",
         "an export loses the value of `weight.data`",
         value(lambda tensor, tx: tensor.call_method(tx, "detach", [], {})),
+    ),
+    Patch(
+        "torch.fx:GraphModule.print_readable",
+        "Dynamo prints the graph for a log that is off, which is slow for dynamic sizes",
+        returning(""),
     ),
     Patch("torch._dynamo.guards:PyExprCSEPass.count", _CHECKED_ONCE, returning(None)),
     Patch(

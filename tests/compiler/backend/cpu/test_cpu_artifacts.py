@@ -40,7 +40,22 @@ INTERLEAVED = Piece(
     ),
     ("all",),
 )
+# A linear layer reads a part of each row's tokens, which is contiguous only if there is one row.
+PART = Piece(
+    {
+        "x": TensorType(("n", ("add", "m", 3), 4), "float32"),
+        "first": TensorType(("m",), "float32"),
+        "weight": TensorType((6, 4), "float32"),
+        "bias": TensorType((6,), "float32"),
+    },
+    (
+        op("slice.Tensor", "part", "%x", 1, 0, Sym("m")),
+        op("linear.default", "y", "%part", "%weight", "%bias"),
+    ),
+    ("y",),
+)
 JOBS = {
+    "part": PieceJob(PART, {}, "part"),
     "dynamic": PieceJob(layer(HIDDEN, INNER), {}, "layers.0 to ../norm, dynamic"),
     "one row": PieceJob(layer(HIDDEN, INNER), {"n": 1, "m": 1}, "one row"),
     "encoder": PieceJob(encoder(), {}, "encoder"),
@@ -85,7 +100,7 @@ def test_a_write_to_a_slice_assumes_nothing_of_the_number_of_rows(build, n):
 
 
 @pytest.mark.parametrize(("n", "m"), [(1, 1), (5, 1), (1, 3), (2, 2), (133, 17)])
-@pytest.mark.parametrize("name", ["dynamic", "encoder"])
+@pytest.mark.parametrize("name", ["dynamic", "encoder", "part"])
 def test_dynamic_code_matches_eager_at_every_size(build, name, n, m):
     check(build, name, {"n": n, "m": m})
 
@@ -162,7 +177,7 @@ def test_dumps_are_named_by_label_and_stay_in_their_folder(build):
 def test_another_build_reuses_artifacts_and_starts_no_worker(build, monkeypatch):
     assert all(is_cached(job, TARGET, 1, build.store) for job in JOBS.values())
     assert not is_cached(PieceJob(POSITIONS, {"n": 2}, "other"), TARGET, 1, build.store)
-    monkeypatch.setattr("aotc.compiler.backend.pool.WorkerProcess", None)
+    monkeypatch.setattr("aotc.compiler.backend.pool.ForkServer", None)
     with open_writer(build.store) as writer, Pool(TARGET, 1, writer, BuildSettings()) as pool:
         found = pool.compile(list(JOBS.values()))
     for old, new in zip(build.built.values(), found, strict=True):
