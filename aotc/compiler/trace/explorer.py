@@ -5,11 +5,9 @@ explored. The second is whatever the traces that are needed anyway make of it, u
 """
 
 import contextlib
-import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import torch
 
@@ -17,27 +15,32 @@ from aotc.compiler.check.sizes import meets
 from aotc.compiler.graph import Graph
 from aotc.compiler.trace.calls import Example, Traced, check_keyword_order, trace_call
 from aotc.compiler.trace.errors import Refusal, TraceError
+from aotc.compiler.trace.neighbours import (
+    Place,
+    enlarged,
+    grown,
+    is_likely,
+    is_tiny,
+    is_too_large,
+    moved,
+    parted,
+    unused_size,
+)
 from aotc.compiler.trace.numbers import builtin_floats
-from aotc.compiler.trace.ones import is_unified
 from aotc.compiler.trace.sizes import (
     Shapes,
-    Sizes,
     covers,
     fixed_sizes,
     samples,
     shapes_at,
-    size_guards,
     sizes_of,
 )
-from aotc.ir.expr import Expr, symbols
+from aotc.ir.expr import symbols
 
-Place: TypeAlias = tuple[str, int]  # a tensor and one of its dimensions
 MAX_VARIANTS = 16
 SMALL = 300  # ops; a larger graph takes so long to trace and compile that only likely sizes are explored
 _MOST_GUESSES = 4  # traces that no call is known to need
 _GUESSED_OPS = 100  # in all of those
-_LIKELY = 32  # any size up to this is likely, as is one of up to four times an example's
-_LARGEST_PROBE = 1 << 28  # elements; a blank tensor of this size is never touched
 
 
 @dataclass(eq=False)
@@ -83,7 +86,9 @@ class Explorer:
         for shapes in given:
             self._free(shapes)
         self._free_ones(given[0])
-        self._enlarge(self._found[-1])
+        last = self._found[-1]
+        with contextlib.suppress(TraceError):
+            self._probe(enlarged(last.graph, last.shapes, self._steady(last), self._covering))
         self._explore(len(given))
         for found in self._found:
             self._choose_sizes(found, [shapes for shapes in given if self._covering(shapes) is found])
@@ -102,7 +107,7 @@ class Explorer:
                         ones.append(shapes)
                     elif self._probe(shapes) and len(self._found) > MAX_VARIANTS + given:
                         raise TraceError(f"its branches on sizes make more than {MAX_VARIANTS} paths")
-                guesses += [(found, shapes) for shapes in self._parted(found)]
+                guesses += [(found, shapes) for shapes in parted(found.graph, found.shapes)]
             elif not ones:
                 self._guess(*guesses.popleft())
             # Dynamo treats 1 apart. These come after the others, so they are what the limit leaves out.
@@ -115,62 +120,27 @@ class Explorer:
         """Shapes with one size changed, that size, and whether a call is promised code for them."""
         graph, steady = found.graph, self._steady(found)
         sizes, is_small = sizes_of(graph, found.shapes), _ops(graph) <= SMALL
-        numbers = {number for guard in size_guards(graph, sizes) for number in _numbers(guard)}
-        edges = {number + step for number in numbers for step in (-1, 0, 1)}
-        for symbol, size in sizes.items():
-            others = {1, 2, size + 1, 2 * max(sizes.values()), 1024, *sizes.values(), *edges}
-            # Smaller sizes come last, as they are the likelier not to trace.
-            for other in sorted(others.union(self.batch_sizes) - {0, -1}, key=lambda n: (n < size, n)):
-                is_likely = is_small or _is_likely(other, size) or other in self.batch_sizes
-                moved = sizes | {symbol: other}
-                if meets(moved, _ties(graph, sizes)):
-                    yield shapes_at(graph, moved), other, is_likely and symbol not in steady
+        for symbol, other in moved(graph, sizes, self.batch_sizes):
+            is_wanted = is_small or is_likely(other, sizes[symbol]) or other in self.batch_sizes
+            yield shapes_at(graph, sizes | {symbol: other}), other, is_wanted and symbol not in steady
         # No change of a single size need reach the other side of what is asked of several.
         self._has_unexplored |= any(len(symbols(each)) > 1 for each in graph.conditions)
 
-    def _parted(self, found: _Found) -> Iterator[Shapes]:
-        """Shapes in which two sizes differ that the code found equal, which may have been by chance."""
-        unified = {each[1] for each in found.graph.conditions if isinstance(each, tuple) and is_unified(each)}
-        places = [
-            (n, d) for n, type in found.graph.inputs.items() for d, s in enumerate(type.shape) if s in unified
-        ]
-        return (_grown(found.shapes, [place], _unused_size(found.shapes)) for place in places[1:])
-
     def _guess(self, near: _Found, shapes: Shapes) -> None:
         """Traces shapes that no call is known to need, if that is cheap. Else they are left to Python."""
-        if self._covering(shapes) or _is_too_large(shapes):
+        if self._covering(shapes) or is_too_large(shapes):
             return
         graph = near.graph
         is_cheap = self._guesses < _MOST_GUESSES and self._spent + _ops(graph) <= _GUESSED_OPS
         # A trace may take as much longer as a size is larger, as it does for a `split`.
         sizes, traced = sizes_of(graph, shapes), sizes_of(graph, near.shapes)
-        is_far = meets(sizes, graph.conditions) and not all(map(_is_likely, sizes.values(), traced.values()))
-        if is_cheap and not is_far and not any(_is_tiny(found.graph, shapes) for found in self._found):
+        is_far = meets(sizes, graph.conditions) and not all(map(is_likely, sizes.values(), traced.values()))
+        if is_cheap and not is_far and not any(is_tiny(found.graph, shapes) for found in self._found):
             self._guesses += 1
             with contextlib.suppress(TraceError):
                 self._spent += _ops(self._trace(shapes).graph)
         else:
             self._has_unexplored = True
-
-    def _enlarge(self, found: _Found) -> None:
-        """Traces much larger sizes, where the example's are a special case.
-
-        A feature map may have one element, or an image the one size that needs no interpolation.
-        """
-        graph, sizes = found.graph, sizes_of(found.graph, found.shapes)
-        equations = [each for each in graph.conditions if _is_equation(each)]
-        bounds = [each for each in graph.conditions if each not in equations]
-        has_maps = any(re.search("conv|pool", op.op) for op in graph.ops())
-        doubled = {name: sizes | {name: 2 * sizes[name]} for name in self._steady(found)}
-        larger = sizes | {
-            name: (8 if has_maps else 2) * sizes[name]
-            for name, twice in doubled.items()
-            if meets(twice, [*bounds, *_ties(graph, sizes)])
-            and (has_maps or not meets(twice, equations))
-            and not self._covering(shapes_at(graph, twice))
-        }
-        with contextlib.suppress(TraceError):
-            self._probe(shapes_at(graph, larger))
 
     def _free(self, shapes: Shapes) -> None:
         """Tries another size wherever the trace fixed a dimension that was meant to be dynamic."""
@@ -189,14 +159,14 @@ class Explorer:
     def _grows(self, shapes: Shapes, places: list[Place], size: int) -> bool:
         known = list(self._found)
         for attempt in range(size, size + 3):
-            found = self._probe(_grown(shapes, places, attempt))
+            found = self._probe(grown(shapes, places, attempt))
             if found is None or not _pins(found.graph, places):
                 return found is not None
         # Each size has a path of its own, as in a loop over rows. Only sizes that were asked for are kept.
         self._keep(known)
         name, dim = places[0]
         for batch_size in self.batch_sizes if dim == 0 else ():
-            self._probe(_grown(shapes, places, batch_size))
+            self._probe(grown(shapes, places, batch_size))
         self.gaps.add(f"each size of dimension {dim} of {self.calls[0].paths[name]} takes its own path")
         return True
 
@@ -210,21 +180,21 @@ class Explorer:
                 continue
             # The latest trace has every size so far in general position.
             start = self._found[-1].shapes if set(group) <= set(_ones(self._found[-1].shapes)) else shapes
-            if self._frees(start, group, _unused_size(start)):
+            if self._frees(start, group, unused_size(start)):
                 left = [place for place in left if place not in group]
             else:
                 failures += 1
 
     def _frees(self, shapes: Shapes, places: list[Place], size: int) -> bool:
         """Whether these dimensions are dynamic in a trace at another size. If not, nothing is kept of it."""
-        known, grown = list(self._found), _grown(shapes, places, size)
+        known, other = list(self._found), grown(shapes, places, size)
         try:
-            if not _pins(self._trace(grown).graph, places):
+            if not _pins(self._trace(other).graph, places):
                 return True
         except TraceError as error:
             if isinstance(error, Refusal) and not self._found:
                 raise
-            self._failed += [grown] if error.is_model_error else []
+            self._failed += [other] if error.is_model_error else []
         self._keep(known)
         return False
 
@@ -252,7 +222,7 @@ class Explorer:
         """The trace for these shapes. If they do not trace, a call with them is refused at run time."""
         if found := self._covering(shapes):
             return found
-        if _is_too_large(shapes) or shapes in self._failed:
+        if is_too_large(shapes) or shapes in self._failed:
             return None
         is_small = all(_ops(found.graph) <= SMALL for found in self._found)
         if len(self._failed) >= (MAX_VARIANTS if is_small else _MOST_GUESSES):
@@ -303,47 +273,3 @@ def _dynamic_places(graph: Graph) -> list[Place]:
 
 def _pins(graph: Graph, places: list[Place]) -> bool:
     return set(places).isdisjoint(_dynamic_places(graph))
-
-
-def _grown(shapes: Shapes, places: list[Place], size: int) -> Shapes:
-    return {n: tuple(size if (n, d) in places else s for d, s in enumerate(shapes[n])) for n in shapes}
-
-
-def _unused_size(shapes: Shapes) -> int:
-    """An odd size that no dimension has, so that a trace cannot take it for another by chance."""
-    used = {size for shape in shapes.values() for size in shape}
-    return next(size for size in range(5, 2 * len(used) + 7, 2) if size not in used)
-
-
-def _is_too_large(shapes: Shapes) -> bool:
-    return any(min(s, default=1) < 1 or torch.Size(s).numel() > _LARGEST_PROBE for s in shapes.values())
-
-
-def _is_likely(size: int, seen: int) -> bool:
-    return size <= max(_LIKELY, 4 * seen)
-
-
-def _is_equation(guard: Expr) -> bool:
-    return isinstance(guard, tuple) and guard[0] == "eq"
-
-
-def _ties(graph: Graph, sizes: Sizes) -> list[Expr]:
-    """The equations between sizes that operators need, such as that a table has a row for each token."""
-    equations = filter(_is_equation, size_guards(graph, sizes))
-    return [guard for guard in equations if len(symbols(guard)) > 1 and guard not in graph.conditions]
-
-
-def _is_tiny(graph: Graph, shapes: Shapes) -> bool:
-    """Whether these shapes lack a graph since an operator tells a feature map of one element from others."""
-    sizes = sizes_of(graph, shapes)
-    broken = (guard for guard in size_guards(graph, sizes) if not meets(sizes, [guard]))
-    not_one = (g for g in broken if isinstance(g, tuple) and g[::2] == ("ne", 1) and isinstance(g[1], tuple))
-    return shapes_at(graph, sizes) == shapes and meets(sizes, graph.conditions) and any(not_one)
-
-
-def _numbers(expr: Expr) -> Iterator[int]:
-    if isinstance(expr, tuple):
-        for part in expr[1:]:
-            yield from _numbers(part)
-    elif isinstance(expr, int):
-        yield abs(expr)
