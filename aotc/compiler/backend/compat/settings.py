@@ -1,5 +1,6 @@
 """Sets Inductor up to generate the same code for a target on any machine."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -114,6 +115,11 @@ _PATCHES = (
         )
         for module in ("torch.fx.interpreter", "torch._inductor.async_compile")
     ],
+    Patch(
+        "torch.utils._traceback:CapturedTraceback.summary",
+        "torch formats a stack for each node, which would only name the interpreter of the piece",
+        returning(traceback.StackSummary()),
+    ),
     Patch("torch._inductor.config:size_asserts", "the runtime checks the sizes of every call", value(False)),
     Patch(
         "torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu.codegen_int_array_var",
