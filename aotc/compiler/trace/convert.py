@@ -2,6 +2,7 @@
 
 import enum
 import operator
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -47,6 +48,8 @@ _CLONE = "aten.clone.default"
 _RENAMED = {"aten.lift_fresh_copy.default": _CLONE}
 _GIVE_FLOATS = {"float", "truediv", "sqrt", "exp", "log"}
 _SIZE = "aten.sym_size.int"
+# How Dynamo may name a child of a module that has a `__getattr__` of its own, as those of diffusers do.
+_SUBMODULE = re.compile(r"__dict__\['_modules'\]\['(\w+)'\]")
 
 
 def convert(
@@ -234,7 +237,8 @@ class _Converter:
 
     def _op(self, node: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         value = node.meta.get("val")
-        paths = [f"{path}." for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        stack = node.meta.get("nn_module_stack", {}).values()
+        paths = [_SUBMODULE.sub(r"\1", path) + "." for path, _ in stack]
         inside = [path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)]
         module = inside[-1].rstrip(".") if inside else ""
         unpack = isinstance(value, tuple | list)

@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import aotc
+from aotc.compiler.trace.calls import make_example, trace_call
+from aotc.modules.signature import Signature
 from tests.support import plans
 from tests.support.forwards import attach_whole, module_of
 from tests.support.zoo import rand
@@ -123,3 +125,21 @@ def test_a_pure_cached_function_and_a_write_through_data_are_compiled(tmp_path):
     for gain in (3.0, 9.0):
         torch.testing.assert_close(module(X), X * gain + torch.arange(6))
         assert module.weight.eq(gain).all()
+
+
+def test_a_step_names_its_submodule_plainly_under_a_parents_own_getattr():
+    class Parent(nn.Module):
+        def __getattr__(self, name):
+            return (
+                self.__dict__["old"][name]
+                if name in self.__dict__.get("old", ())
+                else super().__getattr__(name)
+            )
+
+        def forward(self, x):
+            return self.blocks[0](x)
+
+    parent = Parent()
+    parent.blocks = nn.ModuleList([nn.Linear(6, 6)])
+    graph = trace_call(parent, make_example(Signature.of(parent.forward), (X,), {}), X.device).graph
+    assert [op.module for op in graph.ops()] == ["blocks.0"]
