@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import os
+import signal
 import sys
 import uuid
 from collections.abc import Callable
@@ -44,6 +45,7 @@ def main() -> None:
     """Forks workers, each of which answers requests until the build closes its channel or dies."""
     settings: WorkerSettings = json.loads(sys.argv[1])
     os.dup2(2, 1)  # whatever a library prints must not be taken for a reply
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the build ignores it, no exit status would be seen.
     try:
         start = _prepare(settings)
     except Error as error:

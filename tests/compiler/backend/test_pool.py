@@ -165,13 +165,18 @@ def test_a_torch_that_aotc_cannot_rewrite_is_named_with_the_fix(monkeypatch, tmp
     assert caught.value.hint.startswith("install a tested torch")
 
 
+@pytest.mark.parametrize("is_forked", [False, True])
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
-def test_workers_end_with_their_parent(tmp_path, how):
+def test_workers_end_with_their_parent(tmp_path, how, is_forked, monkeypatch):
+    if is_forked:
+        (tmp_path / "sitecustomize.py").write_text(WITHOUT_INDUCTOR + "stub.Generator = Dying(0)")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     command, root = [sys.executable, "-c", PARENT, tmp_path], Path(__file__).parents[3]
     with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
         try:
             assert parent.stdout.readline() == b"False\n", "the pool imported torch"
             assert processes_in(tmp_path)
+            wait_until(lambda: not is_forked or any(tmp_path.glob("**/worker-*/worker-*/log")))
             parent.send_signal(how)
             wait_until(lambda: not processes_in(tmp_path))
         finally:
