@@ -18,9 +18,8 @@ class LayerKernel:
     """A kernel that a bundle holds under `name`, and that messages call `label`.
 
     `convention` is the version of what it and its caller agree on. Raise it whenever that changes: its
-    arguments, what they mean, or the steps that it is given. `page_size` is the one that it is compiled for,
-    or 0 if it serves any. `check` is the `module:function` that raises if the compiled code differs from
-    torch's operators.
+    arguments, or what they mean. `page_size` is the one that it is compiled for, or 0 if it serves any.
+    `check` is the `module:function` that raises if the compiled code differs from torch's operators.
     """
 
     name: str

@@ -19,7 +19,6 @@ from aotc.compiler import cut_kinds
 from aotc.ir import codec
 from aotc.ir.plan import Cut, Op, Program, walk
 from aotc.ir.specs.kernels import StoredKernel, kernel_key
-from aotc.layers.attention import cpu_backend
 from aotc.modules.facts import changed_facts
 from aotc.modules.watch import Watch
 from cache_store import Store
@@ -88,11 +87,6 @@ def test_gpu_kernels_get_todays_names_and_their_convention():
         for layer, name in zip(program.spec.layers, SITES, strict=True)
         for kernel in ("prefill", "decode", "split_decode")
     }
-
-
-def test_the_cpu_attention_kernel_is_out_of_date_since_it_was_not_made_for_prompts():
-    program = read(gpu_backbone() | {"kernels": as_map({"cpu-attention": "attention.so"})})
-    assert not cpu_backend.KERNEL.can_call(program.kernels[cpu_backend.KERNEL.name])
 
 
 def test_a_damaged_program_is_read_or_called_corrupt(documents):

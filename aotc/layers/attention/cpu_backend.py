@@ -17,7 +17,7 @@ from aotc.layers.memory import LayerStore
 KERNEL = CppKernel(
     name="cpu-attention",
     label="attention kernel",
-    convention=2,
+    convention=1,
     source="attention.cpp",
     check="aotc.checker.attention:check_library",
 )
