@@ -85,7 +85,9 @@ def test_infinity_may_stand_for_no_bound(tmp_path, infinity):
 class Large(torch.nn.Module):
     def __init__(self, table):
         super().__init__()
-        self.experts = torch.nn.Parameter(torch.zeros(1 << 20, 1 << 20) if not table else torch.zeros(2))
+        self.experts = torch.nn.Parameter(
+            torch.zeros(1 << 20, 1 << 20) if table < 1 << 24 else torch.zeros(2)
+        )
         self.register_buffer("table", torch.full([table], 3, dtype=torch.uint8))
 
     @classmethod
@@ -95,8 +97,8 @@ class Large(torch.nn.Module):
         return model
 
 
-@pytest.mark.parametrize("table", [0, 1 << 24])
+@pytest.mark.parametrize("table", [0, 1 << 22, 1 << 24])
 def test_a_parameter_takes_no_memory_and_a_large_buffer_keeps_its_values(table):
     model = instantiate(Large, transformers.PreTrainedConfig(table=table), "float32")
-    assert model.experts.numel() == (2 if table else 1 << 40)
+    assert model.experts.numel() == (1 << 40 if table < 1 << 24 else 2)
     assert torch.equal(model.table, torch.full([table], 3, dtype=torch.uint8))

@@ -26,7 +26,8 @@ from aotc.hf.remote_code import FLAG, offers_code
 from aotc.ops.dispatch import find_dtype
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
-_LARGE = 1 << 24  # elements
+# The elements of a large tensor, in each attempt. Smaller ones are freed, but can stay in the heap.
+_LARGE = (1 << 22, 1 << 24)
 _KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 
 
@@ -86,25 +87,30 @@ def instantiate(cls: Any, config: PreTrainedConfig, dtype: str, **options: objec
 class _LargeOnMeta(TorchFunctionMode):
     """Gives no memory to a large new tensor. One layer's experts can be larger than the machine's memory."""
 
+    def __init__(self, large: int) -> None:
+        super().__init__()
+        self._large = large
+
     def __torch_function__(
         self, function: Any, types: object, args: Sequence[object] = (), kwargs: dict[str, Any] | None = None
     ) -> object:
         kwargs = kwargs or {}
         if function in _FACTORIES and "out" not in kwargs:
             tensor = function(*args, **kwargs | {"device": "meta"})
-            if tensor.numel() >= _LARGE:
+            if tensor.numel() >= self._large:
                 return tensor
         return function(*args, **kwargs)
 
 
 def _sparing_memory(make: Callable[[], PreTrainedModel]) -> PreTrainedModel:
     """Takes each large tensor for a parameter, and makes the model again if one was needed for its values."""
-    with contextlib.suppress(RuntimeError, TypeError):
-        with _LargeOnMeta():
-            model = make()
-        held = tree_leaves([vars(each) for each in model.modules()])
-        if not any(type(each) is torch.Tensor and each.is_meta for each in held):
-            return model
+    for large in _LARGE:
+        with contextlib.suppress(RuntimeError, TypeError):
+            with _LargeOnMeta(large):
+                model = make()
+            held = tree_leaves([vars(each) for each in model.modules()])
+            if not any(type(each) is torch.Tensor and each.is_meta for each in held):
+                return model
     return make()
 
 
