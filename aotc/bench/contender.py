@@ -12,6 +12,7 @@ from typing import TypeAlias
 import torch
 
 import aotc
+from aotc.bench import answers
 from aotc.bench.compat import COMPILE_ON_ANY_DEVICE
 from aotc.bench.race import Job, KernelTime
 from aotc.bench.timing import seconds_per_call
@@ -98,7 +99,7 @@ def _serve(job: Job) -> None:
             "loaded_bytes": used_bytes if job["device"] == "cpu" else loaded_bytes,
             "used_bytes": used_bytes,
         }
-        print("=" + json.dumps({"result": result, **sizes}), flush=True)
+        answers.send(result=result, **sizes)
 
 
 if __name__ == "__main__":
@@ -107,4 +108,4 @@ if __name__ == "__main__":
         _serve(json.loads(sys.argv[1]))
     except Exception as error:
         message = error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-        print("=" + json.dumps({"error": message, "hint": getattr(error, "hint", None)}), flush=True)
+        answers.send(error=message, hint=getattr(error, "hint", None))

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
+from aotc.bench import answers
 from aotc.bench.timing import in_turns
 from aotc.cache.manifest import Manifest
 from aotc.cache.remote_sources import has_remote_code
@@ -90,14 +91,12 @@ class Contender:
                 file=self._process.stdin,
                 flush=True,
             )
-        for line in self._process.stdout or ():
-            if line.startswith("="):
-                answer = json.loads(line[1:])
-                if "error" in answer:
-                    raise Error(f"{self._name} failed: {answer['error']}", answer["hint"])
-                self.loaded_bytes, self.used_bytes = answer["loaded_bytes"], answer["used_bytes"]
-                return answer["result"]
-        raise Error(f"the process that runs {self._name} stopped", "look at its output, above")
+        if (answer := answers.receive(self._process.stdout)) is None:
+            raise Error(f"the process that runs {self._name} stopped", "look at its output, above")
+        if "error" in answer:
+            raise Error(f"{self._name} failed: {answer['error']}", answer["hint"])
+        self.loaded_bytes, self.used_bytes = answer["loaded_bytes"], answer["used_bytes"]
+        return answer["result"]
 
     def close(self) -> None:
         """Ends the process."""

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 import aotc
+from aotc.bench import answers
 from aotc.platform.parent import end_with_parent
 
 
@@ -24,7 +25,7 @@ def _start(options: dict[str, Any], prompt: list[int], cold: bool) -> None:
         before = _steps(model)
         model.warmup()
         answer |= {"warmup": time.perf_counter() - first, "warmup_steps": _steps(model) - before}
-    print("=" + json.dumps(answer), flush=True)
+    answers.send(**answer)
 
 
 def _steps(model: object) -> int:
@@ -37,4 +38,4 @@ if __name__ == "__main__":
     try:
         _start(*json.loads(sys.argv[1]))
     except aotc.Error as error:
-        print("=" + json.dumps({"error": error.message, "hint": error.hint}), flush=True)
+        answers.send(error=error.message, hint=error.hint)

@@ -10,13 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from aotc.bench import answers
 from aotc.bench.timing import in_turns
 from aotc.errors import Error
 from aotc.platform import page_cache
 from aotc.platform.parent import child_variables
 
 PROMPT = (1, 2, 3)
-_START_TORCH = "import sys, torch; torch.ones(1, device=sys.argv[1]).item(); print('={}', flush=True)"
+_START_TORCH = (
+    f"import sys, torch; torch.ones(1, device=sys.argv[1]).item(); print('{answers.MARK}{{}}', flush=True)"
+)
 _READERS, _READ_BYTES = 16, 32 << 20
 
 
@@ -104,11 +107,10 @@ def _run(*arguments: str) -> tuple[float, dict[str, Any]]:
     started, variables = time.perf_counter(), os.environ | child_variables()
     command = [sys.executable, "-P", *arguments]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as process:
-        line = next((line for line in process.stdout or () if line.startswith("=")), None)
+        answer = answers.receive(process.stdout)
         seconds = time.perf_counter() - started
-    if line is None:
+    if answer is None:
         raise Error("the process whose start was being timed stopped", "look at its output, above")
-    answer = json.loads(line[1:])
     if "error" in answer:
         raise Error(answer["error"], answer["hint"])
     return seconds, answer
