@@ -13,7 +13,7 @@ from aotc.runtime.device import open_device
 from aotc.runtime.sampling.params import SamplingParams, Tokens
 
 Ids: TypeAlias = Sequence[int] | np.ndarray
-_Numbers: TypeAlias = float | list[float] | np.ndarray  # one for all of some tokens, or one for each
+_Numbers: TypeAlias = float | list[float]  # one for all of some tokens, or one for each
 
 
 class Rules:
@@ -58,20 +58,18 @@ class Rules:
             or (params.eos_token_id and self._shortest > self._prefix)
         )
 
-    def biases(self, tokens: np.ndarray) -> tuple[Ids, _Numbers]:
+    def biases(self, tokens: np.ndarray) -> tuple[Ids, list[float]]:
         """The tokens that are biased, or would end a biased word after `tokens`, and what each one gains."""
+        if not self.params.logit_bias and not self.params.sequence_bias:
+            return (), []
         added: dict[int, float] = defaultdict(float, self.params.logit_bias)
         for token, bias in self._biased_words.endings(tokens):
             added[token] += bias
         return list(added), list(added.values())
 
-    def penalties(self, tokens: np.ndarray) -> tuple[Ids, _Numbers]:
-        """The tokens of the answer so far, and what each gains, or loses, by its presence and frequency."""
-        presence, frequency = self.params.presence_penalty, self.params.frequency_penalty
-        if not presence and not frequency:
-            return (), 0.0
-        seen, counts = np.unique(tokens[self._prefix :], return_counts=True)
-        return seen, -(presence + frequency * counts)
+    def counted(self, tokens: np.ndarray) -> Ids:
+        """The tokens whose presence and frequency change their scores: those of the answer so far."""
+        return tokens[self._prefix :] if self.params.presence_penalty or self.params.frequency_penalty else ()
 
     def banned(self, tokens: np.ndarray) -> list[int]:
         """The tokens that cannot follow `tokens`, unless they are forced."""
@@ -125,7 +123,7 @@ def apply_rules(scores: torch.Tensor, rules: Sequence[Rules], rows: Sequence[Ids
     edits.add([(row, *rule.biases(tokens)) for row, rule, tokens in ruled])
     edits.penalize([(row, rule.source, 1 / rule.params.encoder_repetition_penalty) for row, rule, _ in ruled])
     edits.penalize([(row, tokens, rule.params.repetition_penalty) for row, rule, tokens in ruled])
-    edits.add([(row, *rule.penalties(tokens)) for row, rule, tokens in ruled])
+    edits.charge([(row, rule.counted(tokens)) for row, rule, tokens in ruled], [r.params for r in rules])
     edits.fill([(row, rule.banned(tokens)) for row, rule, tokens in ruled], -torch.inf)
     forced = [(row, only) for row, rule, tokens in ruled if (only := rule.forced(len(tokens)))]
     for row, _ in forced:
@@ -175,40 +173,55 @@ class _Edits:
 
     def fill(self, parts: Sequence[tuple[int, Ids]], value: float) -> None:
         if found := self._find([(row, tokens, value) for row, tokens in parts]):
-            self._flat.index_fill_(0, found[0], value)
+            self._flat.index_fill_(0, self._upload(found[0]), value)
 
-    def add(self, parts: Sequence[tuple[int, Ids, _Numbers]]) -> None:
+    def add(self, parts: Sequence[tuple[int, Ids, list[float]]]) -> None:
         if found := self._find(parts):
-            places, biases = found
-            self._flat.index_copy_(0, places, self._flat.index_select(0, places) + biases)
+            self._add(*found)
+
+    def charge(self, parts: Sequence[tuple[int, Ids]], params: Sequence[SamplingParams]) -> None:
+        """Takes its row's presence penalty from each token, and the frequency penalty for each time."""
+        if found := self._find([(row, tokens, 0.0) for row, tokens in parts]):
+            places, counts = np.unique(found[0], return_counts=True)
+            rows = places // self.scores.shape[1]
+            presence = np.array([each.presence_penalty for each in params])[rows]
+            frequency = np.array([each.frequency_penalty for each in params])[rows]
+            self._add(places, -(presence + frequency * counts).astype(np.float32))
 
     def penalize(self, parts: Sequence[tuple[int, Ids, float]]) -> None:
         if found := self._find([(row, tokens, penalty) for row, tokens, penalty in parts if penalty != 1]):
-            places, penalties = found
+            places, penalties = map(self._upload, found)
             old = self._flat.index_select(0, places)
             self._scale(places, old, torch.where(old < 0, old * penalties, old / penalties))
 
     def lift(self, parts: Sequence[tuple[int, Ids, float]]) -> None:
         if found := self._find([(row, tokens, share) for row, tokens, share in parts if share]):
-            places, shares = found
+            places, shares = map(self._upload, found)
             old = self._flat.index_select(0, places)
             self._scale(places, old, old + old.abs() * shares)
+
+    def _add(self, places: np.ndarray, gains: np.ndarray) -> None:
+        at = self._upload(places)
+        self._flat.index_copy_(0, at, self._flat.index_select(0, at) + self._upload(gains))
 
     def _scale(self, places: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> None:
         """A finite score stays finite, since an infinite one would pass for a fault of the model."""
         self._flat.index_copy_(0, places, torch.where(old.isfinite(), new.nan_to_num_(), old))
 
-    def _find(self, parts: Sequence[tuple[int, Ids, _Numbers]]) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def _find(self, parts: Sequence[tuple[int, Ids, _Numbers]]) -> tuple[np.ndarray, np.ndarray] | None:
         """The flat places of the rows' tokens, and their numbers. Tokens outside the vocabulary have none."""
         parts = [part for part in parts if len(part[1])]
         if not parts:
             return None
-        width = self.scores.shape[1]
-        tokens = np.concatenate([np.asarray(ids, dtype=np.int64) for _, ids, _ in parts])
-        starts = np.repeat([row * width for row, _, _ in parts], [len(ids) for _, ids, _ in parts])
-        numbers = np.concatenate([np.full(len(ids), number, np.float32) for _, ids, number in parts])
+        rows, ids, given = zip(*parts, strict=True)
+        width, counts = self.scores.shape[1], [len(each) for each in ids]
+        tokens = np.concatenate(ids, dtype=np.int64)
+        places = np.repeat(np.array(rows) * width, counts) + tokens
+        is_each = isinstance(given[0], list)
+        numbers = (
+            np.concatenate(given, dtype=np.float32) if is_each else np.array(given, np.float32).repeat(counts)
+        )
         valid = (tokens >= 0) & (tokens < width)
-        places = starts + tokens
         if not valid.all():
             places, numbers = places[valid], numbers[valid]
-        return (self._upload(places), self._upload(numbers)) if len(places) else None
+        return (places, numbers) if len(places) else None

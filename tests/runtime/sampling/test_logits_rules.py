@@ -101,6 +101,20 @@ def test_rows_of_other_lengths_and_settings_get_what_they_get_alone():
     assert torch.equal(apply_rules(scores, rules, rows), torch.cat(alone))
 
 
+def test_each_row_pays_its_own_penalties_for_the_tokens_of_its_own_answer():
+    torch.manual_seed(0)
+    penalties = [(0.5, 0), (0, 0), (0, 0.25), (-1, 2), (1.5, -0.5), (1, 1)]
+    rows = [torch.randint(VOCAB, (length,)) for length in (9, 7, LENGTH - 1, 5, 10, 3)]
+    scores = torch.randn(len(rows), VOCAB)
+    rules, expected = [], scores.clone()
+    for (presence, frequency), tokens, own in zip(penalties, rows, expected, strict=True):
+        options = {"presence_penalty": presence, "frequency_penalty": frequency}
+        rules.append(Rules(GenerationConfig().params(options), 3, LENGTH))
+        counts = tokens[3:].bincount(minlength=VOCAB)
+        own -= presence * (counts > 0) + frequency * counts
+    assert torch.equal(apply_rules(scores, rules, [row.tolist() for row in rows]), expected)
+
+
 @pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.parametrize(
     "filters", [{}, {"top_k": 2}, {"top_p": 0.3}, {"min_p": 0.6}, {"top_k": 5, "top_p": 0.9, "min_p": 0.2}]
