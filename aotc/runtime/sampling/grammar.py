@@ -1,8 +1,9 @@
 """Keeps an answer within a JSON schema, a regular expression or a Lark grammar, with llguidance's masks."""
 
+import itertools
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 
 _MOST_REMEMBERED = 16
 _FEW_ROWS = 4  # up to here, handing masks to other threads takes longer than making them
+_MOST_THREADS = 8
+_ANSWERS_IN_A_TURN = 8  # so a few answers compile a grammar only once
+_MOST_LEXER_STATES = 250_000
 
 
 def lark_expression(params: SamplingParams) -> str | None:
@@ -54,29 +58,24 @@ class Vocabulary:
     """The bytes of a model's tokens, against which grammars are compiled. Threads may share it."""
 
     def __init__(self, tokens: "llguidance.LLTokenizer") -> None:
-        import llguidance
-
         self._tokens = tokens
-        # Each optional property of an object takes four items.
-        limits = llguidance.LLParserLimits(max_items_in_row=25_000, verbose_errors=False)
-
-        @lru_cache(_MOST_REMEMBERED)
-        def compiled(lark: str) -> "llguidance.LLMatcher":
-            matcher = llguidance.LLMatcher(tokens, lark, log_level=0, limits=limits)
-            # Some faults show only in a mask, and the first one is the slowest.
-            matcher.compute_bitmask()
-            return matcher
-
-        self._compiled = compiled
+        self._uses: Callable[[str], tuple[Iterator[int], dict[int, Grammar]]]
+        self._uses = lru_cache(_MOST_REMEMBERED)(lambda lark: (itertools.count(), {}))
 
     def grammar(self, lark: str, name: str) -> "Grammar":
-        """Compiles a Lark grammar, which errors call `name`."""
-        matcher = self._compiled(lark)
-        if matcher.is_error():
-            raise UsageError(
-                f"{name} cannot be used: {_cause(matcher.get_error())}", "correct it, or make it simpler"
-            )
-        return Grammar(matcher, self._tokens)
+        """A Lark grammar for one more answer. Errors call it `name`.
+
+        Answers take turns among as many compiled copies as there are threads to make their masks.
+        """
+        answers, copies = self._uses(lark)
+        turn = next(answers) // _ANSWERS_IN_A_TURN % _thread_count()
+        grammar = copies.get(turn)
+        if grammar is None or grammar.is_spent:
+            grammar = copies[turn] = Grammar(lark, self._tokens)
+        if grammar.start.is_error():
+            cause = _cause(grammar.start.get_error())
+            raise UsageError(f"{name} cannot be used: {cause}", "correct it, or make it simpler")
+        return grammar
 
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for."""
@@ -90,25 +89,58 @@ class Vocabulary:
 
 
 class Grammar:
-    """A compiled grammar, which any number of answers may follow."""
+    """A compiled grammar, which any number of answers may follow.
 
-    def __init__(self, start: "llguidance.LLMatcher", tokens: "llguidance.LLTokenizer") -> None:
-        self.start, self.model_ends = start, frozenset(tokens.eos_tokens)
+    They share its lexer, which serves one thread at a time and keeps every state that they reach. Once that
+    is over a limit it fails them all, and the grammar `is_spent`.
+    """
+
+    def __init__(self, lark: str, tokens: "llguidance.LLTokenizer") -> None:
+        self._lark, self._tokens = lark, tokens
+        self.start, self.is_spent = self.compile(), False
+        self.model_ends = frozenset(tokens.eos_tokens)
         self.mask_bytes = (tokens.vocab_size + 31) // 32 * 4
+
+    def compile(self) -> "llguidance.LLMatcher":
+        """The start of an answer, with a new lexer."""
+        import llguidance
+
+        # Each optional property of an object takes four items.
+        limits = llguidance.LLParserLimits(
+            max_items_in_row=25_000, max_lexer_states=_MOST_LEXER_STATES, verbose_errors=False
+        )
+        start = llguidance.LLMatcher(self._tokens, self._lark, log_level=0, limits=limits)
+        # Some faults show only in a mask, and the first one is the slowest.
+        start.compute_bitmask()
+        return start
 
 
 class Matcher:
     """How far one answer has come in a grammar. It may end in one of `ends` only where it is complete."""
 
     def __init__(self, grammar: Grammar, ends: Collection[int]) -> None:
-        self.mask_bytes, self.state = grammar.mask_bytes, grammar.start.deep_copy()
+        self.grammar, self.state = grammar, grammar.start.deep_copy()
         self._ignored_ends = grammar.model_ends.difference(ends)
-        self._added_ends = {end for end in ends if 0 <= end < 8 * self.mask_bytes} - grammar.model_ends
+        self._added_ends = {end for end in ends if 0 <= end < 8 * grammar.mask_bytes} - grammar.model_ends
+        self._taken: list[int] = []
+        self._shares_lexer = True
 
     def completes(self, tokens: Sequence[int]) -> bool:
         """Takes the next tokens, and says whether nothing can follow them."""
-        self.state.consume_tokens([token for token in tokens if token not in self._added_ends])
+        tokens = [token for token in tokens if token not in self._added_ends]
+        self._taken += tokens
+        self.state.consume_tokens(tokens)
+        self.recovers()
         return self.state.is_stopped()
+
+    def recovers(self) -> bool:
+        """Whether it had failed, perhaps through other answers, and has now moved to a lexer of its own."""
+        if not self._shares_lexer or not self.state.is_error():
+            return False
+        self._shares_lexer, self.grammar.is_spent = False, True
+        self.state = self.grammar.compile()
+        self.state.consume_tokens(self._taken)
+        return True
 
     def error(self) -> Error | None:
         """Why the answer cannot go on, if it cannot."""
@@ -116,6 +148,10 @@ class Matcher:
             return None
         cause = _cause(self.state.get_error())
         return UsageError(f"the answer cannot be kept within its grammar: {cause}", "use a simpler one")
+
+    def write_mask(self, mask: np.ndarray) -> None:
+        """Sets the bit of each token that llguidance allows next, and clears the others."""
+        mask[:] = np.frombuffer(self.state.compute_bitmask(), np.uint8, len(mask))
 
     def correct_ends(self, mask: np.ndarray) -> None:
         """Makes llguidance's mask, which knows only the model's end tokens, hold for this answer's."""
@@ -128,15 +164,18 @@ class Matcher:
 
 def apply_grammars(scores: torch.Tensor, matchers: Mapping[int, Matcher]) -> None:
     """Sets to -inf the score of each token that its row's matcher forbids. The host waits for no device."""
-    width = next(iter(matchers.values())).mask_bytes
+    width = next(iter(matchers.values())).grammar.mask_bytes
     masks = np.full((len(scores), width), 0xFF, dtype=np.uint8)
-    if len(matchers) > _FEW_ROWS:
-        states = [(matcher.state, row) for row, matcher in matchers.items()]
+    if are_many := len(matchers) > _FEW_ROWS:
+        # Each thread takes a run of the list, and would wait for another that used the same lexer.
+        rows = sorted(matchers, key=lambda row: id(matchers[row].grammar))
+        states = [(matchers[row].state, row) for row in rows]
         _threads(os.getpid()).unsafe_compute_mask_ptr(states, masks.ctypes.data, width, len(masks))
-    else:
-        for row, matcher in matchers.items():
-            masks[row] = np.frombuffer(matcher.state.compute_bitmask(), np.uint8, width)
     for row, matcher in matchers.items():
+        if not are_many:
+            matcher.write_mask(masks[row])
+        if matcher.recovers():
+            matcher.write_mask(masks[row])
         matcher.correct_ends(masks[row])
     if scores.is_cuda:
         bits = open_device(scores.device).upload(masks)[:, :, None] & _bit_values(scores.device)
@@ -155,7 +194,12 @@ def _threads(pid: int) -> "llguidance.LLExecutor":
     """A forked child has none of its parent's threads."""
     import llguidance
 
-    return llguidance.LLExecutor(num_threads=min(host.cores(), 8))
+    return llguidance.LLExecutor(num_threads=_thread_count())
+
+
+@cache
+def _thread_count() -> int:
+    return min(host.cores(), _MOST_THREADS)
 
 
 def _cause(message: str) -> str:
