@@ -11,7 +11,7 @@ import torch
 
 from aotc.compat.patches import install, patched
 from aotc.compiler.backend import widened
-from aotc.compiler.backend.compat import codegen, gluon, graph, overlap, settings
+from aotc.compiler.backend.compat import codegen, gluon, graph, numerics, overlap, settings
 from aotc.compiler.backend.cpu import weights
 from aotc.compiler.backend.cxx import Sources, has_custom_kernels
 from aotc.compiler.backend.gpu.fusion import fuse, overlaps
@@ -52,6 +52,10 @@ class Generator:
             install([overlap.HARMLESS_ASSEMBLY])
         if has_custom_kernels(target):
             weights.install()
+        if target.device == "cuda":
+            from aotc.compiler.backend.gpu.kernels.variance import merge_moments
+
+            install([numerics.MERGE_MOMENTS], merge_moments)
         if target.device == "cuda" and timing_lock is None:
             from aotc.compiler.backend.compat import offline
 

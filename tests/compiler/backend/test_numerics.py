@@ -164,6 +164,7 @@ def test_compiled_code_equals_eager_with_no_second_attempt(tmp_path):
 @pytest.mark.gpu
 @torch.no_grad()
 def test_compiled_code_equals_eager_on_a_gpu(gpu_cache):
-    build_for_gpu(All().eval(), gpu_cache, (awkward(4),), level=1)
+    # No other builder can check this code: torch's variance overflows on a GPU, and not on a CPU.
     need_gpu()
+    build_for_gpu(All().eval(), gpu_cache, (awkward(4),), level=1)
     check(aotc.attach(All().eval(), cache_dir=gpu_cache, device="cuda"), "cuda")

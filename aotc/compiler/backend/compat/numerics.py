@@ -7,7 +7,7 @@ import torch
 from torch._inductor.index_propagation import TypedExpr
 from torch.utils._sympy.functions import ModularIndexing
 
-from aotc.compat.patches import Patch, around, returning, value
+from aotc.compat.patches import Patch, around, given, returning, value
 
 _LARGEST_INDEX_FACTOR = 1 << 15
 
@@ -84,6 +84,11 @@ AS_EAGER = (
         "a value that is folded into an index takes no notice of a cast to 8 or 16 bits",
         around(_unless_narrow),
     ),
+)
+MERGE_MOMENTS = Patch(
+    "torch._inductor.runtime.triton_helpers:welford_combine",
+    "it squares a mean before it weighs an unused lane by 0, so the variance of large values is NaN",
+    given,
 )
 
 _SAFER_SETTINGS = {
