@@ -43,6 +43,11 @@ class Signature:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Every argument of a call by name, with the defaults filled in."""
+        if not kwargs and not self._others and len(args) <= len(self.positional):
+            bound = self.defaults.copy()
+            for place, value in enumerate(args):
+                bound[self.positional[place]] = value
+            return bound
         given = dict(zip(self.names(len(args)), args, strict=True), **kwargs)
         if len(given) != len(args) + len(kwargs):
             raise TypeError(

@@ -99,10 +99,11 @@ class Executor:
             problem = variant.contract.match(arguments, values)
             if problem is None:
                 size = evaluate(variant.leading, values)
-                if variant.fixed is None:
-                    listed = size in self._setting.sizes
-                else:
-                    listed = any(sizes.items() <= values.items() for sizes in variant.fixed)
+                listed = variant.fixed is None and size in self._setting.sizes
+                # With `any`, this takes a microsecond longer.
+                for sizes in variant.fixed or ():
+                    if listed := sizes.items() <= values.items():
+                        break
                 self._setting.stats.served(str(size) if listed else "dynamic")
                 values.update(self.weights)
                 run = variant.run

@@ -19,8 +19,8 @@ MAX_GRAPHS = 64
 @dataclass(frozen=True)
 class _Graph:
     replay: Callable[[], None]
-    inputs: list[torch.Tensor]
-    outputs: list[torch.Tensor]
+    inputs: dict[str, torch.Tensor]
+    outputs: dict[str, torch.Tensor]
 
 
 class Replayer:
@@ -38,33 +38,33 @@ class Replayer:
         made = {name for step in steps for name in writes(step)}
         read = dict.fromkeys(name for step in body for name in tensors_read(step))
         copied = [name for name in read if name not in made and name not in weights]
-        inputs = [*copied, *[writes(step)[0] for step in fills]]
+        scalars = {writes(step)[0]: bind_arg(step.args[0], self.gpu.torch) for step in fills}
+        inputs, outputs = [*copied, *scalars], tensors_read(steps[-1])
         sizes = list(dict.fromkeys(name for step in body for name in symbols_read(step)))
-        outputs, scalars = tensors_read(steps[-1]), [bind_arg(step.args[0], self.gpu.torch) for step in fills]
         make_inputs, direct = bind((*fills, Return(tuple(map(Ref, inputs))))), bind(body)
         graphs = _GraphsBySize()
         self._tables.append(weakref.ref(graphs))
 
         def replay(values: Values) -> None:
-            tensors = [values[name] for name in copied]
-            key = (*[tensor.shape for tensor in tensors], *[values[name] for name in sizes])
+            key = (*[values[name].shape for name in copied], *map(values.__getitem__, sizes))
             with self._lock:
                 graph = graphs.get(key)
                 if graph is None and self._is_under_cap():
-                    graph = graphs[key] = self._capture(direct, values, inputs, make_inputs)
+                    graph = graphs[key] = self._capture(direct, values, inputs, outputs, make_inputs)
                 if graph is None:
                     self._stats.count("steps_past_graph_cap")
                     results = direct(values | dict(zip(inputs, make_inputs(dict(values)), strict=True)))
-                else:
-                    for static, tensor in zip(graph.inputs, tensors, strict=False):
-                        static.copy_(tensor)
-                    for static, scalar in zip(graph.inputs[len(tensors) :], scalars, strict=True):
-                        static.fill_(scalar(values))
-                    graph.replay()
-                    # Copied, because the next replay of any graph in the pool may write over them.
-                    results = [tensor.clone() for tensor in graph.outputs]
-                    self._stats.count("graph_replays")
-            values.update(zip(outputs, results, strict=True))
+                    values.update(zip(outputs, results, strict=True))
+                    return
+                for name in copied:
+                    graph.inputs[name].copy_(values[name])
+                for name, scalar in scalars.items():
+                    graph.inputs[name].fill_(scalar(values))
+                graph.replay()
+                # Copied, because the next replay of any graph in the pool may write over them.
+                for name, result in graph.outputs.items():
+                    values[name] = result.clone()
+            self._stats.count("graph_replays")
 
         return replay
 
@@ -72,18 +72,21 @@ class Replayer:
         self._tables = [table for table in self._tables if table() is not None]
         return sum(len(table() or ()) for table in self._tables) < MAX_GRAPHS
 
-    def _capture(self, direct: Bound, values: Values, names: list[str], make_inputs: Bound) -> _Graph:
+    def _capture(
+        self, direct: Bound, values: Values, names: list[str], outputs: Sequence[str], make_inputs: Bound
+    ) -> _Graph:
         results: list[torch.Tensor] = []
         # Tensors made in inference mode could not be written by a later call outside it.
         with torch.inference_mode(False), torch.no_grad():
-            inputs = [t.clone(memory_format=torch.contiguous_format) for t in make_inputs(dict(values))]
+            copies = [t.clone(memory_format=torch.contiguous_format) for t in make_inputs(dict(values))]
+            inputs = dict(zip(names, copies, strict=True))
 
             def step() -> None:
-                results[:] = direct(values | dict(zip(names, inputs, strict=True)))
+                results[:] = direct(values | inputs)
 
             replay = self.gpu.capture(step)
         self._stats.count("graph_captures")
-        return _Graph(replay, inputs, results)
+        return _Graph(replay, inputs, dict(zip(outputs, results, strict=True)))
 
 
 class _GraphsBySize(dict[tuple[object, ...], _Graph]):
