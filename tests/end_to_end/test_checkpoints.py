@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import aotc
+from aotc.runtime.weights.reading import random_reader
 from tests.support import encoders
 from tests.support.decoders import PROMPTS, greedy, save_tiny
 
@@ -176,6 +177,14 @@ def test_saving_over_a_checkpoint_leaves_the_model_that_maps_it_as_it_was(built,
     model = built[1](tmp_path)
     save_tiny(tmp_path, "qwen2", seed=1)
     assert tokens(model) == greedy(built[0], PROMPTS[0], 6)
+
+
+def test_a_random_weight_that_is_tied_is_made_once(built):
+    model = built[1]("random")
+    weights = model._rank.program("backbone").weights.values()
+    read = random_reader(torch.device("cpu"), {})
+    embedding, head = [read(weight) for weight in weights if weight.tied]
+    assert embedding.data_ptr() == head.data_ptr() and head.std() > 0
 
 
 def test_random_weights_are_the_same_each_time(built):

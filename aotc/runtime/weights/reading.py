@@ -78,6 +78,8 @@ def holds(checkpoint: Checkpoint, weight: Weight) -> bool:
 
 def random_reader(device: torch.device, constants: Mapping[str, torch.Tensor]) -> Reader:
     """Makes up weights for benchmarks: the same on every rank and in every process."""
+    # A second copy would be freed again, but would leave a hole in a GPU's memory.
+    tied: dict[Hashable, torch.Tensor] = {}
 
     def read(weight: Weight) -> "torch.Tensor | PackedWeight":
         if weight.stored:
@@ -88,14 +90,22 @@ def random_reader(device: torch.device, constants: Mapping[str, torch.Tensor]) -
             from aotc.runtime.weights.packed.finding import random_packed
 
             return random_packed(weight, generator)
-        shape = [evaluate(size, {}) for size in weight.type.shape]
-        tensor = torch.zeros(shape, dtype=find_dtype(weight.type.dtype), device=device)
-        if not tensor.is_floating_point():
-            return _sliced(tensor, weight)
-        is_scale = tensor.dim() == 1 and not weight.name.endswith("bias")
-        return _sliced(tensor.normal_(float(is_scale), 0.02, generator=generator), weight)
+        group = frozenset(weight.tied), weight.type
+        tensor = tied[group] if group in tied else _random_tensor(weight, generator)
+        if weight.tied:
+            tied[group] = tensor
+        return _sliced(tensor, weight)
 
     return read
+
+
+def _random_tensor(weight: Weight, generator: torch.Generator) -> torch.Tensor:
+    shape = [evaluate(size, {}) for size in weight.type.shape]
+    tensor = torch.zeros(shape, dtype=find_dtype(weight.type.dtype), device=generator.device)
+    if not tensor.is_floating_point():
+        return tensor
+    is_scale = tensor.dim() == 1 and not weight.name.endswith("bias")
+    return tensor.normal_(float(is_scale), 0.02, generator=generator)
 
 
 def load_weights(
