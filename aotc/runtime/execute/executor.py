@@ -100,7 +100,7 @@ class Executor:
             if problem is None:
                 size = evaluate(variant.leading, values)
                 listed = variant.fixed is None and size in self._setting.sizes
-                # With `any`, this takes a microsecond longer.
+                # A loop, since `any` would make a generator on every call.
                 for sizes in variant.fixed or ():
                     if listed := sizes.items() <= values.items():
                         break
