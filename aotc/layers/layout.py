@@ -83,7 +83,7 @@ class Layout:
 
 def row_indices(spans: Sequence[Span]) -> np.ndarray:
     """Each row's index within its sequence."""
-    shifts = np.repeat([span.cached - span.row for span in spans], [span.length for span in spans])
+    shifts = np.array([span.cached - span.row for span in spans]).repeat([span.length for span in spans])
     indices: np.ndarray = shifts + np.arange(len(shifts))
     return indices
 

@@ -190,7 +190,8 @@ class Scheduler:
             total = min(total, self._policy.long_rope_from)
         if not waiting.resumes:
             state.report.cached_tokens = computed
-            self._counts.update(prompt_tokens=length, cached_tokens=computed)
+            self._counts["prompt_tokens"] += length
+            self._counts["cached_tokens"] += computed
         slot = self._free_slots.pop()
         pages = self._memory.tables[WHOLE].host[slot]
         self._running.append(

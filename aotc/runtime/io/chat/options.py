@@ -46,6 +46,9 @@ class ChatOptions:
     def take(options: MutableMapping[str, Any]) -> "ChatOptions":
         """Takes the chat's options out of `options`, and checks them."""
         given = {name: value for name in _NAMES if (value := options.pop(name, None)) is not None}
+        wraps_text = bool(options.pop("chat", False))
+        if not given:
+            return ChatOptions(wraps_text=wraps_text)
         for name in ("parallel_tool_calls", "continue_final_message"):
             if not isinstance(given.get(name, False), bool):
                 raise UsageError(f"{name} must be true or false, not {given[name]!r:.80}")
@@ -60,7 +63,7 @@ class ChatOptions:
             parallel=given.get("parallel_tool_calls", True) and isinstance(choice, str),
             variables=_variables(given.get("chat_template_kwargs", {})),
             continues=given.get("continue_final_message", False),
-            wraps_text=bool(options.pop("chat", False)),
+            wraps_text=wraps_text,
         )
 
     @staticmethod
