@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
@@ -140,16 +141,22 @@ class QwenVL(QwenImages):
 
     def picture(self, patches: torch.Tensor, shape: tuple[int, int]) -> Picture:
         """Its patches are in the order of its windows."""
-        unit, window = self.merge**2, self.window
-        rows, columns = np.indices(shape).reshape(2, -1)
-        windows = rows // window * shape[1] + columns // window
-        order, within = np.argsort(windows, kind="stable"), np.arange(unit)
-        places = self.places_of(np.stack([rows, columns], 1)[order])
-        taken = torch.from_numpy((order[:, None] * unit + within).ravel()).to(patches.device)
-        groups = np.argsort(order)[:, None] * unit + within
-        lengths = np.unique(windows, return_counts=True)[1] * unit
-        seen = np.ones(len(patches), dtype=bool)
-        return Picture(patches.index_select(0, taken), places, groups, shape, lengths, seen)
+        taken, places, groups, lengths = _in_windows(self, shape)
+        ordered = patches.index_select(0, torch.from_numpy(taken).to(patches.device))
+        return Picture(ordered, places, groups, shape, lengths, np.ones(len(patches), dtype=bool))
+
+
+# A GPU is idle while the host works this out, and a service's images mostly have a few shapes.
+@lru_cache(16)
+def _in_windows(tower: QwenVL, shape: tuple[int, int]) -> tuple[np.ndarray, ...]:
+    """The patches in the order of their windows, and the `places`, `groups` and `windows` of that picture."""
+    unit, window = tower.merge**2, tower.window
+    rows, columns = np.indices(shape).reshape(2, -1)
+    windows = rows // window * shape[1] + columns // window
+    order, within = np.argsort(windows, kind="stable"), np.arange(unit)
+    places = tower.places_of(np.stack([rows, columns], 1)[order])
+    taken, groups = (each[:, None] * unit + within for each in (order, np.argsort(order)))
+    return taken.ravel(), places, groups, np.unique(windows, return_counts=True)[1] * unit
 
 
 def _grids(grids: np.ndarray, merge: int) -> list[tuple[int, int]]:

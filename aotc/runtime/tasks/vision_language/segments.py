@@ -17,14 +17,18 @@ class Segments:
     """Runs of these `lengths`. Where `seen` is given, only the patches that it marks are attended to."""
 
     def __init__(self, lengths: np.ndarray, seen: np.ndarray | None, device: Device) -> None:
-        ends = lengths.cumsum()
-        key_ends = ends if seen is None else seen.cumsum()[ends - 1]
-        self._keys = None if seen is None else device.upload(np.flatnonzero(seen))
-        self._sizes = list(zip(lengths.tolist(), np.diff(key_ends, prepend=0).tolist(), strict=True))
+        # Where the runs of queries start, and under that those of keys.
+        bounds = np.zeros((2, len(lengths) + 1), dtype=np.int32)
+        bounds[:, 1:] = lengths.cumsum()
+        self._keys = None
+        if seen is not None:
+            bounds[1, 1:] = seen.cumsum()[bounds[0, 1:] - 1]
+            self._keys = device.upload(np.flatnonzero(seen))
+        self._sizes = (bounds[:, 1:] - bounds[:, :-1]).T.tolist()
         self._longest = int(lengths.max())
         self._bounds: Sequence[torch.Tensor] = ()
         if device.torch.type == "cuda" and torch.cuda.get_device_capability(device.torch) >= (8, 0):
-            self._bounds = [device.upload(np.append(0, each).astype(np.int32)) for each in (ends, key_ends)]
+            self._bounds = device.upload(bounds).unbind()
 
     def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
         """`[patches, heads, size]` in and out."""
