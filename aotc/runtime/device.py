@@ -116,17 +116,17 @@ class Cpu(Device):
 
 
 class Gpu(Device):
-    """A CUDA device. Only `finish` and `read`'s result wait for it."""
+    """A CUDA device. Only `finish` and `read`'s result wait for it. It captures steps of this `dtype`."""
 
     max_sequences = 512
     step_tokens = 4096
     step_patches = 65536
     can_capture = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index))
-        self._stream = torch.cuda.default_stream(self.torch)
+        self._dtype, self._stream = dtype, torch.cuda.default_stream(self.torch)
         self._first_graph: torch.cuda.CUDAGraph | None = None
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._capturing = _capture_lock()
@@ -146,8 +146,13 @@ class Gpu(Device):
         """Whether this thread's work goes to the default stream."""
         return is_on_default_stream(self.torch)
 
+    def in_order(self) -> AbstractContextManager[object]:
+        # Most threads are there already, and to enter torch's contexts takes as long as to plan a step.
+        is_there = torch.cuda.current_device() == self.torch.index and self.on_default_stream()
+        return nullcontext() if is_there else self._moved_to_default_stream()
+
     @contextmanager
-    def in_order(self) -> Iterator[None]:
+    def _moved_to_default_stream(self) -> Iterator[None]:
         with self.selected(), torch.cuda.stream(self._stream):
             yield
 
@@ -175,7 +180,7 @@ class Gpu(Device):
         # A pool lives only as long as a graph that uses it, so the first one is kept.
         pool = None if self._first_graph is None else self._first_graph.pool()
         with self._capturing, _side_stream(self.torch):
-            _make_workspaces(self.torch)
+            _make_workspaces(self.torch, self._dtype)
             # Loading kernels cannot be captured.
             step()
             # Not `torch.cuda.graph`, which empties the allocator's cache each time.
@@ -212,9 +217,9 @@ def fit_threads() -> None:
         torch.set_num_threads(min(torch.get_num_threads(), host.cores()))
 
 
-def open_device(device: torch.device) -> Device:
-    """The object that serves `device`."""
-    return Gpu(device) if device.type == "cuda" else Cpu(device)
+def open_device(device: torch.device, dtype: torch.dtype = torch.float32) -> Device:
+    """The object that serves `device`. `dtype` is that of the steps that it will capture, if any."""
+    return Gpu(device, dtype) if device.type == "cuda" else Cpu(device)
 
 
 @cache
@@ -235,14 +240,16 @@ def _workspace_pool(device: torch.device) -> "torch.cuda.MemPool":
         return torch.cuda.MemPool()
 
 
-def _make_workspaces(device: torch.device) -> None:
+def _make_workspaces(device: torch.device, dtype: torch.dtype) -> None:
     """Has cuBLAS take its scratch memory for this thread and stream from a pool that nothing else uses.
 
     A graph holds the address. torch.compile's own graphs free all such memory, which would otherwise go to
     some tensor or back to the driver.
     """
+    # cuBLAS takes 0.1 s to load a dtype that the model does not use. A module's may be one that it lacks.
+    dtype = dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
     with torch.cuda.use_mem_pool(_workspace_pool(device), device.index):
-        square = torch.empty(16, 16, dtype=torch.float16, device=device)
+        square = torch.empty(16, 16, dtype=dtype, device=device)
         # With a bias, it is cuBLASLt's.
         torch.addmm(square[0], square, torch.mm(square, square))
 

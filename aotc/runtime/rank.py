@@ -47,6 +47,7 @@ class Rank:
         stats: Stats | None = None,
     ) -> None:
         self.manifest, self.device, self.files, self.group = manifest, device, files, group
+        self.dtype: torch.dtype = getattr(torch, manifest.recipe.dtype)
         self.stats = stats or Stats()
         self.checkpoint = checkpoint
         self.borrows_weights = self._may_map_weights = False
@@ -170,4 +171,4 @@ class Rank:
 
     @cached_property
     def _replayer(self) -> Replayer:
-        return Replayer(Gpu(self.device), self.stats)
+        return Replayer(Gpu(self.device, self.dtype), self.stats)

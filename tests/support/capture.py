@@ -59,7 +59,7 @@ class Capturing(Cpu):
     step_tokens = 16
     can_capture = True
 
-    def __init__(self, device):
+    def __init__(self, device, dtype=None):
         super().__init__(device)
         self.events = []
 

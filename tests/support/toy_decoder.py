@@ -96,7 +96,7 @@ class ToyRank:
 
     def __init__(self, toy, *, kernels=None, batch_sizes=(1, 2), level=2, end_tokens=None, group=None):
         self.toy = toy
-        self.device = toy.device
+        self.device, self.dtype = toy.device, torch.float32
         self.group = group
         self.capturable = group is None or group.capturable
         self.counts = Counter()

@@ -54,7 +54,7 @@ class Backbone:
         self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
         self.long_rope_from, self.recomputes = spec.long_rope_from, spec.recomputes
         self._marks_padding = spec.marks_padding
-        self.device = open_device(rank.device)
+        self.device = open_device(rank.device, rank.dtype)
 
         layers = read_layers(spec.layers)
         self.specs = [each for cuts in layers.values() for each in cuts.specs]
@@ -73,7 +73,7 @@ class Backbone:
         # The executor holds this dict and not the backbone, so that the two form no reference cycle.
         self._running: dict[str, RunCut] = {}
         ops = {operator_of(kind): partial(_run_cut, self._running, kind) for kind in layers}
-        with preloading(self.device.torch, getattr(torch, rank.manifest.recipe.dtype)):
+        with preloading(self.device.torch, rank.dtype):
             self.executor = rank.executor("backbone", ops)
         self.huge_pages = rank.huge_pages(self.executor)
         agreed = _agreed_terms(layers, self._backends.values(), footprints, rank)

@@ -21,7 +21,7 @@ class Tower:
 
     def __init__(self, rank: "Rank") -> None:
         self._device = open_device(rank.device)
-        self._dtype = getattr(torch, rank.manifest.recipe.dtype)
+        self._dtype = rank.dtype
         segments: dict[int, Segments] = {}
 
         def attend(
