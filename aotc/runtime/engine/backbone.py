@@ -69,7 +69,7 @@ class Backbone:
 
         self.image_embedder = None
         if spec.rope_axes:
-            self.image_embedder = ImageEmbedder(spec, rank.manifest.recipe.dtype, self.device)
+            self.image_embedder = ImageEmbedder(spec, rank.dtype, self.device)
         # The executor holds this dict and not the backbone, so that the two form no reference cycle.
         self._running: dict[str, RunCut] = {}
         ops = {operator_of(kind): partial(_run_cut, self._running, kind) for kind in layers}

@@ -75,11 +75,11 @@ def two_way_runs(prompts: Iterable[tuple[PromptImages, Span]]) -> TwoWayRuns:
 class ImageEmbedder:
     """Makes the image embeddings of one backbone's batches."""
 
-    def __init__(self, spec: BackboneSpec, dtype: str, device: Device) -> None:
+    def __init__(self, spec: BackboneSpec, dtype: torch.dtype, device: Device) -> None:
         self.device = device
         self.axes: int = spec.rope_axes
         self._width: int = spec.hidden_size * spec.features_per_token
-        self._dtype = getattr(torch, dtype)
+        self._dtype = dtype
 
     def blank(self, rows: int) -> ImageEmbeddings:
         """The embeddings of plain text."""
